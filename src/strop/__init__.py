@@ -1,0 +1,37 @@
+"""strop: a neural-network inference compiler and runtime."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from strop.errors import InputError, ModelError, StropError
+
+if TYPE_CHECKING:
+    from strop import ops
+    from strop.formats import save
+    from strop.ir import Graph, Quantization, TensorType
+    from strop.operators.tracing import trace
+    from strop.runtime.model import Model, load
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `strop --help` and a cached load pay only for what they need.
+_HOMES = {
+    "Graph": "strop.ir",
+    "Model": "strop.runtime.model",
+    "Quantization": "strop.ir",
+    "TensorType": "strop.ir",
+    "load": "strop.runtime.model",
+    "save": "strop.formats",
+    "trace": "strop.operators.tracing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("limits", "ops"):
+        return importlib.import_module(f"strop.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'strop' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]

@@ -1,0 +1,1 @@
+"""What runs a region of a graph, behind one protocol."""

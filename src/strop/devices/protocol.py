@@ -1,0 +1,64 @@
+"""What the runtime asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from strop.ir import Graph, Variable
+from strop.ir.dims import round_up
+
+ALIGNMENT = 64
+
+
+class State:
+    """The variables of one stream. Generated code sees those that it uses as one block of memory."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[Variable, np.ndarray] = {}
+        self._layout: tuple[Variable, ...] = ()
+        self._block = np.empty(0, np.uint8)
+
+    def array(self, variable: Variable) -> np.ndarray:
+        if variable not in self.arrays or self.arrays[variable].shape != variable.initial.shape:
+            self.arrays[variable], self._layout = variable.initial.copy(), ()
+        return self.arrays[variable]
+
+    def block(self, variables: tuple[Variable, ...]) -> np.ndarray:
+        """The variables side by side, as `state_offsets` places them; from now on they live there."""
+        current = [self.array(variable) for variable in variables]
+        if variables and variables != self._layout:
+            *offsets, size = state_offsets(variables)
+            self._layout, self._block = variables, np.zeros(size, np.uint8)
+            for variable, array, offset in zip(variables, current, offsets):
+                self.arrays[variable] = np.ndarray(array.shape, array.dtype, self._block, offset)
+                self.arrays[variable][...] = array
+        return self._block
+
+    def snapshot(self) -> dict[Variable, np.ndarray]:
+        return {variable: array.copy() for variable, array in self.arrays.items()}
+
+    def restore(self, snapshot: Mapping[Variable, np.ndarray]) -> None:
+        """Set every variable to its value in `snapshot`, or else to its initial value."""
+        for variable in {**self.arrays, **snapshot}:
+            self.array(variable)[...] = snapshot.get(variable, variable.initial)
+
+
+def state_offsets(variables: Sequence[Variable]) -> list[int]:
+    """Where each variable starts in the state block, then the block's size."""
+    offsets = [0]
+    for variable in variables:
+        offsets.append(int(round_up(offsets[-1] + variable.initial.nbytes, 16)))
+    return offsets
+
+
+class Program(Protocol):
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        """New output arrays for contiguous inputs; `sizes` gives each symbol's value."""
+
+
+class Device(Protocol):
+    def compile(self, graph: Graph) -> Program:
+        """A program for a graph of primitives with no `bind` or `host` node."""

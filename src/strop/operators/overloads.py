@@ -1,0 +1,132 @@
+"""Python's operators on graph values, with NumPy's meanings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.ir import Dim, Expr, Value
+from strop.ir.dims import as_dim, at_least, ceil_div, dim_max, dim_min
+from strop.ir.graph import OVERLOADS
+from strop.operators import primitives as p
+
+END = 2**31 - 1  # files write "to the end" as this or more
+
+
+def true_divide(a: Any, b: Any) -> Value:
+    a, b = (p.cast(x, np.float32) if isinstance(x, Value) and x.dtype.kind != "f" else x for x in (a, b))
+    return p.div(a, b)
+
+
+def floor_mod(a: Any, b: Any) -> Value:
+    """The remainder with the divisor's sign."""
+    a, b = p.as_values(a, b)
+    rest = p.rem(a, b)
+    return rest if a.dtype.kind == "u" else p.where(_signs_differ(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Any, b: Any) -> Value:
+    a, b = p.as_values(a, b)
+    if a.dtype.kind == "f":
+        return p.floor(p.div(a, b))
+    return p.div(a, b) - p.cast(_signs_differ(p.rem(a, b), b), a.dtype)
+
+
+def _signs_differ(rest: Value, divisor: Value) -> Value:
+    return p.where(divisor < 0, rest > 0, rest < 0)
+
+
+def power(base: Any, exponent: Any) -> Value:
+    """Floats or integers. A negative integer exponent truncates, so it gives 0 unless the base is 1 or -1."""
+    base, exponent = p.as_values(base, exponent)
+    fixed = exponent.data.item() if exponent.data is not None and exponent.size == 1 else None
+    if fixed in (1, 2, 3, 4):
+        result = {1: lambda x: x, 2: lambda x: x * x, 3: lambda x: x * x * x, 4: lambda x: (x * x) * (x * x)}[fixed](
+            base
+        )
+        return p.broadcast_to(result, p.broadcast_shapes(base.shape, exponent.shape))
+    if base.dtype.kind == "f":
+        return p.power(base, exponent)
+    result, square = p.constant(1, base.dtype), base
+    for bit in range(8 * base.dtype.itemsize - (base.dtype.kind == "i")):
+        result = p.where(p.equal((exponent >> bit) & 1, 1), result * square, result)
+        square = square * square
+    return p.where((exponent < 0) & p.not_equal(abs(base), 1), 0, result)
+
+
+def matmul(a: Any, b: Any) -> Value:
+    """`np.matmul`: a vector operand counts as one row or column, which the result then loses."""
+    a, b = p.as_values(a, b)
+    result = p.contract(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
+    kept = [dim for dim, operand in zip(result.shape[-2:], (a, b)) if operand.rank > 1]
+    return p.reshape(p.cast(result, a.dtype), (*result.shape[:-2], *kept))
+
+
+def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, int]:
+    """The first position, count and step of Python's `[start:stop:step]` on an axis of length `dim`."""
+    step = 1 if step is None else int(step)
+    if step == 0:
+        raise ModelError("a slice cannot have a step of 0")
+    low, high = (0, dim) if step > 0 else (-1, dim - 1)
+
+    def position(index: Any, default: Dim) -> Dim:
+        if index is None:
+            return default
+        index = as_dim(index)
+        if isinstance(dim, Expr) and isinstance(index, int) and abs(index) >= END:
+            return high if index > 0 else low
+        return dim_min(index, high) if at_least(index, 0) or index >= 0 else dim_max(index + dim, low)
+
+    first, last = (
+        (position(start, low), position(stop, high)) if step > 0 else (position(start, high), position(stop, low))
+    )
+    count = dim_max(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
+    return first, count, step if count not in (0, 1) else 1
+
+
+def subscript(x: Value, key: Any) -> Value:
+    """NumPy's basic indexing: integers, slices, `None` and `...`; bounds may be symbolic."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    spare = x.rank - sum(item is not None and item is not ... for item in items)
+    if spare < 0:
+        raise ModelError(f"too many indices for {x.type}")
+    gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[gap : gap + 1] = [slice(None)] * spare
+    ranges: list[tuple[Dim, Dim, int]] = []
+    shape: list[Dim] = []
+    for item in items:
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, slice):
+            ranges.append(slice_range(x.shape[len(ranges)], item.start, item.stop, item.step))
+            shape.append(ranges[-1][1])
+        else:
+            ranges.append((item + x.shape[len(ranges)] if item < 0 else item, 1, 1))
+    return p.reshape(p.take_slice(x, *zip(*ranges)) if ranges else x, shape)
+
+
+OVERLOADS.update(
+    {
+        "add": p.add,
+        "sub": p.sub,
+        "mul": p.mul,
+        "truediv": true_divide,
+        "floordiv": floor_divide,
+        "mod": floor_mod,
+        "pow": power,
+        "matmul": matmul,
+        "and": p.bit_and,
+        "or": p.bit_or,
+        "xor": p.bit_xor,
+        "lshift": p.shift_left,
+        "rshift": p.shift_right,
+        "lt": p.less,
+        "le": p.less_equal,
+        "neg": p.neg,
+        "abs": p.absolute,
+        "invert": p.bit_not,
+        "getitem": subscript,
+    }
+)

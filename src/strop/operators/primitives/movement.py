@@ -1,0 +1,169 @@
+"""Primitives that only move elements: the indexed copies. They take any element type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from strop.errors import ModelError
+from strop.ir import Dim, Quantization, Shape, TensorType, Value
+from strop.ir.dims import as_dim, product
+from strop.operators.primitives.elementwise import as_values
+from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
+from strop.operators.tape import assume_at_least, assume_equal
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank
+
+
+def as_shape(dims: Iterable[Any]) -> Shape:
+    return tuple(map(as_dim, dims))
+
+
+def annotate(x: Value, quantization: Quantization | None) -> Value:
+    """`x` marked with a quantisation. Primitives ignore the mark, and their results have none."""
+    return x if x.quantization == quantization else apply("annotate", x, quantization=quantization)
+
+
+def reshape(x: Value, shape: Iterable[Any]) -> Value:
+    """One dimension may be -1."""
+    dims = as_shape(shape)
+    if dims.count(-1) == 1:
+        rest = product(dim for dim in dims if dim != -1)
+        if rest == 0:
+            raise ModelError(f"cannot reshape {list(x.shape)} to {list(dims)}")
+        dims = tuple(x.size // rest if dim == -1 else dim for dim in dims)
+    return x if dims == x.shape else apply("reshape", x, shape=dims)
+
+
+def _reshape_type(x: TensorType, shape: Shape) -> TensorType:
+    problem = f"cannot reshape {list(x.shape)} to {list(shape)}"
+    for dim in shape:
+        assume_at_least(dim, 0, problem)
+    assume_equal(x.size, product(shape), problem)
+    return TensorType(x.dtype, shape)
+
+
+def transpose(x: Value, order: Iterable[Any]) -> Value:
+    axes = tuple(axis_of(axis, x.rank) for axis in order)
+    return x if axes == tuple(range(x.rank)) else apply("transpose", x, order=axes)
+
+
+def _transpose_type(x: TensorType, order: tuple[int, ...]) -> TensorType:
+    if sorted(order) != list(range(len(x.shape))):
+        raise ModelError(f"{list(order)} is not a permutation of {len(x.shape)} axes")
+    return TensorType(x.dtype, [x.shape[axis] for axis in order])
+
+
+def broadcast_to(x: Value, shape: Iterable[Any]) -> Value:
+    dims = as_shape(shape)
+    return x if dims == x.shape else apply("broadcast_to", x, shape=dims)
+
+
+def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
+    problem = f"cannot broadcast {list(x.shape)} to {list(shape)}"
+    assume_at_least(len(shape), len(x.shape), problem)
+    for dim in shape:
+        assume_at_least(dim, 0, problem)
+    for dim, wanted in zip(x.shape[::-1], shape[::-1]):
+        if dim != 1:
+            assume_equal(dim, wanted, problem)
+    return TensorType(x.dtype, shape)
+
+
+def full(shape: Iterable[Any], fill: Any, dtype: DTypeLike) -> Value:
+    return broadcast_to(constant(fill, dtype), shape)
+
+
+def take_slice(x: Value, starts: Iterable[Any], sizes: Iterable[Any], steps: Iterable[Any] | None = None) -> Value:
+    """Along each axis, `size` elements from `start`, `step` apart. Nothing is clamped; `x[a:b:c]` does that."""
+    first, shape = as_shape(starts), as_shape(sizes)
+    strides = (1,) * x.rank if steps is None else tuple(map(int, steps))
+    if shape == x.shape and first == (0,) * x.rank and strides == (1,) * x.rank:
+        return x
+    return apply("slice", x, starts=first, sizes=shape, steps=strides)
+
+
+def _slice_type(x: TensorType, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> TensorType:
+    problem = f"{list(sizes)} elements from {list(starts)} by steps of {list(steps)} do not fit in {list(x.shape)}"
+    if not len(x.shape) == len(starts) == len(sizes) == len(steps) or 0 in steps:
+        raise ModelError(problem)
+    for dim, start, size, step in zip(x.shape, starts, sizes, steps):
+        assume_at_least(size, 0, problem)
+        if size != 0:
+            low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            assume_at_least(low, 0, problem)
+            assume_at_least(dim - 1, high, problem)
+    return TensorType(x.dtype, sizes)
+
+
+def _slice(x: np.ndarray, starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> np.ndarray:
+    stepped = x[tuple(slice(start, None, step) for start, step in zip(starts, steps))]
+    return stepped[tuple(map(slice, sizes))]
+
+
+def pad(x: Value, pads: Iterable[Iterable[Any]], fill: Any = 0) -> Value:
+    """`pads` is a (before, after) pair for each axis, none negative; `fill` has one element."""
+    pairs = tuple(map(as_shape, pads))
+    if pairs == ((0, 0),) * x.rank:
+        return x
+    return apply("pad", x, reshape(as_values(x, fill)[1], ()), pads=pairs)
+
+
+def _pad_type(x: TensorType, fill: TensorType, pads: tuple[Shape, ...]) -> TensorType:
+    if len(pads) != len(x.shape) or any(len(pair) != 2 for pair in pads) or fill.dtype != x.dtype:
+        raise ModelError(f"cannot pad {x} by {pads} with {fill.dtype.name}")
+    for amount in (amount for pair in pads for amount in pair):
+        assume_at_least(amount, 0, f"padding {pads} is negative")
+    return TensorType(x.dtype, [before + dim + after for dim, (before, after) in zip(x.shape, pads)])
+
+
+def _pad(x: np.ndarray, fill: np.ndarray, pads: Sequence[Sequence[int]]) -> np.ndarray:
+    result = np.full([before + dim + after for dim, (before, after) in zip(x.shape, pads)], fill, x.dtype)
+    result[tuple(slice(before, before + dim) for dim, (before, _) in zip(x.shape, pads))] = x
+    return result
+
+
+def concat(parts: Sequence[Any], axis: int) -> Value:
+    values = as_values(*parts)
+    if not values:
+        raise ModelError("concat needs at least one tensor")
+    axis = axis_of(axis, values[0].rank)
+    return values[0] if len(values) == 1 else apply("concat", *values, axis=axis)
+
+
+def _concat_type(*parts: TensorType, axis: int) -> TensorType:
+    shape: list[Dim] = list(parts[0].shape)
+    for part in parts[1:]:
+        problem = f"cannot join {parts[0]} and {part} along axis {axis}"
+        if part.dtype != parts[0].dtype or len(part.shape) != len(shape):
+            raise ModelError(problem)
+        for i, dim in enumerate(part.shape):
+            shape[i] = shape[i] + dim if i == axis else assume_equal(shape[i], dim, problem)
+    return TensorType(parts[0].dtype, shape)
+
+
+def iota(count: Dim, dtype: DTypeLike = np.int32) -> Value:
+    """0, 1, ..., count - 1."""
+    return apply("iota", count=as_dim(count), dtype=np.dtype(dtype))
+
+
+def _define(name: str, infer: Callable[..., TensorType], compute: Callable[..., Any]) -> None:
+    PRIMITIVES[name] = Primitive("movement", infer, compute, on_dims=compute)
+
+
+_define("annotate", lambda x, quantization: TensorType(x.dtype, x.shape, quantization), lambda x, quantization: x)
+_define("reshape", _reshape_type, lambda x, shape: x.reshape(shape))
+_define("transpose", _transpose_type, lambda x, order: x.transpose(order))
+_define("broadcast_to", _broadcast_type, lambda x, shape: np.broadcast_to(x, shape))
+_define("slice", _slice_type, _slice)
+_define("pad", _pad_type, _pad)
+_define("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
+_define("iota", lambda count, dtype: TensorType(dtype, [count]), lambda count, dtype: np.arange(count).astype(dtype))

@@ -1,0 +1,124 @@
+"""The two kinds of operator, and how a node of each is applied.
+
+A primitive has a shape rule and a NumPy meaning. Every other operator has a decomposition: a function that is
+given the node and its inputs, and calls other operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from strop.ir import Expr, Node, Quantization, TensorType, Value
+from strop.ir.check import check_type
+from strop.operators.tape import current
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`infer(*types, **attrs)` gives the result's type and `compute(*arrays, **attrs)` its value.
+
+    `on_dims` is the meaning on object arrays of dimensions, where there is one; it may decline with `None`.
+    """
+
+    family: str
+    infer: Callable[..., TensorType]
+    compute: Callable[..., Any]
+    on_dims: Callable[..., Any] | None = None
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+
+
+def decomposition(*names: str) -> Callable[[F], F]:
+    """Register `function(node, *inputs)`, which returns a value or a sequence of them, as these operators."""
+
+    def register(function: F) -> F:
+        DECOMPOSITIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def constant(data: Any, dtype: DTypeLike | None = None, quantization: Quantization | None = None) -> Value:
+    """An array, or numbers, as a value. Symbolic dimensions may be among the numbers."""
+    if _has_dims(data):
+        return dims_value(np.array(data, object), np.dtype(dtype or np.int64))
+    with np.errstate(all="ignore"):
+        array = np.asarray(data, dtype)
+    if array.ndim == 0 and quantization is None:
+        return _scalar(array.dtype, array.tobytes())
+    return Value(TensorType(array.dtype, array.shape, quantization), data=array)
+
+
+def dims_value(dims: np.ndarray, dtype: np.dtype) -> Value:
+    """A tensor whose elements are dimensions: a constant if none is symbolic."""
+    if not any(isinstance(dim, Expr) for dim in dims.flat):
+        return constant(dims.astype(np.int64).astype(dtype))
+    return record("dims", [], [TensorType(dtype, dims.shape)], {"dims": tuple(dims.flat)})[0]
+
+
+def known(value: Value) -> np.ndarray | None:
+    """The data of a constant, or an object array of dimensions, or `None` if only a run can tell."""
+    if value.producer and value.op == "dims":
+        return np.array(value.producer.attrs["dims"], object).reshape(value.shape)
+    return value.data
+
+
+def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
+    """Apply a primitive: computed at once if its inputs are known, else recorded."""
+    primitive = PRIMITIVES[op]
+    type = primitive.infer(*[value.type for value in inputs], **attrs)
+    check_type(type, f"the result of {op}")
+    folded = _fold(primitive, type, inputs, attrs)
+    return record(op, inputs, [type], attrs)[0] if folded is None else folded
+
+
+def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]) -> list[Value]:
+    """Put a node on the tape. An equal pure node that is already there serves instead."""
+    tape = current()
+    key = (op, *inputs, *types, *attrs.values()) if op in PRIMITIVES or op == "dims" else None
+    if key in tape.known:
+        return tape.known[key]
+    node = Node(op, list(inputs), [Value(type) for type in types], attrs, tape.context.layer)
+    tape.append(node)
+    if key:
+        tape.known[key] = node.outputs
+    return node.outputs
+
+
+def _fold(primitive: Primitive, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    if any(value.data is None and value.op != "dims" for value in inputs):
+        return None
+    if any(isinstance(dim, Expr) for dim in type.shape) or _has_dims(list(attrs.values())):
+        return None
+    if type.size == 0:
+        return constant(np.empty(type.shape, type.dtype), quantization=type.quantization)
+    if all(value.data is not None for value in inputs):
+        with np.errstate(all="ignore"):
+            result = primitive.compute(*[value.data for value in inputs], **attrs)
+        return constant(result, type.dtype, type.quantization)
+    if primitive.on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
+        return None
+    dims = primitive.on_dims(*[np.asarray(known(value), object) for value in inputs], **attrs)
+    return None if dims is None else dims_value(np.array(dims, object).reshape(type.shape), type.dtype)
+
+
+@lru_cache(maxsize=4096)
+def _scalar(dtype: np.dtype, data: bytes) -> Value:
+    """Equal scalars are one value, so that nodes which use them can be shared."""
+    return Value(TensorType(dtype, ()), data=np.frombuffer(data, dtype).reshape(()))
+
+
+def _has_dims(data: Any) -> bool:
+    if isinstance(data, np.ndarray):
+        return data.dtype == object
+    return isinstance(data, Expr) or (isinstance(data, list | tuple) and any(map(_has_dims, data)))

@@ -1,0 +1,119 @@
+"""The tape on which operators record nodes, and what they assume while doing so."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strop import limits
+from strop.errors import ModelError
+from strop.ir import Dim, Expr, Graph, Node, Value
+from strop.ir.dims import at_least, bounds
+
+Rounding = Literal["fast", "reference", "micro"]
+EFFECTS = frozenset({"write_state", "check", "bind", "host"})
+
+
+@dataclass
+class Context:
+    """What one lowering shares among its tapes.
+
+    `facts` are the symbols and values pinned for this compilation. `guards` are dimensions that must come out
+    non-negative at run time; if one does not, the runtime lowers again with its symbols pinned.
+    """
+
+    rounding: Rounding = "fast"
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    guards: dict[Expr, None] = field(default_factory=dict)
+    layer: str = ""  # the model's name for the node being decomposed
+    path: tuple[int, ...] = ()  # that node's position, through subgraphs
+    names: int = 0  # unknowns named so far at this position
+    recorded: int = 0
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
+
+    def fresh_name(self) -> str:
+        """A name for an unknown that is the same whenever this node is lowered, whatever the facts."""
+        self.names += 1
+        return f"#{'.'.join(map(str, self.path))}:{self.names}"
+
+
+@dataclass
+class Tape:
+    context: Context
+    depth: int = 0  # control-flow bodies that enclose this tape
+    nodes: list[Node] = field(default_factory=list)
+    known: dict[Hashable, list[Value]] = field(default_factory=dict)  # results of nodes, to share equal ones
+
+    def append(self, node: Node) -> None:
+        self.context.recorded += 1
+        if self.context.recorded > limits.max_nodes:
+            raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
+        self.nodes.append(node)
+
+    def graph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        """The recorded nodes that the outputs need, or that have effects."""
+        return Graph(list(inputs), list(outputs), live_nodes(self.nodes, outputs))
+
+
+_current: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+
+@contextmanager
+def recording(context: Context | None = None, depth: int = 0) -> Iterator[Tape]:
+    """Record on a new tape until the block ends."""
+    if depth > limits.max_nesting:
+        raise ModelError(f"subgraphs nest deeper than strop.limits.max_nesting ({limits.max_nesting})")
+    tape = Tape(context or Context(), depth)
+    token = _current.set(tape)
+    try:
+        yield tape
+    finally:
+        _current.reset(token)
+
+
+def is_recording() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Tape:
+    tape = _current.get()
+    if tape is None:
+        raise ModelError("graph values can be used only inside the function given to strop.trace")
+    return tape
+
+
+def rounding() -> Rounding:
+    return current().context.rounding
+
+
+def has_effects(node: Node) -> bool:
+    return node.op in EFFECTS or any(has_effects(inner) for graph in node.subgraphs for inner in graph.nodes)
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs) or has_effects(node):
+            kept.append(node)
+            needed.update(node.inputs)
+    return kept[::-1]
+
+
+def assume_at_least(dim: Dim, least: Dim, problem: str) -> None:
+    """Go on as if `dim >= least`: a `ModelError` if it cannot be, a guard if it depends on symbols."""
+    if bounds(dim - least)[1] < 0:
+        raise ModelError(problem)
+    if not at_least(dim, least):
+        current().context.guards[dim - least] = None  # type: ignore[index]
+
+
+def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:
+    """Go on as if `a == b`, and return the simpler of the two."""
+    if a == b:
+        return a
+    assume_at_least(a, b, problem)
+    assume_at_least(b, a, problem)
+    return min(a, b, key=lambda dim: (isinstance(dim, Expr), len(str(dim)), str(dim)))

@@ -1,0 +1,1 @@
+"""Small named rewrites from graph to graph."""

@@ -1,0 +1,1 @@
+"""Running models: binding inputs, choosing a compiled plan, state and the code cache."""

@@ -1,0 +1,86 @@
+"""Users' inputs to the contiguous arrays that programs take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.ir import Expr, Quantization, Shape, TensorType
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An input or output of a model. A dimension that may vary is an expression, which prints as its name."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    quantization: Quantization | None = None
+    ranked: bool = True
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape, self.quantization, self.ranked)
+
+
+def arrange(specs: Sequence[Spec], given: Sequence[Any]) -> list[np.ndarray]:
+    """Positional inputs, or one dict of them, as clean arrays in the model's order."""
+    names = [spec.name for spec in specs]
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        if set(given[0]) != set(names):
+            raise InputError(f"expected the inputs {names}, got {list(given[0])}")
+        given = [given[0][name] for name in names]
+    if len(given) != len(specs):
+        raise InputError(f"expected {len(specs)} input(s) {names}, got {len(given)}")
+    return [_clean(spec, item) for spec, item in zip(specs, given)]
+
+
+def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, int] | None:
+    """The value of each symbol, or `None` if inputs disagree about one."""
+    sizes: dict[str, int] = {}
+    agree = True
+    for spec, array in zip(specs, arrays):
+        fixed = [(dim, size) for dim, size in zip(spec.shape, array.shape) if not isinstance(dim, Expr)]
+        if spec.ranked and (array.ndim != len(spec.shape) or any(dim != size for dim, size in fixed)):
+            raise InputError(f"input {spec.name!r}: expected {spec.type}, got {TensorType(array.dtype, array.shape)}")
+        for dim, size in zip(spec.shape, array.shape):
+            if isinstance(dim, Expr):
+                agree &= sizes.setdefault(str(dim), size) == size
+    return sizes if agree else None
+
+
+def _clean(spec: Spec, item: Any) -> np.ndarray:
+    try:
+        array = np.from_dlpack(item) if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray) else item
+        array = np.asarray(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {spec.name!r}: cannot read a {type(item).__name__} as an array: {error}") from error
+    if array.dtype != spec.dtype:
+        _check_cast(spec, array, typed=hasattr(item, "dtype"))
+        with np.errstate(over="ignore"):
+            array = array.astype(spec.dtype)
+    return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
+
+
+def _check_cast(spec: Spec, array: np.ndarray, typed: bool) -> None:
+    """Refuse a conversion that would change what the numbers mean."""
+    given, wanted = array.dtype, spec.dtype
+    if given.newbyteorder("=") == wanted or array.size == 0 or (given.kind == wanted.kind and given.kind in "fc"):
+        return
+    problem = f"input {spec.name!r}: expected {wanted.name}, got {given.name}"
+    if spec.quantization and wanted.kind in "iu" and (typed or given.kind == "f"):
+        scale, zero = spec.quantization.scale.flat[0], spec.quantization.zero_point.flat[0]
+        span = np.iinfo(wanted)
+        raise InputError(
+            f"{problem}. It is quantised: pass np.clip(np.round(x / {scale:.9g}) + {zero}, {span.min}, {span.max})"
+            f".astype(np.{wanted.name}) for real values x"
+        )
+    if given.kind in "iub" and wanted.kind in "iub":
+        if not np.array_equal(array.astype(wanted), array):
+            raise InputError(f"{problem} with values outside its range")
+    elif typed or given.kind not in "iubf" or wanted.kind in "iub":
+        raise InputError(f"{problem}; scale it as the model expects, then convert it with astype(np.{wanted.name})")

@@ -1,0 +1,30 @@
+"""The options of `strop.load`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from strop.errors import InputError
+
+if TYPE_CHECKING:
+    from strop.devices.protocol import Device
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int = 1
+    rounding: Literal["fast", "reference", "micro"] = "fast"
+    target: str = "host"
+    device: str = "native"
+
+    def __post_init__(self) -> None:
+        if self.rounding not in ("fast", "reference", "micro"):
+            raise InputError(f"rounding must be 'fast', 'reference' or 'micro', not {self.rounding!r}")
+        if not isinstance(self.threads, int) or self.threads < 1:
+            raise InputError(f"threads must be a positive integer, not {self.threads!r}")
+
+    def open_device(self) -> Device:
+        from strop.devices.reference import ReferenceDevice
+
+        return ReferenceDevice()

@@ -1,0 +1,114 @@
+"""From a graph as read to a plan: lower it, cut it where Python must step in, and compile each region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strop.devices.protocol import Device, Program, State
+from strop.errors import ModelError
+from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
+from strop.ir.dims import evaluate, symbols_of
+from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
+from strop.runtime.options import Options
+from strop.runtime.plan import Plan, Stage
+
+
+def make_plan(graph: Graph, options: Options, facts: Mapping[str, Any]) -> Plan:
+    lowered, device = decompose(graph, options.rounding, facts), options.open_device()
+    while True:
+        try:
+            return _Planner(lowered, device).plan()
+        except NeedsFacts as need:  # a kernel wants a dimension fixed
+            if need.names == lowered.needs:
+                raise ModelError(f"a shape {need}") from None
+            lowered = probe(lowered, need.names)
+
+
+@dataclass
+class HostCall:
+    """A Python function as a program."""
+
+    name: str
+    function: Callable[..., Any]
+    types: list[TensorType]
+
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        results = self.function(*inputs)
+        results = results if isinstance(results, list | tuple) else [results]
+        arrays = [np.array(result, type.dtype, order="C") for result, type in zip(results, self.types)]
+        wanted = [[evaluate(dim, sizes) for dim in type.shape] for type in self.types]
+        fits = len(results) == len(wanted) and all(
+            array.ndim == len(shape) and all(isinstance(dim, Expr) or dim == n for dim, n in zip(shape, array.shape))
+            for array, shape in zip(arrays, wanted)
+        )
+        if not fits:
+            raise ModelError(f"{self.name}: returned shapes {[list(a.shape) for a in arrays]}, not {wanted}")
+        return arrays
+
+
+class Nothing:
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        return []
+
+
+class _Planner:
+    def __init__(self, lowered: Lowered, device: Device) -> None:
+        self.lowered, self.device = lowered, device
+        graph = lowered.graph
+        self.slots = {value: i for i, value in enumerate(graph.inputs)}
+        self.count = len(graph.inputs)
+        self.last_use = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
+        self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        self.unbound = {name for node in graph.nodes for name in names_bound_by(node)}
+        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape)
+        self.guards = list(lowered.guards)
+        self.stages: list[Stage] = []
+
+    def plan(self) -> Plan:
+        graph, start = self.lowered.graph, 0
+        for position, node in enumerate(graph.nodes):
+            if node.op in ("bind", "host"):
+                self.region(graph.nodes[start:position], position, node.inputs)
+                self.cut(node)
+                start = position + 1
+        # The last region gives every output afresh, so that none is an input, a constant or another output.
+        returned = self.compile(graph.nodes[start:], graph.outputs).outputs
+        native = all(node.op != "host" for node in graph.nodes)
+        return Plan(self.stages, returned, [value.type for value in graph.outputs], self.lowered.needs, native)
+
+    def region(self, nodes: list[Node], end: int, wanted: Sequence[Value]) -> None:
+        live = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
+        self.compile(nodes, live + [value for value in wanted if value.data is not None])
+
+    def compile(self, nodes: list[Node], outputs: list[Value]) -> Stage:
+        used = dict.fromkeys([*[value for node in nodes for value in node.inputs], *outputs])
+        inputs = [value for value in used if value in self.slots and value.data is None]
+        if not self.stages:
+            inputs = self.lowered.graph.inputs
+        program = self.device.compile(Graph(inputs, outputs, nodes)) if nodes or outputs else Nothing()
+        return self.add(program, inputs, outputs)
+
+    def cut(self, node: Node) -> None:
+        if node.op == "bind":
+            self.stages[-1].binds[node.attrs["name"]] = self.slots[node.inputs[0]]
+        else:
+            call = HostCall(node.name, node.attrs["function"], [value.type for value in node.outputs])
+            stage = self.add(call, node.inputs, node.outputs)
+            for slot, value in zip(stage.outputs, node.outputs):
+                axes = [(dim.name, axis) for axis, dim in enumerate(value.shape) if isinstance(dim, Expr)]
+                stage.measures.update({name: (slot, axis) for name, axis in axes if name and name in self.unbound})
+        self.unbound -= names_bound_by(node)
+        self.known |= names_bound_by(node)
+
+    def add(self, program: Program, inputs: Sequence[Value], outputs: Sequence[Value]) -> Stage:
+        due = [guard for guard in self.guards if guard.symbols <= self.known]
+        self.guards = [guard for guard in self.guards if not guard.symbols <= self.known]
+        stage = Stage(program, [self.slots[v] for v in inputs], list(range(self.count, self.count + len(outputs))), due)
+        self.slots.update(zip(outputs, stage.outputs))
+        self.count += len(outputs)
+        self.stages.append(stage)
+        return stage
