@@ -1,0 +1,97 @@
+"""The 28 benchmark models, and an input for each."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+SHARED = Path(os.environ.get("STROP_SHARED_DIR") or Path(__file__).resolve().parents[2] / "shared")
+SAMPLES = SHARED / "models" / "samples"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+BIG_MODELS = ("minilm_f32", "minilm_int8", "resnet50_f32", "resnet50_int8")
+TOKENS = 64
+
+
+def big_model(name: str) -> Path:
+    """One of `BIG_MODELS`, fetched or generated into STROP_MODELS_DIR on first use."""
+    folder = Path(os.environ.get("STROP_MODELS_DIR") or user_cache_path("strop-benchmarks"))
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{Path(name).stem}.onnx"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _make(path.stem, path.with_suffix(".part")).replace(path)
+    return path
+
+
+def _make(name: str, path: Path) -> Path:
+    quantized = name.endswith("int8")
+    if name.startswith("minilm"):
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(MINILM, f"onnx/model{'_quantized' * quantized}.onnx"), path)
+    else:
+        command = [sys.executable, SHARED / "tools" / "resnet_onnx.py", "timm/resnet50.a1_in1k", path]
+        subprocess.run([*command, *["--int8"] * quantized], check=True)
+    return path
+
+
+@dataclass
+class Benchmark:
+    name: str
+    quantized: bool
+    file: Path | None = None
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    values: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        return self.file or big_model(self.name)
+
+    def inputs(self, specs: list) -> list[np.ndarray]:
+        """A photo or a recording where the model takes one, else the manifest's values, else seeded noise."""
+        from strop.tools.images import Scaling, is_image_input, read_image
+        from strop.tools.inputs import read_wav, seeded_inputs
+
+        arrays = seeded_inputs(specs, shapes=self.shapes)
+        for i, (spec, noise) in enumerate(zip(specs, arrays)):
+            if spec.name in self.values:
+                arrays[i] = np.broadcast_to(np.asarray(self.values[spec.name], spec.dtype), noise.shape).copy()
+            elif is_image_input(noise.shape) and 3 in noise.shape[1::2]:
+                scaling = Scaling([127.5], [127.5]) if spec.dtype.kind == "f" else None
+                arrays[i] = read_image(SAMPLES / "parrot.jpg", spec, noise.shape, scaling)
+            elif spec.dtype.kind == "f" and noise.ndim <= 2:
+                sound = read_wav(SAMPLES / "yes_1000ms.wav", spec).ravel()
+                arrays[i] = sound[(sound.size - noise.size) // 2 :][: noise.size].reshape(noise.shape)
+        return arrays
+
+
+def benchmarks(*names: str) -> list[Benchmark]:
+    """Those whose name contains one of `names`, or all."""
+    found = [
+        Benchmark(
+            Path(entry["file"]).stem,
+            not entry["numeric"].startswith("float"),
+            SHARED / "models" / entry["file"],
+            entry.get("input_shapes", {}),
+            entry.get("input_values", {}),
+        )
+        for entry in json.loads((SHARED / "models" / "manifest.json").read_text())["models"]
+    ]
+    text = {
+        "input_ids": np.random.default_rng(0).integers(1000, 20000, TOKENS),
+        "attention_mask": 1,
+        "token_type_ids": 0,
+    }
+    for name in BIG_MODELS:
+        values = text if name.startswith("minilm") else {}
+        found.append(Benchmark(name, name.endswith("int8"), None, {key: [1, TOKENS] for key in values}, values))
+    return [benchmark for benchmark in found if not names or any(name in benchmark.name for name in names)]
