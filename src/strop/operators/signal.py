@@ -1,0 +1,115 @@
+"""Fourier transforms along the last axis, on (real, imaginary) pairs of float tensors.
+
+A long transform is split (Cooley-Tukey) until its parts are products with small constant matrices.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.ir import Dim, Value
+from strop.ir.dims import dim_max
+from strop.operators import primitives as p
+from strop.operators.tape import assume_at_least
+
+Complex = tuple[Value, Value]
+
+RADIX = 32  # splitting a transform this short costs more in movement than it saves in products
+LONGEST_MATRIX = 512  # a longer prime length goes through a convolution
+
+
+def fft(real: Value, imaginary: Value | None = None, inverse: bool = False, count: int | None = None) -> Complex:
+    """The first `count` bins (by default all) of the discrete Fourier transform. The inverse divides by the length."""
+    length, dtype = int(real.shape[-1]), real.dtype
+    if length < 1 or dtype.kind != "f":
+        raise ModelError(f"cannot take the Fourier transform of {real.type}")
+    wide = np.promote_types(dtype, np.float32)
+    parts = [p.cast(part, wide) for part in (real, imaginary) if part is not None]
+    a, b = _transform(parts, 1 if inverse else -1, length if count is None else count)
+    a, b = (a / length, b / length) if inverse else (a, b)
+    return p.cast(a, dtype), p.cast(b, dtype)
+
+
+def rfft(x: Value) -> Complex:
+    """The `length // 2 + 1` bins that a real signal does not repeat."""
+    return fft(x, count=int(x.shape[-1]) // 2 + 1)
+
+
+def irfft(real: Value, imaginary: Value, length: int) -> Value:
+    """The real signal of `length` whose `rfft` is given. Missing bins are zero."""
+    real, imaginary = (fit(part, length // 2 + 1) for part in (real, imaginary))
+    mirror = (..., slice((length - 1) // 2, 0, -1))
+    return fft(p.concat([real, real[mirror]], -1), p.concat([imaginary, -imaginary[mirror]], -1), inverse=True)[0]
+
+
+def fit(x: Value, length: Dim) -> Value:
+    """The last axis cut, or padded with zeros, to `length`."""
+    padded = p.pad(x, [(0, 0)] * (x.rank - 1) + [(0, dim_max(length - x.shape[-1], 0))])
+    return p.take_slice(padded, [0] * x.rank, (*x.shape[:-1], length))
+
+
+def frames(x: Value, length: int, step: int) -> Value:
+    """[..., samples] as [..., frames, length]: every whole window, `step` apart."""
+    problem = f"cannot cut {x.shape[-1]} samples into frames of {length}, {step} apart"
+    assume_at_least(min(length, step), 1, problem)
+    assume_at_least(x.shape[-1], length, problem)
+    return p.take(x, p.iota((x.shape[-1] - length) // step + 1)[:, None] * step + p.iota(length), -1)
+
+
+def _transform(parts: list[Value], sign: int, count: int) -> Complex:
+    """`parts` is the real part and perhaps the imaginary one."""
+    *batch, length = parts[0].shape
+    length = int(length)
+    first = _factor(length)
+    if first == length:
+        return _by_matrix(parts, sign, count) if length <= LONGEST_MATRIX else _by_convolution(parts, sign, count)
+    second = length // first
+    columns = _transform([_flip(p.reshape(part, (*batch, first, second))) for part in parts], sign, first)
+    turned = _times(columns, _roots(np.outer(np.arange(second), np.arange(first)), length, sign))
+    rows = -(-count // first)
+    a, b = (p.reshape(_flip(x), (*batch, rows * first)) for x in _transform([*map(_flip, turned)], sign, rows))
+    return a[..., :count], b[..., :count]
+
+
+def _factor(length: int) -> int:
+    """The length of the first pass: the largest factor up to the radix, else the smallest above it."""
+    if length <= 2 * RADIX:
+        return length
+    candidates = [*range(RADIX, 1, -1), *range(RADIX + 1, math.isqrt(length) + 1)]
+    return next((factor for factor in candidates if length % factor == 0), length)
+
+
+def _by_matrix(parts: list[Value], sign: int, count: int) -> Complex:
+    length = int(parts[0].shape[-1])
+    roots = _roots(np.outer(np.arange(length), np.arange(count)), length, sign)
+    matrix = np.block([[roots.real, roots.imag], [-roots.imag, roots.real]][: len(parts)])
+    both = p.concat(parts, -1) @ p.constant(matrix, parts[0].dtype)
+    return both[..., :count], both[..., count:]
+
+
+def _by_convolution(parts: list[Value], sign: int, count: int) -> Complex:
+    """Bluestein's method: a chirp, a circular convolution of a length that factors well, and a chirp."""
+    length = int(parts[0].shape[-1])
+    size = 1 << (2 * length - 1).bit_length()
+    real, imaginary = (*parts, p.full(parts[0].shape, 0, parts[0].dtype))[:2]
+    padded = fit(real, size), fit(imaginary, size)  # first, so that a length past the limits is refused
+    chirp = _roots(np.arange(length) ** 2, 2 * length, sign)
+    kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
+    spectrum = _transform([*_times(padded, np.pad(chirp, (0, size - length)))], -1, size)
+    return _times(_transform([*_times(spectrum, np.fft.fft(kernel) / size)], 1, count), chirp[:count])
+
+
+def _roots(powers: np.ndarray, order: int, sign: int) -> np.ndarray:
+    return np.exp(sign * 2j * np.pi * (powers % order) / order)
+
+
+def _times(x: Complex, factors: np.ndarray) -> Complex:
+    a, b = (p.constant(part, x[0].dtype) for part in (factors.real, factors.imag))
+    return p.mul_add(x[0], a, x[1] * -b), p.mul_add(x[0], b, x[1] * a)
+
+
+def _flip(x: Value) -> Value:
+    return p.transpose(x, (*range(x.rank - 2), -1, -2))
