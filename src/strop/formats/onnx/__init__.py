@@ -1,0 +1,22 @@
+"""The ONNX format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from strop.errors import ModelError
+from strop.formats.onnx import operators
+from strop.formats.onnx.reader import read_model
+from strop.ir import Graph
+
+
+def read(data: bytes, folder: Path | None = None) -> Graph:
+    graph = read_model(data, folder)
+    for kind in ("inputs", "outputs"):
+        for declared in graph.metadata[kind]:
+            if not declared["type"].startswith("tensor") and (kind == "inputs" or declared["type"] != "unknown"):
+                raise ModelError(
+                    f"{declared['name']!r} has type {declared['type']}, but a model's {kind} must be tensors; "
+                    "strop.compat.onnx_backend takes sequences and optionals too"
+                )
+    return graph

@@ -1,0 +1,87 @@
+"""How an ONNX operator is written: as a function named after it.
+
+Inputs are positional, with `None` for one left out, and attributes are keywords, so a parameter that was an attribute
+in one opset and is an input in another has one name. A function may also ask for `opset`, or for `outputs`, the
+number of results that the node wants.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.ir import Dim, Node, Value
+from strop.operators import primitives as p
+from strop.operators.narrow_types import convert
+from strop.operators.registry import DECOMPOSITIONS
+
+F = TypeVar("F", bound=Callable[..., Any])
+HALVES = ("float16", "bfloat16")
+
+
+def define(function: F, name: str = "", *, domain: str = "", widen: bool = True, containers: bool = False) -> F:
+    """Register `function` as the operator `name`, by default its own.
+
+    With `widen`, it sees 16-bit floats as float32, and its float32 results go back to the first float input's type.
+    Only with `containers` may an input be a sequence or an empty optional.
+    """
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+    def decompose(node: Node, *inputs: Value | None) -> Any:
+        extras = {"opset": node.attrs.get("opset"), "outputs": len(node.outputs)}
+        attrs = {key: attr for key, attr in (node.attrs | extras).items() if key not in extras or key in parameters}
+        if not containers and any(x is not None and not x.type.ranked for x in inputs):
+            raise ModelError("takes tensors, not sequences or empty optionals")
+        return _in_float32(function, inputs, attrs) if widen else function(*inputs, **attrs)
+
+    DECOMPOSITIONS[".".join(filter(None, ["onnx", domain, name or function.__name__]))] = decompose
+    return function
+
+
+def operator(function: F) -> F:
+    """An operator that computes."""
+    return define(function)
+
+
+def exact_operator(function: F) -> F:
+    """An operator that only moves elements, or that minds their types itself."""
+    return define(function, widen=False)
+
+
+microsoft_operator = partial(define, domain="com.microsoft")
+
+
+def dims(operand: Any) -> list[Dim]:
+    """The numbers of an attribute or an input, symbolic where they come from shapes."""
+    if not isinstance(operand, Value):
+        return np.ravel(operand).tolist()
+    if operand.dtype.kind not in "iu":
+        raise ModelError(f"expected integers, not {operand.type}")
+    return p.static_dims(operand)
+
+
+def ints(operand: Any) -> list[int]:
+    """The numbers of an attribute or an input. If only a run can tell, the model is specialised on them."""
+    return [int(dim) for dim in dims(operand)]
+
+
+def choice(name: str, chosen: str, options: dict[str, Any]) -> Any:
+    """What a string attribute selects."""
+    if chosen not in options:
+        raise ModelError(f"{name} must be one of {', '.join(options)}, not {chosen!r}")
+    return options[chosen]
+
+
+def _in_float32(function: Callable[..., Any], inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+    halves = [x is not None and x.dtype.itemsize == 2 and x.dtype.name in HALVES for x in inputs]
+    if not any(halves):
+        return function(*inputs, **attrs)
+    dtype = next(x.dtype for x, half in zip(inputs, halves) if half or (x is not None and x.dtype.kind == "f"))
+    results = function(*[convert(x, np.float32) if half else x for x, half in zip(inputs, halves)], **attrs)
+    results = [results] if isinstance(results, Value) else results
+    return [convert(x, dtype) if x is not None and x.dtype == np.float32 else x for x in results]

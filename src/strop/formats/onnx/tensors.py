@@ -1,0 +1,140 @@
+"""ONNX's element types, and its stored tensors as arrays."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx.protobuf import Message
+from strop.ir import TensorType
+from strop.ir.check import check_type
+
+# By type number: ONNX's name and NumPy's.
+TYPES = {
+    1: ("float", "float32"),
+    2: ("uint8", "uint8"),
+    3: ("int8", "int8"),
+    4: ("uint16", "uint16"),
+    5: ("int16", "int16"),
+    6: ("int32", "int32"),
+    7: ("int64", "int64"),
+    9: ("bool", "bool"),
+    10: ("float16", "float16"),
+    11: ("double", "float64"),
+    12: ("uint32", "uint32"),
+    13: ("uint64", "uint64"),
+    14: ("complex64", "complex64"),
+    15: ("complex128", "complex128"),
+    16: ("bfloat16", "bfloat16"),
+    17: ("float8e4m3fn", "float8_e4m3fn"),
+    18: ("float8e4m3fnuz", "float8_e4m3fnuz"),
+    19: ("float8e5m2", "float8_e5m2"),
+    20: ("float8e5m2fnuz", "float8_e5m2fnuz"),
+    21: ("uint4", "uint4"),
+    22: ("int4", "int4"),
+    23: ("float4e2m1", "float4_e2m1fn"),
+    24: ("float8e8m0", "float8_e8m0fnu"),
+    25: ("uint2", "uint2"),
+    26: ("int2", "int2"),
+    27: ("float6e2m3", "float6_e2m3fn"),
+    28: ("float6e3m2", "float6_e3m2fn"),
+}
+STRING, FIRST_NARROW = 8, 16
+PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2, 27: 6, 28: 6}
+EXTERNAL = 1
+
+
+def dtype_of(number: int) -> np.dtype:
+    """The NumPy type for one of ONNX's type numbers."""
+    if number not in TYPES:
+        raise ModelError(f"{'strings are' if number == STRING else f'element type {number} is'} not supported")
+    if number < FIRST_NARROW:
+        return np.dtype(TYPES[number][1])
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, TYPES[number][1]))
+
+
+class Storage:
+    """Reads tensors from the model's bytes, or from files inside its folder."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.files: dict[str, memoryview] = {}
+
+    def dense(self, tensor: Message) -> np.ndarray:
+        try:
+            type = TensorType(dtype_of(tensor.data_type), tensor.dims)
+            check_type(type, "it")
+            return self._elements(tensor, type.dtype, math.prod(tensor.dims)).reshape(tensor.dims)
+        except ModelError as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from error
+
+    def sparse(self, tensor: Message) -> np.ndarray:
+        if tensor.values is None or tensor.indices is None:
+            raise ModelError("a sparse tensor lacks its values or its indices")
+        values, indices, what = self.dense(tensor.values), self.dense(tensor.indices), f"tensor {tensor.values.name!r}"
+        check_type(TensorType(values.dtype, tensor.dims), what)
+        result = np.zeros(tensor.dims, values.dtype)
+        try:
+            places = (indices, (result.size,)) if indices.ndim == 1 else (indices.T, result.shape)
+            result.reshape(-1)[np.ravel_multi_index(tuple(np.atleast_2d(places[0])), places[1])] = values
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"sparse {what}: its indices do not suit its values and shape: {error}") from error
+        return result
+
+    def _elements(self, tensor: Message, dtype: np.dtype, count: int) -> np.ndarray:
+        bits = PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize)
+        if tensor.data_location == EXTERNAL:
+            data = self._external({entry.key: entry.value for entry in tensor.external_data}, -(-count * bits // 8))
+        elif tensor.raw_data is not None:
+            data = tensor.raw_data
+        else:
+            data, bits = _listed(tensor, dtype), 8 if bits == 6 else bits  # six-bit numbers are listed one by one
+        octets = np.frombuffer(data, np.uint8)
+        if len(octets) != -(-count * bits // 8):
+            raise ModelError(f"{len(octets)} bytes are not {count} elements of {dtype.name}")
+        if dtype == bool:
+            return octets != 0
+        return (_unpack(octets, bits)[:count] if bits < 8 else octets).view(dtype)
+
+    def _external(self, entries: dict[str, str], size: int) -> memoryview:
+        location = entries.get("location", "")
+        if self.folder is None:
+            raise ModelError(f"its data is in the file {location!r}; load the model by its path, not from bytes")
+        try:
+            path = Path(os.path.realpath(self.folder / location))
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+            if not path.is_relative_to(os.path.realpath(self.folder)):
+                raise ModelError(f"its data file {location!r} lies outside the model's folder")
+            if not path.is_file():
+                raise ModelError(f"its data file {location!r} is missing from {self.folder}")
+            if str(path) not in self.files:
+                self.files[str(path)] = memoryview(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read its data from {location!r}: {error}") from error
+        if not 0 <= offset <= offset + length <= len(self.files[str(path)]):
+            raise ModelError(f"{length} bytes at offset {offset} do not lie in {location!r}")
+        return self.files[str(path)][offset : offset + length]
+
+
+def _listed(tensor: Message, dtype: np.dtype) -> np.ndarray:
+    """The bytes of a tensor that is stored as a list of numbers. Integer lists hold the bits of narrow floats."""
+    if dtype.name in ("float32", "complex64"):
+        return np.asarray(tensor.float_data, np.float32)
+    if dtype.name in ("float64", "complex128"):
+        return np.asarray(tensor.double_data, np.float64)
+    numbers = tensor.int32_data or tensor.int64_data or tensor.uint64_data
+    return np.array(numbers, np.int64).astype(f"u{dtype.itemsize}")
+
+
+def _unpack(octets: np.ndarray, bits: int) -> np.ndarray:
+    """A byte for each field of `bits` bits, lowest first."""
+    if 8 % bits == 0:
+        return (octets[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1).ravel()
+    stream = np.unpackbits(octets, count=8 * len(octets) // bits * bits, bitorder="little")
+    return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").ravel()
