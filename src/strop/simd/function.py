@@ -1,0 +1,335 @@
+"""Functions of the vector language: control flow, variables and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from strop.ir.dims import Dim, evaluate
+from strop.simd.vector import BOOL, Index, Vec, element_type, literal, select
+
+if TYPE_CHECKING:
+    from strop.simd.target import Target
+
+U8 = np.dtype(np.uint8)
+
+
+class Module:
+    """Functions that are compiled together. Private ones with equal text are kept once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.definitions: list[str] = []
+        self._names: dict[str, str] = {}
+
+    def add(self, fn: Function, name: str, public: bool = False) -> str:
+        """Add a finished function and return its symbol. `name` must be a plain identifier."""
+        parameters, body = ", ".join(fn.parameters), fn.finish()
+        key = f"{name if public else ''}({parameters}){body}"
+        if key not in self._names:
+            symbol = self._names[key] = name if public else f"{name}_{len(self._names)}"
+            linkage = "" if public else "internal "
+            self.definitions.append(f"define {linkage}{fn.returns} @{symbol}({parameters}) #0 {{\n{body}\n}}")
+        return self._names[key]
+
+    def declare(self, text: str) -> None:
+        if text not in self.definitions:
+            self.definitions.append(text)
+
+    def __str__(self) -> str:
+        attributes = f'nounwind noinline "no-builtins" "min-legal-vector-width"="{8 * self.target.vector_bytes}"'
+        return "\n".join([*self.definitions, f"attributes #0 = {{ {attributes} }}\n"])
+
+
+class Function:
+    """A function being written. Equal pure instructions are emitted once.
+
+    In a `scalable` function every vector of N lanes has N times the CPU's vector scale.
+    """
+
+    def __init__(self, target: Target, returns: str = "void", scalable: bool = False) -> None:
+        self.target, self.returns, self.scalable = target, returns, scalable
+        self.parameters: list[str] = []
+        self.sizes: dict[str, Index] = {}  # values of symbolic dimensions
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._known: dict[str, str] = {}
+        self._count = 0
+        self._block = "entry"
+
+    def vector_type(self, dtype: np.dtype, lanes: int) -> str:
+        element = element_type(dtype)
+        return element if lanes == 1 else f"<{'vscale x ' * self.scalable}{lanes} x {element}>"
+
+    def pointer_parameter(self, dtype: DTypeLike = U8) -> Pointer:
+        self.parameters.append(f"ptr %p{len(self.parameters)}")
+        return Pointer(self, self.parameters[-1][4:], np.dtype(dtype))
+
+    def parameter(self, dtype: DTypeLike | None = None) -> Vec:
+        value = Vec(self, f"%p{len(self.parameters)}", np.dtype(dtype or self.target.index), 1)
+        self.parameters.append(str(value))
+        return value
+
+    def constant(self, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vec:
+        dtype = np.dtype(dtype)
+        text = literal(number, dtype)
+        return Vec(self, text if lanes == 1 else f"splat ({element_type(dtype)} {text})", dtype, lanes, number)
+
+    def numbers(self, numbers: Sequence[Any], dtype: DTypeLike) -> Vec:
+        dtype = np.dtype(dtype)
+        if len(numbers) == 1:
+            return self.constant(numbers[0], dtype)
+        elements = ", ".join(f"{element_type(dtype)} {literal(number, dtype)}" for number in numbers)
+        return Vec(self, f"<{elements}>", dtype, len(numbers))
+
+    def lane_numbers(self, lanes: int, dtype: DTypeLike = np.int32) -> Vec:
+        if not self.scalable or lanes == 1:
+            return self.numbers(range(lanes), dtype)
+        return self.pure(f"call {self.vector_type(np.dtype(dtype), lanes)} @llvm.stepvector()", np.dtype(dtype), lanes)
+
+    def index(self, value: Index) -> Vec:
+        return value if isinstance(value, Vec) else self.constant(value, self.target.index)
+
+    def size(self, dim: Dim, sizes: Mapping[str, Index] | None = None) -> Index:
+        """A dimension's value here."""
+        return evaluate(dim, {**self.sizes, **sizes} if sizes else self.sizes, _DIMENSION_FUNCTIONS)
+
+    def elements(self, lanes: int) -> Index:
+        """How many elements a vector of `lanes` holds."""
+        if not self.scalable or lanes == 1:
+            return lanes
+        return self.pure(f"call {element_type(self.target.index)} @llvm.vscale()", self.target.index, 1) * lanes
+
+    def emit(self, text: str) -> None:
+        self._lines.append(text)
+
+    def assign(self, text: str) -> str:
+        self._count += 1
+        self._lines.append(f"%v{self._count} = {text}")
+        return f"%v{self._count}"
+
+    def shared(self, text: str) -> str:
+        if text not in self._known:
+            self._known[text] = self.assign(text)
+        return self._known[text]
+
+    def pure(self, text: str, dtype: np.dtype, lanes: int) -> Vec:
+        return Vec(self, self.shared(text), dtype, lanes)
+
+    def call(self, callee: str, *arguments: Any, returns: DTypeLike | None = None) -> Any:
+        """Call `@symbol` or a function pointer; `returns` is a type, "ptr" or nothing."""
+        listed = ", ".join(str(self.index(each) if isinstance(each, int) else each) for each in arguments)
+        if returns is None:
+            return self.emit(f"call void {callee}({listed})")
+        if isinstance(returns, str) and returns == "ptr":
+            return Pointer(self, self.assign(f"call ptr {callee}({listed})"), U8)
+        dtype = np.dtype(returns)
+        return Vec(self, self.assign(f"call {element_type(dtype)} {callee}({listed})"), dtype, 1)
+
+    def stack(self, dtype: DTypeLike, count: int) -> Pointer:
+        dtype = np.dtype(dtype)
+        return Pointer(self, self._slot(f"[{max(count, 1) * dtype.itemsize} x i8], align 16"), dtype)
+
+    def _slot(self, type: str) -> str:
+        self._slots.append(f"%s{len(self._slots)} = alloca {type}")
+        return f"%s{len(self._slots) - 1}"
+
+    def var(self, initial: Index) -> Var:
+        value = self.index(initial)
+        variable = Var(self._slot(value.type), value)
+        variable.set(value)
+        return variable
+
+    def label(self) -> str:
+        self._count += 1
+        return f"b{self._count}"
+
+    def enter(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """What is computed inside does not dominate what follows."""
+        outer = len(self._known)
+        yield
+        while len(self._known) > outer:
+            self._known.popitem()
+
+    @contextmanager
+    def when(self, condition: Vec | bool) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        body, after = self.label(), self.label()
+        self.emit(f"br {'i1 0' if condition is False else condition}, label %{body}, label %{after}")
+        self.enter(body)
+        with self._scope():
+            yield
+        self.emit(f"br label %{after}")
+        self.enter(after)
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """Repeat the block; it yields the label that `leave` takes."""
+        head, after = self.label(), self.label()
+        self.emit(f"br label %{head}")
+        self.enter(head)
+        with self._scope():
+            yield after
+        self.emit(f"br label %{head}")
+        self.enter(after)
+
+    def leave(self, label: str, condition: Vec) -> None:
+        stay = self.label()
+        self.emit(f"br {condition}, label %{label}, label %{stay}")
+        self.enter(stay)
+
+    def loop(self, stop: Index, start: Index = 0, step: Index = 1, runs: bool = False) -> Iterator[Index]:
+        """Use as `for i in fn.loop(n)`: the body is generated once. `runs` promises that `start < stop`."""
+        if isinstance(start, int) and isinstance(stop, int):
+            if stop <= start or (isinstance(step, int) and stop <= start + step):
+                yield from range(start, stop)[:1]
+                return
+            runs = True
+        with self.when(runs or self.index(start) < stop):
+            before, head, after = self._block, self.label(), self.label()
+            counter = Vec(self, f"%{head}.i", self.target.index, 1)
+            self.emit(f"br label %{head}")
+            self.enter(head)
+            phi = len(self._lines)
+            self.emit("")
+            with self._scope():
+                yield counter
+                following = self.pure(f"add nsw {counter}, {self.index(step).name}", counter.dtype, 1)
+                self.emit(f"br {following < stop}, label %{head}, label %{after}")
+            sources = f"[{self.index(start).name}, %{before}], [{following.name}, %{self._block}]"
+            self._lines[phi] = f"{counter.name} = phi {counter.type} {sources}"
+            self.enter(after)
+
+    def nest(self, counts: Sequence[Index], runs: bool = False) -> Iterator[tuple[Index, ...]]:
+        """Loops within loops, the first outermost."""
+        if not counts:
+            yield ()
+        else:
+            for i in self.loop(counts[0], runs=runs):
+                for rest in self.nest(counts[1:], runs):
+                    yield (i, *rest)
+
+    def ret(self, value: Any = None) -> None:
+        self.emit(f"ret {'void' if value is None else value}")
+        self.enter(self.label())
+
+    def finish(self) -> str:
+        return "\n".join(
+            ["entry:", *self._slots, *self._lines, "ret void" if self.returns == "void" else "unreachable"]
+        )
+
+
+@dataclass
+class Var:
+    """A value that changes; it ends up in a register."""
+
+    slot: str
+    like: Vec
+
+    def get(self) -> Vec:
+        like = self.like
+        return Vec(like.fn, like.fn.assign(f"load {like.type}, ptr {self.slot}"), like.dtype, like.lanes)
+
+    def set(self, value: Any) -> None:
+        self.like.fn.emit(f"store {self.like.like(value).splat(self.like.lanes)}, ptr {self.slot}")
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address of elements of one type. Adding counts elements; constant parts fold into the access."""
+
+    fn: Function
+    base: str
+    dtype: np.dtype
+    bytes: int = 0
+
+    def __add__(self, count: Index) -> Pointer:
+        if isinstance(count, int):
+            return Pointer(self.fn, self.base, self.dtype, self.bytes + count * self.dtype.itemsize)
+        moved = self.fn.shared(f"getelementptr [{self.dtype.itemsize} x i8], ptr {self.base}, {count}")
+        return Pointer(self.fn, moved, self.dtype, self.bytes)
+
+    @property
+    def name(self) -> str:
+        return self.fn.shared(f"getelementptr i8, ptr {self.base}, i64 {self.bytes}") if self.bytes else self.base
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+    def to(self, dtype: DTypeLike) -> Pointer:
+        return replace(self, dtype=np.dtype(dtype))
+
+    def is_null(self) -> Vec:
+        return self.fn.pure(f"icmp eq {self}, null", BOOL, 1)
+
+    def load(self, lanes: int = 1, count: Index | None = None) -> Vec:
+        """A vector from here. With `count`, only so many elements are touched, and other lanes hold any value."""
+        if self.dtype == BOOL:
+            return self.to(U8).load(lanes, count).differs(0)
+        if count is not None and not (isinstance(count, int) and count == lanes):
+            return self.fn.target.load_part(self, lanes, count)
+        type = self.fn.vector_type(self.dtype, lanes)
+        return Vec(self.fn, self.fn.assign(f"load {type}, {self}, align {self._alignment}"), self.dtype, lanes)
+
+    def store(self, value: Index, count: Index | None = None) -> None:
+        value = value if isinstance(value, Vec) else self.fn.constant(value, self.dtype)
+        if value.dtype == BOOL:
+            value = value.to(U8)
+        if count is not None and not (isinstance(count, int) and count == value.lanes):
+            self.fn.target.store_part(self, value, count)
+        else:
+            self.fn.emit(f"store {value}, {self}, align {self._alignment}")
+
+    def load_unaligned(self, dtype: np.dtype) -> Vec:
+        """Neighbouring elements as one wider scalar."""
+        return Vec(self.fn, self.fn.assign(f"load {element_type(dtype)}, {self}, align 1"), dtype, 1)
+
+    def load_pointer(self, position: int = 0, dtype: DTypeLike = U8) -> Pointer:
+        """Entry `position` of an array of pointers that starts here."""
+        entry = self.to(self.fn.target.index) + position
+        return Pointer(self.fn, self.fn.assign(f"load ptr, {entry}"), np.dtype(dtype))
+
+    def store_pointer(self, position: int, pointer: Pointer) -> None:
+        self.fn.emit(f"store {pointer}, {self.to(self.fn.target.index) + position}")
+
+    @property
+    def _alignment(self) -> int:
+        return min(self.dtype.itemsize, 8)
+
+
+def index_min(a: Index, b: Index) -> Index:
+    return (
+        min(a, b) if isinstance(a, int) and isinstance(b, int) else a.min(b) if isinstance(a, Vec) else index_min(b, a)
+    )
+
+
+def index_max(a: Index, b: Index) -> Index:
+    return (
+        max(a, b) if isinstance(a, int) and isinstance(b, int) else a.max(b) if isinstance(a, Vec) else index_max(b, a)
+    )
+
+
+def floor_div(a: Index, b: Index) -> Index:
+    """Floor division by a positive number; a divisor of 0, which only an empty tensor gives, counts as 1."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // max(b, 1)
+    if isinstance(a, Vec) and isinstance(b, int) and b & (b - 1) == 0:
+        return a >> b.bit_length() - 1
+    divisor = index_max(b, 1)
+    a = a if isinstance(a, Vec) else divisor.like(a)  # type: ignore[union-attr]
+    return select(a < 0, a - (divisor - 1), a) / divisor
+
+
+_DIMENSION_FUNCTIONS = {"floor": floor_div, "min": index_min, "max": index_max}

@@ -1,0 +1,61 @@
+"""Operations built from plain integer and float arithmetic, for targets that lack an instruction.
+
+LLVM would call the C library for these, and generated code may have no undefined symbols.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strop.simd.function import Pointer
+from strop.simd.vector import F32, I32, Index, Vec, select
+
+
+def pieces(count: int) -> list[tuple[int, int]]:
+    """`count` elements as (start, size) runs whose sizes are powers of two, the largest first."""
+    sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+def first_lanes(like: Pointer | Vec, lanes: int, count: Index) -> Vec:
+    """True in the first `count` lanes."""
+    return like.fn.lane_numbers(lanes) < like.fn.index(count).to(I32)
+
+
+def masked_load(source: Pointer, lanes: int, count: Index) -> Vec:
+    fn, type = source.fn, source.fn.vector_type(source.dtype, lanes)
+    operands = f"ptr align 1 {source.name}, {first_lanes(source, lanes, count)}, {type} zeroinitializer"
+    return Vec(fn, fn.assign(f"call {type} @llvm.masked.load({operands})"), source.dtype, lanes)
+
+
+def masked_store(destination: Pointer, value: Vec, count: Index) -> None:
+    mask = first_lanes(value, value.lanes, count)
+    value.fn.emit(f"call void @llvm.masked.store({value}, ptr align 1 {destination.name}, {mask})")
+
+
+def round_whole(x: Vec, mode: str) -> Vec:
+    """Adding 2**23 pushes the fraction out of a float32, with ties to even."""
+    whole, size = 2.0 ** np.finfo(x.dtype).nmant, abs(x)
+    near = select(size < whole, (size + whole) - whole, size)
+    if mode == "trunc":
+        near = select(near > size, near - 1.0, near)
+    near = near.intrinsic("copysign", x)
+    if mode == "floor":
+        return select(near > x, near - 1.0, near)
+    return select(near < x, near + 1.0, near).intrinsic("copysign", x) if mode == "ceil" else near
+
+
+def from_half(bits: Vec) -> Vec:
+    wide = bits.to(I32)
+    size = wide & 0x7FFF
+    normal = (size << 13) + select(size >= 0x7C00, wide.like(224 << 23), 112 << 23)
+    small = (size.to(F32) * 2.0**-24).bits(I32)
+    return (select(size < 0x400, small, normal) | ((wide & 0x8000) << 16)).bits(F32)
+
+
+def to_half(x: Vec) -> Vec:
+    size = abs(x).bits(I32)
+    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+    small = (abs(x) + 0.5).bits(I32) - (126 << 23)  # the sum's last place is that of a denormal float16
+    result = select(size < 113 << 23, small, normal.min(0x7C00))
+    return (select(x.is_nan(), 0x7E00, result) | ((x.bits(I32) >> 16) & 0x8000)).to(np.uint16)

@@ -1,0 +1,124 @@
+"""What a kernel may ask of an instruction set. Each operation has a portable default here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.simd import portable
+from strop.simd.function import Function, Pointer
+from strop.simd.vector import Index, Vec, fold_lanes, join, select
+
+
+@dataclass(frozen=True)
+class Product:
+    """A multiply-accumulate: each lane of type `total` gains `group` products of an `a` and a `b`.
+
+    With a group, operands are passed packed into lanes of the total's type.
+    """
+
+    a: np.dtype
+    b: np.dtype
+    total: np.dtype
+    group: int = 1
+    cycles: float = 0.5  # from one to the next
+    latency: float = 4.0  # from one to the next on the same accumulator
+    spare: int = 0  # registers that it needs for intermediate results
+
+
+def integer_product(a: str, b: str, group: int, **costs: float) -> Product:
+    return Product(np.dtype(a), np.dtype(b), np.dtype(np.int32), group, **costs)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str = ""
+    vector_bytes: int = 0  # 0 for none
+    registers: int = 16
+    has_fma: bool = False
+    products: tuple[Product, ...] = (integer_product("int8", "int8", 1),)  # for integers, the fastest first
+    index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return max(self.vector_bytes // dtype.itemsize, 1)
+
+    def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
+        """One step of `product`. It wraps, and never saturates."""
+        if product.group == 1:
+            return a.mul_add(b, total)
+        wide = a.splat(total.lanes).bits(product.a).to(total.dtype) * b.bits(product.b).to(total.dtype)
+        for first in range(product.group):
+            total += wide.shuffle(range(first, wide.lanes, product.group))
+        return total
+
+    def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
+        """The float "min" or "max", NaN if either operand is. `b_is_number` promises that `b` is not."""
+        result = select(b < a if kind == "min" else b > a, b, a)
+        return result if b_is_number else select(b.is_nan(), b, result)
+
+    def round(self, x: Vec, mode: str) -> Vec:
+        """To a whole float; `mode` is "roundeven", "floor", "ceil" or "trunc"."""
+        return portable.round_whole(x, mode)
+
+    def round_to_int(self, x: Vec) -> Vec:
+        """float32 to the nearest int32, ties to even. It must be in range."""
+        return self.round(x, "roundeven").to(np.int32)
+
+    def sqrt(self, x: Vec) -> Vec:
+        return x.intrinsic("sqrt")
+
+    def from_half(self, bits: Vec) -> Vec:
+        """uint16 that holds float16, to float32."""
+        return portable.from_half(bits)
+
+    def to_half(self, x: Vec) -> Vec:
+        return portable.to_half(x)
+
+    def mul_shift(self, x: Vec, multiplier: Vec, shift: Vec) -> Vec:
+        """The primitive of that name."""
+        count = (shift & 63).to(np.int64)
+        return ((x.to(np.int64) * multiplier.to(np.int64) + ((1 << count) >> 1)) >> count).to(x.dtype)
+
+    def has_masks(self, dtype: np.dtype) -> bool:
+        """Whether one instruction loads or stores part of a vector."""
+        return False
+
+    def load_part(self, source: Pointer, lanes: int, count: Index) -> Vec:
+        if isinstance(count, int):
+            return join([(source + start).load(size) for start, size in portable.pieces(count)]).part(0, lanes)
+        return portable.masked_load(source, lanes, count)
+
+    def store_part(self, destination: Pointer, value: Vec, count: Index) -> None:
+        if isinstance(count, int):
+            for start, size in portable.pieces(count):
+                (destination + start).store(value.part(start, size))
+        else:
+            portable.masked_store(destination, value, count)
+
+    def gather(self, table: Pointer, positions: Vec, size: int | None) -> Vec:
+        """The elements at `positions`, all inside the table. `size` is its length, where that is known."""
+        wide = table.fn.target.index
+        return join([(table + positions.lane(i).to(wide)).load() for i in range(positions.lanes)])
+
+    def fold(self, vector: Vec, kind: str, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """The "sum", "prod", "max" or "min" of all lanes."""
+        return fold_lanes(vector, combine)
+
+    def prefetch(self, address: Pointer) -> None:
+        """Start to bring a line into the second-level cache. The address need not be valid."""
+
+    def pause(self, fn: Function) -> None:
+        """Tell the core that this is a spin-wait."""
+
+    @contextmanager
+    def flushing_denormals(self, fn: Function) -> Iterator[None]:
+        """Treat denormal floats as zero inside the block, where they would be slow."""
+        yield

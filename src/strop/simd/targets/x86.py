@@ -1,0 +1,131 @@
+"""x86-64, from SSE to AVX-512."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from strop.simd import portable
+from strop.simd.function import Function, Pointer
+from strop.simd.target import Product, Target, integer_product
+from strop.simd.vector import F32, I32, Index, Vec, in_pieces, select, spread
+
+# The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
+WORDS = integer_product("int16", "int16", 2, latency=1, spare=1)
+BYTES = integer_product("uint8", "int8", 4)
+FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
+
+
+@dataclass(frozen=True)
+class X86(Target):
+    @cached_property
+    def _features(self) -> set[str]:
+        return {feature[1:] for feature in self.features.split(",") if feature[:1] == "+"}
+
+    def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
+        if product.group == 1:
+            return super().dot(product, total, a, b)
+        widest = self.lanes(I32) if "avx512bw" in self._features else 8 if "avx2" in self._features else 4
+        return in_pieces(min(max(total.lanes, 4), widest), lambda *parts: _dot(product, *parts), total, a, b)
+
+    def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
+        result = super().extreme(kind, a, b, True)
+        if b_is_number:
+            return result
+        # All ones is a NaN, and an `or` is cheaper than a blend.
+        bits = np.dtype(f"i{a.dtype.itemsize}")
+        return (result.bits(bits) | select(b.is_nan(), a.fn.constant(-1, bits), 0)).bits(a.dtype)
+
+    def round(self, x: Vec, mode: str) -> Vec:
+        return x.intrinsic(mode) if "sse4.1" in self._features else super().round(x, mode)
+
+    def round_to_int(self, x: Vec) -> Vec:
+        if "sse2" not in self._features:
+            return super().round_to_int(x)
+        return x.fn.pure(f"call {x.fn.vector_type(I32, x.lanes)} @llvm.lrint({x})", I32, x.lanes)
+
+    def from_half(self, bits: Vec) -> Vec:
+        return bits.bits(np.float16).to(F32) if "f16c" in self._features else super().from_half(bits)
+
+    def to_half(self, x: Vec) -> Vec:
+        return x.to(np.float16).bits(np.uint16) if "f16c" in self._features else super().to_half(x)
+
+    def mul_shift(self, x: Vec, multiplier: Vec, shift: Vec) -> Vec:
+        """Even and odd lanes are multiplied where they lie, which saves widening them."""
+        lanes = max(x.lanes, multiplier.lanes, shift.lanes)
+        if lanes % 2 or x.dtype != I32 or "sse4.1" not in self._features:
+            return super().mul_shift(x, multiplier, shift)
+        fixed = shift.number
+        operands = [operand.bits(np.int64) for operand in spread(x, multiplier, shift)]
+        halves = []
+        for down in (0, 32):
+            a, b, count = ((operand.to(np.uint64) >> down).to(np.int64) for operand in operands)
+            count = (count & 63).to(np.uint64) if fixed is None else x.fn.constant(int(fixed) & 63, np.uint64)
+            total = (((a << 32) >> 32) * ((b << 32) >> 32)).to(np.uint64) + ((1 << count) >> 1)
+            if fixed is None or fixed > 32:  # AVX2 cannot shift 64 bits arithmetically, so shift a biased total
+                total = ((total ^ (1 << 63)) >> count) - (count.like(1 << 63) >> count)
+            else:
+                total >>= count
+            halves.append(total.bits(I32))
+        return halves[0].shuffle([i if i % 2 == 0 else lanes + i - 1 for i in range(lanes)], halves[1])
+
+    def has_masks(self, dtype: np.dtype) -> bool:
+        return "avx512bw" in self._features or ("avx" in self._features and dtype.itemsize >= 4)
+
+    def load_part(self, source: Pointer, lanes: int, count: Index) -> Vec:
+        if self.has_masks(source.dtype) and isinstance(count, int) and count.bit_count() > 1:
+            return portable.masked_load(source, lanes, count)
+        return super().load_part(source, lanes, count)
+
+    def store_part(self, destination: Pointer, value: Vec, count: Index) -> None:
+        # The masked store of AVX is slow on AMD; that of AVX-512 is not.
+        if "avx512bw" in self._features and isinstance(count, int) and count.bit_count() > 1:
+            portable.masked_store(destination, value, count)
+        else:
+            super().store_part(destination, value, count)
+
+    def prefetch(self, address: Pointer) -> None:
+        address.fn.emit(f"call void @llvm.prefetch({address}, i32 0, i32 2, i32 1)")
+
+    def pause(self, fn: Function) -> None:
+        fn.emit("call void @llvm.x86.sse2.pause()")
+
+    @contextmanager
+    def flushing_denormals(self, fn: Function) -> Iterator[None]:
+        saved, changed = fn.stack(I32, 1), fn.stack(I32, 1)
+        fn.call("@llvm.x86.sse.stmxcsr", saved)
+        changed.store(saved.load() | FLUSH_TO_ZERO)
+        fn.call("@llvm.x86.sse.ldmxcsr", changed)
+        yield
+        fn.call("@llvm.x86.sse.ldmxcsr", saved)
+
+
+def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
+    operands, bits = f"{a.bits(product.a)}, {b.bits(product.b)}", 32 * total.lanes
+    if product.group == 4:
+        return total.fn.pure(
+            f"call {total.type} @llvm.x86.avx512.vpdpbusd.{bits}({total}, {operands})", I32, total.lanes
+        )
+    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+    return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
+
+
+def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
+    return replace(base, name=name, features=f"{base.features},{features}", **changes)  # type: ignore[arg-type]
+
+
+SSE2 = X86("sse2", "x86_64-unknown-linux-gnu", "x86-64", "+sse,+sse2", vector_bytes=16, products=(WORDS,))
+SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1")
+AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32)
+AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True)
+AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, WORDS), l2_bytes=1 << 20)
+AVX512F = _extend(
+    AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20
+)
+AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(BYTES, WORDS))
+
+TARGETS = [AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2]
