@@ -1,0 +1,119 @@
+"""Convolutions of channels-last tensors in any number of dimensions, on floats or on centered integers.
+
+Weights are [out, *kernel, in / groups]. `dtype` is the type of an integer sum, as in `p.convolve`.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from math import prod
+
+from numpy.typing import DTypeLike
+
+from strop.errors import ModelError
+from strop.ir import Dim, Shape, Value
+from strop.ir.dims import ceil_div, dim_max
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.blocks import depth_to_space
+from strop.operators.reductions import widen
+from strop.operators.tape import assume_at_least
+from strop.operators.windows import Padding, Pads, Steps, halves, pad_pairs, per_axis, sliding, spans
+
+
+def convolve(
+    x: Value,
+    weights: Value,
+    strides: Steps = 1,
+    dilations: Steps = 1,
+    pads: Padding = 0,
+    groups: int = 1,
+    dtype: DTypeLike | None = None,
+) -> Value:
+    window = sliding(x.shape[1:-1], _kernel(x, weights), strides, dilations, pads)
+    steps, gaps, pairs = window.strides, window.dilations, window.pads
+    if x.rank == 4:
+        return p.convolve(x, weights, steps, gaps, pairs, groups, dtype)
+    if x.rank == 3:
+        return p.convolve(x[:, None], weights[:, None], (1, *steps), (1, *gaps), ((0, 0), *pairs), groups, dtype)[:, 0]
+    # Each tap along the first axis is a convolution over the others, with that axis as more batch.
+    padded, depth = shapes.pad_axis(widen(x), 1, *pairs[0]), window.output[0]
+    parts = []
+    for tap in range(window.size[0]):
+        planes = shapes.slice_axis(padded, 1, tap * gaps[0], depth, steps[0])
+        planes = p.reshape(planes, (x.shape[0] * depth, *x.shape[2:]))
+        parts.append(convolve(planes, widen(weights)[:, tap], steps[1:], gaps[1:], pairs[1:], groups, dtype))
+    total = p.reshape(reduce(p.add, parts), (x.shape[0], *window.output, weights.shape[0]))
+    return p.cast(total, dtype or x.dtype) if x.dtype.kind == "f" else total
+
+
+def transposed_pads(
+    extent: Shape, wanted: Shape, size: Steps, strides: Steps = 1, dilations: Steps = 1, more_before: bool = False
+) -> Pads:
+    """The padding with which a transposed convolution of `extent` gives `wanted`. Any shortfall is added after."""
+    taps, steps, gaps = (per_axis(numbers, len(extent)) for numbers in (size, strides, dilations))
+    totals = [(dim - 1) * step + span - out for dim, step, span, out in zip(extent, steps, spans(taps, gaps), wanted)]
+    befores = [halves(dim_max(total, 0), more_before)[0] for total in totals]
+    return tuple((before, total - before) for before, total in zip(befores, totals))
+
+
+def convolve_transposed(
+    x: Value,
+    weights: Value,
+    strides: Steps = 1,
+    dilations: Steps = 1,
+    pads: Padding = 0,
+    groups: int = 1,
+    output_padding: int | tuple[int, ...] | list[int] = 0,
+    dtype: DTypeLike | None = None,
+) -> Value:
+    """`y[i * stride + k * dilation - before] += x[i] * weights[k]`. `pads` crop the result, and may be negative;
+    "same" makes it `stride` times as large as `x`.
+
+    Outputs at one position modulo the stride meet the same few taps, so each such phase is a block of channels
+    in one ordinary convolution.
+    """
+    kernel, extent = _kernel(x, weights), x.shape[1:-1]
+    steps, gaps = per_axis(strides, len(extent)), per_axis(dilations, len(extent))
+    if isinstance(pads, str) and pads in ("same", "same_lower"):
+        wanted = tuple(dim * step for dim, step in zip(extent, steps))
+        pads = transposed_pads(extent, wanted, kernel, steps, gaps, pads == "same_lower")
+    crops, extras = pad_pairs(pads, len(extent)), pad_pairs(output_padding, len(extent))
+    margins: list[tuple[Dim, Dim]] = []
+    kept: list[tuple[Dim, Dim]] = []
+    for dim, span, step, (before, after), (extra, _) in zip(extent, spans(kernel, gaps), steps, crops, extras):
+        size = (dim - 1) * step + span - before - after + extra
+        assume_at_least(size, 1, f"padding {crops} leaves nothing of the transposed convolution of {list(x.shape)}")
+        margins.append((ceil_div(span, step) - 1 - before // step, (before + size - 1) // step - (dim - 1)))
+        kept.append((before % step, size))
+    x = shapes.pad(x, [(0, 0), *[(-dim_max(-a, 0), -dim_max(-b, 0)) for a, b in margins], (0, 0)])
+    phases = convolve(
+        x,
+        _phase_weights(weights, steps, gaps, groups),
+        dilations=[gap if step == 1 else 1 for step, gap in zip(steps, gaps)],
+        pads=[(dim_max(a, 0), dim_max(b, 0)) for a, b in margins],
+        groups=groups,
+        dtype=dtype,
+    )
+    image = depth_to_space(phases, steps, "DCR" if groups == 1 else "CRD")
+    return p.take_slice(image, *zip((0, image.shape[0]), *kept, (0, image.shape[-1])))
+
+
+def _kernel(x: Value, weights: Value) -> list[int]:
+    if not x.rank == weights.rank >= 3:
+        raise ModelError(f"weights {list(weights.shape)} do not suit an image of {list(x.shape)}")
+    return [int(taps) for taps in weights.shape[1:-1]]
+
+
+def _phase_weights(weights: Value, strides: tuple[int, ...], dilations: tuple[int, ...], groups: int) -> Value:
+    """Tap `t * stride + r` becomes tap `t`, counted backwards, of phase `r`."""
+    out, depth, count = weights.shape[0], weights.shape[-1], len(strides)
+    for axis in range(count, 0, -1):
+        stride, taps = strides[axis - 1], int(weights.shape[axis])
+        gap = dilations[axis - 1] if stride > 1 else 1
+        reach = p.iota(ceil_div((taps - 1) * gap + 1, stride))[::-1, None] * stride + p.iota(stride)
+        tap = p.where(p.equal(reach % gap, 0), reach // gap, taps)  # from `taps` on, the zero added here
+        weights = p.take(shapes.pad_axis(weights, axis, 0, 1), tap, axis)
+    phase_axes, tap_axes = range(2, 2 * count + 1, 2), range(1, 2 * count, 2)
+    moved = p.transpose(weights, [*([*phase_axes, 0] if groups == 1 else [0, *phase_axes]), *tap_axes, -1])
+    return p.reshape(moved, (out * prod(strides), *moved.shape[count + 1 : -1], depth))

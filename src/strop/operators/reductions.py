@@ -1,0 +1,71 @@
+"""Reductions and scans beyond the primitives. `axes` is one axis, several, or `None` for all."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strop.ir import Value
+from strop.ir.dims import dim_min, product
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.primitives.reduction import Kind, identity
+from strop.operators.shapes import Axes
+from strop.operators.tape import assume_at_least
+
+
+def widen(x: Value) -> Value:
+    """float16 as float32, so that a composition rounds once; any other type as it is."""
+    return p.cast(x, np.float32) if x.dtype == np.float16 else x
+
+
+def reduce(x: Value, kind: Kind, axes: Axes | None = None, keepdims: bool = True) -> Value:
+    return p.reduce(x, kind, shapes.axes_of(axes, x.rank), keepdims)
+
+
+def mean(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Value:
+    """On integers it truncates."""
+    count = product(x.shape[axis] for axis in shapes.axes_of(axes, x.rank))
+    wide = widen(x) if x.dtype.kind == "f" else p.cast(x, np.int32 if x.dtype.itemsize == 1 else np.int64)
+    return p.cast(p.div(reduce(wide, "sum", axes, keepdims), count), x.dtype)
+
+
+def logsumexp(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Value:
+    wide = widen(x)
+    peak = reduce(wide, "max", axes)
+    peak = p.where(abs(peak) < np.inf, peak, 0)
+    total = p.log(reduce(p.exp(wide - peak), "sum", axes, keepdims))
+    return p.cast(total + p.reshape(peak, total.shape), x.dtype)
+
+
+def argmax(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
+    """The int32 position of the first (or last) largest element. A NaN wins."""
+    return _position_of(x, "max", axis, keepdims, last)
+
+
+def argmin(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
+    """The int32 position of the first (or last) smallest element. A NaN wins."""
+    return _position_of(x, "min", axis, keepdims, last)
+
+
+def is_winner(x: Value, best: Value) -> Value:
+    """Where `x` is the maximum or minimum `best` that was taken over it."""
+    return p.equal(x, best) | p.not_equal(x, x) if x.dtype.kind == "f" else p.equal(x, best)
+
+
+def _position_of(x: Value, kind: Kind, axis: int, keepdims: bool, last: bool) -> Value:
+    dim = x.shape[p.axis_of(axis, x.rank)]
+    assume_at_least(dim, 1, f"axis {axis} of {list(x.shape)} is empty, so it has no {kind}imum")
+    places = p.where(is_winner(x, reduce(x, kind, axis)), shapes.positions(x, axis), 0 if last else dim)
+    return reduce(places, "max" if last else "min", axis, keepdims)
+
+
+def scan(x: Value, kind: Kind, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
+    """The running reduction; `exclusive` leaves each element out of its own result."""
+    if reverse:
+        return shapes.reverse(scan(shapes.reverse(x, axis), kind, axis, exclusive), axis)
+    result = p.cast(p.scan(widen(x), kind, axis), x.dtype)
+    if not exclusive:
+        return result
+    dim = x.shape[p.axis_of(axis, x.rank)]
+    shift = dim_min(dim, 1)
+    return shapes.pad_axis(shapes.slice_axis(result, axis, 0, dim - shift), axis, shift, 0, identity(kind, x.dtype))
