@@ -73,7 +73,7 @@ def _branch(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
     types, others = ([_plain(value) for value in graph.outputs] for graph in branches)
     if types != others:
         raise NeedsCut
-    captured = _close(branches)
+    captured = close(branches)
     return record("if", [condition, *captured], types, {"if_true": branches[0], "if_false": branches[1]})
 
 
@@ -88,7 +88,7 @@ def _loop(count: Value, running: Value, body: Body, carried: Sequence[Value], st
     if results[: len(types)] != types or (stacked is None and len(results) != len(types)):
         raise NeedsCut
     types += [TensorType(type.dtype, (stacked, *type.shape)) for type in results[len(types) :]]
-    inputs = [count, running, *carried, *_close([graph])]
+    inputs = [count, running, *carried, *close([graph])]
     return record("loop", inputs, types, {"body": graph, "carried": len(carried)})
 
 
@@ -99,7 +99,7 @@ def _trace(function: Body, types: Sequence[TensorType]) -> Graph:
         return tape.graph(inputs, function(*inputs))
 
 
-def _close(graphs: Sequence[Graph]) -> list[Value]:
+def close(graphs: Sequence[Graph]) -> list[Value]:
     """Give the graphs an extra input for each outer value that any of them uses, and return those values."""
     outer: dict[Value, Any] = {}
     for graph in graphs:
