@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
+
+from strop.runtime.binding import Spec
+from strop.tools.audio import read_wav
+from strop.tools.images import Scaling, read_image
+from strop.tools.inputs import noise
 
 SHARED = Path(os.environ.get("STROP_SHARED_DIR") or Path(__file__).resolve().parents[2] / "shared")
 SAMPLES = SHARED / "models" / "samples"
@@ -56,22 +62,21 @@ class Benchmark:
     def path(self) -> Path:
         return self.file or big_model(self.name)
 
-    def inputs(self, specs: list) -> list[np.ndarray]:
+    def inputs(self, specs: list[Spec]) -> list[np.ndarray]:
         """A photo or a recording where the model takes one, else the manifest's values, else seeded noise."""
-        from strop.tools.images import Scaling, is_image_input, read_image
-        from strop.tools.inputs import read_wav, seeded_inputs
+        rng = np.random.default_rng(0)
+        return [self._input(replace(spec, shape=tuple(self.shapes.get(spec.name, spec.shape))), rng) for spec in specs]
 
-        arrays = seeded_inputs(specs, shapes=self.shapes)
-        for i, (spec, noise) in enumerate(zip(specs, arrays)):
-            if spec.name in self.values:
-                arrays[i] = np.broadcast_to(np.asarray(self.values[spec.name], spec.dtype), noise.shape).copy()
-            elif is_image_input(noise.shape) and 3 in noise.shape[1::2]:
-                scaling = Scaling([127.5], [127.5]) if spec.dtype.kind == "f" else None
-                arrays[i] = read_image(SAMPLES / "parrot.jpg", spec, noise.shape, scaling)
-            elif spec.dtype.kind == "f" and noise.ndim <= 2:
-                sound = read_wav(SAMPLES / "yes_1000ms.wav", spec).ravel()
-                arrays[i] = sound[(sound.size - noise.size) // 2 :][: noise.size].reshape(noise.shape)
-        return arrays
+    def _input(self, spec: Spec, rng: np.random.Generator) -> np.ndarray:
+        floating = spec.dtype.kind == "f"
+        if spec.name in self.values:
+            return np.broadcast_to(np.asarray(self.values[spec.name], spec.dtype), spec.shape).copy()
+        if len(spec.shape) == 4 and 3 in spec.shape[1::2]:
+            return read_image(SAMPLES / "parrot.jpg", spec, Scaling([127.5], [127.5]) if floating else None)
+        if floating and len(spec.shape) <= 2:
+            sound, size = read_wav(SAMPLES / "yes_1000ms.wav"), math.prod(spec.shape)
+            return sound[(sound.size - size) // 2 :][:size].reshape(spec.shape)
+        return noise(spec.dtype, spec.shape, rng)
 
 
 def benchmarks(*names: str) -> list[Benchmark]:

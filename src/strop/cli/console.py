@@ -1,0 +1,64 @@
+"""Results go to stdout as plain text. Progress and complaints go to stderr, and progress only to a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from strop.errors import StropError
+from strop.tools.text import printable, table, to_json
+
+T = TypeVar("T")
+MISTAKES = (StropError, OSError, MemoryError)  # what ends a command with a message and status 2
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def say(*lines: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def say_table(rows: Sequence[Sequence[Any]], align: str = "", indent: str = "") -> None:
+    say(*(indent + line for line in table(rows, align)))
+
+
+def say_json(data: Any) -> None:
+    say(to_json(data))
+
+
+def complain(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def working(what: str, total: int | None = None) -> Iterator[Any]:
+    """Show progress while a block runs. It gets a function to call as each of `total` steps ends."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    counted = [bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()] if total and total > 1 else []
+    columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.TimeElapsedColumn()]
+    screen = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
+    with bars.Progress(
+        *columns, *counted, console=screen, transient=True, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
+    ) as progress:
+        task = progress.add_task(printable(what), total=total)
+        yield lambda: progress.advance(task)
+
+
+def track(what: str, steps: Iterable[T], total: int) -> Iterator[T]:
+    with working(what, total) as advance:
+        for step in steps:
+            yield step
+            advance()

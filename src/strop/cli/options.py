@@ -1,0 +1,66 @@
+"""The arguments and options that commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from strop.errors import InputError
+
+if TYPE_CHECKING:
+    from strop.tools.inputs import InputReader
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A TFLite, Circle, ONNX or TOSA file.")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use. Default: every core available.")]
+Rounding = Annotated[str | None, Option(metavar="fast|reference|micro", help="Integer rounding. Default: fast.")]
+Target = Annotated[str | None, Option(metavar="NAME", help="The instruction set, such as avx2. Default: host.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="native (the default), reference, or a registered device.")]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fix an input's shape.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")]
+
+Inputs = Annotated[
+    list[Path] | None,
+    Option("--input", "-i", metavar="FILE", help="A file for each input, or one .npz for all. Default: seeded noise."),
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The seed for inputs that are not given.")]
+Mean = Annotated[str | None, Option(metavar="X|R,G,B", help="Subtract this from an image's pixels (0 to 255).")]
+Std = Annotated[str | None, Option(metavar="X|R,G,B", help="Then divide them by this.")]
+SampleRate = Annotated[
+    int | None, Option(min=1000, max=768000, metavar="HZ", help="Resample WAV files to this. Default: 16000.")
+]
+
+
+def load_options(
+    threads: int | None = None,
+    rounding: str | None = None,
+    target: str | None = None,
+    device: str | None = None,
+    shapes: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """The keyword arguments for `strop.load`, leaving out what the user did."""
+    pinned = dict(map(_shape, shapes)) if shapes else None
+    options = {"threads": threads, "rounding": rounding, "target": target, "device": device, "shapes": pinned}
+    return {name: option for name, option in options.items() if option is not None}
+
+
+def input_reader(mean: str | None, std: str | None, sample_rate: int | None) -> InputReader:
+    from strop.tools.images import Scaling
+    from strop.tools.inputs import InputReader
+
+    try:
+        scaling = Scaling(*([float(number) for number in text.split(",")] for text in (mean or "0", std or "1")))
+    except ValueError as error:
+        raise InputError(f"--mean and --std take a number, or one for each channel, with commas: {error}") from error
+    return InputReader(scaling if mean or std else None, sample_rate)
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, equals, dims = text.rpartition("=")
+    sizes = dims.strip("[]() ").replace("x", " ").replace(",", " ").split()
+    if not equals or not all(size.isdecimal() and len(size) < 20 for size in sizes):
+        raise InputError(f"--shape takes an input's name and its sizes, as in image=1,3,224,224; got {text!r}")
+    return name, list(map(int, sizes))

@@ -1,0 +1,81 @@
+"""`strop verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from strop.cli import console
+from strop.cli import options as o
+
+
+def verify(
+    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Models, or .lst files of addeval(Name) lines.")],
+    against: Annotated[
+        str | None,
+        Option(metavar="ORACLE", help="litert, micro, onnxruntime, reference or FILE.npz. Default: the format's own."),
+    ] = None,
+    calls: Annotated[int, Option(min=1, metavar="N", help="Consecutive calls to compare, with state kept.")] = 1,
+    everything: Annotated[bool, Option("--all", help="Take a list's commented-out names too.")] = False,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")] = None,
+    html: o.Html = None,
+    inputs: o.Inputs = None,
+    seed: o.Seed = 0,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    sample_rate: o.SampleRate = None,
+    threads: o.Threads = None,
+    rounding: o.Rounding = None,
+    target: o.Target = None,
+    device: o.Device = None,
+    shapes: o.Shapes = None,
+    as_json: o.Json = False,
+) -> None:
+    """Compare strop with an oracle, and find the layer that departs."""
+    from strop.files import write_whole
+    from strop.runtime.model import load
+    from strop.tools.junit import junit_report
+    from strop.tools.oracles import is_stored
+    from strop.tools.report import verify_page
+    from strop.tools.value_tests import read_list
+    from strop.tools.verify import Verdict, verify
+
+    options = o.load_options(threads, rounding, target, device, shapes)
+    reader = o.input_reader(mean, std, sample_rate)
+    files = inputs or ([Path(str(against))] if is_stored(against) else None)
+
+    def verify_model(path: Path) -> Verdict:
+        model = load(path, **options)
+        arrays = [reader.read_or_seed(model, files, seed + call) for call in range(calls)]
+        return verify(path, arrays, against, all_layers=html is not None, **options)
+
+    checks: list[tuple[Path, Callable[[], Verdict]]] = []
+    for path in paths:
+        if path.suffix.lower() in (".lst", ".txt"):
+            checks += [(test.path, partial(test.run, **options)) for test in read_list(path, everything)]
+        else:
+            checks.append((path, partial(verify_model, path)))
+    verdicts = []
+    for path, check in console.track("Verifying", checks, len(checks)):
+        try:
+            verdict = check()
+        except console.MISTAKES as error:
+            verdict = Verdict(str(path), False, console.explain(error), unusable=True)
+        verdicts.append(verdict)
+        if not as_json:
+            console.say(f"{verdict.status:5} {verdict.name}: {verdict.message}")
+    passed = sum(verdict.passed for verdict in verdicts)
+    if as_json:
+        console.say_json({"passed": passed, "total": len(verdicts), "results": list(map(asdict, verdicts))})
+    elif len(verdicts) > 1:
+        console.say(f"{passed} of {len(verdicts)} passed")
+    if junit:
+        write_whole(junit, junit_report(verdicts))
+    if html:
+        write_whole(html, verify_page(verdicts))
+    raise Exit(2 if any(verdict.unusable for verdict in verdicts) else int(passed < len(verdicts)))

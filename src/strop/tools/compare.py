@@ -1,0 +1,68 @@
+"""How far one array is from another, and how far it may be."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+FLOAT_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The largest error in a tensor and the most that is allowed, in `unit`. `problem` says why they do not compare."""
+
+    name: str
+    error: float
+    allowed: float
+    unit: str = ""
+    problem: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+    def __str__(self) -> str:
+        return self.problem or f"off by {self.error:.3g} {self.unit} ({self.allowed:.3g} allowed)"
+
+
+def difference(name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0) -> Difference:
+    """Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly."""
+    if mismatch := type_mismatch(name, actual, expected):
+        return mismatch
+    error = float(errors(actual, expected).max(initial=0))
+    if expected.dtype.kind in "iub":
+        return Difference(name, error, steps if is_narrow(expected.dtype) else 0, "steps")
+    allowed = 2 * np.finfo(np.float16).eps if expected.dtype == np.float16 else FLOAT_TOLERANCE
+    return Difference(name, error / _range(expected), float(allowed), "of the range")
+
+
+def type_mismatch(name: str, actual: np.ndarray, expected: np.ndarray) -> Difference | None:
+    if (actual.shape, actual.dtype.name) == (expected.shape, expected.dtype.name):
+        return None
+    found, wanted = (f"{array.dtype.name}{list(array.shape)}" for array in (actual, expected))
+    return Difference(name, math.inf, 0, problem=f"{found} where {wanted} was expected")
+
+
+def errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Absolute errors: 0 between equal infinities or two NaNs, and infinite where only one side is NaN."""
+    wide = complex if expected.dtype.kind == "c" else float
+    with np.errstate(all="ignore"):
+        a, b = actual.astype(wide), expected.astype(wide)
+        gap = np.nan_to_num(abs(a - b), nan=math.inf, posinf=math.inf)
+    if expected.dtype.kind in "iu":
+        gap = np.maximum(gap, 1)  # float64 cannot tell large neighbours apart
+    return np.where((actual == expected) | (np.isnan(a) & np.isnan(b)), 0, gap)
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    """Whether a type is one that quantised activations have."""
+    return dtype.kind in "iu" and dtype.itemsize <= 2
+
+
+def _range(array: np.ndarray) -> float:
+    values = np.r_[array.real.ravel(), array.imag.ravel()] if array.dtype.kind == "c" else array.astype(float)
+    finite = values[np.isfinite(values)]
+    return float(np.ptp(finite) or max(1, abs(finite[0]))) if finite.size else 1

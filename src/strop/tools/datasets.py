@@ -1,0 +1,91 @@
+"""Running a model over a folder of inputs, here or on Ray Data."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from strop.errors import InputError, StropError
+from strop.runtime.model import Model, load
+from strop.tools.inputs import InputReader
+from strop.tools.outputs import save_outputs, summarize
+
+
+@dataclass
+class FolderJob:
+    """Each file under `folder` is one input. Its outputs go to the same place under `output`, with `.npz` added."""
+
+    model_path: Path
+    folder: Path
+    output: Path | None = None
+    reader: InputReader = field(default_factory=InputReader)
+    labels: Sequence[str] = ()
+    top: int = 5
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def model(self) -> Model:
+        return load(self.model_path, **self.options)
+
+    def files(self) -> list[str]:
+        """The inputs' names, relative to the folder. Hidden files and this job's own results are left out."""
+        results = self.output and self.output.resolve()
+        if results == self.folder.resolve():
+            raise InputError("the results need a folder of their own, apart from the inputs")
+        names = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file()]
+        hidden = results and Path(os.path.relpath(results, self.folder.resolve()))
+        names = [name for name in names if hidden not in name.parents and not any(p[0] == "." for p in name.parts)]
+        if not names:
+            raise InputError(f"{self.folder} holds no files")
+        return sorted(map(str, names))
+
+    def run(self, name: str) -> dict[str, Any]:
+        """`file` and either `outputs`, as `summarize` gives them, or `error`. Every file starts from a fresh state."""
+        model = self.model
+        model.reset()
+        try:
+            outputs = model.run(*self.reader.read(model, [self.folder / name]))
+        except (StropError, OSError) as error:
+            return {"file": name, "error": str(error)}
+        if self.output:
+            (self.output / name).parent.mkdir(parents=True, exist_ok=True)
+            save_outputs(self.output / f"{name}.npz", model, outputs)
+        return {"file": name, "outputs": summarize(model, outputs, self.labels, self.top)}
+
+    def run_on_ray(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The results as they finish. Each worker compiles for its own CPU, and must see the same paths."""
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray.data
+        except ImportError as error:
+            raise InputError("Ray is not installed: install strop with its `ray` extra") from error
+        threads = self.options.get("threads") or 1
+        job = replace(
+            self,
+            model_path=self.model_path.resolve(),
+            folder=self.folder.resolve(),
+            output=self.output and self.output.resolve(),
+            options=self.options | {"threads": threads},
+        )
+        try:
+            ray.init(ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False)
+        except ConnectionError as error:
+            raise InputError(f"cannot reach the Ray cluster: {error}") from error
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        rows = ray.data.from_items([{"name": os.fsencode(name)} for name in names])
+        results = rows.map(_Worker, fn_constructor_args=[job], num_cpus=threads)
+        return (json.loads(row["result"]) for row in results.iter_rows())
+
+
+@dataclass
+class _Worker:
+    job: FolderJob
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, str]:
+        return {"result": json.dumps(self.job.run(os.fsdecode(row["name"])))}

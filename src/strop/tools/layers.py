@@ -1,0 +1,65 @@
+"""A graph taken apart, so that each layer can be fed a reference's tensors and judged on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from strop.ir import Graph, Node, TensorType, Value
+from strop.tools.compare import is_narrow
+
+
+def activations(graph: Graph) -> list[Value]:
+    """The results that depend on the inputs, in order. A dequantise-operate-quantise group counts as one layer."""
+    users, varying, found = graph.users(), set(graph.inputs), []
+    for node in graph.nodes:
+        if varying.isdisjoint(node.inputs):
+            continue
+        varying.update(node.outputs)
+        for value in node.outputs:
+            grouped = node.op.endswith("DequantizeLinear") or _only_quantized(value, users)
+            if value in graph.outputs or (users[value] and not grouped):
+                found.append(value)
+    return found
+
+
+def arithmetic(graph: Graph) -> str:
+    """`"float"`, `"integer"` or `"mixed"`."""
+    nodes = list(graph.walk())
+    edges = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
+    if not any(value.dtype.kind in "fc" for value in edges):
+        return "integer"
+    quantized = any("Quantize" in node.op or any(value.quantization for value in _present(node)) for node in nodes)
+    return "mixed" if quantized else "float"
+
+
+def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence[Value]) -> Graph:
+    """A graph whose inputs are the keys of `fed`: nodes read those in place of what came before them."""
+    inputs = {
+        value: Value(TensorType(array.dtype, array.shape, value.quantization), f"fed{i}")
+        for i, (value, array) in enumerate(fed.items())
+    }
+    made: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        operands = [inputs.get(value, made.get(value, value)) for value in node.inputs]
+        made.update({value: Value(value.type, value.name, index=value.index) for value in node.outputs})
+        nodes.append(replace(node, inputs=operands, outputs=[made[value] for value in node.outputs]))
+    return Graph(list(inputs.values()), [made[value] for value in outputs], nodes, metadata=graph.metadata)
+
+
+def is_feedable(array: np.ndarray) -> bool:
+    """Wide integers are exact, and often shapes, so they stay connected to the node that makes them."""
+    return array.dtype.kind in "fc" or is_narrow(array.dtype)
+
+
+def _present(node: Node) -> list[Value]:
+    return [value for value in (*node.inputs, *node.outputs) if value is not None]
+
+
+def _only_quantized(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    while len(users[value]) == 1 and users[value][0].op in ("onnx.Relu", "onnx.Clip"):
+        value = users[value][0].output
+    return len(users[value]) == 1 and users[value][0].op.endswith(".QuantizeLinear")

@@ -1,0 +1,106 @@
+"""What strop is verified against: another runtime, the reference device, or stored arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.ir import Graph, Value
+from strop.runtime.model import load
+from strop.tools.inputs import pick, read_arrays
+from strop.tools.peers import PEERS, Arrays, Peer, PeerError, format_of
+
+Tensors = dict[Value, np.ndarray]
+
+
+class Oracle(Protocol):
+    name: str
+
+    def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
+        """For consecutive calls from a fresh state: the outputs, and those of `tensors` that this oracle has."""
+
+    def alternatives(self, calls: Sequence[Arrays]) -> list[list[Tensors]]:
+        """The same outputs by each of the oracle's other code paths."""
+        return []
+
+
+@dataclass
+class RuntimeOracle(Oracle):
+    name: str
+    peer: Peer
+    path: Path
+    graph: Graph
+
+    def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
+        for variant in self.peer.variants[:-1]:  # the plainest path may lack an operator
+            with suppress(PeerError):
+                return self._start(variant, calls, tensors)
+        return self._start(self.peer.variants[-1], calls, tensors)
+
+    def alternatives(self, calls: Sequence[Arrays]) -> list[list[Tensors]]:
+        found = []
+        for variant in self.peer.variants[1:]:
+            with suppress(PeerError):
+                found.append(list(self._start(variant, calls, ())))
+        return found
+
+    def _start(self, variant: str, calls: Sequence[Arrays], tensors: Sequence[Value]) -> Iterator[Tensors]:
+        run = self.peer.open(self.path, calls[0], variant=variant, tensors=tensors)
+        values = [*self.graph.outputs, *tensors]
+        results = (dict(zip(values, map(np.asarray, self.peer.call(run, *inputs)))) for inputs in calls)
+        return chain([next(results)], results)
+
+
+@dataclass
+class DeviceOracle(Oracle):
+    """strop itself, under these options of `load`."""
+
+    name: str
+    graph: Graph
+    options: dict[str, Any]
+
+    def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
+        values = list(dict.fromkeys([*self.graph.outputs, *tensors]))
+        model = load(self.graph.with_outputs(values), **self.options)
+        return (dict(zip(values, model.run(*inputs))) for inputs in calls)
+
+
+@dataclass
+class StoredOracle(Oracle):
+    """One call's outputs, by name or as `out0` onwards, and any inner tensors by name or index."""
+
+    name: str
+    graph: Graph
+
+    def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
+        if len(calls) != 1:
+            raise InputError(f"{self.name} holds the results of one call, not {len(calls)}")
+        path, outputs = Path(self.name), self.graph.outputs
+        stored = read_arrays(path)
+        inner = {value: stored[key] for value in tensors for key in (value.name, str(value.index)) if key in stored}
+        return iter([inner | dict(zip(outputs, pick(stored, [value.name for value in outputs], "out", path)))])
+
+
+def is_stored(against: str | None) -> bool:
+    return against is not None and against.lower().endswith(".npz")
+
+
+def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str, Any]) -> Oracle:
+    """By default the format's own runtime, and the reference device for formats that have none."""
+    tflite = "micro" if options.get("rounding") == "micro" else "litert"
+    against = against or {"tflite": tflite, "onnx": "onnxruntime"}.get(format_of(path), "reference")
+    runtimes = [name for name, peer in PEERS.items() if peer.variants]
+    if against == "reference":
+        return DeviceOracle("the reference device", graph, options | {"device": "reference", "target": "host"})
+    if against in runtimes:
+        return RuntimeOracle(against, PEERS[against], path, graph)
+    if is_stored(against):
+        return StoredOracle(against, graph)
+    raise InputError(f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file")

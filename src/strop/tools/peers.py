@@ -1,0 +1,160 @@
+"""Other runtimes behind one signature, as oracles and as peers in benchmarks.
+
+Each opener gives a function from input arrays to new output arrays, followed by the inner `tensors`. `variant`
+picks one of the runtime's code paths; the default is the one that its users get.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop import formats
+from strop.errors import InputError
+from strop.ir import Value
+
+Arrays = Sequence[np.ndarray]
+Runner = Callable[..., list[np.ndarray]]
+
+
+class PeerError(InputError):
+    """Another runtime is missing, or cannot run a model."""
+
+
+def _litert(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    interpreter = Interpreter(
+        str(path),
+        num_threads=threads,
+        experimental_op_resolver_type=OpResolverType[variant or "AUTO"],
+        experimental_preserve_all_tensors=bool(tensors),
+    )
+    details = interpreter.get_input_details()
+    for detail, array in zip(details, inputs):
+        if tuple(detail["shape"]) != array.shape:
+            interpreter.resize_tensor_input(detail["index"], array.shape)
+    interpreter.allocate_tensors()
+    sources = [detail["index"] for detail in details]
+    results = [detail["index"] for detail in interpreter.get_output_details()] + [value.index for value in tensors]
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        for index, array in zip(sources, arrays):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in results]
+
+    return run
+
+
+def _micro(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:
+    from tflite_micro.python.tflite_micro import runtime
+
+    arena = 16 * path.stat().st_size + (64 << 20)
+    interpreter = runtime.Interpreter.from_file(str(path), [], arena, runtime.InterpreterConfig.kPreserveAllTensors)
+    results = [*formats.read(path.read_bytes()).outputs, *tensors]
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        for position, array in enumerate(arrays):
+            interpreter.set_input(array, position)
+        interpreter.invoke()
+        return [np.array(interpreter.GetTensor(value.index, 0)["tensor_data"]) for value in results]
+
+    return run
+
+
+def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, variant or "ORT_ENABLE_ALL")
+    source: Any = str(path)
+    wanted = None
+    if tensors:
+        import onnx
+
+        proto = onnx.load(source, format="protobuf")
+        declared = [output.name for output in proto.graph.output]
+        wanted = declared + [value.name for value in tensors]
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in declared)
+        source = proto.SerializeToString()
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    wanted = wanted or [output.name for output in session.get_outputs()]
+    return lambda *arrays: session.run(wanted, dict(zip(names, arrays)))
+
+
+def _openvino(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    if model.is_dynamic():
+        model.reshape({i: openvino.PartialShape(list(array.shape)) for i, array in enumerate(inputs)})
+    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return lambda *arrays: list(request.infer(arrays, share_inputs=True).to_tuple())
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`variants` lists an oracle's code paths, the plainest first."""
+
+    name: str
+    package: str
+    formats: tuple[str, ...]
+    opener: Callable[..., Runner]
+    variants: tuple[str, ...] = ()
+
+    def open(
+        self, path: Path, inputs: Arrays, threads: int = 1, variant: str | None = None, tensors: Sequence[Value] = ()
+    ) -> Runner:
+        if (format := format_of(path)) not in self.formats:
+            raise PeerError(f"{self.name} does not read {format} files")
+        os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+        with warnings.catch_warnings(action="ignore"):
+            return self.call(self.opener, path, inputs, threads, variant, tensors)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call into the runtime, with whatever it raises as a `PeerError`."""
+        try:
+            return function(*arguments)
+        except ImportError as error:
+            raise PeerError(f"{self.name} is not installed: pip install {self.package}") from error
+        except Exception as error:
+            raise PeerError(f"{self.name} cannot run this model: {' '.join(str(error).split())[-200:]}") from error
+
+
+PEERS = {
+    peer.name: peer
+    for peer in [
+        Peer(
+            "litert",
+            "ai-edge-litert",
+            ("tflite",),
+            _litert,
+            ("BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "AUTO"),
+        ),
+        Peer(
+            "onnxruntime",
+            "onnxruntime",
+            ("onnx",),
+            _onnxruntime,
+            ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL"),
+        ),
+        Peer("openvino", "openvino", ("tflite", "onnx"), _openvino),
+        Peer("micro", "tflite-micro", ("tflite",), _micro, ("reference",)),
+    ]
+}
+
+
+def format_of(path: Path) -> str:
+    data = path.read_bytes()
+    return "circle" if data[4:8] == b"CIR0" else formats.detect(data)

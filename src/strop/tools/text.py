@@ -1,0 +1,37 @@
+"""Names, numbers and data as text that is safe to show."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that a name can neither steer a terminal nor break a report."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def to_json(data: Any) -> str:
+    """Strict JSON, in which NaN and the infinities are null."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: None))
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def amount(count: float, unit: str) -> str:
+    """As in `1.5 MB`."""
+    power = min(4, int(math.log10(max(count * 1.0005, 1))) // 3)
+    return f"{count / 1000**power:.3g} {['', 'k', 'M', 'G', 'T'][power]}{unit}"
+
+
+def table(rows: Sequence[Sequence[Any]], align: str = "") -> list[str]:
+    """Lines of padded columns; `align` has `>` for each that is set to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    formats = [f"{side}{width}" for side, width in zip(align.ljust(len(widths), "<"), widths)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in cells]

@@ -1,0 +1,149 @@
+"""Whether strop agrees with an oracle on a model, and if not, at which layer it departs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from strop.ir import Graph, Value
+from strop.runtime.binding import arrange
+from strop.runtime.model import Model, load
+from strop.tools.compare import Difference, difference, type_mismatch
+from strop.tools.inputs import seeded_inputs
+from strop.tools.layers import activations, arithmetic, is_feedable, taken_apart
+from strop.tools.oracles import DeviceOracle, Oracle, RuntimeOracle, Tensors, open_oracle
+from strop.tools.peers import Arrays, PeerError
+
+
+@dataclass
+class Layer:
+    """A layer's error when it is fed the oracle's inputs, and its error in a whole run."""
+
+    op: str
+    alone: Difference
+    accumulated: Difference
+
+
+@dataclass
+class Verdict:
+    """`unusable` marks a failure that is down to the file or the options, so that nothing was compared."""
+
+    name: str
+    passed: bool
+    message: str
+    seconds: float = 0
+    outputs: list[Difference] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    unusable: bool = False
+
+    @property
+    def status(self) -> str:
+        return "ok" if self.passed else "ERROR" if self.unusable else "FAIL"
+
+
+def verify(
+    path: str | Path,
+    calls: Sequence[Arrays] | None = None,
+    against: str | None = None,
+    all_layers: bool = False,
+    **options: Any,
+) -> Verdict:
+    """Compare consecutive `calls` (each a list of inputs; by default one, seeded) under these options of `load`.
+
+    `against` is a runtime's name, `"reference"` or a `.npz` file. Layers are compared where agreement depends on
+    them, after a mismatch, and always with `all_layers`.
+    """
+    start, path = time.perf_counter(), Path(path)
+    model = load(path, **options)
+    calls = [arrange(model.inputs, inputs) for inputs in calls or [seeded_inputs(model)]]
+    graph, kind = model.graph, arithmetic(model.graph)
+    oracle = open_oracle(against, path, graph, options)
+    # ONNX Runtime's plainest path computes quantised groups in float, so it may round a tie either way.
+    steps = int(model.options.rounding == "fast" or (kind == "mixed" and oracle.name == "onnxruntime"))
+    by_layer = kind == "mixed" or (kind == "integer" and steps > 0)
+    actual = [dict(zip(graph.outputs, model.run(*inputs))) for inputs in calls]
+    judge = oracle
+    if kind == "integer" and steps and isinstance(oracle, RuntimeOracle):
+        # Correct kernels drift apart over a network, so only strop's own arithmetic can vouch for the whole run.
+        judge = open_oracle("reference", path, graph, options)
+    outputs = _compare_outputs(actual, judge, calls, steps, spread=kind == "mixed")
+    wrong = next((output for output in outputs if not output.passed), None)
+    layers = []
+    if by_layer or wrong or all_layers:
+        try:
+            layers = _compare_layers(graph, oracle, calls, steps, options)
+        except PeerError:  # some operators run only on a path that hides inner tensors
+            if by_layer:
+                raise
+    problems = [f"output {wrong.name!r} differs from {judge.name}: {wrong}"] if wrong else []
+    if (by_layer or wrong) and (departure := _first_departure(layers, accumulated=bool(wrong) and not by_layer)):
+        problems.append(f"the first layer to depart from {oracle.name} is {departure}")
+    message = "; ".join(problems) or f"agrees with {oracle.name}{_extent(outputs, layers if by_layer else [])}"
+    return Verdict(str(path), not problems, message, time.perf_counter() - start, outputs, layers)
+
+
+def _compare_outputs(
+    actual: list[Tensors], oracle: Oracle, calls: Sequence[Arrays], steps: int, spread: bool
+) -> list[Difference]:
+    """With `spread`, an output may be twice as far from the oracle as the oracle's code paths are from each other."""
+    expected = list(oracle.results(calls))
+    found = _worst(zip(actual, expected), steps)
+    for one, other in combinations([expected, *oracle.alternatives(calls)] if spread else [], 2):
+        for value, gap in _worst(zip(other, one), steps).items():
+            if math.isfinite(gap.error):
+                found[value] = replace(found[value], allowed=max(found[value].allowed, 2 * gap.error))
+    return list(found.values())
+
+
+def _compare_layers(
+    graph: Graph, oracle: Oracle, calls: Sequence[Arrays], steps: int, options: dict[str, Any]
+) -> list[Layer]:
+    values = activations(graph)
+    whole = DeviceOracle("strop", graph, options).results(calls, values)
+    models: dict[Any, Model] = {}  # by the shapes that they are fed, which may depend on data
+    alone: dict[Value, Difference] = {}
+    accumulated: dict[Value, Difference] = {}
+    for inputs, expected, actual in zip(calls, oracle.results(calls, values), whole):
+        known = [value for value in values if value in expected]
+        sound = [v for v in known if is_feedable(expected[v]) and not type_mismatch("", actual[v], expected[v])]
+        fed = dict(zip(graph.inputs, inputs)) | {value: expected[value] for value in sound}
+        shapes = tuple(array.shape for array in fed.values())
+        if shapes not in models:
+            models[shapes] = load(taken_apart(graph, fed, known), **options | {"shapes": None})
+        _worst([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
+        _worst([({value: actual[value] for value in known}, expected)], steps, accumulated)
+    return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone]
+
+
+def _worst(
+    pairs: Iterable[tuple[Tensors, Tensors]], steps: int, worst: dict[Value, Difference] | None = None
+) -> dict[Value, Difference]:
+    """Each tensor's largest difference over pairs of actual and expected tensors, merged into `worst`."""
+    worst = {} if worst is None else worst
+    for actual, expected in pairs:
+        for value, array in actual.items():
+            found = difference(value.name or repr(value.producer), array, expected[value], steps)
+            worst[value] = max(worst.get(value, found), found, key=lambda each: each.error)
+    return worst
+
+
+def _first_departure(layers: Sequence[Layer], accumulated: bool) -> str | None:
+    for layer in layers:
+        if not layer.alone.passed:
+            return f"{layer.op} {layer.alone.name!r}: {layer.alone}"
+    for layer in layers if accumulated else []:
+        if not layer.accumulated.passed:
+            return f"{layer.op} {layer.alone.name!r}, though only in a whole run: {layer.accumulated}"
+    return None
+
+
+def _extent(outputs: Sequence[Difference], layers: Sequence[Layer]) -> str:
+    checked = [layer.alone for layer in layers] or outputs
+    worst = max(checked, key=lambda each: each.error / (each.allowed or 1), default=None)
+    where = f" in each of {len(layers)} layers" if layers else ""
+    return f"{where}, at worst {worst}" if worst and worst.error else f" exactly{where}"
