@@ -59,6 +59,10 @@ def is_narrow_integer(dtype: np.dtype) -> bool:
     return dtype.name in ("int2", "uint2", "int4", "uint4")
 
 
+def bit_width(dtype: np.dtype) -> int:
+    return 8 * dtype.itemsize if dtype.type.__module__ == "numpy" else int(_info(dtype).bits)
+
+
 def span(dtype: DTypeLike) -> tuple[Any, Any]:
     """The least and greatest finite numbers of any real type."""
     info = _info(np.dtype(dtype))

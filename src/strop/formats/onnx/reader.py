@@ -17,7 +17,7 @@ from strop.formats.onnx.protobuf import Message, parse
 from strop.formats.onnx.signature import Symbols, describe, type_name
 from strop.formats.onnx.tensors import Storage
 from strop.ir import UNKNOWN, Graph, Node, TensorType, Value
-from strop.operators.primitives.control import _close
+from strop.operators.primitives.control import close
 
 NEWEST_OPSET = 29
 ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
@@ -149,7 +149,7 @@ class _Reader:
         attrs = {key: self.attribute(attribute, scope) for key, attribute in scope.attributes_of(proto).items()}
         node = Node(op, inputs, outputs, attrs | {"opset": scope.opsets[domain]}, name)
         if node.subgraphs:
-            captured = _close(node.subgraphs)
+            captured = close(node.subgraphs)
             node.inputs, node.attrs["captured"] = inputs + captured, len(captured)
         return node
 

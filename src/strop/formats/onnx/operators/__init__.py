@@ -1,1 +1,23 @@
 """What each ONNX operator means. Importing a module registers its operators."""
+
+from strop.formats.onnx.operators import (
+    activations,
+    attention,
+    control,
+    convolution,
+    detection,
+    einsum,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+    training,
+)

@@ -7,8 +7,9 @@ number of results that the node wants.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,12 +30,11 @@ def define(function: F, name: str = "", *, domain: str = "", widen: bool = True,
     With `widen`, it sees 16-bit floats as float32, and its float32 results go back to the first float input's type.
     Only with `containers` may an input be a sequence or an empty optional.
     """
-    code = function.__code__
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
     def decompose(node: Node, *inputs: Value | None) -> Any:
         extras = {"opset": node.attrs.get("opset"), "outputs": len(node.outputs)}
-        attrs = {key: attr for key, attr in (node.attrs | extras).items() if key not in extras or key in parameters}
+        asked = _parameters(function)
+        attrs = {key: attr for key, attr in (node.attrs | extras).items() if key not in extras or key in asked}
         if not containers and any(x is not None and not x.type.ranked for x in inputs):
             raise ModelError("takes tensors, not sequences or empty optionals")
         return _in_float32(function, inputs, attrs) if widen else function(*inputs, **attrs)
@@ -75,6 +75,11 @@ def choice(name: str, chosen: str, options: dict[str, Any]) -> Any:
     if chosen not in options:
         raise ModelError(f"{name} must be one of {', '.join(options)}, not {chosen!r}")
     return options[chosen]
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _in_float32(function: Callable[..., Any], inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:

@@ -1,0 +1,144 @@
+"""Softmax, the normalisations and the losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx.operators.define import choice, exact_operator, operator
+from strop.formats.onnx.tensors import dtype_of
+from strop.ir import Value
+from strop.operators import indexing, normalization, reductions, shapes
+from strop.operators import primitives as p
+from strop.operators.activations import rsqrt
+from strop.operators.narrow_types import convert
+
+
+def _from(axis: int, x: Value) -> range:
+    return range(p.axis_of(axis, x.rank), x.rank)
+
+
+def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
+    """Before opset 13, every axis from `axis` on."""
+    return _from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
+
+
+@operator
+def Softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    return normalization.softmax(x, softmax_axes(x, axis, opset))
+
+
+@operator
+def LogSoftmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    return normalization.log_softmax(x, softmax_axes(x, axis, opset))
+
+
+@operator
+def Hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    axis = softmax_axes(x, axis, opset)[0]
+    rows, axis = (shapes.flatten(x, axis), 1) if opset < 13 else (x, axis)
+    hits = p.equal(reductions.argmax(rows, axis, keepdims=True), shapes.positions(rows, axis))
+    return p.reshape(p.cast(hits, x.dtype), x.shape)
+
+
+@operator
+def BatchNormalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> list[Value]:
+    used, running = [mean, variance], []
+    if training_mode:
+        used = [shapes.ravel(each) for each in normalization.moments(x, [0, *range(2, x.rank)])]
+        running = [old * momentum + p.cast(new, old.dtype) * (1 - momentum) for old, new in zip((mean, variance), used)]
+    mean, variance, scale, bias = (_per_channel(each, x) if spatial else each for each in (*used, scale, bias))
+    return [normalization.batch_norm(x, mean, variance, scale, bias, epsilon), *running]
+
+
+def _per_channel(vector: Value, x: Value) -> Value:
+    if x.rank < 2:
+        return p.reshape(vector, ())
+    return shapes.along(p.reshape(vector, [x.shape[1]]), 1, x.rank)
+
+
+@operator
+def InstanceNormalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return shapes.channels_first(normalization.instance_norm(shapes.channels_last(x), scale, bias, epsilon))
+
+
+@operator
+def GroupNormalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
+) -> Value:
+    if opset < 21:  # one scale and bias for each group
+        groups = p.iota(x.shape[1]) // (x.shape[1] // num_groups)
+        scale, bias = (p.take(p.reshape(each, [num_groups]), groups) for each in (scale, bias))
+    return shapes.channels_first(normalization.group_norm(shapes.channels_last(x), scale, bias, num_groups, epsilon))
+
+
+@exact_operator
+def LayerNormalization(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    dtype = np.float64 if x.dtype == np.float64 else np.float32
+    wide, axes = convert(x, dtype), _from(axis, x)
+    mean, variance = normalization.moments(wide, axes)
+    bias = None if bias is None else convert(bias, dtype)
+    result = normalization.layer_norm(wide, convert(scale, dtype), bias, axes, epsilon)
+    return [
+        convert(result, x.dtype),
+        *[convert(each, dtype_of(stash_type)) for each in (mean, rsqrt(variance + epsilon))],
+    ]
+
+
+@operator
+def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    return normalization.rms_norm(x, scale, _from(axis, x), epsilon)
+
+
+@operator
+def MeanVarianceNormalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    mean, variance = normalization.moments(x, axes or range(x.rank))
+    return (x - mean) / (p.sqrt(variance) + epsilon)
+
+
+@operator
+def LpNormalization(x: Value, *, axis: int = -1, **attrs: int) -> Value:
+    if (order := attrs.get("p", 2)) not in (1, 2):
+        raise ModelError(f"p must be 1 or 2, not {order}")
+    length = p.reduce(abs(x), "sum", [axis]) if order == 1 else p.sqrt(p.reduce(x * x, "sum", [axis]))
+    return p.where(p.equal(length, 0), 0, x / length)
+
+
+@operator
+def LRN(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    return shapes.channels_first(normalization.lrn(shapes.channels_last(x), size, bias, alpha / size, beta))
+
+
+@operator
+def NegativeLogLikelihoodLoss(
+    x: Value, target: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> Value:
+    counted = p.full(target.shape, True, bool) if ignore_index is None else p.not_equal(target, ignore_index)
+    target = p.where(counted, target, 0)
+    weight = p.where(counted, p.constant(1, x.dtype) if weights is None else indexing.gather(weights, target), 0)
+    losses = p.where(counted, -indexing.gather_elements(x, target[:, None], 1)[:, 0] * weight, 0)
+    total = p.reduce(losses, "sum", keepdims=False)
+    mean = total / p.reduce(weight, "sum", keepdims=False)
+    return choice("reduction", reduction, {"none": losses, "sum": total, "mean": mean})
+
+
+@operator
+def SoftmaxCrossEntropyLoss(scores: Value, labels: Value, weights: Value | None = None, **attrs: Any) -> list[Value]:
+    logs = normalization.log_softmax(scores, 1)
+    return [NegativeLogLikelihoodLoss(logs, labels, weights, **attrs), logs]

@@ -1,0 +1,163 @@
+"""Operators that read shapes, make tensors from them, or rearrange elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx.operators.define import choice, dims, exact_operator, ints, operator
+from strop.formats.onnx.tensors import dtype_of
+from strop.ir import Dim, Value
+from strop.ir.dims import ceil_div
+from strop.operators import blocks, indexing, narrow_types, shapes
+from strop.operators import primitives as p
+from strop.operators.tape import assume_equal
+
+
+@exact_operator
+def Shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return p.constant(x.shape[start:end], np.int64)
+
+
+@exact_operator
+def Size(x: Value) -> Value:
+    return p.constant(x.size, np.int64)
+
+
+@exact_operator
+def ConstantOfShape(shape: Value, *, value: np.ndarray | None = None) -> Value:
+    return p.broadcast_to(p.constant(np.float32(0) if value is None else value.reshape(())), dims(shape))
+
+
+@exact_operator
+def EyeLike(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    ones = p.equal(p.cast(indexing.diagonal_offsets(*x.shape), np.int64), k)
+    return narrow_types.convert(ones, x.dtype if dtype is None else dtype_of(dtype))
+
+
+@operator
+def Range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    return shapes.arange(start, limit, delta)
+
+
+@exact_operator
+def Reshape(x: Value, shape: Any, *, allowzero: int = 0) -> Value:
+    return p.reshape(x, [x.shape[axis] if dim == 0 and not allowzero else dim for axis, dim in enumerate(dims(shape))])
+
+
+@exact_operator
+def Flatten(x: Value, *, axis: int = 1) -> Value:
+    return shapes.flatten(x, axis)
+
+
+@exact_operator
+def Squeeze(x: Value, axes: Any = ()) -> Value:
+    return shapes.squeeze(x, ints(axes) or None)
+
+
+@exact_operator
+def Unsqueeze(x: Value, axes: Any) -> Value:
+    return shapes.expand_dims(x, ints(axes))
+
+
+@exact_operator
+def Transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return p.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@exact_operator
+def Expand(x: Value, shape: Value) -> Value:
+    return p.broadcast_to(x, p.broadcast_shapes(x.shape, tuple(dims(shape))))
+
+
+@exact_operator
+def Tile(x: Value, repeats: Value) -> Value:
+    return shapes.tile(x, dims(repeats))
+
+
+@exact_operator
+def Concat(*parts: Value, axis: int) -> Value:
+    # Exporters join empty tensors whose other dimensions do not match.
+    filled = [part for part in parts if part.rank != parts[0].rank or part.shape[p.axis_of(axis, part.rank)] != 0]
+    return p.concat(filled or parts, axis)
+
+
+@exact_operator
+def Split(x: Value, split: Any = (), *, axis: int = 0, num_outputs: int | None = None, outputs: int) -> list[Value]:
+    if sizes := dims(split):
+        return shapes.split(x, sizes, axis)
+    if num_outputs is None:
+        return shapes.split(x, outputs, axis)
+    if not outputs <= num_outputs <= max(outputs, 2**16):
+        raise ModelError(f"num_outputs is {num_outputs}, but the node has {outputs} outputs")
+    return shapes.split(x, [ceil_div(x.shape[p.axis_of(axis, x.rank)], num_outputs)] * (num_outputs - 1) + [-1], axis)
+
+
+def _axes(x: Value, axes: Any, count: int) -> list[int]:
+    """The `count` distinct axes that an optional input names; by default the first ones."""
+    chosen = [p.axis_of(axis, x.rank) for axis in (range(count) if axes is None else ints(axes))]
+    if not len(chosen) == len(set(chosen)) == count:
+        raise ModelError(f"expected {count} distinct axes, not {chosen}")
+    return chosen
+
+
+@exact_operator
+def Slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Value | None = None) -> Value:
+    starts, ends = (bound if isinstance(bound, Value) else p.constant(bound, np.int64) for bound in (starts, ends))
+    chosen = _axes(x, axes, int(starts.size))
+    strides = [1] * len(chosen) if steps is None else ints(steps)
+    if set(strides) == {1} and (p.known(starts) is None or p.known(ends) is None):
+        for axis, start, end in zip(chosen, shapes.unstack(starts), shapes.unstack(ends), strict=True):
+            x = _slice_at_run_time(x, axis, start, end)
+        return x
+    ranges = {axis: slice(*rest) for axis, *rest in zip(chosen, dims(starts), dims(ends), strides, strict=True)}
+    return x[tuple(ranges.get(axis, slice(None)) for axis in range(x.rank))]
+
+
+def _slice_at_run_time(x: Value, axis: int, *bounds: Value) -> Value:
+    """The length becomes a symbol, so that new bounds need no compiling."""
+    dim = x.shape[axis]
+    start, end = (p.clamp(p.where(bound < 0, bound + dim, bound), 0, dim) for bound in bounds)
+    count = p.size_from(p.maximum(end - start, 0))
+    return p.take(x, p.iota(count) + p.cast(start, np.int32), axis)
+
+
+@exact_operator
+def Pad(x: Value, pads: Any, value: Any = None, axes: Value | None = None, *, mode: Any = "constant") -> Value:
+    amounts = dims(pads)
+    count = x.rank if axes is None else len(amounts) // 2
+    pairs = dict(zip(_axes(x, axes, count), zip(amounts[:count], amounts[count:], strict=True), strict=True))
+    choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
+    fill = 0 if value is None or getattr(value, "size", 1) == 0 else value
+    return shapes.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, fill)
+
+
+@exact_operator
+def CenterCropPad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
+    sizes = dims(shape)
+    pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    for axis, size in zip(_axes(x, axes, len(sizes)), sizes):
+        extra = size - x.shape[axis]
+        before = extra // 2 if extra >= 0 else -(-extra // 2)
+        pads[axis] = (before, extra - before)
+    return shapes.pad(x, pads)
+
+
+@exact_operator
+def DepthToSpace(x: Value, *, blocksize: int, mode: Any = "DCR") -> Value:
+    assume_equal(x.rank, 4, f"expected an image of rank 4, not {x.type}")
+    return shapes.channels_first(blocks.depth_to_space(shapes.channels_last(x), blocksize, mode))
+
+
+@exact_operator
+def SpaceToDepth(x: Value, *, blocksize: int, mode: Any = "DCR") -> Value:
+    assume_equal(x.rank, 4, f"expected an image of rank 4, not {x.type}")
+    return shapes.channels_first(blocks.space_to_depth(shapes.channels_last(x), blocksize, mode))
+
+
+@exact_operator
+def Trilu(x: Value, k: Any = 0, *, upper: int = 1) -> Value:
+    return indexing.triangle(x, k, bool(upper))
