@@ -1,0 +1,5 @@
+"""TFLite and Circle files."""
+
+from strop.formats.tflite import operators
+from strop.formats.tflite.reader import read
+from strop.formats.tflite.writer import write
