@@ -1,6 +1,6 @@
 """Scaling int32 lanes by a real number, in fixed point.
 
-A scale is `multiplier * 2**(shift - 31)`. Multipliers and shifts are numbers or arrays that broadcast against the value.
+A scale is `multiplier * 2**(shift - 31)`. Multipliers and shifts are numbers, or arrays that broadcast.
 """
 
 from __future__ import annotations
@@ -34,6 +34,11 @@ def short_multiplier(scale: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """`quantize_multiplier` cut to 16 bits, as int64: the scale is `multiplier * 2**(shift - 15)`."""
     multiplier, shift = (part.astype(np.int64) for part in quantize_multiplier(scale))
     return np.minimum((multiplier + 2**15) >> 16, 2**15 - 1), shift
+
+
+def input_radius(integer_bits: int, shift: int) -> int:
+    """The largest integer that still fits `integer_bits` integer bits after a scaling with this shift."""
+    return min(int((2**integer_bits - 1) * 2.0 ** (31 - integer_bits - shift)), 2**31 - 1)
 
 
 def scale_once(x: Value, multiplier: Any, shift: Any) -> Value:

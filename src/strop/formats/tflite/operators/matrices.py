@@ -1,0 +1,113 @@
+"""Matrix products and embeddings: float, quantised, dynamic-range and block-quantised."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tflite.operators import hybrid
+from strop.formats.tflite.operators.layers import (
+    FLOATS,
+    INTEGERS,
+    QUANTIZED,
+    accumulate,
+    activate,
+    biased,
+    fused,
+    product_scale,
+    requantize,
+    scales_of,
+    store,
+    sums_wide,
+    typed,
+)
+from strop.ir import Node, Value
+from strop.operators import primitives as p
+from strop.operators.activations import round_half_away
+from strop.operators.indexing import checked
+from strop.operators.quantized import dequantize
+from strop.operators.shapes import along, moveaxis
+from strop.operators.tape import rounding
+
+
+@typed("FULLY_CONNECTED", FLOATS, QUANTIZED)
+def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Any:
+    if weights.rank != 2:
+        raise ModelError(f"the weights must be a matrix, not {weights.type}")
+    rows = x if node.attrs["keep_num_dims"] and x.rank > 1 else p.reshape(x, (-1, weights.shape[1]))
+    weights = _unshuffled(weights, node.attrs["weights_format"])
+    if x.dtype.kind != "f":
+        result = _quantized(node, p.annotate(rows, x.quantization), weights, bias)
+    elif weights.quantization and weights.quantization.block_size:
+        steps, scale = hybrid.quantize_input(rows, asymmetric=True)
+        total = times_transposed(p.cast(steps, np.float32), dequantize(weights))
+        result = activate(biased(total * scale, bias), fused(node))
+    else:
+        result = activate(hybrid.dense([weights], bias, node.attrs["asymmetric_quantize_inputs"])(rows), fused(node))
+    if node.attrs["keep_num_dims"]:
+        result = p.reshape(result, (*x.shape[:-1], weights.shape[0]))
+    return result if len(node.outputs) == 1 else [result, rows]  # shuffled weights come with a scratch output
+
+
+def times_transposed(x: Value, weights: Value, dtype: Any = None) -> Value:
+    return p.contract(x, p.transpose(weights, (1, 0)), dtype)
+
+
+def _quantized(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
+    wide = weights.dtype == np.int16 or sums_wide(node, x, bias)
+    total = accumulate(times_transposed, x, weights, bias, wide)
+    fixed_point = weights.dtype == np.int16 or node.attrs["weights_format"] != "DEFAULT"
+    if fixed_point or rounding() == "micro":
+        scale = product_scale(x, weights, node.output, narrow=scales_of(weights).size == 1)
+        return requantize(total, scale, node.output, fused(node))
+    # Alone among LiteRT's reference kernels, this one scales in float64 and rounds once.
+    real = np.float32 if rounding() == "fast" else np.float64
+    steps = p.cast(total, real) * product_scale(x, weights, node.output).astype(real)
+    return store(steps if rounding() == "fast" else round_half_away(steps), node.output, fused(node))
+
+
+def _unshuffled(weights: Value, layout: str) -> Value:
+    """Weights that are stored in tiles. Those in bytes also have their top bits flipped."""
+    if layout == "DEFAULT":
+        return weights
+    (units, depth), (height, width) = (
+        weights.shape,
+        {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}[layout],
+    )
+    tiles = p.transpose(p.reshape(weights, (units // height, depth // width, height, width)), (0, 2, 1, 3))
+    plain = p.reshape(tiles, weights.shape)
+    return plain if plain.dtype.kind == "f" else p.annotate(plain ^ 0x80, weights.quantization)
+
+
+@typed("BATCH_MATMUL", FLOATS, "int8 int16")
+def batch_matmul(node: Node, a: Value, b: Value) -> Value:
+    def product(left: Value, right: Value, dtype: Any = None) -> Value:
+        return p.contract(left, moveaxis(right, -1, -2) if node.attrs["adj_y"] else right, dtype)
+
+    a = p.annotate(moveaxis(a, -1, -2), a.quantization) if node.attrs["adj_x"] else a
+    if b.dtype.kind == "f":
+        return product(a, b)
+    if a.dtype.kind == "f":
+        steps, scale = hybrid.quantize_input(a, node.attrs["asymmetric_quantize_inputs"])
+        return hybrid.restore(product(steps, hybrid.signed(b)), scale, scales_of(b))
+    if node.output.dtype == np.int32:
+        return product(p.cast(a, np.int16), p.cast(b, np.int16))
+    total = accumulate(product, a, b, None, a.dtype == np.int16, axis=b.rank - 1 - node.attrs["adj_y"])
+    return requantize(total, product_scale(a, b, node.output, narrow=True), node.output)
+
+
+@typed("EMBEDDING_LOOKUP", FLOATS, QUANTIZED, INTEGERS, operand=1)
+def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
+    ids = checked(ids, table.shape[0])
+    rows = p.take(table, ids)
+    if table.dtype.kind == "f" or node.output.dtype.kind in "iu":
+        return rows
+    # Only the chosen rows are dequantised.
+    steps, quantization = p.cast(p.bitcast(rows, f"i{rows.dtype.itemsize}"), np.float32), table.quantization
+    if quantization and quantization.block_size:
+        blocks = p.iota(table.shape[1]) // quantization.block_size
+        return steps * p.take(p.take(quantization.scale, ids), blocks, 1)
+    scales = scales_of(table)
+    return steps * (along(p.take(scales, ids), 0, rows.rank) if scales.ndim else scales)

@@ -1,0 +1,86 @@
+"""Changes of quantisation, on their own and on the way into a concatenation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tflite.operators.layers import (
+    FLOATS,
+    INTEGERS,
+    QUANTIZED,
+    activate,
+    fused,
+    is_quantized,
+    requantize,
+    scale_of,
+    steps_of,
+    store,
+    typed,
+    zero_of,
+)
+from strop.formats.tflite.records import stored_type
+from strop.ir import Node, Value
+from strop.operators import fixed_point, quantized
+from strop.operators import primitives as p
+from strop.operators.activations import round_half_away
+from strop.operators.tape import rounding
+
+NARROW = {"INT4": (-8, 7), "UINT4": (0, 15), "INT2": (-2, 1)}  # held in bytes
+
+
+@typed("QUANTIZE", FLOATS, QUANTIZED, "uint16 int32")
+def quantize(node: Node, x: Value) -> Value:
+    output = node.output
+    if x.dtype.kind != "f":
+        return _requantized(x, output)
+    scale, zero_point = quantized.parameters(x, output.quantization)
+    steps = x * (1 / scale) if rounding() == "fast" else round_half_away(x / scale)
+    return quantized.round_into(steps, zero_point, output.dtype, *NARROW.get(stored_type(output), (None, None)))
+
+
+def _requantized(x: Value, output: Value) -> Value:
+    if scale_of(x) != scale_of(output):
+        scale = float(scale_of(x)) / float(scale_of(output))
+        if output.dtype.itemsize > 2:  # more bits than float32 holds
+            return store(fixed_point.rescale(steps_of(x), scale), output)
+        return requantize(steps_of(x), scale, output)
+    shift = zero_of(output) - zero_of(x)
+    if x.dtype.itemsize == output.dtype.itemsize == 1 and shift == np.iinfo(output.dtype).min - np.iinfo(x.dtype).min:
+        return p.bitcast(p.bitcast(x, np.uint8) ^ 0x80, output.dtype) if shift else x
+    return store(steps_of(x), output)
+
+
+@typed("DEQUANTIZE", "float16 bfloat16", QUANTIZED, "uint16 int32")
+def dequantize(node: Node, x: Value) -> Value:
+    return x if x.dtype.kind == "f" else quantized.dequantize(x)
+
+
+@typed("FAKE_QUANT", FLOATS)
+def fake_quant(node: Node, x: Value) -> Value:
+    """Rounds to a grid over about [min, max], moved so that zero lies on it."""
+    low, high, bits = np.float32(node.attrs["min"]), np.float32(node.attrs["max"]), node.attrs["num_bits"]
+    if not (low < high and 2 <= bits <= 16):
+        raise ModelError(f"cannot span [{low}, {high}] with {bits} bits")
+    first, last = int(node.attrs["narrow_range"]), 2**bits - 1
+    scale = (high - low) / (last - first)
+    zero = int(np.clip(fixed_point.round_half_away(first - low / scale), first, last))
+    low, high = (first - zero) * scale, (last - zero) * scale
+    return round_half_away((p.clamp(x, low, high) - low) * (1 / scale)) * scale + low
+
+
+@typed("CONCATENATION", FLOATS, QUANTIZED, INTEGERS, "uint16 uint32 bool")
+def concatenation(node: Node, *parts: Value) -> Value:
+    output = node.output
+    joined = p.concat([_matched(part, output) for part in parts], node.attrs["axis"])
+    if fused(node) != "NONE" and is_quantized(output):
+        raise ModelError(f"a quantised concatenation cannot have a fused {fused(node)}")
+    return activate(joined, fused(node))
+
+
+def _matched(x: Value, output: Value) -> Value:
+    if not (is_quantized(x) and is_quantized(output)) or x.quantization == output.quantization:
+        return x
+    scale = scale_of(x) * (1 / scale_of(output))
+    steps = p.cast(x, np.float32) * scale + -zero_of(x) * scale
+    return store(steps if rounding() == "fast" else round_half_away(steps), output)
