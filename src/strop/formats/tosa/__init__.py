@@ -1,0 +1,37 @@
+"""TOSA, as MLIR text and as `.tosa` flatbuffers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from strop.formats.tosa import operators
+from strop.formats.tosa.ranks import equalize_ranks
+from strop.formats.tosa.schema import OPERATORS
+from strop.ir import Graph
+from strop.operators.tape import Rounding
+
+
+def read(data: bytes, folder: Path | None = None) -> Graph:
+    from strop.formats.tosa.binary_reader import read_binary
+    from strop.formats.tosa.text_reader import read_text
+
+    return read_binary(data) if data[4:8] == b"TOSA" else read_text(data.decode(errors="surrogateescape"))
+
+
+def write(graph: Graph, text: bool, rounding: Rounding = "reference") -> bytes:
+    """The graph as a TOSA program. `rounding` says which integer results its quantised layers are to give."""
+    from strop.formats.tosa.binary_writer import write_binary
+    from strop.formats.tosa.lowering import lower
+    from strop.formats.tosa.text_writer import write_text
+
+    graph = equalize_ranks(graph if _is_tosa(graph, text) else lower(graph, rounding))
+    return write_text(graph).encode() if text else write_binary(graph)
+
+
+def _is_tosa(graph: Graph, text: bool) -> bool:
+    """Whether it can be written as it is. Only text has unsigned types."""
+    names, nodes = {f"tosa.{name}" for name in OPERATORS}, list(graph.walk())
+    signed = text or all(
+        value.dtype.kind != "u" for node in nodes for value in (*node.inputs, *node.outputs) if value is not None
+    )
+    return bool(nodes) and all(node.op in names for node in nodes) and signed

@@ -1,0 +1,200 @@
+"""Rules for elementwise primitives. TOSA does integer arithmetic in int32 only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from strop.formats.tosa.lowering import layers, quantized  # noqa: F401 - their rules come first
+from strop.formats.tosa.lowering.rules import emit, operands, peel, rule, single, stored, uniform
+from strop.ir import Node, Value
+from strop.operators import primitives as p
+from strop.operators.registry import apply
+
+SAME = ("add", "sub", "maximum", "minimum", "equal", "floor", "ceil", "exp", "log", "sigmoid", "erf", "sin", "cos")
+DIRECT = {name: name for name in (*SAME, "tanh")} | {"absolute": "abs", "leading_zeros": "clz"}
+ARITHMETIC = ("add", "sub", "mul", "div", "rem", "neg", "absolute", "minimum", "maximum", "equal", "less", "less_equal")
+
+
+def _like(node: Node, op: str, *inputs: Value, **attrs: object) -> Value:
+    return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
+
+
+def _is_plain(x: Value) -> bool:
+    return x.dtype.kind == "f" or x.dtype in (np.int32, np.int64)
+
+
+@rule("maximum", "minimum")
+def clamp(node: Node, x: Value, bound: Value) -> Value | None:
+    if x.dtype == bool:
+        return x | bound if node.op == "maximum" else x & bound
+    if x.dtype.kind != "f" and x.dtype not in (np.int8, np.int16):
+        return None
+    least, most = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    inner, high = peel(node.output, "minimum", most)
+    inner, low = peel(inner, "maximum", least)
+    return _like(node, "clamp", inner, min_val=low, max_val=high) if inner is not node.output and low <= high else None
+
+
+@rule(*ARITHMETIC, "shift_left", "shift_right", "leading_zeros", "mul_shift")
+def widened(node: Node, *inputs: Value) -> Value | None:
+    """Arithmetic on bool, 8 and 16 bits is done in int32."""
+    dtype = inputs[0].dtype
+    if dtype.kind == "f" or dtype.itemsize >= 4:
+        return None
+    result = apply(node.op, *[p.cast(x, np.int32) for x in inputs])
+    if node.op == "leading_zeros":
+        result = p.maximum(result - (32 - 8 * dtype.itemsize), 0)
+    return p.cast(result, node.output.dtype)
+
+
+@rule(*DIRECT)
+def direct(node: Node, *inputs: Value) -> Value | None:
+    fits = _is_plain(inputs[0]) and (node.op, inputs[0].dtype) != ("leading_zeros", np.int64)
+    return _like(node, DIRECT[node.op], *inputs) if fits else None
+
+
+@rule("less", "less_equal")
+def compare(node: Node, a: Value, b: Value) -> Value | None:
+    return _like(node, "greater" if node.op == "less" else "greater_equal", b, a) if _is_plain(a) else None
+
+
+@rule("bit_and", "bit_or", "bit_xor", "bit_not")
+def bitwise(node: Node, *inputs: Value) -> Value:
+    return _like(node, node.op.replace("bit", "logical" if node.output.dtype == bool else "bitwise"), *inputs)
+
+
+@rule("where")
+def where(node: Node, *inputs: Value) -> Value:
+    return _like(node, "select", *inputs)
+
+
+@rule("neg")
+def neg(node: Node, x: Value) -> Value | None:
+    return _like(node, "negate", x, single(0, x.dtype), single(0, x.dtype)) if _is_plain(x) else None
+
+
+@rule("mul", "mul_shift")
+def mul(node: Node, a: Value, b: Value, shift: Value | None = None) -> Value | None:
+    count = 0 if shift is None else uniform(shift)
+    if count is None or (a.dtype.kind != "f" and a.dtype != np.int32):  # a product of int64 needs its high bits
+        return None
+    product = emit("mul", [a, b, single(count, np.int8)], a.dtype, p.broadcast_shapes(a.shape, b.shape))
+    return p.broadcast_to(product, node.output.shape)
+
+
+@rule("div")
+def div(node: Node, a: Value, b: Value) -> Value | None:
+    if a.dtype.kind != "f":
+        return _like(node, "intdiv", a, b) if _is_plain(a) else None
+    if b.data is not None:
+        return a * (1 / b)
+    (square,) = operands(b, "sqrt") or [None]
+    inverse = emit("reciprocal" if square is None else "rsqrt", [b if square is None else square], b.dtype, b.shape)
+    return p.broadcast_to(inverse, node.output.shape) if uniform(a) == 1 else a * inverse
+
+
+@rule("rem")
+def rem(node: Node, a: Value, b: Value) -> Value:
+    if a.dtype == np.int64:
+        return p.cast(p.rem(p.cast(a, np.int32), p.cast(b, np.int32)), np.int64)
+    return a - (p.trunc(p.div(a, b)) if a.dtype.kind == "f" else p.div(a, b)) * b
+
+
+@rule("shift_left", "shift_right")
+def shift(node: Node, x: Value, count: Value) -> Value | None:
+    """TOSA takes counts from 0 to 31 only."""
+    if x.dtype != np.int32:
+        return None
+    inside = (count >= 0) & (count <= 31)
+    count = p.where(inside, count, 31)
+    if node.op == "shift_right":
+        return _like(node, "arithmetic_right_shift", x, count, round=False)
+    shifted = _like(node, "logical_left_shift", x, count)
+    return shifted if uniform(inside) else p.where(inside, shifted, 0)
+
+
+@rule("sqrt")
+def sqrt(node: Node, x: Value) -> Value:
+    return _like(node, "reciprocal", _like(node, "rsqrt", x))
+
+
+@rule("power")
+def power(node: Node, base: Value, exponent: Value) -> Value:
+    """TOSA's `pow` takes no negative base."""
+    whole = p.equal(exponent, p.floor(exponent))
+    if uniform(whole) is False:
+        return _like(node, "pow", base, exponent)
+    size, odd = _like(node, "pow", abs(base), exponent), p.floor(exponent * 0.5) < exponent * 0.5
+    return p.where(base < 0, size * p.where(whole, p.where(odd, p.constant(-1, base.dtype), 1), np.nan), size)
+
+
+def _round_even(x: Value) -> Value:
+    whole = float(2 ** np.finfo(x.dtype).nmant)  # from here on there are no fractions, so the sum rounds
+    size = abs(x) + whole - whole
+    return p.where(abs(x) < whole, p.where(x < 0, -size, size), x)
+
+
+def _log1p(x: Value) -> Value:
+    near = 1 + x  # the quotient makes up for this sum's rounding
+    return p.where(p.equal(near, 1) | p.equal(x, np.inf), x, p.log(near) * (x / (near - 1)))
+
+
+def _expm1(x: Value) -> Value:
+    half = p.tanh(x * 0.5)
+    return p.where(abs(x) < 1, 2 * half / (1 - half), p.exp(x) - 1)
+
+
+def _asinh(x: Value) -> Value:
+    size = p.log1p(abs(x) + x * x / (1 + p.sqrt(1 + x * x)))
+    return p.where(x < 0, -size, size)
+
+
+FORMULAS: dict[str, Callable[..., Value]] = {
+    "acosh": lambda x: p.log(x + p.sqrt(x - 1) * p.sqrt(x + 1)),
+    "asinh": _asinh,
+    "atanh": lambda x: (p.log1p(x) - p.log1p(-x)) * 0.5,
+    "cosh": lambda x: (p.exp(x) + p.exp(-x)) * 0.5,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "mul_add": lambda a, b, c: a * b + c,
+    "not_equal": lambda a, b: ~p.equal(a, b),
+    "round_even": _round_even,
+    "sinh": lambda x: (p.expm1(x) - p.expm1(-x)) * 0.5,
+    "tan": lambda x: p.sin(x) / p.cos(x),
+    "trunc": lambda x: p.where(x < 0, p.ceil(x), p.floor(x)),
+}
+
+
+@rule(*FORMULAS)
+def formula(node: Node, *inputs: Value) -> Value:
+    return FORMULAS[node.op](*inputs)
+
+
+@rule("bitcast")
+def bitcast(node: Node, x: Value) -> Value | None:
+    return x if stored(x.dtype) == stored(node.output.dtype) else None
+
+
+@rule("cast")
+def cast(node: Node, x: Value) -> Value | None:
+    dtype = node.output.dtype
+    if x.dtype.kind == "f" and dtype.kind != "f":
+        return _cast_float(node, x, dtype)
+    if x.dtype.kind == "u" and dtype != bool and (dtype.kind == "f" or dtype.itemsize > x.dtype.itemsize):
+        signed = p.cast(p.bitcast(x, stored(x.dtype)), np.int32)
+        return p.cast(signed & int(np.iinfo(x.dtype).max), dtype) if x.dtype.itemsize < 4 else None
+    if x.dtype == bool and dtype.kind == "f":
+        return p.cast(p.cast(x, np.int8), dtype)
+    return x if stored(x.dtype) == stored(dtype) else _like(node, "cast", x)
+
+
+def _cast_float(node: Node, x: Value, dtype: np.dtype) -> Value | None:
+    """TOSA rounds to nearest-even, where the primitive truncates."""
+    if dtype == bool:
+        return p.not_equal(x, 0)
+    if dtype.kind == "u":
+        return p.cast(p.clamp(p.cast(x, np.int32), 0, np.iinfo(dtype).max), dtype) if dtype.itemsize < 4 else None
+    (unrounded,) = operands(x, "round_even") or [x if x.op in ("floor", "ceil", "trunc") else p.trunc(x)]
+    return _like(node, "cast", unrounded)

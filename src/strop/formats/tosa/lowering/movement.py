@@ -1,0 +1,156 @@
+"""Rules for primitives that move, index and reduce."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from strop.formats.tosa.lowering.quantized import as_bytes
+from strop.formats.tosa.lowering.rules import emit, operands, peel, rule
+from strop.formats.tosa.types import shape_constant
+from strop.ir import Node, Value
+from strop.ir.dims import product
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.primitives.reduction import identity
+
+COMBINE: dict[str, Any] = {"sum": p.add, "prod": p.mul, "max": p.maximum, "min": p.minimum}
+
+
+def _moved(node: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
+    return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
+
+
+@rule("annotate")
+def annotate(node: Node, x: Value) -> Value:
+    return x
+
+
+@rule("reshape")
+def reshape(node: Node, x: Value) -> Value:
+    while inner := operands(x, "reshape") or operands(x, "annotate"):
+        (x,) = inner
+    return x if x.shape == node.output.shape else _moved(node, "reshape", x, shape_constant(node.output.shape))
+
+
+@rule("transpose")
+def transpose(node: Node, x: Value) -> Value:
+    order = node.attrs["order"]
+    if x.producer and x.op == "transpose":
+        return p.transpose(x.producer.inputs[0], [x.producer.attrs["order"][axis] for axis in order])
+    return _moved(node, "transpose", x, perms=list(order))
+
+
+@rule("broadcast_to")
+def broadcast_to(node: Node, x: Value) -> Value:
+    x = p.reshape(x, (1,) * (node.output.rank - x.rank) + x.shape)
+    copies = [new // old for new, old in zip(node.output.shape, x.shape)]
+    return x if x.shape == node.output.shape else _moved(node, "tile", x, shape_constant(copies))
+
+
+@rule("slice")
+def take_slice(node: Node, x: Value) -> Value:
+    starts, sizes, steps = (node.attrs[name] for name in ("starts", "sizes", "steps"))
+    axis = next((axis for axis, step in enumerate(steps) if step != 1), None)
+    if axis is None:
+        return _moved(node, "slice", x, shape_constant(starts), shape_constant(sizes))
+    start, size, step = starts[axis], sizes[axis], steps[axis]
+    if step < 0:
+        x = shapes.slice_axis(
+            emit("reverse", [x], x.dtype, x.shape, axis=axis), axis, x.shape[axis] - 1 - start, size, -step
+        )
+    else:  # the first element of each of `size` rows of `step`
+        rows = shapes.pad_axis(shapes.slice_axis(x, axis, start, (size - 1) * step + 1), axis, 0, step - 1)
+        rows = p.reshape(rows, (product(x.shape[:axis]) * size, step, -1))
+        x = p.reshape(rows[:, :1], (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return p.take_slice(
+        x, *zip(*[(0, size, 1) if i == axis else each for i, each in enumerate(zip(starts, sizes, steps))])
+    )
+
+
+@rule("pad")
+def pad(node: Node, x: Value, fill: Value) -> Value:
+    return _moved(node, "pad", x, shape_constant(node.attrs["pads"]), p.reshape(fill, [1]))
+
+
+@rule("concat")
+def concat(node: Node, *parts: Value) -> Value:
+    return _moved(node, "concat", *[part for part in parts if part.size], axis=node.attrs["axis"])
+
+
+@rule("gather")
+def table(node: Node, entries: Value, indices: Value) -> Value | None:
+    """A constant table of bytes, indexed by a byte."""
+    if entries.data is None or entries.rank != 1 or entries.dtype not in (np.int8, np.uint8):
+        return None
+    source, offset = peel(indices, "add", 0) if indices.dtype.itemsize > 1 else (indices, 0)
+    if (found := as_bytes(source)) is None:
+        return None
+    every = entries.data.take(np.arange(-128, 128) - found[1] + offset, mode="clip")
+    return _moved(node, "table", found[0], p.constant(every))
+
+
+@rule("gather")
+def gather(node: Node, x: Value, indices: Value) -> Value:
+    axis = node.attrs["axis"]
+    if x.dtype == bool:
+        return p.cast(p.take(p.cast(x, np.int8), indices, axis), bool)
+    batch, depth = product(x.shape[:axis]), product(x.shape[axis + 1 :])
+    rows = p.clamp(p.cast(shapes.ravel(indices), np.int32), 0, x.shape[axis] - 1)
+    inputs = [p.reshape(x, (batch, x.shape[axis], depth)), p.broadcast_to(rows, (batch, rows.size))]
+    return p.reshape(emit("gather", inputs, x.dtype, (batch, rows.size, depth)), node.output.shape)
+
+
+@rule("scatter")
+def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    """TOSA's scatter takes no index twice, so each row looks for its own updates."""
+    kind, count = node.attrs["kind"], x.shape[0]
+    hits = p.equal(p.iota(count)[:, None], p.cast(indices, np.int32))
+    if kind == "set":
+        last = p.reduce(p.where(hits, p.iota(indices.size) + count, p.iota(count)[:, None]), "max", [1], keepdims=False)
+        return p.take(p.concat([x, updates], 0), last)
+    chosen = p.where(p.reshape(hits, hits.shape + (1,) * (x.rank - 1)), updates, identity(kind, x.dtype))
+    return COMBINE[kind](x, p.reduce(chosen, kind, [1], keepdims=False))
+
+
+@rule("reduce")
+def reduce(node: Node, x: Value) -> Value | None:
+    kind, name = node.attrs["kind"], node.attrs["kind"].replace("prod", "product")
+    if x.dtype == bool:
+        name = "any" if kind == "max" else "all"
+    elif x.dtype.kind in "iu" and kind == "prod":
+        for axis in node.attrs["axes"]:
+            x = shapes.slice_axis(p.scan(x, kind, axis), axis, x.shape[axis] - 1, 1)
+        return x
+    elif x.dtype.kind == "u" or (x.dtype.kind == "i" and kind == "sum" and x.dtype.itemsize < 4):
+        return (
+            p.cast(p.reduce(p.cast(x, np.int32), kind, node.attrs["axes"]), x.dtype) if x.dtype.itemsize < 4 else None
+        )
+    for axis in node.attrs["axes"]:
+        x = emit(f"reduce_{name}", [x], x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=axis)
+    return x
+
+
+@rule("scan")
+def scan(node: Node, x: Value) -> Value:
+    """Each step doubles the number of elements that every result covers."""
+    kind, axis = node.attrs["kind"], node.attrs["axis"]
+    length = int(x.shape[axis])
+    for step in range((length - 1).bit_length()):
+        earlier = shapes.slice_axis(x, axis, 0, length - 2**step)
+        x = COMBINE[kind](x, shapes.pad_axis(earlier, axis, 2**step, 0, identity(kind, x.dtype)))
+    return x
+
+
+@rule("sort")
+def sort(node: Node, x: Value) -> Value:
+    """An element's place is the number of those that come before it."""
+    positions = p.iota(x.shape[-1])
+    own, other, earlier = x[..., None], x[..., None, :], positions < positions[:, None]
+    ahead = p.where(earlier, other >= own, other > own)
+    if x.dtype.kind == "f":
+        ahead = p.where(p.equal(other, other), ahead, earlier | p.equal(own, own))
+    places = p.reduce(p.cast(ahead, np.int32), "sum", [-1])
+    wanted = p.equal(places, p.iota(node.attrs["count"]))
+    return p.reduce(p.where(wanted, positions[:, None], 0), "max", [-2], keepdims=False)

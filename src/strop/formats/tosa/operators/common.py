@@ -1,0 +1,59 @@
+"""How a function becomes a TOSA operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from strop.errors import ModelError
+from strop.ir import Node, TensorType, Value
+from strop.operators import primitives as p
+from strop.operators.narrow_types import convert, widen
+from strop.operators.registry import decomposition
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def operator(*names: str, computes: bool = True) -> Callable[[F], F]:
+    """Register `function(node, *inputs)`, and hold its results to the types that the program declares.
+
+    An operator that `computes` is given bfloat16 and float8 operands as float32, and its results are rounded back.
+    """
+
+    def register(function: F) -> F:
+        def checked(node: Node, *inputs: Value) -> list[Value]:
+            narrow = computes and not all(p.is_native(x.dtype) for x in inputs)
+            results = function(node, *(map(widen, inputs) if narrow else inputs))
+            results = [results] if isinstance(results, Value) else list(results)
+            if len(results) != len(node.outputs):
+                raise ModelError(f"gives {len(results)} results, not {len(node.outputs)}")
+            if narrow:
+                results = [convert(x, y.dtype) if x.dtype.kind == "f" else x for x, y in zip(results, node.outputs)]
+            as_declared = all(x.shape == y.shape for x, y in zip(inputs, node.inputs))  # the user may override shapes
+            for result, declared in zip(results, node.outputs):
+                if result.dtype != declared.dtype or (as_declared and not _fits(result, declared.type)):
+                    raise ModelError(f"gives {result.type}, but the program declares {declared.type}")
+            return results
+
+        decomposition(*[f"tosa.{name}" for name in names])(checked)
+        return function
+
+    return register
+
+
+def _fits(result: Value, type: TensorType) -> bool:
+    fixed = [(a, b) for a, b in zip(result.shape, type.shape) if isinstance(a, int) and isinstance(b, int)]
+    return not type.ranked or (result.rank == len(type.shape) and all(a == b for a, b in fixed))
+
+
+def ignores_nan(node: Node, x: Value) -> bool:
+    return x.dtype.kind == "f" and node.attrs.get("nan_mode") == "IGNORE"
+
+
+def scalar(x: Value) -> Value:
+    """A zero point or a shift, which TOSA passes as a tensor of one element."""
+    return p.reshape(x, ())
+
+
+def pairs(flat: Any) -> list[tuple[Any, Any]]:
+    return list(zip(flat[::2], flat[1::2], strict=True))

@@ -1,0 +1,59 @@
+"""Fixed-point scaling and tables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tosa.operators.common import operator, scalar
+from strop.formats.tosa.operators.elementwise import unsigned
+from strop.ir import Node, Value
+from strop.operators import primitives as p
+from strop.operators.fixed_point import divide_by_power, scale_once
+from strop.operators.quantized import centered, saturate
+
+
+@operator("rescale")
+def rescale(node: Node, x: Value, multiplier: Value, shift: Value, input_zero: Value, output_zero: Value) -> Value:
+    mode, dtype = node.attrs["rounding_mode"], node.output.dtype
+    if mode not in ("SINGLE_ROUND", "DOUBLE_ROUND", "INEXACT_ROUND") or {x.dtype.kind, dtype.kind} - {"i", "u"}:
+        raise ModelError(f"cannot rescale {x.dtype.name} to {dtype.name} with rounding {mode}")
+    if node.attrs.get("input_unsigned"):
+        x, input_zero = unsigned(x), unsigned(input_zero)
+    if node.attrs.get("output_unsigned"):
+        output_zero, dtype = unsigned(output_zero), np.dtype(f"u{dtype.itemsize}")
+    if not node.attrs["per_channel"]:
+        multiplier, shift = scalar(multiplier), scalar(shift)
+    p.check((shift >= 0) & (shift <= 62), "a shift must be from 0 to 62")
+    wide = np.promote_types(x.dtype, np.int32)
+    steps, multiplier, shift = centered(x, scalar(input_zero), wide), p.cast(multiplier, wide), p.cast(shift, wide)
+    if wide == np.int64:
+        scaled = p.cast((steps * multiplier + (1 << shift >> 1)) >> shift, np.int32)
+    else:
+        scaled = _scale(steps, multiplier, shift, mode == "DOUBLE_ROUND")
+    if output_zero.data is None or output_zero.data.any():
+        scaled = scaled + p.cast(scalar(output_zero), np.int32)
+    return p.bitcast(saturate(scaled, dtype), node.output.dtype)
+
+
+def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool) -> Value:
+    """`x * multiplier / 2**shift`. Rounding twice is rounding at bit 31, and then away from zero."""
+    if multiplier.data is None or shift.data is None:
+        first = p.minimum(shift, 31) if double_round else shift
+        return divide_by_power(p.mul_shift(x, multiplier, first), shift - first)
+    if (multiplier.data == 2**30).all() and (shift.data <= 30).all():
+        return x << (30 - shift)
+    total = shift.data
+    rest = np.maximum(total - 31, 0) * double_round
+    return divide_by_power(scale_once(x, multiplier.data, 31 - total + rest), rest)
+
+
+@operator("table")
+def table(node: Node, x: Value, entries: Value) -> Value:
+    if (x.dtype, entries.shape) not in ((np.int8, (256,)), (np.int16, (513,))):
+        raise ModelError(f"a table has 256 entries for int8 or 513 for int16, not {entries.type} for {x.dtype.name}")
+    wide = p.cast(x, np.int32)
+    if x.dtype == np.int8:
+        return p.take(entries, wide + 128)
+    index, entries = (wide >> 7) + 256, p.cast(entries, np.int32)
+    return p.take(entries << 7, index) + p.take(entries[1:] - entries[:-1], index) * (wide & 127)
