@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.simd.function import Pointer
-from strop.simd.vector import F32, I32, Index, Vec, select
+from strop.simd.vector import BOOL, F32, I32, Index, Vec, select
 
 
 def pieces(count: int) -> list[tuple[int, int]]:
@@ -33,16 +33,61 @@ def masked_store(destination: Pointer, value: Vec, count: Index) -> None:
     value.fn.emit(f"call void @llvm.masked.store({value}, ptr align 1 {destination.name}, {mask})")
 
 
+def any_lane(condition: Vec) -> Vec:
+    return (
+        condition
+        if condition.lanes == 1
+        else condition.fn.pure(f"call i1 @llvm.vector.reduce.or({condition})", BOOL, 1)
+    )
+
+
+def frozen(x: Vec) -> Vec:
+    """Lanes that may hold any value settle on one, so that they are safe to branch on."""
+    return x.fn.pure(f"freeze {x}", x.dtype, x.lanes)
+
+
+def bits_of(x: Vec) -> Vec:
+    return x.bits(f"i{x.dtype.itemsize}")
+
+
+def fraction_bits(x: Vec) -> int:
+    return int(np.finfo(x.dtype).nmant)
+
+
+def copy_sign(size: Vec, sign: Vec) -> Vec:
+    return size.intrinsic("copysign", sign)
+
+
+def rounder(like: Vec, offset: int | None = 0) -> float:
+    """Adding this rounds a small float to a whole n, and leaves the exponent field of 2**(n + offset) in the last bits.
+
+    With `None` it leaves n itself there.
+    """
+    return 1.5 * 2.0 ** fraction_bits(like) + (0 if offset is None else int(np.finfo(like.dtype).maxexp) - 1 + offset)
+
+
+def power_of_two(biased: Vec) -> Vec:
+    """2**n from the sum of n and `rounder`."""
+    return (bits_of(biased) << fraction_bits(biased)).bits(biased.dtype)
+
+
+def scale(x: Vec, n: Vec) -> Vec:
+    """In two factors, since 2**n may be out of range where the product is not."""
+    both = bits_of(n + rounder(n, int(np.finfo(n.dtype).maxexp) - 1)).to(f"u{n.dtype.itemsize}")
+    first = (both >> 1) << fraction_bits(n)
+    return x * first.bits(n.dtype) * ((both << fraction_bits(n)) - first).bits(n.dtype)
+
+
 def round_whole(x: Vec, mode: str) -> Vec:
     """Adding 2**23 pushes the fraction out of a float32, with ties to even."""
-    whole, size = 2.0 ** np.finfo(x.dtype).nmant, abs(x)
+    whole, size = 2.0 ** fraction_bits(x), abs(x)
     near = select(size < whole, (size + whole) - whole, size)
     if mode == "trunc":
         near = select(near > size, near - 1.0, near)
-    near = near.intrinsic("copysign", x)
+    near = copy_sign(near, x)
     if mode == "floor":
         return select(near > x, near - 1.0, near)
-    return select(near < x, near + 1.0, near).intrinsic("copysign", x) if mode == "ceil" else near
+    return copy_sign(select(near < x, near + 1.0, near), x) if mode == "ceil" else near
 
 
 def from_half(bits: Vec) -> Vec:

@@ -75,6 +75,10 @@ class Target:
     def sqrt(self, x: Vec) -> Vec:
         return x.intrinsic("sqrt")
 
+    def scale(self, x: Vec, n: Vec) -> Vec:
+        """`x * 2**n`, for a whole float `n` of up to twice the exponent range."""
+        return portable.scale(x, n)
+
     def from_half(self, bits: Vec) -> Vec:
         """uint16 that holds float16, to float32."""
         return portable.from_half(bits)

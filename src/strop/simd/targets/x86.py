@@ -48,6 +48,12 @@ class X86(Target):
             return super().round_to_int(x)
         return x.fn.pure(f"call {x.fn.vector_type(I32, x.lanes)} @llvm.lrint({x})", I32, x.lanes)
 
+    def scale(self, x: Vec, n: Vec) -> Vec:
+        if "avx512f" not in self._features or x.dtype != F32 or x.lanes < 16:
+            return super().scale(x, n)
+        call = "call <16 x float> @llvm.x86.avx512.mask.scalef.ps.512({}, {}, <16 x float> poison, i16 -1, i32 4)"
+        return in_pieces(16, lambda *parts: x.fn.pure(call.format(*parts), F32, 16), x, n)
+
     def from_half(self, bits: Vec) -> Vec:
         return bits.bits(np.float16).to(F32) if "f16c" in self._features else super().from_half(bits)
 
