@@ -8,7 +8,7 @@ from strop.ir import Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
-from strop.operators.reductions import mean, reduce, widen
+from strop.operators.reductions import log_total, mean, reduce, widen
 from strop.operators.shapes import Axes
 
 
@@ -20,7 +20,7 @@ def softmax(x: Value, axes: Axes = -1, beta: float = 1) -> Value:
 
 def log_softmax(x: Value, axes: Axes = -1) -> Value:
     shifted = _from_peak(x, axes, 1)
-    return p.cast(shifted - p.log(reduce(p.exp(shifted), "sum", axes)), x.dtype)
+    return p.cast(shifted - log_total(shifted, axes), x.dtype)
 
 
 def _from_peak(x: Value, axes: Axes, beta: float) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from strop.ir import Dim, Expr, Value
 from strop.ir.dims import as_dim, at_least, ceil_div, dim_max, dim_min
 from strop.ir.graph import OVERLOADS
 from strop.operators import primitives as p
+from strop.operators.promotion import promote, real
+from strop.operators.tracing import is_user_code
 
 END = 2**31 - 1  # files write "to the end" as this or more
 
@@ -43,9 +46,7 @@ def power(base: Any, exponent: Any) -> Value:
     base, exponent = p.as_values(base, exponent)
     fixed = exponent.data.item() if exponent.data is not None and exponent.size == 1 else None
     if fixed in (1, 2, 3, 4):
-        result = {1: lambda x: x, 2: lambda x: x * x, 3: lambda x: x * x * x, 4: lambda x: (x * x) * (x * x)}[fixed](
-            base
-        )
+        result = base if fixed == 1 else power(base, int(fixed) // 2) * power(base, int(fixed + 1) // 2)
         return p.broadcast_to(result, p.broadcast_shapes(base.shape, exponent.shape))
     if base.dtype.kind == "f":
         return p.power(base, exponent)
@@ -56,12 +57,15 @@ def power(base: Any, exponent: Any) -> Value:
     return p.where((exponent < 0) & p.not_equal(abs(base), 1), 0, result)
 
 
-def matmul(a: Any, b: Any) -> Value:
-    """`np.matmul`: a vector operand counts as one row or column, which the result then loses."""
+def matmul(a: Any, b: Any, narrow: bool = True) -> Value:
+    """`np.matmul`: a vector operand counts as one row or column, which the result then loses.
+
+    Integer sums wrap to the operands' type if `narrow`.
+    """
     a, b = p.as_values(a, b)
     result = p.contract(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
     kept = [dim for dim, operand in zip(result.shape[-2:], (a, b)) if operand.rank > 1]
-    return p.reshape(p.cast(result, a.dtype), (*result.shape[:-2], *kept))
+    return p.reshape(p.cast(result, a.dtype) if narrow else result, (*result.shape[:-2], *kept))
 
 
 def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, int]:
@@ -102,31 +106,43 @@ def subscript(x: Value, key: Any) -> Value:
         elif isinstance(item, slice):
             ranges.append(slice_range(x.shape[len(ranges)], item.start, item.stop, item.step))
             shape.append(ranges[-1][1])
+        elif not isinstance(item, int | np.integer | Expr):
+            raise ModelError(f"an index must be an integer or a slice, not {item!r}; use strop.ops.gather")
         else:
-            ranges.append((item + x.shape[len(ranges)] if item < 0 else item, 1, 1))
+            index = as_dim(item)
+            ranges.append((index + x.shape[len(ranges)] if index < 0 else index, 1, 1))
     return p.reshape(p.take_slice(x, *zip(*ranges)) if ranges else x, shape)
 
 
-OVERLOADS.update(
-    {
-        "add": p.add,
-        "sub": p.sub,
-        "mul": p.mul,
-        "truediv": true_divide,
-        "floordiv": floor_divide,
-        "mod": floor_mod,
-        "pow": power,
-        "matmul": matmul,
-        "and": p.bit_and,
-        "or": p.bit_or,
-        "xor": p.bit_xor,
-        "lshift": p.shift_left,
-        "rshift": p.shift_right,
-        "lt": p.less,
-        "le": p.less_equal,
-        "neg": p.neg,
-        "abs": p.absolute,
-        "invert": p.bit_not,
-        "getitem": subscript,
-    }
-)
+def _for_users(function: Callable[..., Value]) -> Callable[..., Value]:
+    """In a traced function, operands are dequantised and promoted to one type first."""
+    return lambda *operands: function(*(promote(*operands) if is_user_code() else operands))
+
+
+def _getitem(x: Value, key: Any) -> Value:
+    if not (x.quantization and is_user_code()):
+        return subscript(x, key)
+    return p.annotate(subscript(x, key), x.quantization) if x.quantization.per_tensor else subscript(real(x), key)
+
+
+_ARITHMETIC: dict[str, Callable[..., Value]] = {
+    "add": p.add,
+    "sub": p.sub,
+    "mul": p.mul,
+    "truediv": true_divide,
+    "floordiv": floor_divide,
+    "mod": floor_mod,
+    "pow": power,
+    "matmul": matmul,
+    "and": p.bit_and,
+    "or": p.bit_or,
+    "xor": p.bit_xor,
+    "lshift": p.shift_left,
+    "rshift": p.shift_right,
+    "lt": p.less,
+    "le": p.less_equal,
+    "neg": p.neg,
+    "abs": p.absolute,
+    "invert": p.bit_not,
+}
+OVERLOADS.update({name: _for_users(function) for name, function in _ARITHMETIC.items()}, getitem=_getitem)

@@ -33,8 +33,15 @@ def logsumexp(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Valu
     wide = widen(x)
     peak = reduce(wide, "max", axes)
     peak = p.where(abs(peak) < np.inf, peak, 0)
-    total = p.log(reduce(p.exp(wide - peak), "sum", axes, keepdims))
-    return p.cast(total + p.reshape(peak, total.shape), x.dtype)
+    result = p.cast(log_total(wide - peak, axes) + peak, x.dtype)
+    return result if keepdims else shapes.squeeze(result, shapes.axes_of(axes, x.rank))
+
+
+def log_total(shifted: Value, axes: Axes | None) -> Value:
+    """`log(sum(exp(shifted)))` where the maximum is 0. Its term of 1 is kept apart, or it would absorb tiny ones."""
+    peaks = p.equal(shifted, 0)
+    others = reduce(p.where(peaks, 0, p.exp(shifted)), "sum", axes)
+    return p.log1p(others + (reduce(p.cast(peaks, shifted.dtype), "sum", axes) - 1))
 
 
 def argmax(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:

@@ -1,0 +1,39 @@
+"""What operators take and give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from strop.ir import Quantization
+
+# Each of these is a graph value, an array or Python numbers. The wrapper reads the names in signatures.
+Tensor: TypeAlias = Any  # data, which may be quantised
+Indices: TypeAlias = Any  # integers that say where
+Mask: TypeAlias = Any  # truth values
+
+Layout: TypeAlias = Literal["NCHW", "NHWC"]
+
+# The kinds of element that an operator's data may have. With "f" go float16 and quantised tensors.
+FLOAT, NUMBER, BITS, ANY = "f", "fiu", "iub", "fiub"
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedArray:
+    """Stored integers and what they stand for. `np.asarray` gives the integers, and `ops.dequantize` the reals."""
+
+    data: np.ndarray
+    quantization: Quantization
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.data, dtype, copy=copy)
