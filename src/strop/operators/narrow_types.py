@@ -32,7 +32,10 @@ def convert(x: Value, dtype: DTypeLike, saturate: bool = False, power_rounding: 
     if p.is_native(dtype):
         return p.cast(x, dtype)
     if is_narrow_integer(dtype):
-        bits = p.cast(p.cast(x, np.int32) if x.dtype.kind == "f" else x, np.uint8) & 2 ** _info(dtype).bits - 1
+        if x.dtype.kind == "f":  # as in ml_dtypes, a float that does not fit becomes 0
+            low, high = span(dtype)
+            x = p.cast(p.where((x > low - 1) & (x < high + 1), x, 0), np.int32)
+        bits = p.cast(x, np.uint8) & 2 ** _info(dtype).bits - 1
     elif dtype.name == "bfloat16":
         bits = _bfloat16_bits(_to_float32(x))
     elif dtype.name == "float8_e8m0fnu":

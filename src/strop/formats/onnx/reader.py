@@ -147,7 +147,7 @@ class _Reader:
         if domain not in scope.opsets:
             raise ModelError(f"{op} {name!r}: the model does not import the operator set {domain or 'ai.onnx'!r}")
         attrs = {key: self.attribute(attribute, scope) for key, attribute in scope.attributes_of(proto).items()}
-        node = Node(op, inputs, outputs, attrs | {"opset": scope.opsets[domain]}, name)
+        node = Node(op, inputs, outputs, {"opset": scope.opsets[domain]} | attrs, name)
         if node.subgraphs:
             captured = close(node.subgraphs)
             node.inputs, node.attrs["captured"] = inputs + captured, len(captured)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,20 +14,21 @@ from strop.formats.onnx.operators.sequences import container_operator
 from strop.ir import Dim, Graph, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.overloads import END
+from strop.operators.loops import MAX_UNROLLED, while_loop
+from strop.operators.primitives.control import FOREVER
 from strop.operators.replay import call
-from strop.operators.tape import assume_equal, current
+from strop.operators.tape import assume_equal, current, recording
 
-Step = Callable[..., list[Value]]  # (iteration, *carried) to (running, *carried, *stacked)
+NAMES_WHEN_COMPILED = 8  # more unknowns than a compiled loop ever names
 
 
-class _MayStop(Exception):
-    """A loop's condition is not always true."""
+def _are_tensors(values: Sequence[Value]) -> bool:
+    return all(value.type.ranked for value in values)
 
 
 def _tensors_inside(values: Sequence[Value], depth: int) -> list[Value]:
     """`values`, unless a sequence or an optional would have to pass through generated control flow."""
-    if current().depth > depth and not all(value.type.ranked for value in values):
+    if current().depth > depth and not _are_tensors(values):
         raise p.NeedsCut
     return list(values)
 
@@ -48,61 +49,71 @@ def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
     limit, condition, *carried = (*own, None, None)[: max(len(own), 2)]
     if limit is None and condition is None:
         raise ModelError("with neither a trip count nor a condition, it would never end")
-    always, context, depth = p.constant(True), current().context, current().depth
-    running = always if condition is None else p.reshape(condition, ())
-    limit = None if limit is None else p.maximum(p.reshape(limit, ()), 0)
-
-    def step(i: Value, *values: Value) -> list[Value]:
-        again, *results = call(body, [i, always, *values, *outer])
-        return _tensors_inside([always if condition is None else again, *results], depth)
-
+    running = p.constant(True) if condition is None else p.reshape(condition, ())
+    limit = p.constant(FOREVER) if limit is None else p.maximum(p.reshape(limit, ()), 0)
+    loop, context = _Loop(body, outer, condition is not None, current().depth), current().context
     names, guards = context.names, dict(context.guards)
-    if all(value.type.ranked for value in carried):
-        try:
-            return _compiled_loop(step, running, limit, carried, stacks=len(body.outputs) > len(carried) + 1)
-        except p.NeedsCut:
-            context.names, context.guards = names, guards
-    return _unrolled_loop(step, running, limit, carried, len(body.outputs) - 1)
+    try:
+        return loop.compiled(running, limit, _tensors_inside(carried, -1))
+    except p.NeedsCut:
+        context.names, context.guards = names + NAMES_WHEN_COMPILED, guards
+    return loop.unrolled(running, int(p.static(limit)), carried)
 
 
-def _compiled_loop(step: Step, running: Value, limit: Value | None, carried: list[Value], stacks: bool) -> list[Value]:
-    if not stacks:
-        return p.loop_while(running, step, carried, limit)
+@dataclass
+class _Loop:
+    body: Graph
+    outer: Sequence[Value]
+    conditional: bool  # if not, the condition that the body gives is ignored
+    depth: int
 
-    def counted(i: Value, *values: Value) -> list[Value]:
-        again, *results = step(i, *values)
-        if again.data is None or not again.data.all():
-            raise _MayStop
-        return results
+    def step(self, i: Value, *carried: Value) -> list[Value]:
+        """The next (running, *carried), then a row for each stacked output."""
+        again, *results = call(self.body, [i, p.constant(True), *carried, *self.outer])
+        return _tensors_inside([p.reshape(again, ()) if self.conditional else p.constant(True), *results], self.depth)
 
-    def counting(i: Value, _: Value, *values: Value) -> list[Value]:
-        again, *results = step(i, *values)
-        return [again, i + 1, *results[: len(carried)]]
+    def compiled(self, running: Value, limit: Value, carried: list[Value]) -> list[Value]:
+        def counting(i: Value, _: Value, *values: Value) -> list[Value]:
+            again, *results = self.step(i, *values)
+            return [again, i + 1, *results[: len(carried)]]
 
-    if limit is not None and (limit.data is None or limit.data < END):
-        try:
-            p.repeat(0, counted, carried)  # only traced, to learn whether the body can end the loop
-            return p.repeat(p.size_from(p.where(running, limit, 0)), counted, carried)
-        except _MayStop:
-            pass
-    # Stacks need their length first, so the loop runs once to find it.
-    trips = p.loop_while(running, counting, [p.constant(0, np.int64), *carried], limit)[0]
-    return p.repeat(p.size_from(trips), lambda *values: step(*values)[1:], carried)
+        if len(self.body.outputs) == 1 + len(carried):
+            return p.loop_while(running, self.step, carried, limit)
+        with recording(current().context, self.depth + 1):
+            again = self.step(*[Value(value.type) for value in (limit, *carried)])[0]
+        if again.data:
+            trips = p.where(running, limit, 0)
+        else:  # stacks need their length first, so the loop runs once to find it
+            trips = p.loop_while(running, counting, [p.constant(0, np.int64), *carried], limit)[0]
+        return p.repeat(p.size_from(trips), lambda *values: self.step(*values)[1:], carried)
 
+    def unrolled(self, running: Value, limit: int, carried: list[Value]) -> list[Value]:
+        """For sequences, and for tensors that change shape."""
+        rows: list[list[Value]] = []
+        count = len(carried)
+        while len(rows) < limit:
+            if rows and (running.data is None or len(rows) >= MAX_UNROLLED) and _are_tensors([*carried, *self.outer]):
+                stacks = [shapes.stack(column) for column in zip(*rows)]
+                return self.finish(running, p.constant(len(rows)), limit, carried, stacks)
+            if not p.static(running):
+                break
+            running, *results = self.step(p.constant(len(rows)), *carried)
+            carried = results[:count]
+            rows.append(results[count:])
+        if not rows and len(self.body.outputs) > 1 + count:
+            return carried + [row[None][:0] for row in self.step(p.constant(0), *carried)[1 + count :]]
+        return carried + [shapes.stack(column) for column in zip(*rows)]
 
-def _unrolled_loop(step: Step, running: Value, limit: Value | None, carried: list[Value], outputs: int) -> list[Value]:
-    """For sequences, and for tensors that change shape: the model is specialised on the number of trips."""
-    rows: list[list[Value]] = []
-    for i in count() if limit is None else range(int(p.static(limit))):
-        if not p.static(running):
-            break
-        running, *results = step(p.constant(i, np.int64), *carried)
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
-    if not rows and outputs > len(carried):
-        rows = [step(p.constant(0, np.int64), *carried)[1 + len(carried) :]]
-        return carried + [value[None][:0] for value in rows[0]]
-    return carried + [shapes.stack(column) for column in zip(*rows)]
+    def finish(self, running: Value, done: Value, limit: int, carried: list[Value], stacks: list[Value]) -> list[Value]:
+        """The remaining trips, as a loop in which the stacks grow."""
+        count, end = len(carried), len(carried) + len(stacks)
+
+        def grow(i: Value, *values: Value) -> list[Value]:
+            again, *results = replace(self, outer=values[end:]).step(i, *values[:count])
+            grown = [p.concat([stack, row[None]], 0) for stack, row in zip(values[count:end], results[count:])]
+            return [again & (i + 1 < limit), i + 1, *results[:count], *grown]
+
+        return while_loop(running, grow, [done, *carried, *stacks], self.outer)[1:]
 
 
 @exact_operator

@@ -12,7 +12,7 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
-from strop.operators import activations, narrow_types
+from strop.operators import activations, narrow_types, reductions
 from strop.operators import primitives as p
 from strop.operators.indexing import checked_divisor
 
@@ -33,7 +33,6 @@ UNARY: dict[str, Callable[[Value], Value]] = {
     "Expm1": p.expm1,
     "Floor": p.floor,
     "HardSwish": activations.hard_swish,
-    "Log": p.log,
     "Log1p": p.log1p,
     "Mish": lambda x: x * p.tanh(activations.softplus(x)),
     "Neg": p.neg,
@@ -73,6 +72,23 @@ for name, function in (UNARY | BINARY).items():
     define(function, name)
 for name, function in {"Max": p.maximum, "Min": p.minimum, "Sum": p.add}.items():
     define(partial(lambda combine, *operands: reduce(combine, operands), function), name)
+
+
+@operator
+def Log(x: Value) -> Value:
+    """The log of a sum of exponentials, as exporters spell log-softmax, takes the form that loses no digits."""
+    total = _before_float_casts(x).producer
+    if total and total.op == "reduce" and total.attrs["kind"] == "sum":
+        powers = _before_float_casts(total.inputs[0]).producer
+        if powers and powers.op == "exp":
+            return p.cast(reductions.logsumexp(powers.inputs[0], total.attrs["axes"]), x.dtype)
+    return p.log(x)
+
+
+def _before_float_casts(x: Value) -> Value:
+    while x.producer and x.op == "cast" and _is_float(x.producer.inputs[0]):
+        x = x.producer.inputs[0]
+    return x
 
 
 @operator

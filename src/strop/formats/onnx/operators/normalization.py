@@ -14,7 +14,7 @@ from strop.ir import Value
 from strop.operators import indexing, normalization, reductions, shapes
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
-from strop.operators.narrow_types import convert
+from strop.operators.narrow_types import convert, widen
 
 
 def _from(axis: int, x: Value) -> range:
@@ -26,9 +26,16 @@ def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
     return _from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
 
 
-@operator
+@exact_operator
 def Softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
-    return normalization.softmax(x, softmax_axes(x, axis, opset))
+    axes = softmax_axes(x, axis, opset)
+    if x.dtype != np.float16:
+        return convert(normalization.softmax(widen(x), axes), x.dtype)
+    # ONNX defines it by steps that each round to float16. Only a sum too large for that type stays wide.
+    powers = p.cast(p.exp(x - p.reduce(x, "max", axes)), np.float32)
+    total = p.reduce(powers, "sum", axes)
+    rounded = p.cast(p.cast(total, np.float16), np.float32)
+    return p.cast(powers / p.where(rounded < np.inf, rounded, total), np.float16)
 
 
 @operator

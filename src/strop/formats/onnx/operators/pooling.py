@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.errors import ModelError
 from strop.formats.onnx.operators.convolution import padding
 from strop.formats.onnx.operators.define import dims, operator
 from strop.ir import Value
@@ -57,7 +58,13 @@ def MaxUnpool(x: Value, places: Value, output_shape: Value | None = None, **geom
 
 @operator
 def AveragePool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
-    return channels_first(pooling.average_pool(channels_last(x), window_of(x, **geometry), bool(count_include_pad)))
+    window = window_of(x, **geometry)
+    if count_include_pad and max(window.dilations) > 1 and any(window.overhang):
+        raise ModelError(
+            "ONNX's tests and ONNX Runtime count different cells with dilations, ceil_mode and count_include_pad; "
+            "give explicit pads instead of ceil_mode"
+        )
+    return channels_first(pooling.average_pool(channels_last(x), window, bool(count_include_pad)))
 
 
 @operator

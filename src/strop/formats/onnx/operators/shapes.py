@@ -11,7 +11,7 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, exact_operator, ints, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
-from strop.ir.dims import ceil_div
+from strop.ir.dims import ceil_div, dim_max, dim_min
 from strop.operators import blocks, indexing, narrow_types, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_equal
@@ -132,7 +132,11 @@ def Pad(x: Value, pads: Any, value: Any = None, axes: Value | None = None, *, mo
     pairs = dict(zip(_axes(x, axes, count), zip(amounts[:count], amounts[count:], strict=True), strict=True))
     choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
     fill = 0 if value is None or getattr(value, "size", 1) == 0 else value
-    return shapes.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, fill)
+    margins = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode == "constant":  # a crop at one end may reach into the padding at the other
+        x = p.pad(x, [[dim_max(amount, 0) for amount in pair] for pair in margins], fill)
+        margins = [(dim_min(before, 0), dim_min(after, 0)) for before, after in margins]
+    return shapes.pad(x, margins, mode, fill)
 
 
 @exact_operator

@@ -10,23 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, exact_operator
 from strop.formats.onnx.tensors import dtype_of
-from strop.ir import Shape, Value, Variable
+from strop.ir import Shape, TensorType, Value, Variable
 from strop.ir.dims import product
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert
+from strop.operators.narrow_types import convert, widen
 from strop.operators.tape import current
 
 optimizer = partial(define, domain="ai.onnx.preview.training")
 
 
 @exact_operator
-def Dropout(x: Value, ratio: Any = None, training: Value | None = None, *, seed: int = 0, opset: int) -> list[Value]:
-    if training is not None and p.static(training) and (ratio is None or p.static(ratio)):
-        raise ModelError("training mode is not supported; export the model for inference")
-    return [x, p.full(x.shape, 1, bool if opset >= 10 else x.dtype)]
+def Dropout(
+    x: Value, ratio: Any = None, training: Value | None = None, *, seed: int | None = None, opset: int
+) -> list[Value]:
+    if training is None or not p.static(training) or not (rate := 0.5 if ratio is None else float(p.static(ratio))):
+        return [x, p.full(x.shape, 1, bool if opset >= 10 else x.dtype)]
+    (kept,) = p.host(partial(_dropout_mask, rate, seed), [x], [TensorType(bool, x.shape)])
+    return [convert(p.where(kept, widen(x) * (1 / (1 - rate)), 0), x.dtype), kept]
+
+
+def _dropout_mask(rate: float, seed: int | None, x: np.ndarray) -> np.ndarray:
+    """NumPy's generator, seeded afresh for each run, as in ONNX's reference."""
+    return np.random.RandomState(None if seed is None else seed % 2**32).uniform(size=x.shape) >= rate
 
 
 @exact_operator
