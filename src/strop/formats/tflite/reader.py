@@ -13,6 +13,7 @@ from strop import limits
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
 from strop.formats.tflite import metadata, storage
+from strop.formats.tflite.operators.registry import USERS
 from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick
 from strop.formats.tflite.schema import dialect
 from strop.ir import Graph, Node, Quantization, TensorType, Value, Variable, symbol
@@ -57,6 +58,7 @@ class _File:
         }
         self.roots = {0, *[signature["subgraph"] for signature in signatures.values()]}
         main = self.subgraph(0)
+        entered = {key: self.subgraph(signature["subgraph"]) for key, signature in signatures.items()}
         attachments = {item["name"] or "": self.buffer(item["buffer"]) for item in self.model["metadata"] or ()}
         archive = metadata.find_archive(self.data)
         described = {
@@ -66,12 +68,10 @@ class _File:
             "subgraphs": [self.describe(subgraph) for subgraph in self.subgraphs],
             **metadata.describe_use(attachments.get("TFLITE_METADATA"), archive, [x.name for x in main.inputs]),
         }
-        if any(getattr(DECOMPOSITIONS.get(op), "from_user", False) for op in self.operators):
-            described["cacheable"] = False
-        entries: dict[str, Graph] = {
-            key: replace(self.subgraph(signature["subgraph"]), metadata=described)
-            for key, signature in signatures.items()
-        }
+        nodes = [node for graph in self.graphs.values() for node in graph.nodes]
+        if self.external or any(node.op in USERS or _is_unseeded(node) for node in nodes):
+            described["cacheable"] = False  # the file's bytes do not settle the code
+        entries: dict[str, Graph] = {key: replace(graph, metadata=described) for key, graph in entered.items()}
         return replace(main, metadata=described, entries=entries, attachments=attachments, archive=archive)
 
     def operator_name(self, code: Table) -> str:
@@ -166,7 +166,7 @@ class _File:
         if key not in self.decoded:
             if tensor["sparsity"] or tensor["type"] in storage.WIDENED:
                 self.allocate(type)
-            self.decoded[key] = storage.decode(stored, tensor, tensor["shape"] or (), 0)
+            self.decoded[key] = storage.decode(stored, tensor, tensor["shape"] or ())
         return self.decoded[key], stored
 
     def allocate(self, type: TensorType) -> None:
@@ -322,6 +322,10 @@ class _Subgraph:
             else:
                 attrs[name] = bytes(value) if isinstance(value, memoryview) else value
         return attrs
+
+
+def _is_unseeded(node: Node) -> bool:
+    return node.attrs.get("seed") == node.attrs.get("seed2") == 0
 
 
 def _span(data: memoryview, offset: int, size: int) -> memoryview:

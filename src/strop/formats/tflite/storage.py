@@ -34,15 +34,15 @@ def dtype_of(type: str) -> np.dtype:
     return np.dtype(WIDENED.get(type, type.lower()))
 
 
-def decode(stored: memoryview, tensor: Table, shape: tuple[int, ...], fill: int) -> np.ndarray:
-    """A constant as a plain array: a view of `stored` where it is one already. A sparse tensor's gaps are `fill`."""
+def decode(stored: memoryview, tensor: Table, shape: tuple[int, ...]) -> np.ndarray:
+    """A constant as a plain array: a view of `stored` where it is one already."""
     if tensor.get("compression_type", "NONE") != "NONE":
         raise ModelError(f"{tensor['compression_type']} compression is not supported")
     if not tensor["sparsity"]:
         return _elements(stored, tensor["type"], math.prod(shape)).reshape(shape)
     positions = _positions(tensor["sparsity"], shape, 8 * len(stored))
     values = _elements(stored, tensor["type"], len(positions))
-    dense = np.full(math.prod(shape), fill, values.dtype)
+    dense = np.zeros(math.prod(shape), values.dtype)
     dense[positions] = values
     return dense.reshape(shape)
 

@@ -1,0 +1,106 @@
+"""Casts, complex numbers and the Fourier transform."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tflite.operators.registry import builtin
+from strop.formats.tflite.records import stored_type
+from strop.formats.tflite.storage import PACKED
+from strop.ir import Node, TensorType, Value
+from strop.operators import narrow_types, shapes, signal
+from strop.operators import primitives as p
+from strop.operators.tape import assume_equal, current
+
+COMPLEX = "complex64 complex128"
+
+
+@builtin("CAST")
+def cast(node: Node, x: Value) -> Value:
+    dtype, stored = node.output.dtype, stored_type(node.output)
+    if x.dtype.kind == "c" and x.dtype != dtype:
+        x = split_complex(x)[0]
+    if dtype == np.complex64 and x.dtype != dtype:
+        return join_complex(narrow_types.convert(x, np.float32), p.full(x.shape, 0, np.float32))
+    if stored in PACKED:
+        least = 0 if dtype.kind == "u" else -(1 << PACKED[stored] - 1)
+        x = p.clamp(narrow_types.convert(x, np.float32), least, least + (1 << PACKED[stored]) - 1)
+    return narrow_types.convert(x, dtype)
+
+
+@builtin("BITCAST")
+def bitcast(node: Node, x: Value) -> Value:
+    return reinterpret(x, node.output.dtype)
+
+
+def reinterpret(x: Value, dtype: np.dtype) -> Value:
+    """The same bytes as another type. The narrower of the two types has one more axis, the last."""
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return p.bitcast(x, dtype)
+    bits = p.cast(x, np.uint8) if x.dtype == bool else p.bitcast(x, f"u{old}")
+    if old > new:
+        return p.bitcast(p.cast(bits[..., None] >> p.iota(old // new, bits.dtype) * (8 * new), f"u{new}"), dtype)
+    assume_equal(x.shape[-1], new // old, f"the last axis of {x.type} does not make one {dtype.name}")
+    pieces = [p.cast(piece, f"u{new}") << 8 * old * i for i, piece in enumerate(shapes.unstack(bits, -1))]
+    return p.bitcast(reduce(p.bit_or, pieces), dtype)
+
+
+@builtin("REAL", types=COMPLEX)
+def real(node: Node, x: Value) -> Value:
+    return split_complex(x)[0]
+
+
+@builtin("IMAG", types=COMPLEX)
+def imaginary(node: Node, x: Value) -> Value:
+    return split_complex(x)[1]
+
+
+@builtin("COMPLEX_ABS", types=COMPLEX)
+def magnitude(node: Node, x: Value) -> Value:
+    a, b = map(abs, split_complex(x))
+    # Scaled by a power of two, so that squares neither overflow nor vanish.
+    larger, shift = p.maximum(a, b), 2.0 ** (np.finfo(a.dtype).maxexp * 5 // 8)
+    scale = p.where(
+        larger > shift**0.75,
+        p.constant(1 / shift, a.dtype),
+        p.where(larger < shift**-0.75, p.constant(shift, a.dtype), 1),
+    )
+    return p.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
+
+
+@builtin("RFFT2D", types="float32")
+def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
+    height, width = p.static(lengths).tolist()
+    rows = signal.rfft(signal.fit(x, width))
+    a, b = (signal.fit(shapes.moveaxis(part, -2, -1), height) for part in rows)
+    return join_complex(*[shapes.moveaxis(part, -1, -2) for part in (signal.fft(a, b) if height != 1 else (a, b))])
+
+
+def join_complex(real: Value, imaginary: Value) -> Value:
+    result = reinterpret(shapes.stack([real, imaginary], -1), np.dtype(np.complex64))
+    current().context.shared["parts", result] = real, imaginary
+    return result
+
+
+def split_complex(x: Value) -> tuple[Value, Value]:
+    """The real and imaginary parts. A value that `join_complex` made is never packed just to be taken apart."""
+    if x.dtype.kind != "c":
+        raise ModelError(f"expected a complex tensor, not {x.type}")
+    source = x
+    while source.producer and source.op == "reshape":
+        source = source.producer.inputs[0]
+    if known := current().context.shared.get(("parts", source)):
+        a, b = (p.reshape(part, x.shape) for part in known)
+    elif x.dtype == np.complex64:
+        a, b = shapes.unstack(reinterpret(x, np.dtype(np.float32)), -1)
+    else:  # no lane is as wide as a complex128
+        a, b = p.host(_split, [x], [TensorType(np.float64, x.shape)] * 2)
+    return a, b
+
+
+def _split(array: np.ndarray) -> list[np.ndarray]:
+    return [array.real, array.imag]

@@ -1,0 +1,108 @@
+"""Slices. Where their bounds are computed as the model runs, they are gathers, so new bounds need no new code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tflite.operators.registry import builtin
+from strop.ir import Dim, Node, Value
+from strop.ir.dims import product
+from strop.operators import indexing, shapes
+from strop.operators import primitives as p
+from strop.operators.tape import assume_at_least, assume_equal
+
+
+def _elements(vector: Value, count: Dim) -> list[Any]:
+    """Dimensions if they are known, else scalar values."""
+    assume_equal(vector.size, count, f"expected {count} numbers for a slice, not {vector.type}")
+    known = p.known(vector)
+    return shapes.unstack(shapes.ravel(vector)) if known is None else known.ravel().tolist()
+
+
+@builtin("SLICE")
+def slice_(node: Node, x: Value, begin: Value, sizes: Value) -> Value:
+    for axis, (dim, start, size) in enumerate(zip(x.shape, _elements(begin, x.rank), _elements(sizes, x.rank))):
+        if isinstance(size, Value) or (size == -1 and isinstance(start, Value)):
+            first, wanted = p.as_values(start, size)
+            size = p.where(p.equal(wanted, -1), dim - first, wanted)
+            p.check((size >= 0) & (size <= dim), f"a slice does not fit in an axis of {dim}")
+            size = p.size_from(size)
+        if isinstance(start, Value):
+            p.check((start >= 0) & (start <= dim - size), f"a slice does not fit in an axis of {dim}")
+            x = x if size == dim else p.take(x, p.iota(size) + p.cast(start, np.int32), axis)
+        else:
+            x = shapes.slice_axis(x, axis, start, dim - start if size == -1 else size)
+    return x
+
+
+@builtin("STRIDED_SLICE")
+def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value) -> Value:
+    steps = p.static(strides).ravel().tolist()
+    key: list[Any] = []
+    for i, (start, stop, step) in enumerate(zip(_elements(begin, len(steps)), _elements(end, len(steps)), steps)):
+        ellipsis, new, shrink, open_start, open_stop = (
+            node.attrs[f"{name}_mask"] >> i & 1 for name in ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
+        )
+        start = None if open_start else start
+        if ellipsis or new:
+            key.append(... if ellipsis else None)
+        elif shrink:
+            key.append(start if start is not None else 0 if step > 0 else -1)
+        else:
+            if node.attrs["offset"] and not open_stop:
+                stop = _stop_after(start, stop, x.shape[i], step)
+            key.append(slice(start, None if open_stop else stop, step))
+    return _subscript(x, key)
+
+
+def _stop_after(start: Any, length: Any, dim: Dim, step: int) -> Any:
+    if start is None:
+        return length + (0 if step > 0 else dim - 1)
+    return length + (p.where(start < 0, start + dim, start) if isinstance(start, Value) else start + dim * (start < 0))
+
+
+def _subscript(x: Value, key: list[Any]) -> Value:
+    """`x[key]`, where indices and bounds may be values."""
+    if sum(item is ... for item in key) > 1:
+        raise ModelError("a slice can have only one ellipsis")
+    spare, axis = x.rank - sum(item is not None and item is not ... for item in key), 0
+    for i, item in enumerate(key):
+        if isinstance(item, Value):
+            x, key[i] = indexing.gather(x, item[None], axis, negative=True), 0
+        elif isinstance(item, slice) and (isinstance(item.start, Value) or isinstance(item.stop, Value)):
+            x, key[i] = p.take(x, _positions(item, x.shape[axis]), axis), slice(None)
+        axis += spare if item is ... else item is not None
+    return x[tuple(key)]
+
+
+def _positions(item: slice, dim: Dim) -> Value:
+    """`range(dim)[item]`."""
+    ends = (0, dim) if item.step > 0 else (dim - 1, -1)
+
+    def position(index: Any, default: Dim) -> Value:
+        if index is None:
+            return p.constant(default, np.int32)
+        index = p.cast(p.as_values(index)[0], np.int64)
+        return p.cast(p.clamp(p.where(index < 0, index + dim, index), *ends[:: 1 if item.step > 0 else -1]), np.int32)
+
+    return shapes.arange(position(item.start, ends[0]), position(item.stop, ends[1]), item.step)
+
+
+@builtin("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(node: Node, x: Value, update: Value, starts: Value) -> Value:
+    """Starts are moved so that the update fits."""
+    problem = f"cannot write {update.type} into {x.type} at {starts.type}"
+    assume_equal(update.rank, x.rank, problem)
+    assume_equal(starts.size, x.rank, problem)
+    # Trailing axes that the update fills make up whole rows.
+    end = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
+    rows = p.constant(0, np.int32)
+    for axis, (dim, size) in enumerate(zip(x.shape[:end], update.shape)):
+        assume_at_least(dim, size, problem)
+        start = p.cast(p.clamp(shapes.ravel(starts)[axis], 0, dim - size), np.int32)
+        rows = rows[..., None] * dim + start + p.iota(size)
+    rows = p.reshape(rows, [product(update.shape[:end])])
+    return p.reshape(p.put(shapes.flatten(x, end), rows, shapes.flatten(update, end)), x.shape)
