@@ -162,7 +162,7 @@ def _taps(where: Value, length: Dim, target: Target, sampling: Sampling) -> tupl
     offsets = (p.iota(2 * reach) + (1 - reach))[:, None]
     indices = p.cast(p.floor(where), np.int32) + offsets
     distance = abs(p.cast(offsets, np.float32) - (where - p.floor(where))) * squeeze
-    weights = p.maximum(1 - distance, 0) if sampling.method == "linear" else _cubic(distance, sampling.cubic_a)
+    weights = p.maximum(1 - distance, 0) if sampling.method == "linear" else cubic_weight(distance, sampling.cubic_a)
     if sampling.exclude_outside:
         weights = p.where((indices < 0) | (indices >= length), 0.0, weights)
     if sampling.exclude_outside or sampling.antialias:
@@ -170,7 +170,7 @@ def _taps(where: Value, length: Dim, target: Target, sampling: Sampling) -> tupl
     return indices, weights
 
 
-def _cubic(distance: Value, a: float) -> Value:
+def cubic_weight(distance: Value, a: float) -> Value:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return p.where(distance <= 1, near, p.where(distance < 2, far, 0.0))

@@ -13,6 +13,7 @@ from strop.errors import ModelError
 from strop.ir import Dim, Value
 from strop.ir.dims import dim_max
 from strop.operators import primitives as p
+from strop.operators.shapes import moveaxis, pad_axis, slice_axis
 from strop.operators.tape import assume_at_least
 
 Complex = tuple[Value, Value]
@@ -47,8 +48,7 @@ def irfft(real: Value, imaginary: Value, length: int) -> Value:
 
 def fit(x: Value, length: Dim) -> Value:
     """The last axis cut, or padded with zeros, to `length`."""
-    padded = p.pad(x, [(0, 0)] * (x.rank - 1) + [(0, dim_max(length - x.shape[-1], 0))])
-    return p.take_slice(padded, [0] * x.rank, (*x.shape[:-1], length))
+    return slice_axis(pad_axis(x, -1, 0, dim_max(length - x.shape[-1], 0)), -1, 0, length)
 
 
 def frames(x: Value, length: int, step: int) -> Value:
@@ -112,4 +112,4 @@ def _times(x: Complex, factors: np.ndarray) -> Complex:
 
 
 def _flip(x: Value) -> Value:
-    return p.transpose(x, (*range(x.rank - 2), -1, -2))
+    return moveaxis(x, -1, -2)

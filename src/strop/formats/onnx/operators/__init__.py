@@ -10,8 +10,12 @@ from strop.formats.onnx.operators import (
     elementwise,
     indexing,
     linear,
+    microsoft,
     normalization,
+    packing,
     pooling,
+    qdq_groups,
+    quantization,
     recurrent,
     reductions,
     resize,
@@ -21,3 +25,5 @@ from strop.formats.onnx.operators import (
     signal,
     training,
 )
+
+qdq_groups.install()

@@ -1,0 +1,100 @@
+"""Weights of a few bits, with a scale for each block. Constant ones are expanded to floats once, at load."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx.operators.define import microsoft_operator
+from strop.formats.onnx.operators.packing import bit_fields
+from strop.formats.onnx.operators.quantization import spread
+from strop.ir import Value
+from strop.ir.dims import ceil_div
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.indexing import gather
+from strop.operators.narrow_types import widen
+from strop.operators.normalization import affine
+
+# What bitsandbytes' two kinds of 4-bit code mean: a small float, and quantiles of the normal distribution.
+FP4 = np.outer([1, -1], np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12).ravel()
+NF4 = [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0]
+NF4 += [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+
+
+@microsoft_operator
+def MatMulNBits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # permits less precision than this has
+    weight_prepacked: int = 0,
+) -> Value:
+    if weight_prepacked:
+        raise ModelError("its weights are packed for a GPU")
+    blocks = ceil_div(K, block_size)
+    codes = shapes.slice_axis(bit_fields(p.reshape(packed, (N, -1)), bits), 1, 0, K)
+    if zeros is None:
+        zeros = p.full((N, blocks), 1 << bits - 1, np.uint8)
+    elif zeros.dtype == np.uint8:
+        zeros = bit_fields(p.reshape(zeros, (N, -1)), bits)[:, :blocks]
+    groups = p.div(p.iota(K), block_size) if groups is None else groups[:K]
+    scales, zeros = (gather(p.cast(p.reshape(each, (N, blocks)), x.dtype), groups, 1) for each in (scales, zeros))
+    return affine(x @ p.transpose((p.cast(codes, x.dtype) - zeros) * scales, (1, 0)), None, bias)
+
+
+@microsoft_operator
+def MatMulBnb4(
+    x: Value,
+    packed: Value,
+    peaks: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    codes = shapes.ravel(shapes.stack([packed >> 4, packed & 15], -1))
+    table = p.constant({0: FP4, 1: NF4}[quant_type], x.dtype)
+    weights = p.take(table, shapes.slice_axis(codes, 0, 0, N * K))
+    weights = p.reshape(weights * spread(shapes.ravel(peaks), weights, 0, block_size), (N, K))
+    return x @ (p.transpose(weights, (1, 0)) if transB else weights)
+
+
+@microsoft_operator
+def GatherBlockQuantized(
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Value:
+    middle = 0
+    if table.dtype == np.uint8:  # several codes share a byte, along the last axis
+        table, middle = bit_fields(table, bits), 1 << bits - 1
+        zeros = None if zeros is None else bit_fields(zeros, bits)[..., : scales.shape[-1]]
+    axis, blocked = (p.axis_of(each, table.rank) for each in (gather_axis, quantize_axis))
+    zeros = p.full(scales.shape, middle, scales.dtype) if zeros is None else p.cast(widen(zeros), scales.dtype)
+
+    def picked(parameter: Value) -> Value:
+        # Picking rows first keeps a large table in its few bits.
+        if axis == blocked:
+            return gather(spread(parameter, table, blocked, block_size), indices, axis, negative=True)
+        return spread(gather(parameter, indices, axis, negative=True), codes, new_axis, block_size)
+
+    codes, new_axis = gather(table, indices, axis, negative=True), blocked + (indices.rank - 1) * (blocked > axis)
+    return (p.cast(widen(codes), scales.dtype) - picked(zeros)) * picked(scales)

@@ -1,0 +1,136 @@
+"""Float operators fused from standard ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.formats.onnx.operators.convolution import Conv
+from strop.formats.onnx.operators.define import microsoft_operator, operator
+from strop.formats.onnx.operators.linear import Gemm
+from strop.formats.onnx.operators.named_activations import named
+from strop.ir import Value
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.activations import gelu, rsqrt
+from strop.operators.indexing import gather
+from strop.operators.normalization import affine, layer_norm, moments, rms_norm
+from strop.operators.reductions import mean
+
+
+@microsoft_operator
+def Gelu(x: Value) -> Value:
+    return gelu(x)
+
+
+@microsoft_operator
+def BiasGelu(x: Value, bias: Value) -> Value:
+    return gelu(x + bias)
+
+
+@microsoft_operator
+def FastGelu(x: Value, bias: Value | None = None) -> Value:
+    return gelu(affine(x, None, bias), approximate=True)
+
+
+@microsoft_operator
+def QuickGelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return x * p.sigmoid(x * alpha)
+
+
+@microsoft_operator
+def FusedConv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attrs: Any,
+) -> Value:
+    result, parameters = affine(Conv(x, w, bias, **attrs), None, residual), iter(activation_params)
+    return named(activation, parameters, parameters)(result) if activation else result
+
+
+@microsoft_operator
+def FusedGemm(a: Value, b: Value, bias: Value | None = None, *, activation: str = "", **attrs: Any) -> Value:
+    given = [attrs.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")]
+    firsts, seconds = (iter([x for x in part if x is not None]) for part in (given[:1], given[1:]))
+    result = Gemm(a, b, bias, **attrs)
+    return named(activation, firsts, seconds)(result) if activation else result
+
+
+@microsoft_operator
+def FusedMatMul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, batch_inside: int, transposed: int) -> Value:
+        x = shapes.moveaxis(x, 0, -2) if batch_inside else x
+        return shapes.moveaxis(x, -1, -2) if transposed and x.rank > 1 else x
+
+    result = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
+    return result if alpha == 1 else result * alpha
+
+
+microsoft_operator(FusedMatMul, "TransposeMatMul")
+
+
+@operator  # ONNX Runtime puts this one in the standard domain
+def SimplifiedLayerNormalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    axes = range(p.axis_of(axis, x.rank), x.rank)
+    return [rms_norm(x, scale, axes, epsilon), rsqrt(mean(x * x, axes) + epsilon)]
+
+
+@microsoft_operator
+def SkipLayerNormalization(
+    x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = affine(x, None, bias) + skip
+    center, variance = moments(total, -1)
+    return [layer_norm(total, gamma, beta, -1, epsilon), center, rsqrt(variance + epsilon), total]
+
+
+@microsoft_operator
+def SkipSimplifiedLayerNormalization(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = affine(x, None, bias) + skip
+    result, inverse = SimplifiedLayerNormalization(total, gamma, epsilon=epsilon)
+    return [result, p.full(inverse.shape, 0, inverse.dtype), inverse, total]
+
+
+@microsoft_operator
+def EmbedLayerNormalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    place_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
+    batch, length = ids.shape
+    total = gather(words, ids) + (
+        shapes.slice_axis(places, 0, 0, length) if place_ids is None else gather(places, place_ids)
+    )
+    if segments is not None and segment_ids is not None:
+        total = total + gather(segments, segment_ids)
+    seen = p.full((batch, 1), 0, np.int32) if mask is None else p.cast(p.equal(mask, 1), np.int32)
+    return [layer_norm(total, gamma, beta, -1, epsilon), p.reduce(seen, "sum", [1], keepdims=False), total]

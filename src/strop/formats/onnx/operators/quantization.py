@@ -1,0 +1,131 @@
+"""The standard quantised operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx import qdq
+from strop.formats.onnx.operators.convolution import Conv
+from strop.formats.onnx.operators.define import exact_operator
+from strop.formats.onnx.tensors import dtype_of
+from strop.ir import Value
+from strop.ir.dims import ceil_div
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
+from strop.operators.quantized import round_into
+from strop.operators.tape import assume_equal
+
+
+@exact_operator
+def QuantizeLinear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+    precision: int = 0,
+) -> Value:
+    dtype = zero.dtype if zero is not None else dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
+    work = dtype_of(precision) if precision else scale.dtype if scale.dtype.itemsize > 1 else np.dtype(np.float32)
+    scale = spread(convert(scale, work), x, axis, block_size)
+    zero = widen(convert(p.constant(0), dtype)) if zero is None else spread(zero, x, axis, block_size)
+    if dtype.kind in "iu" and x.dtype == work == np.float32:
+        return qdq.quantize(x, scale, zero)
+    ratio = convert(convert(convert(x, work), np.float32) / p.cast(scale, np.float32), work)
+    ratio = convert(ratio, np.float32)
+    if dtype.kind in "iu" or is_narrow_integer(dtype):
+        return convert(round_into(ratio, zero, zero.dtype, *span(dtype)), dtype)
+    return convert(p.where(p.equal(zero, 0), ratio, ratio + zero), dtype, bool(saturate))  # adding would lose a -0
+
+
+@exact_operator
+def DequantizeLinear(
+    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    scale = p.cast(spread(scale, x, axis, block_size), np.float32)
+    stored, zero = widen(x), None if zero is None else spread(zero, x, axis, block_size)
+    if stored.dtype.kind == "f":
+        return convert((stored if zero is None else stored - zero) * scale, dtype)
+    return convert(qdq.steps(stored, scale, zero).real(), dtype)
+
+
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point, shaped to broadcast against `x`."""
+    parameter = widen(parameter)
+    if parameter.size == 1:
+        return p.reshape(parameter, ())
+    axis = p.axis_of(axis, x.rank)
+    wanted = (*x.shape[:axis], ceil_div(x.shape[axis], block_size), *x.shape[axis + 1 :]) if block_size else None
+    wanted = wanted or (x.shape[axis],)
+    problem = f"{x.type} needs quantisation parameters of {list(wanted)}, not {list(parameter.shape)}"
+    if parameter.rank != len(wanted) or block_size < 0:
+        raise ModelError(problem)
+    for given, dim in zip(parameter.shape, wanted):
+        assume_equal(given, dim, problem)
+    if block_size:
+        return p.take(parameter, p.div(p.iota(x.shape[axis]), block_size), axis)
+    return shapes.along(parameter, axis, x.rank)
+
+
+@exact_operator
+def DynamicQuantizeLinear(x: Value) -> list[Value]:
+    result = qdq.quantize_dynamically(x)
+    return [result.stored, result.scale, result.zero]
+
+
+@exact_operator
+def MatMulInteger(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return qdq.multiply(by_row(a, None, a_zero), qdq.steps(b, None, b_zero)).stored
+
+
+@exact_operator
+def QLinearMatMul(
+    a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
+) -> Value:
+    if a.dtype.kind not in "iu" or b.dtype.kind not in "iu":
+        raise ModelError(f"multiplies only integers, not {a.dtype.name} and {b.dtype.name}")
+    total = qdq.multiply(by_row(a, widen(a_scale), a_zero), qdq.steps(b, widen(b_scale), b_zero))
+    return qdq.quantize(total.real(), widen(scale), zero)
+
+
+def by_row(x: Value, scale: Value | None, zero: Value | None) -> qdq.Steps:
+    """A left operand, whose parameters belong to rows if they are vectors."""
+    return qdq.steps(x, *[each[:, None] if each is not None and each.rank == 1 else each for each in (scale, zero)])
+
+
+@exact_operator
+def ConvInteger(x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any) -> Value:
+    return _integer_convolution(x, x_zero, w, w_zero, None, attrs)
+
+
+@exact_operator
+def QLinearConv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    total = _integer_convolution(x, x_zero, w, w_zero, bias, attrs)
+    return qdq.quantize(qdq.steps(total, p.reshape(x_scale, ()) * spread(w_scale, total, 1)).real(), scale, zero)
+
+
+def _integer_convolution(
+    x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, bias: Value | None, attrs: dict[str, Any]
+) -> Value:
+    image = qdq.steps(x, None, None if x_zero is None else p.reshape(x_zero, ()))
+    weights = qdq.steps(w, None, None if w_zero is None else spread(w_zero, w, 0))
+    return Conv(image.centered(), weights.centered(), bias, **attrs)

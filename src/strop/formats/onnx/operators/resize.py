@@ -1,0 +1,103 @@
+"""Resize, and Upsample before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.onnx.operators.define import choice, dims, operator
+from strop.ir import Dim, Value
+from strop.operators import primitives as p
+from strop.operators.resize import Sampling, Target, real, resize
+
+EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
+
+
+@operator
+def Resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    opset: int,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    antialias: int = 0,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Value:
+    if opset < 11:
+        return Upsample(x, roi, mode=mode)
+    chosen = [p.axis_of(axis, x.rank) for axis in (range(x.rank) if axes is None else axes)]
+    if len(set(chosen)) < len(chosen):
+        raise ModelError(f"axes {chosen} repeat")
+    lengths = [x.shape[axis] for axis in chosen]
+    if sizes is not None and sizes.size != 0:
+        targets = _from_sizes(lengths, dims(sizes), keep_aspect_ratio_policy)
+    elif scales is not None:
+        targets = _from_scales(lengths, p.static(scales))
+    else:
+        raise ModelError("needs scales or sizes")
+    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size != 0:
+        edges = p.reshape(p.cast(roi, np.float32), (2, len(chosen)))
+        targets = [_cropped(target, edges[0, i], edges[1, i]) for i, target in enumerate(targets)]
+    flags = bool(antialias), bool(exclude_outside)
+    sampling = Sampling(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, *flags, extrapolation_value)
+    return resize(x, dict(zip(chosen, targets)), sampling)
+
+
+@operator
+def Upsample(x: Value, scales: Any, *, mode: str = "nearest") -> Value:
+    targets = _from_scales(x.shape, p.static(scales) if isinstance(scales, Value) else np.float32(scales))
+    for axis, target in enumerate(targets):
+        # These old versions round towards the start when they enlarge, and towards the end when they shrink.
+        shrinks = isinstance(target, Target) and target.scale is not None and p.static(target.scale) < 1
+        sampling = Sampling(mode.replace("bilinear", "linear"), "asymmetric", "ceil" if shrinks else "floor")
+        x = resize(x, {axis: target}, sampling)
+    return x
+
+
+def _from_scales(lengths: Sequence[Dim], scales: Any) -> list[Dim | Target]:
+    if scales.shape != (len(lengths),) or not (np.isfinite(scales) & (scales > 0)).all():
+        raise ModelError(f"needs {len(lengths)} positive scales, not {scales.tolist()}")
+    return [
+        length if scale == 1 else Target(_scaled(length, scale), p.constant(scale))
+        for length, scale in zip(lengths, np.float32(scales))
+    ]
+
+
+def _scaled(length: Dim, scale: np.float32) -> Dim:
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= EXACT_DENOMINATOR:
+        return length * numerator // denominator
+    return p.size_from(p.cast(real(length) * scale, np.int64))
+
+
+def _from_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list[Dim | Target]:
+    pick = choice(
+        "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": p.minimum, "not_smaller": p.maximum}
+    )
+    scales = [real(size) / real(length) for size, length in zip(sizes, lengths, strict=True)]
+    if pick is None:
+        return [size if size == length else Target(size, scale) for size, length, scale in zip(sizes, lengths, scales)]
+    scale = reduce(pick, scales)
+    return [Target(p.size_from(p.cast(scale * real(length) + 0.5, np.int64)), scale) for length in lengths]
+
+
+def _cropped(target: Dim | Target, start: Value, end: Value) -> Dim | Target:
+    if start.data == 0 and end.data == 1:
+        return target
+    return (
+        Target(target.size, target.scale, (start, end))
+        if isinstance(target, Target)
+        else Target(target, None, (start, end))
+    )

@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+from ort_oracle import Net, on_each_device
+
+import strop
+
+MASKS = {
+    "none": None,
+    "ends": [8, 3],
+    "ends and starts": [8, 6, 2, 0],
+    "keys": [[1] * 8, [0, 1, 1, 0, 1, 0, 0, 0]],
+    "pairs": np.tril(np.ones((2, 5, 8)), 2),
+}
+
+
+def mask_of(net, name):
+    return None if MASKS[name] is None else net.input(np.int32(MASKS[name]))
+
+
+@on_each_device
+def test_activations_and_norms(device):
+    net = Net()
+    x, skip, vectors = net.input(net.floats(2, 3, 10)), net.input(net.floats(1, 3, 10)), net.floats(3, 10)
+    results = [net.microsoft("Gelu", x), net.microsoft("QuickGelu", x, alpha=1.2)]
+    results += [net.microsoft(op, x, vectors[0]) for op in ("BiasGelu", "FastGelu")]
+    results += net.microsoft("SkipLayerNormalization", x, skip, *vectors, epsilon=1e-3, outputs=4)[::3]
+    results += net.microsoft("SkipSimplifiedLayerNormalization", x, skip, *vectors[:2], outputs=4)[::3]
+    net.check([*results, net.SimplifiedLayerNormalization(x, vectors[0])], device)
+
+
+@on_each_device
+def test_fused_products(device):
+    net = Net()
+    image, w, a = net.input(net.floats(1, 3, 6, 6)), net.floats(4, 3, 3, 3), net.input(net.floats(5, 4))
+    stack, residual = net.input(net.floats(4, 2, 3)), net.input(net.floats(1, 4, 4, 4))
+    results = [
+        net.microsoft("FusedConv", image, w, net.floats(4), residual, activation="Relu"),
+        net.microsoft("FusedConv", image, w, activation="Clip", activation_params=[-1.0, 2.0]),
+        net.microsoft("FusedConv", image, w, activation="HardSigmoid", activation_params=[0.1, 0.4]),
+        net.microsoft(
+            "FusedGemm", a, net.floats(3, 4), net.floats(3), transB=1, activation="LeakyRelu", activation_alpha=0.2
+        ),
+        net.microsoft("FusedMatMul", a, net.floats(3, 5), transA=1, transB=1, alpha=0.3),
+        net.microsoft("FusedMatMul", stack, net.floats(2, 4, 6), transBatchA=1, transA=1),
+    ]
+    net.check(results, device)
+
+
+@on_each_device
+def test_embeddings(device):
+    net = Net()
+    ids, segments, mask = (
+        net.input(np.int32(x)) for x in ([[3, 1, 8], [0, 2, 2]], [[0, 1, 1]] * 2, [[1, 1, 1], [1, 0, 0]])
+    )
+    shapes = [(9, 8), (4, 8), (2, 8), (8,), (8,)]
+    tables = [net.floats(*shape) for shape in shapes]
+    results = net.microsoft("EmbedLayerNormalization", ids, segments, *tables, mask, outputs=3)
+    places = net.input(np.int32([[3, 0, 1]]))
+    results += net.microsoft(
+        "EmbedLayerNormalization", ids, None, *tables[:2], None, *tables[3:], None, places, outputs=2
+    )
+    stored = [net.integers(np.uint8, *shape) for shape in shapes]
+    parameters = [*net.scales(5), *net.integers(np.uint8, 5)]
+    net.check(
+        results + net.microsoft("QEmbedLayerNormalization", ids, segments, *stored, mask, *parameters, outputs=2),
+        device,
+    )
+
+
+@on_each_device
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention_with_a_past(mask, device):
+    net = Net()
+    x, mask, past = net.input(net.floats(2, 5, 12)), mask_of(net, mask), net.input(net.floats(2, 2, 3, 3, 4))
+    inputs = [x, net.floats(12, 36, scale=0.3), net.floats(36), mask, past]
+    results = net.microsoft("Attention", *inputs, num_heads=3, unidirectional=1, outputs=2)
+    stored = [net.input(net.integers(np.uint8, 2, 5, 12)), net.integers(np.uint8, 12, 36), net.floats(36)]
+    parameters = [net.scales(), net.scales(36, about=0.003), mask, np.uint8(120), net.integers(np.uint8, 36), past]
+    net.check(results + net.microsoft("QAttention", *stored, *parameters, num_heads=3, outputs=2), device)
+
+
+@on_each_device
+def test_attention_with_unequal_widths_and_a_bias(device):
+    net = Net()
+    inputs = [net.input(net.floats(2, 5, 7)), net.floats(7, 22), net.floats(22), None, None, net.floats(1, 2, 5, 5)]
+    net.check(net.microsoft("Attention", *inputs, num_heads=2, qkv_hidden_sizes=[6, 6, 10], scale=0.1), device)
+
+
+@on_each_device
+@pytest.mark.parametrize("mask", ["none", "ends", "keys"])
+def test_multi_head_attention(mask, device):
+    net = Net()
+    q, k, v = (net.input(net.floats(2, 5, 12)) for _ in "qkv")
+    past, mask = [net.input(net.floats(2, 3, 3, 4)) for _ in "kv"], mask_of(net, mask)
+    inputs = [q, k, v, net.floats(36), mask, net.floats(2, 3, 5, 8), *past]
+    results = net.microsoft("MultiHeadAttention", *inputs, num_heads=3, unidirectional=1, outputs=3)
+    cached = [net.input(net.floats(2, 3, 8, 4)) for _ in "kv"]
+    net.check([*results, net.microsoft("MultiHeadAttention", q, *cached, net.floats(36), mask, num_heads=3)], device)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("count", "past", "ends", "attrs"),
+    [
+        (5, 0, [5, 5], {"do_rotary": 1}),
+        (1, 6, [7, 4], {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 2.0}),
+        (1, 9, [5, 3], {"smooth_softmax": 1}),
+        (3, 4, [7], {"local_window_size": 3, "scale": 0.2}),
+    ],
+)
+def test_group_query_attention(count, past, ends, attrs, device):
+    net, batch = Net(), len(ends)
+    qkv = [net.input(net.floats(batch, count, heads * 16)) for heads in (4, 2, 2)]
+    cache = [net.input(net.floats(batch, 2, past, 16)) if past else None for _ in "kv"]
+    lengths = [net.input(np.int32(ends) - 1), net.input(np.int32(max(ends)))]
+    angles = net.floats(2, 12, 8) if "do_rotary" in attrs else []
+    attrs = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **attrs}
+    net.check(net.microsoft("GroupQueryAttention", *qkv, *cache, *lengths, *angles, **attrs), device)
+
+
+@on_each_device
+def test_rotary_embedding(device):
+    net = Net()
+    x, heads, tables = net.input(net.floats(2, 3, 16)), net.input(net.floats(2, 2, 3, 12)), net.floats(2, 9, 4)
+    places = net.input(np.array([[0, 4, 8], [2, 1, 1]]))
+    results = [
+        net.microsoft("RotaryEmbedding", x, net.input(np.array([5])), *tables),
+        net.microsoft("RotaryEmbedding", heads, places, *tables, interleaved=1, num_heads=2, rotary_embedding_dim=8),
+    ]
+    net.check(results, device)
+
+
+@on_each_device
+def test_standard_attention_with_symbolic_lengths(device):
+    net = Net(23)
+    q = net.input(net.floats(2, 4, 3, 8), ["n", 4, "new", 8])
+    k, v = (net.input(net.floats(2, 2, 3, 8), ["n", 2, "new", 8]) for _ in "kv")
+    past = [net.input(net.floats(2, 2, 4, 8), ["n", 2, "old", 8]) for _ in "kv"]
+    mask = net.input(np.array([[True, False, *[True] * 5]] * 3), ["new", "all"])
+    net.check(net.Attention(q, k, v, mask, *past, is_causal=1, outputs=3), device)
+
+
+def test_an_unsupported_attribute_is_named():
+    net = Net()
+    result = net.microsoft("Attention", net.input(net.floats(1, 2, 4)), net.floats(4, 12), num_heads=1, do_rotary=1)
+    with pytest.raises(strop.ModelError, match="do_rotary"):
+        strop.load(net.model(result).SerializeToString())
