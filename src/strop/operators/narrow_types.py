@@ -105,7 +105,9 @@ def _bfloat16_bits(x: Value) -> Value:
 def _float_bits(x: Value, dtype: np.dtype, saturate: bool) -> Value:
     info, bits = _info(dtype), p.bitcast(x, np.int32)
     with np.errstate(all="ignore"):
-        largest, infinity, nan, minus_zero = np.float32([info.max, np.inf, np.nan, -0.0]).astype(dtype).view(np.uint8)
+        largest, infinity, nan, minus_zero = (
+            np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(dtype).view(np.uint8)
+        )
     normal = _shift_to_even(bits & MAGNITUDE, FRACTION_BITS - info.nmant) - (BIAS + info.minexp - 1 << info.nmant)
     subnormal = p.cast(p.round_even(abs(x) * (1 / float(info.smallest_subnormal))), np.int32)
     code = p.where(abs(x) < float(info.smallest_normal), subnormal, normal)

@@ -36,9 +36,9 @@ def test_branches_of_different_rank():
 def loop(count, condition, body, before=""):
     return parse(f"""(int64 m, bool c, float[n] x) => (float[] last, float[] rows) <float top = {{40}}> {{
         {before}
-        last, rows = Loop({count}, {condition}, x) <body = b (int64 i, bool go, float[] v) => (bool on, float[] w, float[] r) {{
-            {body}
-        }}>
+        last, rows = Loop({count}, {condition}, x) <
+            body = b (int64 i, bool go, float[] v) => (bool on, float[] w, float[] r) {{ {body} }}
+        >
     }}""")
 
 
@@ -89,7 +89,9 @@ def test_scan_axes_and_directions():
         last, rows = Scan(s, x, z) <
             num_scan_inputs = 2, scan_input_axes = [1, 0], scan_input_directions = [1, 0],
             scan_output_axes = [-1], scan_output_directions = [1],
-            body = b (float[3] v, float[3] a, float[3] c) => (float[3] w, float[3] r) { w = Add(v, a)  t = Mul(w, c)  r = Sub(t, s) }
+            body = b (float[3] v, float[3] a, float[3] c) => (float[3] w, float[3] r) {
+                w = Add(v, a)  t = Mul(w, c)  r = Sub(t, s)
+            }
         >
     }""")
     assert_agrees(model, *[[floats(3), floats(3, n), floats(n, 3)] for n in (1, 5)])

@@ -22,8 +22,7 @@ from strop.operators.primitives.control import close
 NEWEST_OPSET = 29
 ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
 ATTRIBUTE_FIELDS |= {11: "sparse_tensor", 13: "tp"}
-CONSTANT_TYPES = {"value": None, "sparse_value": None, "value_int": np.int64, "value_ints": np.int64}
-CONSTANT_TYPES |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
+CONSTANT_TYPES = {"f": "float32", "floats": "float32", "i": "int64", "ints": "int64", "t": None, "sparse_tensor": None}
 
 
 def read_model(data: bytes, folder: Path | None = None) -> Graph:
@@ -31,8 +30,10 @@ def read_model(data: bytes, folder: Path | None = None) -> Graph:
     model = parse(memoryview(data), "Model")
     if model.graph is None:
         raise ModelError("the ONNX file holds no graph")
-    reader, symbols = _Reader(model, Storage(folder)), Symbols()
-    graph = reader.graph(model.graph, _Scope(_opsets(model.opset_import)), top=True)
+    reader, scope, symbols = _Reader(model, Storage(folder)), _Scope(_opsets(model.opset_import)), Symbols()
+    if reader.size(model.graph, scope) > limits.max_nodes:
+        raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
+    graph = reader.graph(model.graph, scope)
     declared = {info.name: info for info in model.graph.input}
     inputs = [declared[value.name] for value in graph.inputs]
     for value, info in zip(graph.inputs, inputs):
@@ -44,7 +45,7 @@ def read_model(data: bytes, folder: Path | None = None) -> Graph:
         "format": "onnx",
         "files": list(reader.storage.files),
         "ir_version": model.ir_version,
-        "opsets": _opsets(model.opset_import),
+        "opsets": scope.opsets,
         "producer_name": model.producer_name,
         "producer_version": model.producer_version,
         "domain": model.domain,
@@ -98,9 +99,7 @@ class _Reader:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.sizes: dict[Message, int] = {}
 
-    def graph(self, graph: Message, scope: _Scope, top: bool = False) -> Graph:
-        if top and self.size(graph, scope) > limits.max_nodes:
-            raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
+    def graph(self, graph: Message, scope: _Scope) -> Graph:
         stored = [(tensor.name, self.storage.dense(tensor)) for tensor in graph.initializer]
         stored += [(t.values and t.values.name, self.storage.sparse(t)) for t in graph.sparse_initializer]
         for name, data in dict(stored).items():
@@ -165,10 +164,13 @@ class _Reader:
         what = f"function {function.name!r}"
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise ModelError(f"{name!r} has more inputs or outputs than {what}")
+        attributes = {default.name: default for default in function.attribute_proto} | attributes
+        if any(attribute.g for attribute in attributes.values()):
+            raise ModelError(f"{what} takes a graph as an attribute, which is not supported")
         scope = caller.inner(
             opsets=caller.opsets | _opsets(function.opset_import),
             names=ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs))),
-            attributes={default.name: default for default in function.attribute_proto} | attributes,
+            attributes=attributes,
             prefix=f"{name}/",
         )
         nodes = self.nodes(function.node, scope)
@@ -176,11 +178,9 @@ class _Reader:
         return nodes + [Node("onnx.Identity", [x], [y], {"opset": 1}, name) for x, y in zip(results, outputs)]
 
     def constant(self, proto: Message, scope: _Scope) -> np.ndarray:
-        for name, attribute in scope.attributes_of(proto).items():
-            data = self.attribute(attribute, scope)
-            if name in CONSTANT_TYPES and attribute.type in (1, 2, 4, 6, 7, 11):
-                with np.errstate(all="ignore"):
-                    return np.asarray(data).astype(CONSTANT_TYPES[name] or np.asarray(data).dtype, copy=False)
+        for attribute in scope.attributes_of(proto).values():
+            if (kind := ATTRIBUTE_FIELDS.get(attribute.type, "")) in CONSTANT_TYPES:
+                return np.asarray(self.attribute(attribute, scope), CONSTANT_TYPES[kind])
         raise ModelError(f"onnx.Constant {proto.output[0]!r} has no numeric value")
 
     def attribute(self, attribute: Message, scope: _Scope) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -81,14 +82,15 @@ class Storage:
         check_type(TensorType(values.dtype, tensor.dims), what)
         result = np.zeros(tensor.dims, values.dtype)
         try:
-            places = (indices, (result.size,)) if indices.ndim == 1 else (indices.T, result.shape)
-            result.reshape(-1)[np.ravel_multi_index(tuple(np.atleast_2d(places[0])), places[1])] = values
+            shape = (result.size,) if indices.ndim == 1 else result.shape
+            result.reshape(-1)[np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), shape)] = values
         except (TypeError, ValueError) as error:
             raise ModelError(f"sparse {what}: its indices do not suit its values and shape: {error}") from error
         return result
 
     def _elements(self, tensor: Message, dtype: np.dtype, count: int) -> np.ndarray:
         bits = PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize)
+        data: Any
         if tensor.data_location == EXTERNAL:
             data = self._external({entry.key: entry.value for entry in tensor.external_data}, -(-count * bits // 8))
         elif tensor.raw_data is not None:

@@ -19,6 +19,7 @@ from strop.operators.primitives.control import FOREVER
 from strop.operators.replay import call
 from strop.operators.tape import assume_equal, current, recording
 
+MAX_SEQUENCE_TRIPS = 10_000
 NAMES_WHEN_COMPILED = 8  # more unknowns than a compiled loop ever names
 
 
@@ -46,7 +47,7 @@ def If(condition: Value, *outer: Value, then_branch: Graph, else_branch: Graph, 
 @container_operator
 def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
     own, outer = inputs[: len(inputs) - captured], inputs[len(inputs) - captured :]
-    limit, condition, *carried = (*own, None, None)[: max(len(own), 2)]
+    (limit, condition), carried = (*own, None, None)[:2], list(own[2:])
     if limit is None and condition is None:
         raise ModelError("with neither a trip count nor a condition, it would never end")
     running = p.constant(True) if condition is None else p.reshape(condition, ())
@@ -56,6 +57,7 @@ def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
     try:
         return loop.compiled(running, limit, _tensors_inside(carried, -1))
     except p.NeedsCut:
+        # Pinning a symbol may change which way is taken, so the two must not share the name of an unknown.
         context.names, context.guards = names + NAMES_WHEN_COMPILED, guards
     return loop.unrolled(running, int(p.static(limit)), carried)
 
@@ -97,6 +99,8 @@ class _Loop:
                 return self.finish(running, p.constant(len(rows)), limit, carried, stacks)
             if not p.static(running):
                 break
+            if len(rows) == MAX_SEQUENCE_TRIPS:
+                raise ModelError(f"a loop over sequences is unrolled, and may run at most {MAX_SEQUENCE_TRIPS} times")
             running, *results = self.step(p.constant(len(rows)), *carried)
             carried = results[:count]
             rows.append(results[count:])
@@ -122,7 +126,7 @@ def Scan(*inputs: Any, body: Graph, num_scan_inputs: int, captured: int, opset: 
     if opset >= 9:
         return _scan(body, own, outer, num_scan_inputs, **layout)
     # Opset 8 gives every input and output a batch axis.
-    lengths, *own = own
+    lengths, own = own[0], own[1:]
     if lengths is not None:
         raise ModelError("sequence_lens is not supported; convert the model to opset 9 or later")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, ints, operator
-from strop.ir import Value
+from strop.ir import Dim, Value
 from strop.operators import blocks, convolution, shapes
 from strop.operators import primitives as p
 from strop.operators.shapes import channels_first, channels_last
@@ -71,7 +71,8 @@ def ConvTranspose(
     grouped = shapes.moveaxis(p.reshape(weights, (group, channels // group, each, *kernel)), 1, -1)
     weights, crops = p.reshape(grouped, (group * each, *kernel, channels // group)), padding(auto_pad, pads)
     if output_shape or auto_pad in SAME:
-        wanted = output_shape[-len(extent) :] or [dim * n for dim, n in zip(extent, per_axis(strides, len(extent)))]
+        same = [dim * stride for dim, stride in zip(extent, per_axis(strides, len(extent)))]
+        wanted: Sequence[Dim] = output_shape[-len(extent) :] or same
         unpadded = tuple(dim - extra for dim, extra in zip(wanted, output_padding or [0] * len(extent), strict=True))
         crops = convolution.transposed_pads(extent, unpadded, kernel, strides, dilations, auto_pad != "SAME_UPPER")
     image = convolution.convolve_transposed(channels_last(x), weights, strides, dilations, crops, group, output_padding)

@@ -18,6 +18,8 @@ from strop.operators.overloads import END
 from strop.operators.shapes import channels_first, channels_last
 from strop.operators.tape import assume_equal
 
+IMAGE_FORMATS = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]
+
 
 @operator
 def NonMaxSuppression(
@@ -91,9 +93,7 @@ def _decode(stream: np.ndarray, channels: np.ndarray) -> np.ndarray:
     from PIL import Image
 
     try:
-        formats = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]
-        return np.atleast_3d(
-            Image.open(io.BytesIO(stream.tobytes()), formats=formats).convert("RGB" if channels == 3 else "L")
-        )
+        image = Image.open(io.BytesIO(stream.tobytes()), formats=IMAGE_FORMATS)
+        return np.atleast_3d(np.asarray(image.convert("RGB" if channels == 3 else "L")))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"ImageDecoder cannot decode the image: {error}") from error

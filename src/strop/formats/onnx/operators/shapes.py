@@ -91,7 +91,7 @@ def Split(x: Value, split: Any = (), *, axis: int = 0, num_outputs: int | None =
         return shapes.split(x, sizes, axis)
     if num_outputs is None:
         return shapes.split(x, outputs, axis)
-    if not outputs <= num_outputs <= max(outputs, 2**16):
+    if num_outputs != outputs:
         raise ModelError(f"num_outputs is {num_outputs}, but the node has {outputs} outputs")
     return shapes.split(x, [ceil_div(x.shape[p.axis_of(axis, x.rank)], num_outputs)] * (num_outputs - 1) + [-1], axis)
 
