@@ -66,8 +66,9 @@ def _prepare(ir: str, target: Target) -> tuple[Any, Any]:
     _initialize()
     machines, key = vars(_machines), f"{target.triple} {target.cpu} {target.features}"
     if key not in machines:
+        relocation = "static" if target.triple.startswith("wasm") else "pic"
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=2, reloc="pic", codemodel="default"
+            target.cpu, target.features, opt=2, reloc=relocation, codemodel="default"
         )
         machines[key] = machine
     machine = machines[key]

@@ -5,10 +5,14 @@ LLVM would call the C library for these, and generated code may have no undefine
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from functools import reduce
+
 import numpy as np
 
-from strop.simd.function import Pointer
-from strop.simd.vector import BOOL, F32, I32, Index, Vec, select
+from strop.simd.function import U8, Pointer
+from strop.simd.vector import F32, I32, Index, Vec, element_type, in_pieces, select
 
 
 def pieces(count: int) -> list[tuple[int, int]]:
@@ -33,12 +37,49 @@ def masked_store(destination: Pointer, value: Vec, count: Index) -> None:
     value.fn.emit(f"call void @llvm.masked.store({value}, ptr align 1 {destination.name}, {mask})")
 
 
+def gather(table: Pointer, positions: Vec) -> Vec:
+    """For targets with an instruction that gathers."""
+    fn, lanes = table.fn, positions.lanes
+    pointers = f"<{'vscale x ' * fn.scalable}{lanes} x ptr>"
+    offsets = positions.to(fn.target.index)
+    addresses = fn.shared(f"getelementptr [{table.dtype.itemsize} x i8], {table}, {offsets}")
+    type, every = fn.vector_type(table.dtype, lanes), fn.constant(True, bool, lanes)
+    operands = f"{pointers} align {table.dtype.itemsize} {addresses}, {every}, {type} poison"
+    return Vec(fn, fn.assign(f"call {type} @llvm.masked.gather({operands})"), table.dtype, lanes)
+
+
+def is_byte_table(table: Pointer, size: int, part: int) -> bool:
+    """Whether a byte can index the table, and it is whole parts of `part` bytes."""
+    return table.dtype.itemsize == 1 and size <= 256 and size % part == 0
+
+
+def look_up_by_parts(table: Pointer, positions: Vec, size: int, part: int, look_up: Callable[[Vec, Vec], Vec]) -> Vec:
+    """`look_up` picks 16 bytes from `part` of them, and gives zero for a position outside."""
+    parts = {start: (table + start).load(part) for start in range(0, size, part)}
+
+    def look_up_all(at: Vec) -> Vec:
+        return reduce(operator.or_, [look_up(entries, at - start) for start, entries in parts.items()])
+
+    return in_pieces(16, look_up_all, positions.to(U8)).to(table.dtype)
+
+
+def reduce_lanes(vector: Vec, kind: str) -> Vec:
+    """The "sum", "max" or "min" of all lanes, for targets with instructions that do it."""
+    if vector.lanes == 1:
+        return vector
+    names = {"f": ("fadd", "fmaximum", "fminimum"), "i": ("add", "smax", "smin"), "b": ("or", "or", "and")}
+    name = names.get(vector.dtype.kind, ("add", "umax", "umin"))[("sum", "max", "min").index(kind)]
+    flags, start = ("reassoc ", f"{vector.like(-0.0)}, ") if name == "fadd" else ("", "")
+    call = f"call {flags}{element_type(vector.dtype)} @llvm.vector.reduce.{name}({start}{vector})"
+    return vector.fn.pure(call, vector.dtype, 1)
+
+
+def prefetch(address: Pointer) -> None:
+    address.fn.emit(f"call void @llvm.prefetch({address}, i32 0, i32 2, i32 1)")
+
+
 def any_lane(condition: Vec) -> Vec:
-    return (
-        condition
-        if condition.lanes == 1
-        else condition.fn.pure(f"call i1 @llvm.vector.reduce.or({condition})", BOOL, 1)
-    )
+    return reduce_lanes(condition, "max")
 
 
 def frozen(x: Vec) -> Vec:
@@ -88,6 +129,24 @@ def round_whole(x: Vec, mode: str) -> Vec:
     if mode == "floor":
         return select(near > x, near - 1.0, near)
     return copy_sign(select(near < x, near + 1.0, near), x) if mode == "ceil" else near
+
+
+def sqrt(x: Vec) -> Vec:
+    """Correctly rounded, a bit at a time in integers."""
+    fn, width, bias = x.fn, fraction_bits(x), int(np.finfo(x.dtype).maxexp) - 1
+    denormal = x < float(np.finfo(x.dtype).tiny)
+    bits = bits_of(select(denormal, x * 4.0**width, x))
+    exponent = (bits >> width) - select(denormal, bits.like(bias + 2 * width), bias)
+    left = fn.var(((bits & (1 << width) - 1) | 1 << width) << (exponent & 1) + 1)
+    root, bit = fn.var(bits & 0), fn.var(bits.like(2 << width))
+    for _ in fn.loop(width + 2):
+        trial = root.get() * 2 + bit.get()
+        fits = trial <= left.get()
+        root.set(select(fits, root.get() + bit.get(), root.get()))
+        left.set(select(fits, left.get() - trial, left.get()) * 2)
+        bit.set(bit.get() >> 1)
+    result = (((root.get() + 1) >> 1) + (((exponent >> 1) + (bias - 1)) << width)).bits(x.dtype)  # no root is a tie
+    return select((x > 0.0) & (x < np.inf), result, select(x < 0.0, np.nan, x))
 
 
 def from_half(bits: Vec) -> Vec:

@@ -42,6 +42,7 @@ class Target:
     vector_bytes: int = 0  # 0 for none
     registers: int = 16
     has_fma: bool = False
+    scalable: bool = False  # whether functions may use vectors whose length only the CPU knows
     products: tuple[Product, ...] = (integer_product("int8", "int8", 1),)  # for integers, the fastest first
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
     l1_bytes: int = 32 << 10

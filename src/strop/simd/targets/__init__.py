@@ -8,15 +8,19 @@ from dataclasses import replace
 from strop.errors import InputError
 from strop.simd import llvm
 from strop.simd.target import Target
-from strop.simd.targets import x86
+from strop.simd.targets import arm, riscv, wasm, x86
 
 # Within an architecture, the fastest comes first.
-TARGETS: dict[str, Target] = {target.name: target for target in x86.TARGETS}
+TARGETS: dict[str, Target] = {target.name: target for family in (x86, arm, riscv, wasm) for target in family.TARGETS}
 
 
 @functools.cache
 def find_target(name: str) -> Target:
-    """The target called `name`; "host" is the best one that this CPU has."""
+    """The target called `name`; "host" is the best one that this CPU has, and "TRIPLE:CPU" is scalar code for any."""
+    if ":" in name:
+        from strop.simd.targets.scalar import scalar_target
+
+        return scalar_target(*name.split(":", 1))
     if name == "scalar":
         return Target("scalar", llvm.host_triple(), "generic")
     if name == "host":
@@ -24,14 +28,16 @@ def find_target(name: str) -> Target:
         name = next((target.name for target in TARGETS.values() if runs_here(target)), "")
         return find_target(name) if name else portable
     if name not in TARGETS:
-        raise InputError(f"unknown target {name!r}; choose from host, scalar, {', '.join(TARGETS)}")
+        raise InputError(f"unknown target {name!r}; choose from host, scalar, {', '.join(TARGETS)} or TRIPLE:CPU")
     return replace(TARGETS[name], triple=llvm.host_triple()) if runs_here(TARGETS[name]) else TARGETS[name]
 
 
 def runs_here(target: Target) -> bool:
+    if ":" in target.name:
+        return False
     needed = {feature[1:] for feature in target.features.split(",") if feature[:1] == "+"}
-    return _architecture(target.triple) == _architecture(llvm.host_triple()) and needed <= llvm.host_features()
+    return architecture(target.triple) == architecture(llvm.host_triple()) and needed <= llvm.host_features()
 
 
-def _architecture(triple: str) -> str:
+def architecture(triple: str) -> str:
     return triple.split("-")[0].replace("arm64", "aarch64")

@@ -10,14 +10,15 @@ from functools import cached_property
 import numpy as np
 
 from strop.simd import portable
-from strop.simd.function import Function, Pointer
+from strop.simd.function import U8, Function, Pointer
 from strop.simd.target import Product, Target, integer_product
-from strop.simd.vector import F32, I32, Index, Vec, in_pieces, select, spread
+from strop.simd.vector import BOOL, F32, I32, Index, Vec, in_pieces, join, select, spread
 
 # The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
 WORDS = integer_product("int16", "int16", 2, latency=1, spare=1)
 BYTES = integer_product("uint8", "int8", 4)
 FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
+EXTENDED_PRECISION = 0x100  # in the x87 control word
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class X86(Target):
     @cached_property
     def _features(self) -> set[str]:
         return {feature[1:] for feature in self.features.split(",") if feature[:1] == "+"}
+
+    def lanes(self, dtype: np.dtype) -> int:
+        """SSE has vectors of float32 only, and AVX has 256 bits of floats only."""
+        if "sse2" not in self._features:
+            return 4 if dtype in (F32, BOOL) else 1
+        return super().lanes(dtype) if "avx2" in self._features or dtype.kind == "f" else 16 // dtype.itemsize
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
         if product.group == 1:
@@ -94,8 +101,17 @@ class X86(Target):
         else:
             super().store_part(destination, value, count)
 
+    def gather(self, table: Pointer, positions: Vec, size: int | None) -> Vec:
+        if size and positions.lanes >= 16 and "ssse3" in self._features and portable.is_byte_table(table, size, 256):
+            lanes = min(positions.lanes, self.lanes(U8))
+            parts = [join([(table + start).load(16)] * (lanes // 16)) for start in range(0, size, 16)]
+            return in_pieces(lanes, lambda at: _look_up(parts, at), positions.to(U8))
+        if "avx512f" in self._features and table.dtype.itemsize >= 4 and positions.lanes >= 8:
+            return portable.gather(table, positions)
+        return super().gather(table, positions, size)
+
     def prefetch(self, address: Pointer) -> None:
-        address.fn.emit(f"call void @llvm.prefetch({address}, i32 0, i32 2, i32 1)")
+        portable.prefetch(address)
 
     def pause(self, fn: Function) -> None:
         fn.emit("call void @llvm.x86.sse2.pause()")
@@ -108,6 +124,34 @@ class X86(Target):
         fn.call("@llvm.x86.sse.ldmxcsr", changed)
         yield
         fn.call("@llvm.x86.sse.ldmxcsr", saved)
+
+
+@dataclass(frozen=True)
+class Sse(X86):
+    @contextmanager
+    def flushing_denormals(self, fn: Function) -> Iterator[None]:
+        """Also round to 53 bits in the x87 unit, which computes float64 here."""
+        saved = fn.assign("call i256 @llvm.get.fpenv()")
+        fn.emit(f"call void @llvm.set.fpenv(i256 {fn.assign(f'and i256 {saved}, {~EXTENDED_PRECISION}')})")
+        with super().flushing_denormals(fn):
+            yield
+        fn.emit(f"call void @llvm.set.fpenv(i256 {saved})")
+
+
+def _look_up(parts: list[Vec], at: Vec) -> Vec:
+    """From 256 bytes. pshufb reads bits 0 to 3 of a position and gives zero for bit 7; blends read the others."""
+    name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[at.lanes]
+
+    def pick(part: Vec, positions: Vec) -> Vec:
+        return at.fn.pure(f"call {at.type} @llvm.x86.{name}({part}, {positions})", part.dtype, at.lanes)
+
+    def among(first: int, count: int) -> Vec:
+        if count == 1:
+            return pick(parts[first], at) | pick(parts[first + 8], at ^ 0x80)
+        upper = (at.bits(np.int16) << 5 - count.bit_length()).bits(np.int8) < 0
+        return select(upper, among(first + count // 2, count // 2), among(first, count // 2))
+
+    return among(0, 8)
 
 
 def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
@@ -125,6 +169,7 @@ def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
 
 
 SSE2 = X86("sse2", "x86_64-unknown-linux-gnu", "x86-64", "+sse,+sse2", vector_bytes=16, products=(WORDS,))
+SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16)
 SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1")
 AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32)
 AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True)
@@ -134,4 +179,4 @@ AVX512F = _extend(
 )
 AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(BYTES, WORDS))
 
-TARGETS = [AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2]
+TARGETS = [AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2, SSE]

@@ -1,0 +1,70 @@
+"""RV64 with the vector extension. Fixed widths assume only the shortest vector length, 128 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.simd import portable
+from strop.simd.function import Pointer
+from strop.simd.target import Target, integer_product
+from strop.simd.vector import Index, Vec
+
+
+@dataclass(frozen=True)
+class RiscV(Target):
+    def round(self, x: Vec, mode: str) -> Vec:
+        return x.intrinsic(mode)
+
+    def has_masks(self, dtype: np.dtype) -> bool:
+        return True
+
+    def load_part(self, source: Pointer, lanes: int, count: Index) -> Vec:
+        fn, type = source.fn, source.fn.vector_type(source.dtype, lanes)
+        if lanes == 1:
+            return super().load_part(source, lanes, count)
+        return Vec(fn, fn.assign(f"call {type} @llvm.vp.load({_access(source, lanes, count)})"), source.dtype, lanes)
+
+    def store_part(self, destination: Pointer, value: Vec, count: Index) -> None:
+        if value.lanes == 1:
+            return super().store_part(destination, value, count)
+        value.fn.emit(f"call void @llvm.vp.store({value}, {_access(destination, value.lanes, count)})")
+
+    def gather(self, table: Pointer, positions: Vec, size: int | None) -> Vec:
+        if positions.lanes == 1:
+            return super().gather(table, positions, size)
+        # An indexed load takes offsets of any width, and narrow ones need fewer registers.
+        narrow = np.min_scalar_type(size - 1) if size else positions.dtype
+        return portable.gather(table, positions.to(narrow) if narrow.itemsize < positions.dtype.itemsize else positions)
+
+    def fold(self, vector: Vec, kind: str, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        if kind != "prod":
+            return portable.reduce_lanes(vector, kind)
+        total = vector.fn.var(vector.lane(0))  # no instruction multiplies lanes together
+        for i in vector.fn.loop(vector.fn.elements(vector.lanes), 1):
+            total.set(combine(total.get(), vector.lane(i)))
+        return total.get()
+
+
+def _access(address: Pointer, lanes: int, count: Index) -> str:
+    """The operands that touch `count` elements by setting the vector length, with no mask."""
+    fn = address.fn
+    length = fn.index(count).max(0).min(fn.elements(lanes)).to(np.int32)
+    return f"ptr align {address.dtype.itemsize} {address.name}, {fn.constant(True, bool, lanes)}, {length}"
+
+
+RVV = RiscV(
+    "rvv",
+    "riscv64-unknown-linux-gnu",
+    "generic-rv64",
+    "+m,+a,+f,+d,+c,+v",
+    vector_bytes=16,
+    registers=31,  # one is for masks
+    has_fma=True,
+    scalable=True,
+    products=(integer_product("int16", "int16", 1),),  # LLVM makes vwmacc of the plain form
+)
+
+TARGETS = [RVV]
