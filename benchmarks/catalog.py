@@ -9,10 +9,12 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from PIL import Image, ImageDraw
 from platformdirs import user_cache_path
 
 from strop.runtime.binding import Spec
@@ -50,7 +52,14 @@ def _make(name: str, path: Path) -> Path:
     return path
 
 
-@dataclass
+def rendered_text() -> BytesIO:
+    image, file = Image.new("RGB", (320, 96), "white"), BytesIO()
+    ImageDraw.Draw(image).text((12, 24), "Scarlet macaw", "black", font_size=44)
+    image.save(file, "PNG")
+    return file
+
+
+@dataclass(eq=False)
 class Benchmark:
     name: str
     quantized: bool
@@ -72,7 +81,11 @@ class Benchmark:
         if spec.name in self.values:
             return np.broadcast_to(np.asarray(self.values[spec.name], spec.dtype), spec.shape).copy()
         if len(spec.shape) == 4 and 3 in spec.shape[1::2]:
-            return read_image(SAMPLES / "parrot.jpg", spec, Scaling([127.5], [127.5]) if floating else None)
+            return read_image(
+                rendered_text() if "ocr" in self.name else SAMPLES / "parrot.jpg",
+                spec,
+                Scaling([127.5], [127.5]) if floating else None,
+            )
         if floating and len(spec.shape) <= 2:
             sound, size = read_wav(SAMPLES / "yes_1000ms.wav"), math.prod(spec.shape)
             return sound[(sound.size - size) // 2 :][:size].reshape(spec.shape)

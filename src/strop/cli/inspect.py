@@ -14,18 +14,24 @@ from strop.tools.text import amount
 def inspect(
     path: o.ModelFile,
     graph: Annotated[bool, Option("--graph", help="Also list every node.")] = False,
+    partitions: Annotated[
+        bool, Option("--partitions", help="Also show which device takes each node, and why.")
+    ] = False,
     threads: o.Threads = None,
     rounding: o.Rounding = None,
     target: o.Target = None,
     device: o.Device = None,
     shapes: o.Shapes = None,
+    pins: o.Pins = None,
     as_json: o.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, MACs and arena size."""
     from strop.tools.describe import describe_model
 
     with console.working(f"Compiling {path.name}"):
-        facts = describe_model(path, graph, **o.load_options(threads, rounding, target, device, shapes))
+        facts = describe_model(
+            path, graph, partitions, **o.load_options(threads, rounding, target, device, shapes, pins)
+        )
     if as_json:
         console.say_json(facts)
         return
@@ -35,10 +41,12 @@ def inspect(
         console.say_table(list(map(_tensor_row, facts[side])), indent="  ")
     console.say("Operators")
     console.say_table([[count, op] for op, count in facts["operators"].items()], ">", indent="  ")
-    where = "".join(f", with {name} as {shape}" for name, shape in facts["sized_for"].items())
-    console.say(f"{amount(facts['macs'], 'MAC')} a call, in an arena of {amount(facts['arena_bytes'], 'B')}{where}")
+    console.say(f"{amount(facts['macs'], 'MAC')} a call, in an arena of {amount(facts['arena_bytes'], 'B')}")
     if not facts["native"]:
         console.say("Some operators fall back to NumPy")
+    for number, region in enumerate(facts.get("partitions", [])):
+        console.say(f"Region {number} on {region['device']}: {region['inputs']} -> {region['outputs']}")
+        console.say_table([[node["op"], node["reason"], node["name"]] for node in region["nodes"]], indent="  ")
     if graph:
         console.say(*facts["graph"].split("\n"))
 

@@ -19,6 +19,10 @@ Rounding = Annotated[str | None, Option(metavar="fast|reference|micro", help="In
 Target = Annotated[str | None, Option(metavar="NAME", help="The instruction set, such as avx2. Default: host.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="native (the default), reference, or a registered device.")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fix an input's shape.")]
+Pins = Annotated[
+    list[str] | None,
+    Option("--pin", metavar="NAME=DEVICE", help="Send a node, or every node of an operator, to a device."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")]
 
@@ -40,11 +44,12 @@ def load_options(
     target: str | None = None,
     device: str | None = None,
     shapes: Sequence[str] | None = None,
+    pins: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
-    pinned = dict(map(_shape, shapes)) if shapes else None
-    options = {"threads": threads, "rounding": rounding, "target": target, "device": device, "shapes": pinned}
-    return {name: option for name, option in options.items() if option is not None}
+    options = {"threads": threads, "rounding": rounding, "target": target, "device": device}
+    tables = {"shapes": dict(map(_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
+    return {name: option for name, option in (options | tables).items() if option}
 
 
 def input_reader(mean: str | None, std: str | None, sample_rate: int | None) -> InputReader:
@@ -64,3 +69,10 @@ def _shape(text: str) -> tuple[str, list[int]]:
     if not equals or not all(size.isdecimal() and len(size) < 20 for size in sizes):
         raise InputError(f"--shape takes an input's name and its sizes, as in image=1,3,224,224; got {text!r}")
     return name, list(map(int, sizes))
+
+
+def _pin(text: str) -> tuple[str, str]:
+    name, _, device = text.rpartition("=")
+    if not name or not device:
+        raise InputError(f"--pin takes a node's name or an operator, and a device, as in conv1=reference; got {text!r}")
+    return name, device

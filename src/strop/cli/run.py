@@ -37,6 +37,7 @@ def run(
     target: o.Target = None,
     device: o.Device = None,
     shapes: o.Shapes = None,
+    pins: o.Pins = None,
     as_json: o.Json = False,
 ) -> None:
     """Run a model on input files, or on each file in a folder."""
@@ -45,7 +46,7 @@ def run(
     from strop.tools.inputs import read_lines
     from strop.tools.outputs import check_labels, save_outputs, summarize
 
-    options = o.load_options(threads, rounding, target, device, shapes)
+    options = o.load_options(threads, rounding, target, device, shapes, pins)
     reader = o.input_reader(mean, std, sample_rate)
     names = read_lines(labels) if labels else []
     with console.working(f"Compiling {path.name}"):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 FLOAT_TOLERANCE = 1e-4
+# Peers compute these to an absolute accuracy, so where one is saturated throughout, its range is only their noise.
+SIGMOIDS = ("onnx.Sigmoid", "tflite.LOGISTIC")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class Difference:
         return self.problem or f"off by {self.error:.3g} {self.unit} ({self.allowed:.3g} allowed)"
 
 
-def difference(name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0) -> Difference:
+def difference(
+    name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0, op: str | None = None
+) -> Difference:
     """Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly."""
     if mismatch := type_mismatch(name, actual, expected):
         return mismatch
@@ -36,7 +40,10 @@ def difference(name: str, actual: np.ndarray, expected: np.ndarray, steps: int =
     if expected.dtype.kind in "iub":
         return Difference(name, error, steps if is_narrow(expected.dtype) else 0, "steps")
     allowed = 2 * np.finfo(np.float16).eps if expected.dtype == np.float16 else FLOAT_TOLERANCE
-    return Difference(name, error / _range(expected), float(allowed), "of the range")
+    span = _range(expected)
+    if op in SIGMOIDS:
+        allowed = max(allowed, 2 * np.finfo(np.float32).eps / span)
+    return Difference(name, error / span, float(allowed), "of the range")
 
 
 def type_mismatch(name: str, actual: np.ndarray, expected: np.ndarray) -> Difference | None:

@@ -59,8 +59,7 @@ class FolderJob:
         return {"file": name, "outputs": summarize(model, outputs, self.labels, self.top)}
 
     def run_on_ray(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """The results as they finish. Each worker compiles for its own CPU, and must see the same paths."""
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        """Results from a running cluster. Each worker compiles for its own CPU, and must see the same paths."""
         try:
             import ray.data
         except ImportError as error:
@@ -74,9 +73,9 @@ class FolderJob:
             options=self.options | {"threads": threads},
         )
         try:
-            ray.init(ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init("auto", ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False)
         except ConnectionError as error:
-            raise InputError(f"cannot reach the Ray cluster: {error}") from error
+            raise InputError("no Ray cluster answers: set RAY_ADDRESS, or start one with `ray start --head`") from error
         ray.data.DataContext.get_current().enable_progress_bars = False
         rows = ray.data.from_items([{"name": os.fsencode(name)} for name in names])
         results = rows.map(_Worker, fn_constructor_args=[job], num_cpus=threads)

@@ -6,13 +6,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from strop.devices import registry
 from strop.ir import Expr
 from strop.runtime.binding import Spec
 from strop.runtime.model import load
 from strop.tools.peers import format_of
 
 
-def describe_model(path: Path, with_graph: bool = False, **options: Any) -> dict[str, Any]:
+def describe_model(path: Path, graph: bool = False, partitions: bool = False, **options: Any) -> dict[str, Any]:
     """Plain data about a model under these options of `load`."""
     model = load(path, **options)
     facts = {
@@ -24,9 +25,23 @@ def describe_model(path: Path, with_graph: bool = False, **options: Any) -> dict
         "macs": model.macs,
         "arena_bytes": model.arena_bytes,
         "native": model.native,
-        "sized_for": {},
     }
-    return facts | {"graph": str(model.graph)} if with_graph else facts
+    if graph:
+        facts["graph"] = str(model.graph)
+    if partitions:
+        facts["partitions"] = list(
+            map(_region, registry.regions(model.graph, registry.available(), options.get("pin", {})))
+        )
+    return facts
+
+
+def _region(region: Any) -> dict[str, Any]:
+    return {
+        "device": region.device,
+        "inputs": [value.name for value in region.graph.inputs],
+        "outputs": [value.name for value in region.graph.outputs],
+        "nodes": [{"name": node.name, "op": node.op, "reason": region.reasons[node]} for node in region.graph.nodes],
+    }
 
 
 def _tensor(spec: Spec) -> dict[str, Any]:

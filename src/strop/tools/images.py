@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def image_layout(shape: Shape) -> str | None:
     return None
 
 
-def read_image(path: Path, spec: Spec, scaling: Scaling | None = None) -> np.ndarray:
+def read_image(path: Path | BinaryIO, spec: Spec, scaling: Scaling | None = None) -> np.ndarray:
     """The image upright, in the input's size, layout and type. Without `scaling`, 8-bit inputs get the raw pixels."""
     from PIL import Image
 
@@ -50,7 +50,7 @@ def read_image(path: Path, spec: Spec, scaling: Scaling | None = None) -> np.nda
     return np.einsum(f"nhwc->{layout}", pixels[None]).copy()
 
 
-def _open(path: Path) -> Image:
+def _open(path: Path | BinaryIO) -> Image:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:

@@ -113,5 +113,5 @@ def _magic(path: Path) -> bytes:
 
 def _packed_scaling(model: Model, spec: Spec) -> Scaling | None:
     """The model's own scaling. A uint8 input takes raw pixels, whatever real values they stand for."""
-    packed = model.metadata.get("normalization")
+    packed = model.metadata.get("normalization", {}).get(spec.name)
     return Scaling(packed["mean"], packed["std"]) if packed and spec.dtype != np.uint8 else None

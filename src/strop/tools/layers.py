@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from strop.ir import Graph, Node, TensorType, Value
 from strop.tools.compare import is_narrow
+
+QUANTIZED_OPERATOR = re.compile(r"uantize|\.Q[A-Z]|Integer")  # ONNX's tensors do not say that they are quantised
 
 
 def activations(graph: Graph) -> list[Value]:
@@ -29,10 +32,11 @@ def arithmetic(graph: Graph) -> str:
     """`"float"`, `"integer"` or `"mixed"`."""
     nodes = list(graph.walk())
     edges = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
-    if not any(value.dtype.kind in "fc" for value in edges):
+    if all(value.dtype.kind in "iub" for value in edges if value.op != "tflite.VAR_HANDLE"):
         return "integer"
-    quantized = any("Quantize" in node.op or any(value.quantization for value in _present(node)) for node in nodes)
-    return "mixed" if quantized else "float"
+    operands = [value for node in nodes for value in node.inputs if value is not None]
+    quantized = any(value.quantization for value in edges + operands)
+    return "mixed" if quantized or any(QUANTIZED_OPERATOR.search(node.op) for node in nodes) else "float"
 
 
 def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence[Value]) -> Graph:
@@ -53,10 +57,6 @@ def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence
 def is_feedable(array: np.ndarray) -> bool:
     """Wide integers are exact, and often shapes, so they stay connected to the node that makes them."""
     return array.dtype.kind in "fc" or is_narrow(array.dtype)
-
-
-def _present(node: Node) -> list[Value]:
-    return [value for value in (*node.inputs, *node.outputs) if value is not None]
 
 
 def _only_quantized(value: Value, users: Mapping[Value, list[Node]]) -> bool:

@@ -64,7 +64,8 @@ def verify(
     graph, kind = model.graph, arithmetic(model.graph)
     oracle = open_oracle(against, path, graph, options)
     # ONNX Runtime's plainest path computes quantised groups in float, so it may round a tie either way.
-    steps = int(model.options.rounding == "fast" or (kind == "mixed" and oracle.name == "onnxruntime"))
+    ties = oracle.name == "onnxruntime" and any(node.op.endswith("DequantizeLinear") for node in graph.nodes)
+    steps = int(model.options.rounding == "fast" or ties)
     by_layer = kind == "mixed" or (kind == "integer" and steps > 0)
     actual = [dict(zip(graph.outputs, model.run(*inputs))) for inputs in calls]
     judge = oracle
@@ -127,7 +128,7 @@ def _worst(
     worst = {} if worst is None else worst
     for actual, expected in pairs:
         for value, array in actual.items():
-            found = difference(value.name or repr(value.producer), array, expected[value], steps)
+            found = difference(value.name or repr(value.producer), array, expected[value], steps, value.op)
             worst[value] = max(worst.get(value, found), found, key=lambda each: each.error)
     return worst
 

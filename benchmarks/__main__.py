@@ -1,0 +1,14 @@
+"""`python benchmarks` runs every benchmark, each in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPTS = ("speed", "single_operators", "startup", "overhead", "dynamic_shapes", "array_ops", "scaling", "server")
+
+failed = []
+for script in SCRIPTS:
+    print(f"\n## {script}\n", flush=True)
+    if subprocess.call([sys.executable, Path(__file__).with_name(f"{script}.py")]):
+        failed.append(script)
+sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -1,0 +1,37 @@
+"""Every benchmark script still runs. Nothing here judges a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import catalog
+import pytest
+
+
+def run(script, *arguments):
+    path = Path(catalog.__file__).with_name(f"{script}.py")
+    return subprocess.check_output([sys.executable, path, *arguments], text=True)
+
+
+def test_the_catalog_is_half_quantised():
+    assert sorted(model.quantized for model in catalog.benchmarks()) == [False] * 14 + [True] * 14
+
+
+def test_speed(tmp_path):
+    table = run("speed", "tiny_ad", "silero", "--seconds", "0", "--rounds", "1", "--output", tmp_path)
+    results = json.loads((tmp_path / "speed.json").read_text())["results"]
+    assert [list(result["seconds"]) for result in results] == [
+        ["strop", "litert", "openvino"],
+        ["strop", "onnxruntime"],
+    ] * 2
+    assert all(result["agrees"] for result in results) and "| tiny_ad_int8 |" in table
+    assert "silero_vad" in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize(
+    "command", ["single_operators", "startup", "overhead", "dynamic_shapes ppocr", "array_ops", "scaling", "server"]
+)
+def test_script(command):
+    assert run(*command.split(), "--quick").count("\n|") >= 2

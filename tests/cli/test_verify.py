@@ -1,0 +1,144 @@
+"""`strop verify` passes what is right, and names the layer in what is wrong."""
+
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx.parser
+import pytest
+from commands import FLOAT, INT8, SEVEN, strop
+from tflite_models import build, op, tensor
+
+from strop import load
+from strop.operators.registry import DECOMPOSITIONS
+from strop.tools.compare import difference
+from strop.tools.verify import verify
+
+QDQ = """
+<ir_version: 9, opset_import: ["": 19]>
+net (float[batch, 4] x) => (float[batch, 2] y)
+<float s = {0.01}, uint8 z = {128}, int8[4, 2] w = {100, -20, 3, 77, -90, 41, 12, 127}> {
+    xq = QuantizeLinear(x, s, z)
+    xr = DequantizeLinear(xq, s, z)
+    wr = DequantizeLinear(w, s)
+    product = MatMul(xr, wr)
+    productq = QuantizeLinear(product, s, z)
+    real = DequantizeLinear(productq, s, z)
+    y = Tanh(real)
+}
+"""
+
+
+@pytest.fixture
+def spoil(monkeypatch, tmp_path):
+    """Gives an operator a fault, in a cache of its own."""
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
+
+    def spoil(name, fault, layer):
+        right = DECOMPOSITIONS[name]
+        wrong = lambda node, *inputs: fault(right(node, *inputs)) if node.name == layer else right(node, *inputs)  # noqa: E731
+        monkeypatch.setitem(DECOMPOSITIONS, name, wrong)
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([INT8, "--calls", 3], "in each of 5 layers"),
+        ([INT8, "--rounding", "reference", "-i", SEVEN], "agrees with litert exactly"),
+        ([INT8, "--rounding", "micro", "--calls", 3], "agrees with micro exactly"),
+        ([FLOAT], "agrees with litert"),
+        ([FLOAT, "--against", "reference"], "agrees with the reference device"),
+    ],
+)
+def test_agreement(arguments, message):
+    status, out, _ = strop("verify", *arguments)
+    assert status == 0 and message in out
+
+
+@pytest.mark.parametrize(("model", "rounding"), [(INT8, "fast"), (INT8, "reference"), (FLOAT, "fast")])
+def test_a_faulty_layer_is_named(spoil, tmp_path, model, rounding):
+    spoil("tflite.CONV_2D", lambda y: y[..., ::-1], "conv2")
+    outcome = strop("verify", model, "--rounding", rounding, "--json", "--junit", tmp_path / "report.xml")
+    (result,) = outcome.json["results"]
+    assert outcome.status == 1 and "depart from litert is tflite.CONV_2D 'conv2': off by" in result["message"]
+    assert [x["alone"]["name"] for x in result["layers"] if x["alone"]["error"] > x["alone"]["allowed"]] == ["conv2"]
+    assert ElementTree.parse(tmp_path / "report.xml").find(".//failure").get("message") == result["message"]
+
+
+def test_quantised_onnx_groups_are_layers(spoil, tmp_path):
+    onnx.save(onnx.parser.parse_model(QDQ), path := tmp_path / "a.onnx")
+    calls = [[np.random.default_rng(0).uniform(-1, 1, (5, 4))]]
+    assert verify(path, calls, device="reference").passed
+    spoil("onnx.Tanh", lambda y: y * 1.001, "y")
+    verdict = verify(path, calls)
+    assert [(x.alone.name, x.alone.passed) for x in verdict.layers] == [("xq", True), ("productq", True), ("y", False)]
+    assert "depart from onnxruntime is onnx.Tanh 'y'" in verdict.message
+
+
+def test_against_stored_tensors(tmp_path):
+    x = np.random.default_rng(0).integers(-128, 128, (1, 16, 16, 1), np.int8)
+    out, conv1, conv2 = load(INT8, rounding="reference").run(x, tensors=["conv1", "conv2"])
+    command = ["verify", INT8, "--rounding", "reference", "--against", tmp_path / "a.npz"]
+    np.savez(tmp_path / "a.npz", in0=x, out0=out, conv1=conv1, conv2=conv2)
+    assert strop(*command).status == 0
+    np.savez(tmp_path / "a.npz", image=x, digit=out ^ 1, conv1=conv1, conv2=conv2 ^ 2)
+    status, text, _ = strop(*command)
+    assert status == 1 and "'conv2': off by 2 steps" in text
+
+
+def test_an_unusable_model_does_not_stop_the_others(tmp_path):
+    status, out, _ = strop("verify", SEVEN, FLOAT, "--junit", tmp_path / "report.xml")
+    assert status == 2 and "1 of 2 passed" in out
+    suite = ElementTree.parse(tmp_path / "report.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "errors", "failures")] == ["2", "1", "0"]
+
+
+def test_lists_of_value_tests(tmp_path):
+    values = np.float32([[-1, 2]])
+    cases = {"Good": (values, 0), "Wrong": (values, 1e-3), "Loose": (values, 0.5), "Resized": (values.T[None], 0)}
+    for name, (given, error) in (cases | {"Refused": (values.T, 0), "Runs": (values, 0)}).items():
+        x = tensor("float32", [1, 2], name="x")
+        for format in ("tflite", "circle"):
+            (tmp_path / f"{name}.{format}").write_bytes(
+                build([x], [op("ABS", [x], tensor("float32"))], format == "circle")
+            )
+        np.savez(tmp_path / f"{name}.npz", in0=given.repeat(1 + 2 * (name == "Refused"), -1), out0=abs(given) + error)
+    notes = {
+        "Loose": {"atol": 1},
+        "Resized": {"resize_inputs": True},
+        "Refused": {"oracle": "error"},
+        "Runs": {"oracle": "error"},
+    }
+    (tmp_path / "manifest.json").write_text(json.dumps(notes), "utf-8-sig")
+    lines = ["\ufeffaddeval(Good)", "", "# a remark", "#addeval(Wrong)", "addeval( Loose ) # why", "addeval(Resized)"]
+    (tmp_path / "test.lst").write_bytes("\r\n".join([*lines, "addeval(Refused)", "# addeval(Runs)"]).encode())
+    status, out, _ = strop("verify", tmp_path / "test.lst")
+    assert status == 0 and "8 of 8 passed" in out
+    outcome = strop("verify", tmp_path / "test.lst", "--all", "--json")
+    failed = [result["name"] for result in outcome.json["results"] if not result["passed"]]
+    assert outcome.status == 1 and failed == ["Wrong.tflite", "Wrong.circle", "Runs.tflite", "Runs.circle"]
+    (tmp_path / "test.lst").write_text("addeval Good")
+    assert "expected addeval(Name)" in strop("verify", tmp_path / "test.lst").err
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "passed"),
+    [
+        (np.float32([0, 100.009]), np.float32([0, 100]), True),
+        (np.float32([0, 100.011]), np.float32([0, 100]), False),
+        (np.float32([0.00009]), np.float32([0]), True),
+        (np.float32([np.nan, np.inf, 1]), np.float32([np.nan, np.inf, 1]), True),
+        (np.float32([np.nan, 1]), np.float32([0, 1]), False),
+        (np.float32([np.inf, 2]), np.float32([np.inf, 1]), False),
+        (np.float32([1]), np.float32([[1]]), False),
+        (np.int8([127]), np.int8([126]), True),
+        (np.int8([127]), np.int8([-128]), False),
+        (np.int64([2**60 + 1]), np.int64([2**60]), False),
+        (np.complex64([1j, 0]), np.complex64([-1j, 0]), False),
+        (np.float32([]), np.float32([]), True),
+    ],
+)
+def test_what_agrees(actual, expected, passed):
+    assert difference("x", actual, expected, steps=1).passed == passed
