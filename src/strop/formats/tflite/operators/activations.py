@@ -17,6 +17,8 @@ from strop.formats.tflite.operators.layers import (
     activate,
     is_quantized,
     output_range,
+    product_scale,
+    ratio,
     requantize,
     scale_of,
     steps_of,
@@ -50,12 +52,18 @@ def clamp(activation: str, node: Node, x: Value) -> Value:
         return activate(x, activation)
     if x.quantization == node.output.quantization:
         return saturate(x, x.dtype, *output_range(node.output, activation))
-    return requantize(steps_of(x), _ratio(x, node.output), node.output, activation)
+    return requantize(steps_of(x), ratio(x, node.output), node.output, activation)
 
 
 @typed("ABS", FLOATS, "int8 int16", INTEGERS)
 def absolute(node: Node, x: Value) -> Value:
-    return requantize(abs(steps_of(x)), _ratio(x, node.output), node.output) if is_quantized(x) else abs(x)
+    return requantize(abs(steps_of(x)), ratio(x, node.output), node.output) if is_quantized(x) else abs(x)
+
+
+@typed("NEG", FLOATS, "int8 int16", INTEGERS)
+def negate(node: Node, x: Value) -> Value:
+    """Of the stored values, whatever their quantisation."""
+    return -x
 
 
 @typed("LEAKY_RELU", FLOATS, QUANTIZED)
@@ -63,28 +71,22 @@ def leaky_relu(node: Node, x: Value) -> Value:
     alpha = np.float32(node.attrs["alpha"])
     if not is_quantized(x):
         return activations.leaky_relu(x, alpha)
-    return _two_slopes(x, steps_of(x), scale_of(x) * alpha / scale_of(node.output), node.output)
+    return _two_slopes(x, steps_of(x), float(scale_of(x)) * float(alpha) / float(scale_of(node.output)), node.output)
 
 
 @typed("PRELU", FLOATS, QUANTIZED)
 def prelu(node: Node, x: Value, alpha: Value) -> Value:
     if not is_quantized(x):
         return activations.leaky_relu(x, alpha)
-    real = np.float64 if rounding() == "micro" else np.float32
-    scale = real(scale_of(x)) * scale_of(alpha) / scale_of(node.output)
-    return _two_slopes(x, steps_of(x) * steps_of(alpha), scale, node.output)
+    return _two_slopes(x, steps_of(x) * steps_of(alpha), product_scale(x, alpha, node.output), node.output)
 
 
 def _two_slopes(x: Value, below: Value, below_scale: Any, output: Value) -> Value:
-    steps, scale = steps_of(x), _ratio(x, output)
+    steps, scale = steps_of(x), ratio(x, output)
     if rounding() == "fast":
-        gain = p.where(steps < 0, np.float32(below_scale), scale)
+        gain = p.where(steps < 0, np.float32(below_scale), np.float32(scale))
         return store(p.cast(steps if below is steps else p.where(steps < 0, below, steps), np.float32) * gain, output)
     return store(p.where(steps < 0, rescale(below, below_scale), rescale(steps, scale)), output)
-
-
-def _ratio(x: Value, output: Value) -> np.float32:
-    return scale_of(x) / scale_of(output)
 
 
 @typed("LOGISTIC", FLOATS, QUANTIZED)
@@ -190,7 +192,6 @@ _FUNCTIONS: dict[str, tuple[Function, str]] = {
     "EXP": (p.exp, f"{FLOATS} int8 int16"),
     "FLOOR": (p.floor, FLOATS),
     "LOGICAL_NOT": (p.bit_not, "bool"),
-    "NEG": (p.neg, f"{FLOATS} {INTEGERS}"),
     "ROUND": (p.round_even, FLOATS),
     "SIGN": (activations.sign, f"{FLOATS} float64 {INTEGERS}"),
     "SIN": (p.sin, FLOATS),

@@ -9,6 +9,7 @@ from functools import partial, reduce
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.tflite.operators.conversion import join_complex, split_complex
 from strop.formats.tflite.operators.layers import (
     FLOATS,
     INTEGERS,
@@ -25,9 +26,11 @@ from strop.formats.tflite.operators.layers import (
 from strop.ir import Node, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
+from strop.operators.activations import round_half_away
 from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale
 from strop.operators.indexing import checked_divisor
 from strop.operators.overloads import floor_divide, floor_mod
+from strop.operators.quantized import dequantize
 from strop.operators.tape import rounding
 
 Binary = Callable[[Value, Value], Value]
@@ -79,7 +82,8 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
 
 
 def _complex_product(a: Value, b: Value) -> Value:
-    raise ModelError("complex64")
+    (ar, ai), (br, bi) = split_complex(a), split_complex(b)
+    return join_complex(ar * br - ai * bi, ar * bi + ai * br)
 
 
 @typed("DIV", FLOATS, QUANTIZED, INTEGERS)
@@ -90,6 +94,8 @@ def divide(node: Node, a: Value, b: Value) -> Value:
     scale = scale_of(a) / (scale_of(b) * scale_of(node.output))
     if rounding() == "fast":
         return store(p.cast(top, np.float32) * scale / p.cast(bottom, np.float32), node.output, fused(node))
+    if a.dtype == np.int16 and a.size == b.size == p.add(a, b).size:  # LiteRT has a float kernel for just this case
+        return store(round_half_away(dequantize(a) / dequantize(b) / scale_of(node.output)), node.output, fused(node))
     top = p.where(bottom < 0, -top, top)
     inverse, right = fixed_functions.reciprocal(abs(bottom))
     headroom = p.leading_zeros(top ^ (top >> 31)) - 1

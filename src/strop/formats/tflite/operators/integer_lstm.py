@@ -19,7 +19,7 @@ from strop.ir import Node, Quantization, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
 from strop.operators.fixed_functions import multiply, multiply_by_power
-from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_twice
+from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_once, scale_twice
 from strop.operators.quantized import centered, saturate
 from strop.operators.recurrent import Cell, clipped
 from strop.operators.replay import compute
@@ -158,7 +158,7 @@ def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
 def basic_integer_step(joined: Value, weights: Value, bias: Value, memory: Value) -> list[Value]:
     """The uint8 cell with one matrix: its output, its Q4.11 memory, and its gates before their activations."""
     total = biased(times_transposed(centered(joined, 128), centered(weights)), bias)
-    sums = _short(rescale(total, 4096 * scale_of(bias)))
+    sums = _short(scale_once(total, *quantize_multiplier(4096 * scale_of(bias))))
     admit, candidate, forget, show = (
         _curve(name, part, 3) for name, part in zip(("logistic", "tanh", "logistic", "logistic"), split(sums, 4, -1))
     )

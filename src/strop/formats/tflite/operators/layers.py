@@ -62,6 +62,11 @@ def scale_of(x: Value) -> np.float32:
     return np.float32(scales)
 
 
+def ratio(x: Value, output: Value) -> float:
+    """A step of `x` in steps of `output`, in float64."""
+    return float(scale_of(x)) / float(scale_of(output))
+
+
 def zero_of(x: Value) -> int:
     return int(parameters(x)[1].item())
 

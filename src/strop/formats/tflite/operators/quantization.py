@@ -12,6 +12,7 @@ from strop.formats.tflite.operators.layers import (
     activate,
     fused,
     is_quantized,
+    ratio,
     requantize,
     scale_of,
     steps_of,
@@ -41,7 +42,7 @@ def quantize(node: Node, x: Value) -> Value:
 
 def _requantized(x: Value, output: Value) -> Value:
     if scale_of(x) != scale_of(output):
-        scale = float(scale_of(x)) / float(scale_of(output))
+        scale = ratio(x, output)
         if output.dtype.itemsize > 2:  # more bits than float32 holds
             return store(fixed_point.rescale(steps_of(x), scale), output)
         return requantize(steps_of(x), scale, output)

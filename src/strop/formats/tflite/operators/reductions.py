@@ -12,6 +12,7 @@ from strop.formats.tflite.operators.layers import (
     INTEGERS,
     QUANTIZED,
     is_quantized,
+    ratio,
     requantize,
     scale_of,
     steps_of,
@@ -34,18 +35,18 @@ def reduce(kind: Kind, node: Node, x: Value, axes: Value) -> Value:
     return p.reduce(x, kind, _axes(x, axes), node.attrs["keep_dims"])
 
 
-@typed("SUM", FLOATS, QUANTIZED, INTEGERS)
+@typed("SUM", FLOATS, QUANTIZED, INTEGERS, "bool")
 def reduce_sum(node: Node, x: Value, axes: Value) -> Value:
     if not is_quantized(x):
-        return reduce("sum", node, x, axes)
-    return requantize(_total(node, x, axes)[0], float(scale_of(x)) / float(scale_of(node.output)), node.output)
+        return reduce("max" if x.dtype == bool else "sum", node, x, axes)
+    return requantize(_total(node, x, axes)[0], ratio(x, node.output), node.output)
 
 
 @typed("MEAN", FLOATS, QUANTIZED, INTEGERS)
 def mean(node: Node, x: Value, axes: Value) -> Value:
     if not is_quantized(x):
         return reductions.mean(x, _axes(x, axes), node.attrs["keep_dims"])
-    (total, count), scale = _total(node, x, axes), float(scale_of(x)) / float(scale_of(node.output))
+    (total, count), scale = _total(node, x, axes), ratio(x, node.output)
     if rounding() == "fast":
         return store(p.cast(total, np.float32) * (scale / real(count)), node.output)
     # The count is divided into the multiplier, which truncates.
@@ -61,11 +62,11 @@ def _total(node: Node, x: Value, axes: Value) -> tuple[Value, Dim]:
     return p.reduce(p.cast(x, np.int32), "sum", chosen, node.attrs["keep_dims"]) - zero_of(x) * count, count
 
 
-@typed("REDUCE_PROD", FLOATS, QUANTIZED, INTEGERS)
+@typed("REDUCE_PROD", FLOATS, QUANTIZED, INTEGERS, "bool")
 def reduce_product(node: Node, x: Value, axes: Value) -> Value:
     """A quantised product is rescaled after each factor, by an equal share of the whole scale."""
     if not is_quantized(x):
-        return reduce("prod", node, x, axes)
+        return reduce("min" if x.dtype == bool else "prod", node, x, axes)
     chosen = _axes(x, axes)
     kept = [axis for axis in range(x.rank) if axis not in chosen]
     count = int(product(x.shape[axis] for axis in chosen))

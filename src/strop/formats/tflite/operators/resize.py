@@ -15,7 +15,7 @@ from strop.operators.tape import assume_at_least, rounding
 BITS = 10  # in the fraction of a fixed-point position
 
 
-@typed("RESIZE_NEAREST_NEIGHBOR", FLOATS, QUANTIZED)
+@typed("RESIZE_NEAREST_NEIGHBOR", FLOATS, QUANTIZED, "uint16 int32 uint32 bool")
 def resize_nearest(node: Node, x: Value, size: Value) -> Value:
     sizes = _sizes(x, size)
     if not (node.attrs["align_corners"] and node.attrs["half_pixel_centers"]):
