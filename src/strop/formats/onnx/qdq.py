@@ -139,7 +139,9 @@ def whole_bias(bias: Value | None, scale: Value) -> Value | None:
     return found.centered() if fits else None
 
 
-def through_float(function: Callable[..., Value], operands: list[Steps], scale: Value, zero: Value | None) -> Value:
+def through_float(
+    function: Callable[..., Value], operands: list[Steps], scale: Value, zero: Value | None = None
+) -> Value:
     """What a QLinear operator means: `function` between dequantising and quantising."""
     result = function(*[operand.real() for operand in operands])
     return quantize(result, scale, p.constant(0, operands[0].stored.dtype) if zero is None else zero)

@@ -17,8 +17,8 @@ from strop.operators.narrow_types import convert
 from strop.operators.signal import fit
 from strop.operators.tape import assume_equal
 
-NONLINEAR = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
-DOUBLED_FP4 = np.float32([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 HALVED_POWERS = np.float32(2.0 ** np.arange(-128, 128))
 
 

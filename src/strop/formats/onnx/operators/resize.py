@@ -71,7 +71,7 @@ def _from_scales(lengths: Sequence[Dim], scales: Any) -> list[Dim | Target]:
         raise ModelError(f"needs {len(lengths)} positive scales, not {scales.tolist()}")
     return [
         length if scale == 1 else Target(_scaled(length, scale), p.constant(scale))
-        for length, scale in zip(lengths, np.float32(scales))
+        for length, scale in zip(lengths, scales.astype(np.float32))
     ]
 
 

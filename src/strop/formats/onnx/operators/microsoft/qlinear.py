@@ -28,8 +28,7 @@ def _qlinear(name: str, count: int, function: Callable[..., Value]) -> None:
     """Define an operator on `count` triples of tensor, scale and zero point, then the result's scale and zero point."""
 
     def operator(*inputs: Any, **attrs: Any) -> Value:
-        scale, zero = (*inputs[3 * count :], None)[:2]
-        return qdq.through_float(partial(function, **attrs), _triples(inputs[: 3 * count]), scale, zero)
+        return qdq.through_float(partial(function, **attrs), _triples(inputs[: 3 * count]), *inputs[3 * count :])
 
     microsoft_operator(operator, name)
 
@@ -148,4 +147,5 @@ def QEmbedLayerNormalization(ids: Value, segment_ids: Value | None, *rest: Any, 
     reals: Any = [
         None if each[0] is None else qdq.steps(*each).real() for each in zip(tables, scales, zeros, strict=True)
     ]
-    return EmbedLayerNormalization(ids, segment_ids, *reals, mask, **attrs)
+    words, places, segments, gamma, beta = reals
+    return EmbedLayerNormalization(ids, segment_ids, words, places, segments, gamma, beta, mask, **attrs)
