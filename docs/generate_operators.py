@@ -29,7 +29,7 @@ as a NumPy step between compiled regions, such as complex128, a loop whose tenso
 `Model.native` tells whether a given model has such a step.
 """
 NOTES = {
-    "strop.ops": """[Building graphs](graphs.md) explains how to call these. "float" is float16, float32 and float64.""",
+    "strop.ops": """[Building graphs](graphs.md) explains their use. "float" is float16, float32 and float64.""",
     "TFLite and Circle": "Types are those of the data; indices and sizes are int32 or int64.",
     "ONNX": "Types are the kinds that the standard allows for the data. Strings are not supported.",
     "TOSA": "Types are those of TOSA 1.0's integer and floating-point profiles, with bfloat16 and float8.",

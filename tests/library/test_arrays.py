@@ -10,6 +10,7 @@ from strop.ops import eager
 from strop.passes.decompose import decompose
 
 rng = np.random.default_rng(5)
+X = np.ones((1, 2, 3, 3), np.float32)
 
 
 def same(result, wanted):
@@ -34,6 +35,11 @@ def test_any_memory_layout_and_size():
         same(ops.square(view), np.square(view))
         same(ops.reverse(view), view[::-1].astype(np.float32))
     assert not np.shares_memory(ops.reshape(x, x.shape), x)
+
+
+def test_no_regions_and_no_boxes():
+    assert ops.roi_align(X, np.zeros((0, 5), np.float32), 2).shape == (0, 2, 2, 2)
+    same(ops.non_max_suppression(np.zeros((0, 4)), np.zeros(0), 2, fill=-1), np.int32([-1, -1]))
 
 
 def test_an_elementwise_operator_compiles_once_for_all_sizes_and_numbers():
@@ -86,9 +92,6 @@ def test_a_quantised_convolution_sums_in_integers(device):
     same(strop.load(graph, device=device).run(x)[0], np.maximum(wanted, 20))
 
 
-X = np.ones((1, 2, 3, 3), np.float32)
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -110,6 +113,9 @@ X = np.ones((1, 2, 3, 3), np.float32)
         (lambda: ops.topk(X, 4), "top 4"),
         (lambda: ops.roi_align(X, [[1, 0, 0, 1, 1]], 2), "out of range"),
         (lambda: ops.broadcast_to(X, (10**9, 2, 3, 3)), "max_tensor_bytes"),
+        (lambda: ops.roi_align(X, [[0, 0, 0, 1e4, 1]], 2), "larger than the image"),
+        (lambda: ops.add(X, None), "`b` must be a tensor"),
+        (lambda: ops.exp(X, output_dtype=np.int8), "needs output_quantization"),
         (lambda: ops.arange(0, 1, 0), "step of 0"),
     ],
 )

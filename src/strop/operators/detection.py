@@ -5,7 +5,7 @@ Regions are [R, 4] rows of (x1, y1, x2, y2), with [R] integer `images` that say 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -119,7 +119,14 @@ def roi_align(
         used = _grid(p.bit_and, rows_used, columns_used, i)[..., None]
         return [_reduce_cells(terms, used, mode) * (4 if mode == "avg" else 1)]  # a sample is four terms
 
-    return p.cast(p.repeat(regions.shape[0], one_region, [])[0], x.dtype)
+    return _stacked(one_region, images.size, size, x)
+
+
+def _stacked(one_region: Callable[[Value], list[Value]], count: Dim, size: Sequence[int], x: Value) -> Value:
+    """One region at a time, which bounds the memory that their cells take."""
+    if count == 0:
+        return p.full((0, *size, x.shape[-1]), 0, x.dtype)
+    return p.cast(p.repeat(count, one_region, [])[0], x.dtype)
 
 
 def _grid(combine: Any, rows: Value, columns: Value, i: Value) -> Value:
@@ -143,6 +150,8 @@ def _samples(start: Value, end: Value, bins: int, dim: Dim, ratio: int, aligned:
     """Along one axis: the pixels that each bin's samples read, their weights, and which samples a region uses."""
     step = (end - start if aligned else p.maximum(end - start, 1)) / bins
     count = p.full(step.shape, ratio, step.dtype) if ratio > 0 else p.maximum(p.ceil(step), 0)
+    if ratio <= 0:  # the work would grow with the region's area, without bound
+        p.check(end - start <= 4 * dim + 256, "a region is many times larger than the image; is the scale right?")
     numbers = p.iota(ratio if ratio > 0 else _largest(count), step.dtype)
     start, step, wanted = start[:, None, None], step[:, None, None], count[:, None, None]
     at = start + p.iota(bins, step.dtype)[:, None] * step + (numbers + 0.5) * step / wanted
@@ -184,7 +193,7 @@ def _pool_bins(x: Value, images: Value, spans: Sequence[tuple[Value, Value]], si
         inside = _grid(p.bit_and, rows_inside, columns_inside, i)[..., None]
         return [_reduce_cells(p.take(pixels, _grid(p.add, rows, columns, i) * planes + plane), inside, mode)]
 
-    return p.cast(p.repeat(images.size, one_region, [])[0], x.dtype)
+    return _stacked(one_region, images.size, size, x)
 
 
 def _cells(start: Value, length: Value, bins: int, dim: Dim) -> tuple[Value, Value]:

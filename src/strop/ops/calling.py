@@ -22,6 +22,8 @@ from strop.runtime.model import Model, load
 
 def call(model: Graph | Model, *inputs: Tensor) -> list[Tensor]:
     """The outputs of a graph or a loaded model. In a traced function, each call has state of its own."""
+    if not isinstance(model, Graph | Model):
+        raise ModelError(f"ops.call: expected a Graph or what strop.load gives, not a {type(model).__name__}")
     if not is_recording():
         return (model if isinstance(model, Model) else load(model)).run(*inputs)
     graph = model.graph if isinstance(model, Model) else model

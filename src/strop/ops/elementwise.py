@@ -189,7 +189,7 @@ def data_convert(x: Tensor, dtype: DTypeLike, quantization: Quantization | None 
     x = real(x)
     if quantization is not None:
         return quantized.quantize(x, quantization, dtype)
-    if np.dtype(dtype).kind not in "iu":
+    if np.dtype(dtype).kind not in "iu" or x.dtype == bool:
         return p.cast(x, dtype)
     return p.cast(p.round_even(x), dtype) if x.dtype.kind == "f" else quantized.saturate(x, dtype)
 

@@ -16,10 +16,10 @@ from strop.ir import Node, Quantization, Value
 from strop.operators import primitives as p
 from strop.operators.promotion import common_type, real
 from strop.operators.quantized import quantize
-from strop.operators.reductions import widen
 from strop.operators.replay import substitute
 from strop.operators.tape import current
 from strop.operators.tracing import as_list
+from strop.ops.tensors import ANY
 
 # computes: on real numbers, in float32 at least. Quantised operands give float32 unless told otherwise.
 # bounded:  the same, but results lie in the range of the first operand, so they keep its quantisation.
@@ -80,6 +80,8 @@ class Operator:
         roles = ROLES.findall(self.signature.return_annotation) * len(results)
         values = list(data.values())
         wanted = attrs.get("output_quantization") or self._kept(values)
+        if wanted is None and attrs.get("output_dtype"):
+            raise ModelError("output_dtype is the type of a quantised result, so it needs output_quantization")
         dtype = attrs.get("output_dtype") or stored_type(values)
         if self.style == "moves" and (kept := self._kept(values)):
             results = [p.annotate(x, kept) if role == "Tensor" else x for x, role in zip(results, roles)]
@@ -98,11 +100,11 @@ class Operator:
             return data, False
         reals = {i: real(x) for i, x in data.items()}
         dtype = common_type(list(reals.values()))
-        if self.kinds != "fiub" and dtype.kind not in self.kinds:
+        if self.kinds != ANY and dtype.kind not in self.kinds:
             raise ModelError(f"it does not take {'quantised tensors' if reals != data else dtype.name}")
         if self.style == "moves" or dtype != np.float16:
             return {i: p.cast(x, dtype) for i, x in reals.items()}, False
-        return {i: p.cast(widen(x), np.float32) for i, x in reals.items()}, True
+        return {i: p.cast(x, np.float32) for i, x in reals.items()}, True
 
 
 def stored_type(operands: Sequence[Value]) -> np.dtype:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from strop.ir import Dim, Value
 from strop.ir.dims import as_dim
@@ -37,7 +38,9 @@ def _average(name: str, axes: int, doc: str) -> Public[..., Tensor]:
     return operator(style="bounded", name=name, doc=doc)(body)
 
 
-def _maximum(name: str, axes: int, doc: str) -> Public[..., Tensor]:
+def _peaks(name: str, axes: int, doc: str, *results: str) -> Public[..., Any]:
+    """An operator that gives each window's maximum ("Tensor"), its position ("Indices"), or both."""
+
     def body(
         x: Tensor,
         size: Steps,
@@ -45,16 +48,21 @@ def _maximum(name: str, axes: int, doc: str) -> Public[..., Tensor]:
         padding: Padding = 0,
         ceil_mode: bool = False,
         layout: Layout = "NCHW",
-    ) -> Tensor:
-        return laid_out(pooling.max_pool(*_over(x, axes, size, stride, padding, ceil_mode, layout)), layout)
+    ) -> Any:
+        x, window = _over(x, axes, size, stride, padding, ceil_mode, layout)
+        pools = {"Tensor": pooling.max_pool, "Indices": pooling.argmax_pool}
+        return [laid_out(pools[result](x, window), layout) for result in results]
 
+    body.__annotations__["return"] = results[0] if len(results) == 1 else f"tuple[{', '.join(results)}]"
     return operator(NUMBER, "moves", name=name, doc=doc)(body)
 
 
 avgpool2d = _average("avgpool2d", 2, "The mean of each window of an image.")
 avgpool3d = _average("avgpool3d", 3, "The mean of each window of a volume.")
-maxpool2d = _maximum("maxpool2d", 2, "The maximum of each window of an image.")
-maxpool3d = _maximum("maxpool3d", 3, "The maximum of each window of a volume.")
+maxpool2d = _peaks("maxpool2d", 2, "The maximum of each window of an image.", "Tensor")
+maxpool3d = _peaks("maxpool3d", 3, "The maximum of each window of a volume.", "Tensor")
+maxpool2d_locat = _peaks("maxpool2d_locat", 2, "Where each window's first maximum is, as int32 `y * W + x`.", "Indices")
+pool_with_argmax = _peaks("pool_with_argmax", 2, "Both `maxpool2d` and `maxpool2d_locat`.", "Tensor", "Indices")
 
 
 @operator(style="bounded")
@@ -86,33 +94,6 @@ def l2pool(
 ) -> Tensor:
     """The root of the mean square of each window's cells inside the image. NHWC by default."""
     return laid_out(pooling.lp_pool(*_over(x, 2, size, stride, padding, ceil_mode, layout), mean=True), layout)
-
-
-@operator(NUMBER, "moves")
-def maxpool2d_locat(
-    x: Tensor,
-    size: Steps,
-    stride: Steps | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    layout: Layout = "NCHW",
-) -> Indices:
-    """Where each window's first maximum is, as int32 `y * W + x`."""
-    return laid_out(pooling.argmax_pool(*_over(x, 2, size, stride, padding, ceil_mode, layout)), layout)
-
-
-@operator(NUMBER, "moves")
-def pool_with_argmax(
-    x: Tensor,
-    size: Steps,
-    stride: Steps | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    layout: Layout = "NCHW",
-) -> tuple[Tensor, Indices]:
-    """The results of `maxpool2d` and `maxpool2d_locat`."""
-    x, window = _over(x, 2, size, stride, padding, ceil_mode, layout)
-    return laid_out(pooling.max_pool(x, window), layout), laid_out(pooling.argmax_pool(x, window), layout)
 
 
 @operator(NUMBER, "bounded")
