@@ -10,6 +10,7 @@ from strop.errors import InputError, ModelError, StropError
 if TYPE_CHECKING:
     from strop import ops
     from strop.formats import save
+    from strop.formats.tflite import custom_operator
     from strop.ir import Graph, Quantization, TensorType
     from strop.operators.tracing import trace
     from strop.runtime.model import Model, load
@@ -22,6 +23,7 @@ _HOMES = {
     "Model": "strop.runtime.model",
     "Quantization": "strop.ir",
     "TensorType": "strop.ir",
+    "custom_operator": "strop.formats.tflite",
     "load": "strop.runtime.model",
     "save": "strop.formats",
     "trace": "strop.operators.tracing",
@@ -29,7 +31,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("limits", "ops"):
+    if name in ("devices", "limits", "ops"):
         return importlib.import_module(f"strop.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'strop' has no attribute {name!r}")

@@ -7,3 +7,4 @@ max_tensor_bytes = 4 << 30
 max_arena_bytes = 16 << 30
 max_specializations = 64  # compiled variants that one model keeps in memory
 max_cache_bytes = 4 << 30
+max_cache_entries = 1000

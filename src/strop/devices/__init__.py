@@ -1,1 +1,13 @@
 """What runs a region of a graph, behind one protocol."""
+
+import importlib
+from typing import Any
+
+ENTRY_POINTS = "strop.devices"
+
+
+def __getattr__(name: str) -> Any:
+    """The registry brings in the compiler, which a load from the cache can do without."""
+    if name not in ("CustomDevice", "register", "unregister"):
+        raise AttributeError(f"module 'strop.devices' has no attribute {name!r}")
+    return getattr(importlib.import_module("strop.devices.registry"), name)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from strop.codegen.interface import state_offsets
 from strop.ir import Graph, Variable
-from strop.ir.dims import round_up
-
-ALIGNMENT = 64
 
 
 class State:
@@ -18,8 +17,9 @@ class State:
 
     def __init__(self) -> None:
         self.arrays: dict[Variable, np.ndarray] = {}
+        self.lock = threading.RLock()  # calls on one stream take turns
+        self.memory = np.empty(0, np.uint8)
         self._layout: tuple[Variable, ...] = ()
-        self._block = np.empty(0, np.uint8)
 
     def array(self, variable: Variable) -> np.ndarray:
         if variable not in self.arrays or self.arrays[variable].shape != variable.initial.shape:
@@ -31,11 +31,11 @@ class State:
         current = [self.array(variable) for variable in variables]
         if variables and variables != self._layout:
             *offsets, size = state_offsets(variables)
-            self._layout, self._block = variables, np.zeros(size, np.uint8)
+            self._layout, self.memory = variables, np.zeros(size, np.uint8)
             for variable, array, offset in zip(variables, current, offsets):
-                self.arrays[variable] = np.ndarray(array.shape, array.dtype, self._block, offset)
+                self.arrays[variable] = np.ndarray(array.shape, array.dtype, self.memory, offset)
                 self.arrays[variable][...] = array
-        return self._block
+        return self.memory
 
     def snapshot(self) -> dict[Variable, np.ndarray]:
         return {variable: array.copy() for variable, array in self.arrays.items()}
@@ -44,14 +44,6 @@ class State:
         """Set every variable to its value in `snapshot`, or else to its initial value."""
         for variable in {**self.arrays, **snapshot}:
             self.array(variable)[...] = snapshot.get(variable, variable.initial)
-
-
-def state_offsets(variables: Sequence[Variable]) -> list[int]:
-    """Where each variable starts in the state block, then the block's size."""
-    offsets = [0]
-    for variable in variables:
-        offsets.append(int(round_up(offsets[-1] + variable.initial.nbytes, 16)))
-    return offsets
 
 
 class Program(Protocol):

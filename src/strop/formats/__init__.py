@@ -10,10 +10,10 @@ from strop.ir import Graph, check_graph
 from strop.operators.replay import unknown_operators
 
 
-def read(data: bytes, folder: Path | None = None) -> Graph:
+def read(data: bytes, folder: Path | None = None, any_operators: bool = False) -> Graph:
     """The graph in a file's bytes. `folder` is where the file lies, for formats that refer to other files."""
     graph = importlib.import_module(f"strop.formats.{detect(data)}").read(data, folder)
-    if missing := unknown_operators(graph):
+    if not any_operators and (missing := unknown_operators(graph)):
         raise ModelError(f"unsupported operators: {', '.join(missing)}")
     check_graph(graph)
     return graph

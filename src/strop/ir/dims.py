@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -193,9 +194,33 @@ def is_static(dims: Iterable[Dim]) -> bool:
     return not any(isinstance(dim, Expr) for dim in dims)
 
 
-def estimate(dim: Dim, typical: int = 64) -> int:
+TYPICAL: ContextVar[Mapping[str, int]] = ContextVar("typical")  # the sizes that code is being tuned for
+
+
+def estimate(dim: Dim) -> int:
     """A plausible size, for choices that affect only speed."""
-    return max(evaluate(dim, dict.fromkeys(dim.symbols, typical)), 1) if isinstance(dim, Expr) else dim
+    if not isinstance(dim, Expr):
+        return dim
+    return max(evaluate(dim, {**dict.fromkeys(dim.symbols, 64), **TYPICAL.get({})}), 1)
+
+
+def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """How a reshape splits and merges axes: runs of old and of new axes that hold the same elements.
+
+    Axes of length 1 are in no run. `None` if the shapes cannot be matched.
+    """
+    left, right = ([axis for axis, dim in enumerate(shape) if dim != 1][::-1] for shape in (old, new))
+    groups = []
+    while left and right:
+        olds, news = [left.pop()], [right.pop()]
+        while (have := product(old[axis] for axis in olds)) != (want := product(new[axis] for axis in news)):
+            grows_old = not right or (left and exact_quotient(want, have) is not None)
+            grows_old = grows_old or (left and exact_quotient(have, want) is None and estimate(have) < estimate(want))
+            if not (left if grows_old else right):
+                return None
+            (olds if grows_old else news).append((left if grows_old else right).pop())
+        groups.append((olds, news))
+    return None if left or right else groups
 
 
 FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"floor": operator.floordiv, "min": dim_min, "max": dim_max}

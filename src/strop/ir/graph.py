@@ -173,6 +173,9 @@ class Graph:
     def with_outputs(self, outputs: Sequence[Value]) -> Graph:
         return replace(self, outputs=list(outputs))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"nodes": self.nodes, **vars(self)}  # nodes first and in order, so that pickling never recurses deeply
+
     def __str__(self) -> str:
         from strop.ir.printer import print_graph
 

@@ -1,1 +1,14 @@
 """Small named rewrites from graph to graph."""
+
+from strop.ir import Graph
+from strop.passes.layout import sink_layout
+from strop.passes.scales import fold_scales
+
+# Passes over primitives that suit every target, in the order in which they run.
+PASSES = {"sink-layout": sink_layout, "fold-scales": fold_scales}
+
+
+def simplify(graph: Graph) -> Graph:
+    for run in PASSES.values():
+        graph = run(graph)
+    return graph

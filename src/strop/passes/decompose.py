@@ -8,8 +8,8 @@ from typing import Any
 
 from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, TensorType, Value
+from strop.ir.facts import input_fact, shape_fact
 from strop.operators import primitives as p
-from strop.operators.primitives.effects import input_fact
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, live_nodes, recording
 
@@ -24,11 +24,6 @@ class Lowered:
     graph: Graph
     guards: list[Expr]
     needs: frozenset[str] = frozenset()
-
-
-def shape_fact(position: int) -> str:
-    """The name under which the whole shape of a graph input is pinned."""
-    return f"#shape{position}"
 
 
 def decompose(graph: Graph, rounding: Rounding = "fast", facts: Mapping[str, Any] | None = None) -> Lowered:

@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir import Expr, Quantization, Shape, TensorType
+from strop.ir.dims import evaluate
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, in
             if isinstance(dim, Expr):
                 agree &= sizes.setdefault(str(dim), size) == size
     return sizes if agree else None
+
+
+def batch_of(specs: Sequence[Spec], shapes: Sequence[Shape], usual: Mapping[str, int]) -> int:
+    """N if the model declares a batch of 1, and every shape is as declared but for a batch of N; else 1."""
+    declared = [tuple(evaluate(dim, usual) for dim in spec.shape) for spec in specs]
+    batches = {shape[0] if shape and own == (1, *shape[1:]) else 1 for own, shape in zip(declared, shapes)}
+    batch = batches.pop() if len(batches) == 1 else 1
+    return batch if isinstance(batch, int) else 1
 
 
 def _clean(spec: Spec, item: Any) -> np.ndarray:

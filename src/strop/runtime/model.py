@@ -1,72 +1,284 @@
-"""`Model`: a loaded network, compiled for each set of facts that its inputs call for."""
+"""`Model`: a loaded network and the state of one stream through it."""
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from strop import formats
+from strop import limits, system
 from strop.devices.protocol import State
 from strop.errors import InputError, ModelError
-from strop.ir import Graph
-from strop.operators.primitives.effects import input_fact
-from strop.passes.decompose import shape_fact
-from strop.runtime.binding import Spec, arrange, measure
+from strop.ir import Graph, TensorType
+from strop.ir.dims import symbols_of
+from strop.ir.facts import input_fact, shape_fact
+from strop.runtime.binding import Spec, arrange, batch_of, measure
+from strop.runtime.compiled import Compiled, Part
 from strop.runtime.options import Options
-from strop.runtime.plan import Plan, fact_key
-from strop.runtime.planner import make_plan
+from strop.runtime.placement import placement
+from strop.runtime.source import Source
+from strop.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from strop.runtime.profile import Profile
+
+Call = Callable[..., list[np.ndarray] | None]
+SHAPES_KEPT = 256  # input shapes whose calls stay bound
+
+
+def _decline(*inputs: Any) -> None:
+    return None
 
 
 class Model:
-    def __init__(self, graph: Graph, options: Options, shapes: Mapping[str, Sequence[int]]) -> None:
-        self.graph, self.options, self.metadata = graph, options, graph.metadata
-        self.state = State()
-        self._plans: dict[Any, Plan] = {}
-        self._pinned = {shape_fact(i): tuple(shapes[v.name]) for i, v in enumerate(graph.inputs) if v.name in shapes}
-        self.inputs = [
-            Spec(v.name, tuple(shapes.get(v.name, v.shape)), v.dtype, v.quantization, v.type.ranked or v.name in shapes)
-            for v in graph.inputs
+    """Made by `strop.load`. Many threads may call one model at once; if it has state, they take turns."""
+
+    def __init__(self, compiled: Compiled, shapes: Mapping[str, Sequence[Any]], state: State | None = None) -> None:
+        self._compiled, self._shapes = compiled, shapes
+        self._start(state or State())
+        summary = compiled.summary
+        self.options, self.metadata = compiled.options, summary.metadata
+        self.inputs = _reshaped(summary.inputs, shapes)
+        # A batch through a model whose reshapes fix it at 1 is so many single runs.
+        batch = batch_of(summary.inputs, [spec.shape for spec in self.inputs], summary.usual)
+        self._singles = batch > 1 and self.metadata.get("fixed_batch", False)
+        self._specs = summary.inputs if self._singles else self.inputs
+        self._pinned = {shape_fact(i): new.shape for i, new in enumerate(self._specs) if new is not summary.inputs[i]}
+        self._usual = {name: size for name, size in summary.usual.items() if name in _symbols(self._specs)}
+        self._plan = compiled.plan(self._pinned | self._usual)
+        types = [spec.type for spec in summary.outputs] if self._plan.needs else self._plan.types
+        self.outputs = [
+            _output(spec, type, batch if self._singles else 1) for spec, type in zip(summary.outputs, types)
         ]
-        plan = self.plan({**self._pinned, **graph.usual})
-        types = plan.types or [value.type for value in graph.outputs]
-        self.outputs = [Spec(v.name, t.shape, t.dtype, v.quantization, t.ranked) for v, t in zip(graph.outputs, types)]
 
-    def plan(self, facts: Mapping[str, Any]) -> Plan:
-        key = fact_key(facts)
-        if key not in self._plans:
-            self._plans[key] = make_plan(self.graph, self.options, facts)
-        return self._plans[key]
+    def _start(self, state: State) -> None:
+        self._state = state
+        self._call: Call = _decline
+        self._calls: dict[Any, Call] = {}
+        self._parts: dict[Any, Model] = {}
 
-    def run(self, *inputs: Any) -> list[np.ndarray]:
-        arrays = arrange(self.inputs, inputs)
-        sizes = measure(self.inputs, arrays)
+    def run(self, *inputs: Any, tensors: Sequence[str | int] = ()) -> list[np.ndarray]:
+        """New output arrays, for positional inputs or one dict of them.
+
+        `tensors` adds inner tensors, by their names or indices in the file.
+        """
+        if tensors:
+            return self._run_with(inputs, tuple(tensors))
+        outputs = self._call(*inputs)
+        return self._run(arrange(self._specs, inputs)) if outputs is None else outputs
+
+    def reset(self) -> None:
+        """Return streaming state to how it began."""
+        with self._state.lock:
+            self._state.restore({})
+
+    def copy(self) -> Model:
+        """Another stream through the same code and weights, which goes on from the present state."""
+        other = object.__new__(Model)
+        vars(other).update(vars(self))
+        other._start(State())
+        other.__setstate__(self._snapshot())
+        return other
+
+    def entry(self, signature: str) -> Model:
+        """Another of the file's signatures. It shares this model's state."""
+        if signature not in self._parts:
+            self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self._state)
+        return self._parts[signature]
+
+    def profile(self, *inputs: Any) -> Profile:
+        """The time of each fused layer on these inputs. The model's state is left as it was."""
+        from strop.runtime.profile import measure_layers
+
+        return measure_layers(self.copy(), arrange(self._specs, inputs))
+
+    @property
+    def graph(self) -> Graph:
+        """The graph as read."""
+        return self._compiled.graph
+
+    @property
+    def native(self) -> bool:
+        """Whether no step of any plan so far computes in NumPy."""
+        return self.options.device == "native" and all(plan.native for plan in self._compiled.plans.values())
+
+    @property
+    def arena_bytes(self) -> int | None:
+        """Working memory for one call; `None` if it depends on the inputs, or the device has no arena."""
+        sizes = [interface.arena_bytes({}) for interface in self._plan.interfaces]
+        return None if self._plan.needs or not sizes or symbols_of(sizes) else max(sizes)
+
+    @property
+    def macs(self) -> Any:
+        """Multiply-accumulates in one call: a number, or an expression of the inputs' dimensions."""
+        return sum(interface.macs for interface in self._plan.interfaces)
+
+    def __copy__(self) -> Model:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Model:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The model travels, not its code: the receiver may have another CPU."""
+        compiled = self._compiled
+        return (
+            _reload,
+            (compiled.source, compiled.options, compiled.part, compiled.place, self._shapes),
+            self._snapshot(),
+        )
+
+    def __setstate__(self, snapshot: Any) -> None:
+        self._state.restore(snapshot)
+
+    def _snapshot(self) -> Any:
+        with self._state.lock:
+            return self._state.snapshot()
+
+    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        shapes = tuple([array.shape for array in arrays])
+        call = self._calls.get(shapes, _decline)
+        if (outputs := call(*arrays)) is not None:
+            self._call = call
+            return outputs
+        batch = batch_of(self._specs, shapes, self._usual)
+        fixed = self.metadata.get("fixed_batch") or all(spec.shape[:1] == (1,) for spec in self._specs)
+        if batch > 1 and fixed:
+            return self._run_singles(arrays, batch)
+        try:
+            return self._search(arrays, self._compiled.plan, bind=True)
+        except ModelError as error:
+            given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
+            raise (InputError if self._plan.needs or _symbols(self._specs) else ModelError)(
+                f"with inputs {given}: {error}"
+            ) from error
+
+    def _search(self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], bind: bool = False) -> list[np.ndarray]:
+        """Run the most general plan; while one asks for facts, pin them and run the next."""
+        sizes = measure(self._specs, arrays)
         found: dict[str, Any] = {shape_fact(i): array.shape for i, array in enumerate(arrays)}
         facts = dict(found) if sizes is None or 0 in sizes.values() else dict(self._pinned)
         found |= {input_fact(i): array for i, array in enumerate(arrays)} | (sizes or {})
-        if all(found.get(name, size) == size for name, size in self.graph.usual.items()):
-            facts |= self.graph.usual
+        if all(found.get(name) == size for name, size in self._usual.items()):
+            facts |= self._usual
+        given = set(found)
         while True:
-            saved = self.state.snapshot()
-            try:
-                result = self.plan(facts).run(arrays, found, self.state)
-            except ModelError as error:
-                raise InputError(str(error)) from error
+            plan = plans(facts)
+            result = self._attempt(plan, arrays, found)
             if isinstance(result, list):
+                if bind and given.issuperset(facts):
+                    self._bind(plan, arrays, found, facts)
                 return result
-            self.state.restore(saved)
-            facts |= {name: found[name] for name in result}
+            if result.issubset(facts):
+                raise ModelError("their shapes do not suit the model")
+            facts |= {name: copy.copy(found[name]) for name in result}
 
-    def reset(self) -> None:
-        self.state.restore({})
+    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | set[str]:
+        if not plan.stateful:
+            return plan.run(arrays, found, State())
+        with self._state.lock:
+            before = self._state.snapshot()
+            result = plan.run(arrays, found, self._state)
+            if not isinstance(result, list):
+                self._state.restore(before)
+            return result
+
+    def _bind(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any], facts: dict[str, Any]) -> None:
+        """Let later calls with these shapes go straight to the code, if one native call is all there is to it."""
+        program = plan.stages[0].program
+        if len(plan.stages) > 1 or not hasattr(program, "bind"):
+            return
+        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
+        with self._state.lock:
+            call = program.bind(found, self._state, pinned)
+            self._call = _in_turn(call, self._state) if plan.stateful else call
+        if len(self._calls) >= SHAPES_KEPT:
+            self._calls = {}
+        self._calls[tuple([array.shape for array in arrays])] = self._call
+
+    def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
+        problem = f"the model is made for a batch of 1, and cannot run {batch}"
+        if self._plan.stateful:
+            raise InputError(f"{problem}: it keeps state; use `copy` for another stream")
+        results = [self.run(*[array[i : i + 1] for array in arrays]) for i in range(batch)]
+        for spec, outputs in zip(self.outputs, zip(*results)):
+            if {output.shape for output in outputs} != {(1, *outputs[0].shape[1:])}:
+                raise InputError(f"{problem}: the node that gives {spec.name!r} leaves it no batch axis")
+        return [np.concatenate(outputs) for outputs in zip(*results)]
+
+    def _run_with(self, inputs: Sequence[Any], tensors: tuple[str | int, ...]) -> list[np.ndarray]:
+        """Inner tensors come from a program of their own, so asking cannot change the outputs."""
+        if tensors not in self._parts:
+            self._parts = dict(list(self._parts.items())[1 - limits.max_specializations :])
+            self._parts[tensors] = Model(self._compiled.with_part(tensors=tensors), self._shapes)
+        with self._state.lock:
+            self._parts[tensors].__setstate__(self._snapshot())
+            inner = self._parts[tensors].run(*inputs)
+            return self.run(*inputs) + inner
 
 
-def load(model: Any, *, shapes: Any = None, threads: int | None = None, **options: Any) -> Model:
-    if isinstance(model, str | os.PathLike):
-        model = formats.read(Path(model).read_bytes(), Path(model).parent)
-    elif not isinstance(model, Graph):
-        model = formats.read(bytes(model))
-    return Model(model, Options(threads or 1, **options), shapes or {})
+def load(
+    model: str | os.PathLike[str] | bytes | Graph,
+    *,
+    threads: int | None = None,
+    rounding: Literal["fast", "reference", "micro"] = "fast",
+    target: str = "host",
+    device: str = "native",
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    devices: Iterable[Any] | None = None,
+    pin: Mapping[str, str] | None = None,
+) -> Model:
+    """Compile a TFLite, Circle, ONNX or TOSA model, given as a path, the file's bytes or a graph.
+
+    threads: by default the cores that this process may use, on layers large enough to gain.
+    rounding: "reference" and "micro" give the integers of LiteRT's reference kernels and of TensorFlow Lite Micro.
+    target: an instruction set; one that this CPU lacks is emulated.
+    device: "native", "reference" (NumPy), or the name of a custom device.
+    shapes: by input name, shapes to compile for in place of those that the file declares.
+    devices, pin: the custom devices to offer nodes to (by default all), and a device for some nodes or operators.
+    """
+    if device not in ("native", "reference"):
+        devices, device = [device], "native"
+    options = Options(system.usable_cores() if threads is None else threads, rounding, target, device)
+    return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
+
+
+def _in_turn(call: Call, state: State) -> Call:
+    lock, memory = state.lock, state.memory
+
+    def run(*inputs: Any) -> list[np.ndarray] | None:
+        with lock:
+            return call(*inputs) if state.memory is memory else None
+
+    return run
+
+
+def _reload(source: Any, options: Any, part: Any, place: Any, shapes: Any) -> Model:
+    return Model(Compiled(source, options, part, place), shapes)
+
+
+def _symbols(specs: Sequence[Spec]) -> set[str]:
+    return symbols_of(dim for spec in specs for dim in spec.shape)
+
+
+def _reshaped(specs: list[Spec], shapes: Mapping[str, Sequence[Any]]) -> list[Spec]:
+    if unknown := set(shapes) - {spec.name for spec in specs}:
+        raise InputError(f"shapes names {sorted(unknown)}, but the inputs are {[spec.name for spec in specs]}")
+    result = list(specs)
+    for i, spec in enumerate(specs):
+        if spec.name in shapes:
+            given = shapes[spec.name]
+            if not all(isinstance(dim, str) or (isinstance(dim, int | np.integer) and dim >= 0) for dim in given):
+                raise InputError(f"the shape of {spec.name!r} must hold sizes or names of symbols, not {given!r}")
+            new = replace(spec, shape=TensorType(spec.dtype, given).shape, ranked=True)
+            result[i] = spec if (new.shape, True) == (spec.shape, spec.ranked) else new
+    return result
+
+
+def _output(spec: Spec, type: TensorType, batch: int) -> Spec:
+    shape = (batch, *type.shape[1:]) if type.shape[:1] == (1,) else type.shape
+    return Spec(spec.name, shape, type.dtype, spec.quantization or type.quantization, type.ranked)

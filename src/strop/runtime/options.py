@@ -25,6 +25,16 @@ class Options:
             raise InputError(f"threads must be a positive integer, not {self.threads!r}")
 
     def open_device(self) -> Device:
-        from strop.devices.reference import ReferenceDevice
+        if self.device == "reference":
+            from strop.devices.reference import ReferenceDevice
 
-        return ReferenceDevice()
+            return ReferenceDevice()
+        from strop.devices.native import NativeDevice
+        from strop.simd.targets import find_target, runs_here
+
+        target = find_target(self.target)
+        if runs_here(target):
+            return NativeDevice(target, self.threads)
+        from strop.devices.emulated import EmulatedDevice
+
+        return EmulatedDevice(target)

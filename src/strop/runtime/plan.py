@@ -12,7 +12,17 @@ from strop.ir import Expr, TensorType
 from strop.ir.dims import evaluate, symbols_of
 
 if TYPE_CHECKING:
+    from strop.codegen.interface import Interface
     from strop.devices.protocol import Program, State
+
+
+class Nothing:
+    """The program of a region that has no work."""
+
+    cacheable = True
+
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        return []
 
 
 @dataclass
@@ -39,6 +49,16 @@ class Plan:
     types: list[TensorType]
     needs: frozenset[str] = frozenset()
     native: bool = True  # no step computes in Python
+    stateful: bool = False
+
+    @property
+    def cacheable(self) -> bool:
+        return all(getattr(stage.program, "cacheable", False) for stage in self.stages)
+
+    @property
+    def interfaces(self) -> list[Interface]:
+        """Those of the regions that are generated code."""
+        return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
 
     def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | set[str]:
         """The outputs, or the names of the facts to pin before trying again. What it learns goes into `found`."""
@@ -54,10 +74,3 @@ class Plan:
 
 def _fact(array: np.ndarray) -> Any:
     return int(array) if array.shape == () and array.dtype == np.int64 else array
-
-
-def fact_key(facts: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple(
-        (name, (fact.dtype.name, fact.shape, fact.tobytes()) if isinstance(fact, np.ndarray) else fact)
-        for name, fact in sorted(facts.items())
-    )

@@ -12,13 +12,13 @@ from strop.devices.protocol import Device, Program, State
 from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.dims import evaluate, symbols_of
+from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
-from strop.runtime.options import Options
-from strop.runtime.plan import Plan, Stage
+from strop.runtime.plan import Nothing, Plan, Stage
 
 
-def make_plan(graph: Graph, options: Options, facts: Mapping[str, Any]) -> Plan:
-    lowered, device = decompose(graph, options.rounding, facts), options.open_device()
+def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[str, Any]) -> Plan:
+    lowered = decompose(graph, rounding, facts)
     while True:
         try:
             return _Planner(lowered, device).plan()
@@ -50,11 +50,6 @@ class HostCall:
         return arrays
 
 
-class Nothing:
-    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
-        return []
-
-
 class _Planner:
     def __init__(self, lowered: Lowered, device: Device) -> None:
         self.lowered, self.device = lowered, device
@@ -78,7 +73,8 @@ class _Planner:
         # The last region gives every output afresh, so that none is an input, a constant or another output.
         returned = self.compile(graph.nodes[start:], graph.outputs).outputs
         native = all(node.op != "host" for node in graph.nodes)
-        return Plan(self.stages, returned, [value.type for value in graph.outputs], self.lowered.needs, native)
+        stateful = any(node.op in ("read_state", "write_state") for node in graph.walk())
+        return Plan(self.stages, returned, [v.type for v in graph.outputs], self.lowered.needs, native, stateful)
 
     def region(self, nodes: list[Node], end: int, wanted: Sequence[Value]) -> None:
         live = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]

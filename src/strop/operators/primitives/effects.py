@@ -10,6 +10,7 @@ import numpy as np
 from strop.errors import InputError, ModelError
 from strop.ir import Dim, NeedsFacts, TensorType, Value, Variable, symbol
 from strop.ir.dims import evaluate, symbols_of
+from strop.ir.facts import input_fact
 from strop.operators.primitives.elementwise import cast
 from strop.operators.primitives.movement import reshape
 from strop.operators.primitives.reduction import reduce
@@ -95,11 +96,6 @@ def host(function: Callable[..., Any], inputs: Sequence[Value], types: Sequence[
     if current().depth:
         raise NeedsCut
     return record("host", inputs, types, {"function": function})
-
-
-def input_fact(position: int) -> str:
-    """The name under which the contents of a graph input are pinned."""
-    return f"#input{position}"
 
 
 def _bind(x: Value, name: str) -> None:

@@ -1,0 +1,1 @@
+"""A region of primitives to object code and packed weights."""

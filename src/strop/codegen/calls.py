@@ -1,0 +1,119 @@
+"""Calls of kernels: one step, a thread's part of one, or a chain over bands of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from strop.codegen.bands import Chain
+from strop.codegen.steps import copy_step
+from strop.ir import Dim, symbol
+from strop.ir.dims import at_least, ceil_div, estimate, product, round_up, symbols_of
+from strop.kernels.cursor import Cursor
+from strop.kernels.step import Buffer, Step, View
+from strop.simd import Function, Index, Module, Pointer
+from strop.simd.function import index_max, index_min
+
+FIRST, COUNT, IMAGE = symbol("#first", least=0), symbol("#count"), symbol("#image", least=0)
+
+
+@dataclass
+class Caller:
+    """A function that calls kernels, with the base address of each region of memory."""
+
+    module: Module
+    fn: Function
+    regions: Mapping[str, Pointer]
+    kernels: list[str] = field(default_factory=list)  # the symbols that it has called
+    shifts: dict[Buffer, Index] = field(default_factory=dict)  # bytes by which windows have moved on
+
+    def place(self, view: View, sizes: Mapping[str, Index] | None = None) -> Any:
+        offset, buffer = self.fn.size(view.offset, sizes), view.buffer
+        if buffer is None:
+            return offset
+        if buffer.region == "io":
+            return self.regions["io"].load_pointer(int(buffer.position), view.dtype) + offset
+        start = self.regions[buffer.region] + (self.fn.size(buffer.position) - self.shifts.get(buffer, 0))
+        return start.to(view.dtype) + offset
+
+    def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
+        fn, step = self.fn, step.merged()
+        names = sorted(symbols_of([*step.extents, *[stride for view in step.views for stride in view.strides]]))
+        self.kernels.append(self._kernel(step, names))
+        size = product(step.space)
+        with fn.when(at_least(size, 1) or fn.index(fn.size(size, sizes)) > 0):
+            values = {**fn.sizes, **(sizes or {})}
+            fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *map(values.get, names))
+
+    def part(self, step: Step, axis: int, part: Index, parts: int) -> None:
+        """One of equal parts. The last overlaps its neighbour where it may, so that one kernel serves all."""
+        fn, extent, granule = self.fn, step.space[axis], step.kernel.granule(step, axis)
+        share = round_up(ceil_div(extent, parts), granule)
+        first, rest = fn.index(part) * fn.size(share), extent % share
+        if granule == 1 and (not isinstance(extent, int) or (share * parts - extent) * 16 <= extent):
+            self.step(step.cut(axis, FIRST, share), {"#first": index_min(first, fn.size(extent - share))})
+            return
+        with fn.when(first + fn.size(share) <= fn.size(extent)):
+            self.step(step.cut(axis, FIRST, share), {"#first": first})
+        if rest != 0:
+            with fn.when(first.equals(fn.size(extent - rest))):
+                self.step(step.cut(axis, extent - rest, rest))
+
+    def chain(self, chain: Chain, part: Index, parts: int) -> None:
+        fn = self.fn
+        images, rows = chain.steps[-1].space[:2]
+        share = fn.size(ceil_div(rows, parts))
+        start = part * share
+        stop = index_min(start + share, fn.size(rows))
+        for image in fn.loop(fn.size(images)):
+            for t in fn.loop(stop, start - chain.lead, chain.band):
+                for buffer, window in chain.windows.items():
+                    self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
+                for step, reach in zip(chain.steps, chain.reaches):
+                    first = index_max(t * reach.slope + fn.size(reach.high), start * reach.slope + fn.size(reach.low))
+                    last = index_min(t + chain.band, stop) * reach.slope + fn.size(reach.high)
+                    first, last = index_max(first, 0), index_min(last, fn.size(step.space[1]))
+                    with fn.when(first < last):
+                        band = step.cut(0, IMAGE, 1).cut(1, FIRST, 1 if step.space[1] == 1 else COUNT)
+                        self.step(band, {"#image": image, "#first": first, "#count": last - first})
+                self.shifts.clear()
+                with fn.when(t + chain.band < stop):
+                    self._slide(chain)
+
+    def _slide(self, chain: Chain) -> None:
+        """Move the rows that the next band needs to the top of each window."""
+        for buffer, window in chain.windows.items():
+            if window.halo:
+                top = View(buffer, np.dtype(np.uint8), 0, (1,))
+                source = replace(top, offset=window.reach.slope * chain.band * window.row_bytes)
+                self.step(copy_step(source, top, (COUNT,)), {"#count": self.fn.size(window.halo * window.row_bytes)})
+
+    def _kernel(self, step: Step, names: list[str]) -> str:
+        target = self.module.target
+        fn = Function(target, scalable=step.kernel.is_scalable(step, target))
+        places = tuple(fn.pointer_parameter(view.dtype) if view.buffer else fn.parameter() for view in step.views)
+        fn.sizes = {name: fn.parameter() for name in names}
+        step.kernel.generate(Cursor(fn, step, places))
+        return self.module.add(fn, step.kernel.describe(step, target))
+
+
+def split_axis(step: Step, parts: int) -> int | None:
+    """The axis to share among threads: rows, which each thread then keeps from layer to layer, or else channels if
+    the weights outweigh the image, so that each thread reads only its share of them."""
+
+    def length(axis: int) -> Dim:
+        return estimate(step.space[axis]) // step.kernel.granule(step, axis)
+
+    axes = [axis for axis in range(len(step.space)) if step.kernel.splits and length(axis) > 1]
+    axes = [axis for axis in axes if step.kernel.granule(step, axis) == 1 or isinstance(step.space[axis], int)]
+    even = [axis for axis in axes if length(axis) >= 6 * parts or length(axis) % parts == 0]
+    if step.macs != 0 and len(step.space) - 1 in even and _bytes(step.views[2]) > 4 * _bytes(step.views[1]):
+        return len(step.space) - 1
+    return even[0] if even else max(axes, key=length, default=None)
+
+
+def _bytes(view: View) -> int:
+    return estimate(view.buffer.nbytes) if view.buffer else 0

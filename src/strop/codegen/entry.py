@@ -1,0 +1,164 @@
+"""The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
+
+`io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
+or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every part,
+and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from strop.codegen.arena import Arena
+from strop.codegen.bands import Chain, parts_of
+from strop.codegen.calls import Caller, split_axis
+from strop.codegen.interface import CANCELLED
+from strop.codegen.schedule import Branch, Check, Item, Loop, items_within
+from strop.ir import Dim
+from strop.ir.dims import estimate, product
+from strop.kernels.step import Step
+from strop.simd import Function, Index, Module, Pointer, Vec
+
+REGIONS = ("weights", "arena", "state", "io")
+PART_CYCLES = 5000  # the least work that is worth another thread
+POLL = 0xFFF  # a loop asks whether to stop once in this many turns
+
+
+class Entry:
+    """With `timed`, one more output gains the clock's reading before each item, and after the last."""
+
+    def __init__(self, module: Module, arena: Arena, symbols: Sequence[str], threads: int, timed: int | None) -> None:
+        self.module, self.arena, self.threads, self.timed = module, arena, threads, timed
+        self.symbols = list(symbols)
+        self.problems: list[str] = []
+        self.kernels: list[list[str]] = []  # for each item, the symbols that it calls
+        self.fn = Function(module.target, "i32")
+        *pointers, self.dims, self.pool = (self.fn.pointer_parameter() for _ in range(6))
+        self.caller = Caller(module, self.fn, dict(zip(REGIONS, pointers)))
+        self.status = self.fn.var(self.fn.constant(0, np.int32))
+        self.exit = ""
+
+    def generate(self, items: Sequence[Item | Chain], name: str) -> None:
+        fn = self.fn
+        nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
+        counters = [item.counter for item in nested if isinstance(item, Loop)]
+        self.slots = [*self.symbols, *self.arena.derived, *counters]
+        self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
+        # Where exact tiny values cannot matter, since sums of products drown them, denormals only cost time.
+        self.flushes = any(isinstance(s, Step) and s.macs != 0 and s.views[1].dtype.kind == "f" for s in nested)
+        for i, region in enumerate(REGIONS):
+            self.context.store_pointer(i, self.caller.regions[region])
+        for i, each in enumerate(self.symbols):
+            self.define(each, (self.dims.to(np.int64) + i).load().to(fn.target.index))
+        for each, dim in self.arena.derived.items():
+            self.define(each, fn.size(dim))
+        self.caller.regions = _with_scratch(self.caller, self.arena, 0)
+        with self.float_mode(fn), fn.forever() as self.exit:
+            for position, item in enumerate(items):
+                self.clock(position)
+                self.item(item)
+                self.kernels.append(list(dict.fromkeys(self.caller.kernels)))
+                self.caller.kernels.clear()
+            self.clock(len(items))
+            fn.leave(self.exit, fn.constant(True, bool))
+        fn.ret(self.status.get())
+        self.module.add(fn, name, public=True)
+
+    def float_mode(self, fn: Function) -> AbstractContextManager[None]:
+        return fn.target.flushing_denormals(fn) if self.flushes else nullcontext()
+
+    def define(self, name: str, value: Index) -> None:
+        self.fn.sizes[name] = value
+        (self.context + (len(REGIONS) + self.slots.index(name))).store(value)
+
+    def clock(self, position: int) -> None:
+        if self.timed is not None:
+            readings = self.caller.regions["io"].load_pointer(self.timed, np.int64)
+            (readings + position).store(self.fn.call("@llvm.readcyclecounter", returns=np.int64))
+
+    def stop(self, condition: Vec, status: int) -> None:
+        with self.fn.when(condition):
+            self.status.set(status)
+        self.fn.leave(self.exit, condition)
+
+    def item(self, item: Item | Chain) -> None:
+        fn = self.fn
+        if isinstance(item, Step | Chain):
+            self.work(item)
+        elif isinstance(item, Check):
+            self.problems.append(item.problem)
+            self.stop(~self.caller.place(item.flag).load(), len(self.problems))
+        elif isinstance(item, Branch):
+            flag = self.caller.place(item.flag).load()
+            for condition, body in ((flag, item.if_true), (~flag, item.if_false)):
+                with fn.when(condition):
+                    for inner in body:
+                        self.item(inner)
+        else:
+            self.loop(item)
+
+    def loop(self, loop: Loop) -> None:
+        fn = self.fn
+        count, turn = self.caller.place(loop.count).load(), fn.var(fn.constant(0, np.int64))
+        with fn.forever() as done:
+            i = turn.get()
+            fn.leave(done, (i >= count) | ~self.caller.place(loop.flag).load())
+            cancelled = fn.var(fn.constant(0, np.int32))
+            with fn.when((i & POLL).equals(POLL) & ~self.pool.is_null()):
+                cancelled.set(fn.call(self.pool.load_pointer(1).name, self.pool, returns=np.int32))
+            self.stop(cancelled.get().differs(0), CANCELLED)
+            self.define(loop.counter, i.to(fn.target.index))
+            for inner in loop.body:
+                self.item(inner)
+            turn.set(i + 1)
+        del fn.sizes[loop.counter]
+
+    def work(self, item: Step | Chain) -> None:
+        steps = [step.merged() for step in parts_of(item) if isinstance(step, Step)]
+        cycles = sum(step.kernel.cycles(step, self.module.target) for step in steps) if self.threads > 1 else 0
+        parts = int(min(self.threads, cycles // PART_CYCLES))
+        axis = split_axis(steps[0], parts) if parts > 1 else None
+        size = product(steps[-1].extents)
+        if isinstance(item, Chain) and parts > 1:
+            self.spread(lambda caller, part: caller.chain(item, part, parts), parts, size, cycles)
+        elif isinstance(item, Chain):
+            self.caller.chain(item, 0, 1)
+        elif axis is not None:
+            self.spread(lambda caller, part: caller.part(steps[0], axis, part, parts), parts, size, cycles)
+        else:
+            self.caller.step(item)
+
+    def spread(self, body: Callable[[Caller, Vec], None], parts: int, size: Dim, cycles: float) -> None:
+        """Run `body` for each part: on the pool, unless there is none or the shapes of this call are small."""
+        fn, task = self.fn, Function(self.module.target)
+        context, part = task.pointer_parameter(fn.target.index), task.parameter()
+        caller = Caller(
+            self.module, task, {r: context.load_pointer(i) for i, r in enumerate(REGIONS)}, self.caller.kernels
+        )
+        task.sizes = {name: (context + (len(REGIONS) + self.slots.index(name))).load() for name in fn.sizes}
+        caller.regions = _with_scratch(caller, self.arena, part)
+        with self.float_mode(task):
+            body(caller, part)
+        address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
+        small = fn.index(fn.size(size)) < int(estimate(size) * 2 * PART_CYCLES / cycles)
+        alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
+        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, alone)
+
+    def dispatcher(self) -> str:
+        fn = Function(self.module.target)
+        pool, task, context = (fn.pointer_parameter() for _ in range(3))
+        parts, alone = fn.parameter(), fn.parameter(bool)
+        with fn.when(alone):
+            for part in fn.loop(parts, runs=True):
+                fn.call(task.name, context, part)
+        with fn.when(~alone):
+            fn.call(pool.load_pointer(0).name, pool, task, context, parts)
+        return self.module.add(fn, "spread")
+
+
+def _with_scratch(caller: Caller, arena: Arena, part: Index) -> dict[str, Pointer]:
+    start = caller.fn.size(arena.scratch) + part * caller.fn.size(arena.scratch_bytes)
+    return {**caller.regions, "scratch": caller.regions["arena"] + start}

@@ -1,0 +1,73 @@
+"""Which values reach memory. Every other value is computed in registers by the kernel that needs it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from strop.ir import Graph, Node, Value
+from strop.passes.layout import ALIASES
+from strop.passes.rewrite import is_elementwise
+
+COUNTERS = ("iota", "dims")  # views with no buffer
+ANCHORS = ("matrix", "depthwise", "reduce", "window")  # they accumulate, and take an elementwise tail
+CONVERSIONS = ("as_float", "whole")  # integers to floats and back, where `prepare` knows that it is exact
+CHEAP = ("cast", "bitcast", "add", "sub", "mul", "as_float")
+MOST_CHEAP = 4  # steps worth repeating in each user
+MOST_FUSED = 160  # nodes in one kernel
+
+
+def is_pointwise(node: Node) -> bool:
+    return is_elementwise(node) or node.op in ("gather", *CONVERSIONS)
+
+
+def fused_values(graph: Graph) -> set[Value]:
+    """The values that are never stored.
+
+    A value fuses if one kernel alone uses it, once for each element. A kernel has at most one anchor.
+    """
+    stored = {value for node in graph.nodes for value in _read_from_memory(node)} | set(graph.outputs)
+    cheap = _cheap_values(graph, stored)
+    frames: dict[Value, set[Hashable]] = defaultdict(set)  # the index spaces in which each value is wanted
+    repeated: set[Value] = set()
+    anchored: set[Hashable] = set()
+    sizes: Counter[Hashable] = Counter()
+    fused: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if not (is_pointwise(node) or node.op in ANCHORS):
+            continue
+        value = node.output
+        frame = next(iter(frames[value]), None)
+        fits = len(frames[value]) == 1 and value not in repeated and sizes[frame] < MOST_FUSED
+        if node.op in ANCHORS:
+            fits = fits and isinstance(frame, Value) and frame.shape == value.shape and frame not in anchored
+        if value not in stored and (fits or value in cheap):
+            fused.add(value)
+            sizes[frame] += 1
+            anchored.update([frame] if node.op in ANCHORS else [])
+        else:
+            frames[value] = {value}
+        for operand in node.inputs:
+            frames[operand] |= frames[value] if is_pointwise(node) and node.op != "gather" else {(node, *frames[value])}
+            if node.op == "window" or (is_pointwise(node) and operand.size != value.size):
+                repeated.add(operand)
+    return fused
+
+
+def _read_from_memory(node: Node) -> list[Value]:
+    if node.op == "gather":
+        return node.inputs[:1]
+    return [] if is_pointwise(node) or node.op in ("reduce", "window") else node.inputs
+
+
+def _cheap_values(graph: Graph, stored: set[Value]) -> set[Value]:
+    """Values a few simple steps away from memory, such as a dequantised tensor."""
+    depth: dict[Value, int] = {}
+    for node in graph.nodes:
+        varying = [value for value in node.inputs if value.data is None or value.size != 1]
+        if node.op in CHEAP and len(varying) == 1 and node.output not in stored:
+            (source,) = varying
+            in_memory = source in stored or source.op in (None, *ALIASES, *COUNTERS)
+            if in_memory or depth.get(source, MOST_CHEAP) < MOST_CHEAP:
+                depth[node.output] = 1 if in_memory else depth[source] + 1
+    return set(depth)

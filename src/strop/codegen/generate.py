@@ -1,0 +1,68 @@
+"""The code generator, from a graph of primitives to LLVM IR and packed weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.codegen.arena import pack_weights, plan_arena
+from strop.codegen.bands import Chain, chain_steps, parts_of
+from strop.codegen.entry import Entry
+from strop.codegen.interface import Interface, state_offsets
+from strop.codegen.prepare import prepare
+from strop.codegen.schedule import Item, items_within, make_schedule, views_of
+from strop.ir import Graph
+from strop.ir.dims import TYPICAL, symbols_of
+from strop.kernels.step import Step
+from strop.passes import simplify
+from strop.simd import Module
+from strop.simd.target import Target
+
+
+@dataclass
+class Generated:
+    module: Module
+    weights: np.ndarray
+    interface: Interface
+    items: list[Item | Chain]
+    kernels: list[list[str]]  # for each item, the functions that it calls
+
+
+def generate(graph: Graph, target: Target, threads: int = 1, name: str = "entry", timed: bool = False) -> Generated:
+    """Code whose one public function is `name`; `codegen.entry` describes it."""
+    token = TYPICAL.set(_typical_sizes(graph))
+    try:
+        return _generate(graph, target, threads, name, timed)
+    finally:
+        TYPICAL.reset(token)
+
+
+def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool) -> Generated:
+    inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
+    schedule = make_schedule(prepare(simplify(graph), target))
+    items = chain_steps(schedule.items, target, threads)
+    arena, weights = plan_arena(items, threads), pack_weights(list(schedule.constants.values()))
+    variables = tuple(schedule.variables)
+    for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
+        buffer.position = offset
+    nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
+    steps = [item for item in nested if isinstance(item, Step)]
+    dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
+    dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
+    symbols = tuple(sorted(each for each in symbols_of(dims) if not each.startswith(("#loop", "#arena"))))
+    entry = Entry(Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
+    entry.generate(items, name)
+    macs = sum(step.macs for step in steps)
+    interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
+    return Generated(entry.module, weights, interface, items, entry.kernels)
+
+
+def _typical_sizes(graph: Graph) -> dict[str, int]:
+    """A guess from where each symbol stands: a batch of 1, an image side, a sequence, or a long vector."""
+    sizes = {"#count": 4}
+    for value in graph.inputs:
+        for axis, dim in enumerate(value.shape):
+            guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else 64
+            sizes.update(dict.fromkeys(symbols_of([dim]), guess))
+    return sizes

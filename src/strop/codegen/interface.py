@@ -1,0 +1,37 @@
+"""What a caller of generated code must know. Loading from the cache needs this module and no other of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from strop.ir import Dim, TensorType, Variable
+from strop.ir.dims import evaluate, round_up
+
+CANCELLED = -1
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    symbols: tuple[str, ...]  # in the order of the entry's `dims`
+    variables: tuple[Variable, ...]  # in the order of its `state`
+    problems: tuple[str, ...]  # what status 1, 2, ... mean
+    arena: Dim
+    derived: Mapping[str, Dim]  # further symbols in `arena`, each defined by those before it
+    macs: Dim
+
+    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+        values = dict(sizes)
+        for name, dim in self.derived.items():
+            values[name] = evaluate(dim, values)
+        return evaluate(self.arena, values)
+
+
+def state_offsets(variables: Sequence[Variable]) -> list[int]:
+    """Where each variable starts in the state block, then the block's size."""
+    offsets = [0]
+    for variable in variables:
+        offsets.append(int(round_up(offsets[-1] + variable.initial.nbytes, 16)))
+    return offsets

@@ -1,0 +1,168 @@
+"""Put a graph in the form that one target's kernels take.
+
+Contractions become `matrix` and `depthwise` nodes. Their padding, operand conversion and weight packing are ordinary
+nodes, which fold where they are constant and otherwise fuse with their neighbours.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from strop.codegen.operands import WHOLE_FLOATS, Operands, depthwise_operands, matrix_operands
+from strop.ir import Dim, Graph, Node, TensorType, Value
+from strop.ir.dims import ceil_div, estimate, product, round_up
+from strop.kernels.depthwise import MOST_COLUMNS, Depthwise
+from strop.kernels.matrix import Matrix
+from strop.operators import primitives as p
+from strop.operators.primitives.contraction import NO_PADS
+from strop.operators.primitives.reduction import identity
+from strop.operators.registry import apply, record
+from strop.passes.rewrite import made_by, rewrite
+from strop.simd.target import Target
+
+FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored as narrow as they can be
+
+
+def prepare(graph: Graph, target: Target) -> Graph:
+    return rewrite(graph, lambda _: partial(_rule, target))
+
+
+def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
+    attrs = node.attrs
+    if node.op in ("contract", "convolve") and 0 in (inputs[0].size, inputs[1].size):
+        return p.full(node.output.shape, 0, node.output.dtype)
+    if node.op in ("window", "scan", "sort", "scatter") and inputs[0].dtype == np.float16:
+        wide = [p.cast(x, np.float32) if x.dtype == np.float16 else x for x in inputs]
+        return p.cast(
+            _window(*wide, **attrs) if node.op == "window" else apply(node.op, *wide, **attrs), node.output.dtype
+        )
+    match node.op:
+        case "contract":
+            return _contract(target, node.output.type, *inputs)
+        case "convolve":
+            return _convolve(target, node.output.type, *inputs, **attrs)
+        case "window":
+            return _window(*inputs, **attrs)
+        case "cast" if node.output.dtype == np.float32:
+            return _stay_in_floats(inputs[0])
+        case "pad":
+            return _pad(*inputs, attrs["pads"])
+        case "dims" if node.output.size != 1:
+            return p.reshape(
+                p.concat([p.constant([dim], node.output.dtype) for dim in attrs["dims"]], 0), node.output.shape
+            )
+    return None
+
+
+# float(whole(total) + bias) -> total + float(bias), where that is exact
+def _stay_in_floats(x: Value) -> Value | None:
+    addition = made_by(x, "add")
+    summed, bias = (addition.inputs[0], addition.inputs[1].data) if addition else (x, np.zeros((), x.dtype))
+    whole = made_by(summed, "whole")
+    if (
+        not whole
+        or bias is None
+        or np.abs(bias.astype(float)).max() + whole.inputs[0].producer.attrs["bound"] >= WHOLE_FLOATS
+    ):
+        return None
+    return whole.inputs[0] + bias.astype(np.float32)
+
+
+def _pad(x: Value, fill: Value, pads: Any) -> Value:
+    earlier = made_by(x, "pad")
+    if earlier and earlier.inputs[1] is fill:
+        return p.pad(earlier.inputs[0], np.add(np.array(pads, object), earlier.attrs["pads"]).tolist(), fill)
+    return p.pad(x, pads, fill)
+
+
+def _pad_image(x: Value, fill: Any, pads: Any) -> Value:
+    return _pad(x, p.reshape(p.as_values(x, fill)[1], ()), ((0, 0), *pads, (0, 0)))
+
+
+def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: Any) -> Value:
+    return p.window(_pad_image(x, identity(kind, x.dtype), pads), kind, size, strides, dilations)
+
+
+def _contract(target: Target, type: TensorType, a: Value, b: Value) -> Value:
+    pixels = product(type.shape[:-1]) if b.rank == 2 else type.shape[-2]
+    operands = matrix_operands(target, type.dtype, a, b, depth_axes=(-2,))
+    kernel = Matrix.choose(target, operands.product, pixels, type.shape[-1])
+    batch = range(b.rank - 2)
+    by_channel = p.transpose(operands.weights, (*batch, b.rank - 1, b.rank - 2))[..., None, :]
+    packed = _pack_matrix(kernel, _narrowed(by_channel, operands, pixels))
+    total = record("matrix", [operands.source, packed], [type], {"kernel": kernel, "macs": type.size * a.shape[-1]})[0]
+    return operands.corrected(total, lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1]))
+
+
+def _convolve(
+    target: Target, type: TensorType, x: Value, weights: Value, groups: int, dtype: Any, **geometry: Any
+) -> Value:
+    channels, height, width, depth = map(int, weights.shape)
+    if depth == 1 and groups > 1 and width <= MOST_COLUMNS:
+        return _depthwise(target, type, x, weights, geometry)
+    pixels = product(type.shape[:-1])
+    operands = matrix_operands(target, dtype, x, weights, depth_axes=(1, 2, 3), offsets=groups == 1)
+    kernel = Matrix.choose(target, operands.product, pixels, channels // groups)
+    # The taps of one row are a single run of memory, unless they are dilated or other groups lie between.
+    joined = groups == 1 and (geometry["dilations"][1] == 1 or width == 1)
+    taps = (height, width * depth) if joined else (height * width, depth)
+    grouped = p.reshape(_narrowed(operands.weights, operands, pixels), (groups, channels // groups, *taps))
+    source = _pad_image(operands.source, operands.fill, geometry["pads"])
+    attrs = {"kernel": kernel, "size": (height, width), "joined": joined, "macs": type.size * height * width * depth}
+    total = record("matrix", [source, _pack_matrix(kernel, grouped)], [type], attrs | geometry | {"pads": NO_PADS})[0]
+
+    def sums() -> Value:
+        each = p.reduce(p.cast(x, dtype), "sum", [-1])
+        return (
+            each
+            if type.shape[:-1] == x.shape[:-1] and height * width == 1
+            else _window(each, "sum", (height, width), **geometry)
+        )
+
+    return operands.corrected(total, sums)
+
+
+def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geometry: dict[str, Any]) -> Value:
+    channels, height, width, _ = map(int, weights.shape)
+    operands = depthwise_operands(target, type.dtype, x, weights)
+    source, kind = operands.source, operands.product
+    if copies := channels // int(x.shape[3]) - 1:
+        source = p.reshape(p.broadcast_to(source[..., None], (*x.shape, copies + 1)), (*x.shape[:3], channels))
+    kernel = Depthwise(kind, target.lanes(kind.total))
+    padded = p.pad(operands.weights[..., 0], ((0, -channels % kernel.lanes), (0, -height % kind.group), (0, 0)))
+    packed = p.transpose(
+        p.reshape(padded, (-1, kernel.lanes, ceil_div(height, kind.group), kind.group, width)), (0, 2, 4, 1, 3)
+    )
+    attrs = (
+        {"kernel": kernel, "size": (height, width), "macs": type.size * height * width} | geometry | {"pads": NO_PADS}
+    )
+    source = _pad_image(source, operands.fill, geometry["pads"])
+    total = record(
+        "depthwise", [source, packed], [TensorType(kind.total, type.shape)], attrs | {"bound": operands.bound}
+    )[0]
+    if kind.total != type.dtype:
+        total = record("whole", [total], [type], {})[0]
+    return operands.corrected(total, None)
+
+
+def _narrowed(weights: Value, operands: Operands, pixels: Dim) -> Value:
+    """Constant weights in a narrower type that holds them exactly, if loading them is what takes the time."""
+    data = weights.data
+    if data is None or not isinstance(pixels, int) or estimate(pixels) > FEW_PIXELS:
+        return weights
+    if data.dtype == np.int16 and np.array_equal(data.astype(np.int8), data):
+        return p.cast(weights, np.int8)
+    return weights
+
+
+def _pack_matrix(kernel: Matrix, weights: Value) -> Value:
+    """[..., channels, taps, depth] to [..., blocks, taps, depth / group, channel in block, group]."""
+    *batch, channels, taps, depth = weights.shape
+    block, group, first = kernel.block, kernel.product.group, len(batch)
+    spare = [(0, round_up(channels, block) - channels), (0, 0), (0, round_up(depth, group) - depth)]
+    padded = p.pad(weights, [(0, 0)] * first + spare)
+    split = p.reshape(padded, (*batch, ceil_div(channels, block), block, taps, ceil_div(depth, group), group))
+    return p.transpose(split, (*range(first + 1), first + 2, first + 3, first + 1, first + 4))

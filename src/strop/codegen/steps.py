@@ -1,0 +1,191 @@
+"""The step that stores one value: its anchor, if it has one, and the term of everything fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from strop.codegen.fuse import ANCHORS
+from strop.codegen.views import broadcast_strides, is_dense, windows
+from strop.ir import Dim, Node, Shape, Value
+from strop.ir.dims import bounds, ceil_div
+from strop.kernels import terms
+from strop.kernels.loops import Loops
+from strop.kernels.step import Kernel, Step, View, dense_strides
+from strop.kernels.terms import Term, carrier
+
+SURVEYED = 1 << 14  # constants up to this size tell their range
+
+
+class Memory(Protocol):
+    fused: set[Value]
+
+    def view(self, value: Value) -> View: ...
+
+    def copy(self, value: Value) -> View:
+        """A dense copy in the arena."""
+
+
+@dataclass
+class _Frame:
+    """An index space in which values are read. `strides` turns strides over it into strides over the step's axes."""
+
+    rank: int
+    strides: Callable[[Shape], Sequence[Dim]]
+    known: dict[Value, Term] = field(default_factory=dict)
+
+
+class StepBuilder:
+    def __init__(self, memory: Memory, value: Value, destination: View) -> None:
+        self.memory, self.value = memory, value
+        self.views = [destination]
+        self.layers: dict[str, None] = {}
+        self.step = Step(Loops(), value.shape, (), terms.total(value.dtype))
+
+    def build(self) -> Step:
+        anchor = self._find_anchor()
+        arrange = getattr(self, f"_{anchor.op}")(anchor) if anchor else tuple
+        frame = _Frame(self.value.rank, lambda strides: (*arrange(strides), *[0] * len(self.step.inner)))
+        self.views[0] = self.views[0].with_strides(frame.strides(self.views[0].strides))
+        if anchor:
+            self.layers[anchor.name] = None
+            bound = anchor.attrs.get("bound")
+            frame.known[anchor.output] = terms.total(anchor.output.dtype, bound and terms.Span(-bound, bound))
+        result = frame.known.get(self.value) or self._compute(self.value, frame)
+        macs = anchor.attrs.get("macs", 0) if anchor else 0
+        return replace(self.step, views=tuple(self.views), result=result, layers=tuple(self.layers), macs=macs)
+
+    def _find_anchor(self) -> Node | None:
+        pending, seen = [self.value], set()
+        while pending:
+            node = pending.pop().producer
+            assert node
+            if node.op in ANCHORS:
+                return node
+            pending += [value for value in node.inputs if value in self.memory.fused and value not in seen]
+            seen.update(node.inputs)
+        return None
+
+    def _start(self, kernel: Kernel, space: Sequence[Dim], inner: Sequence[Dim]) -> None:
+        self.step = replace(self.step, kernel=kernel, space=tuple(space), inner=tuple(inner))
+
+    def _reduce(self, node: Node) -> Callable[[Shape], Shape]:
+        (x,), axes = node.inputs, node.attrs["axes"]
+        self._start(Loops(node.attrs["kind"]), node.output.shape, [x.shape[axis] for axis in axes])
+        frame = _Frame(x.rank, lambda s: [0 if i in axes else n for i, n in enumerate(s)] + [s[axis] for axis in axes])
+        self.step = replace(self.step, summand=self._term(x, frame))
+        return tuple
+
+    def _window(self, node: Node) -> Callable[[Shape], Shape]:
+        self._start(Loops(node.attrs["kind"]), node.output.shape, node.attrs["size"])
+        frame = _Frame(4, lambda strides: windows(strides, node.attrs["strides"], node.attrs["dilations"]))
+        self.step = replace(self.step, summand=self._term(node.inputs[0], frame))
+        return tuple
+
+    def _depthwise(self, node: Node) -> Callable[[Shape], Shape]:
+        (x, weights), kernel = node.inputs, node.attrs["kernel"]
+        self._start(kernel, node.output.shape, node.attrs["size"])
+        source, packed = self._dense(x, 3), self._dense(weights, 0)
+        per_vector, per_rows, per_column = dense_strides(weights.shape)[:3]
+        self.views.append(source.with_strides(windows(source.strides, node.attrs["strides"], node.attrs["dilations"])))
+        self.views.append(
+            packed.with_strides((0, 0, 0, per_vector // kernel.lanes, per_rows // kernel.product.group, per_column))
+        )
+        return tuple
+
+    def _matrix(self, node: Node) -> Callable[[Shape], Shape]:
+        (x, weights), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
+        group, packed = kernel.product.group, self._dense(weights, weights.rank - 5)
+        per_block, per_tap, per_step = dense_strides(weights.shape)[-5:-2]
+        per_channel = per_block // kernel.block
+        if "size" not in node.attrs:
+            source = self._source(x, x.rank - 1 if group > 1 else x.rank, x.shape[-1], group)
+            self._start(kernel, shape, [weights.shape[-3]])
+            pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
+            batch = broadcast_strides(packed.strides[:-5], weights.shape[:-5], len(shape) - 2)
+            self.views.append(source.with_strides((*pixels, 0, source.strides[-1] * group if group == 1 else group)))
+            self.views.append(packed.with_strides((*batch, 0, per_channel, per_step)))
+            return tuple
+        (height, width), groups = node.attrs["size"], weights.shape[0]
+        depth, channels = x.shape[3] // groups, shape[3] // groups
+        ragged = node.attrs["joined"] and width > 1 and depth % group != 0
+        source = self._source(x, 2 if ragged else 3, depth * width if ragged else depth, group)
+        *pixels, _, per_row, per_column = windows(source.strides, node.attrs["strides"], node.attrs["dilations"])
+        steps = ceil_div(depth, group)
+        if node.attrs["joined"] and (width == 1 or is_dense(source, x.shape, 2)):
+            taps, steps = [(height, per_row, per_tap)], weights.shape[-3]
+        else:
+            taps = [(height, per_row, per_step * steps * width), (width, per_column, per_step * steps)]
+        taps = [tap for tap in taps if tap[0] != 1]
+        self._start(kernel, (*shape[:3], groups, channels), [*[tap[0] for tap in taps], steps])
+        self.views.append(source.with_strides((*pixels, depth, 0, *[tap[1] for tap in taps], group)))
+        self.views.append(
+            packed.with_strides((0, 0, 0, packed.strides[0], per_channel, *[tap[2] for tap in taps], per_step))
+        )
+        return lambda strides: (*strides[:3], strides[3] * channels, strides[3])
+
+    def _dense(self, value: Value, first: int) -> View:
+        view = self.memory.view(value)
+        return view if is_dense(view, value.shape, first) else self.memory.copy(value)
+
+    def _source(self, x: Value, first: int, run: Dim, group: int) -> View:
+        """A run that is no multiple of the group is read past its end, which only the arena has room for."""
+        view = self._dense(x, first)
+        return view if run % group == 0 or (view.buffer and view.buffer.region == "arena") else self.memory.copy(x)
+
+    def _term(self, value: Value, frame: _Frame) -> Term:
+        if value not in frame.known:
+            frame.known[value] = self._compute(value, frame) if value in self.memory.fused else self._load(value, frame)
+        return frame.known[value]
+
+    def _compute(self, value: Value, frame: _Frame) -> Term:
+        node = value.producer
+        assert node
+        if node.op == "gather":
+            term = self._gather(node, frame)
+        else:
+            args = [self._term(operand, frame) for operand in node.inputs]
+            term = terms.elementwise(node.op, args, node.inputs[-1].dtype, value.dtype)
+        self.layers[node.name] = None
+        return term
+
+    def _load(self, value: Value, frame: _Frame) -> Term:
+        dtype, data = carrier(value.dtype), value.data
+        if data is not None and data.size == 1:
+            return terms.constant(data.reshape(()).view(dtype), dtype)
+        view = self.memory.view(value)
+        span = terms.span_of(data.view(dtype)) if data is not None and 0 < data.size <= SURVEYED else None
+        return terms.load(self._add(view, frame, value.shape), dtype, span)
+
+    def _add(self, view: View, frame: _Frame, shape: Shape) -> int:
+        self.views.append(view.with_strides(frame.strides(broadcast_strides(view.strides, shape, frame.rank))))
+        return len(self.views) - 1
+
+    def _gather(self, node: Node, frame: _Frame) -> Term:
+        (x, indices), axis, shape = node.inputs, node.attrs["axis"], node.output.shape
+        table = self._dense(x, x.rank)
+        before, after = frame.rank - len(shape) + axis, x.rank - axis - 1
+        index = self._term(indices, _Frame(indices.rank, lambda s: frame.strides((*[0] * before, *s, *[0] * after))))
+        length, stride = x.shape[axis], table.strides[axis]
+        small = table.buffer and bounds(table.buffer.nbytes)[1] < 2**31 and np.can_cast(index.dtype, np.int32)
+        dtype = np.dtype(np.int32 if small else np.int64)
+        held = terms.make("maximum", terms.cast(index, dtype), terms.constant(0, dtype))
+        position = terms.make(
+            "mul", terms.make("minimum", held, self._number(length - 1, dtype)), self._number(stride, dtype)
+        )
+        strides = (*table.strides[:axis], *[0] * indices.rank, *table.strides[axis + 1 :])
+        view = self._add(table.with_strides(strides), frame, shape)
+        return terms.gather(view, table.dtype, position, length if stride == 1 and isinstance(length, int) else None)
+
+    def _number(self, dim: Dim, dtype: np.dtype) -> Term:
+        if isinstance(dim, int):
+            return terms.constant(dim, dtype)
+        self.views.append(View(None, dtype, dim, (0,) * len(self.step.extents)))
+        return terms.load(len(self.views) - 1, dtype)
+
+
+def copy_step(source: View, destination: View, shape: Shape, layer: str = "") -> Step:
+    return Step(Loops(), shape, (destination, source), terms.load(1, source.dtype), layers=(layer,))

@@ -1,0 +1,60 @@
+"""What the register-tiled kernels share: where sums start, how weights load, and the fused tail."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.terms import Term
+from strop.simd import Pointer, Vec, join
+from strop.simd.target import Product
+
+SOURCE, WEIGHTS = 1, 2  # positions among a step's views
+
+
+def load_weights(place: Pointer, product: Product, lanes: int) -> Vec:
+    """One vector of packed weights. They may be stored narrower than they are used, where memory is the limit."""
+    stored = place.load(lanes * product.group)
+    if product.total.kind == "f":
+        return place.fn.target.from_half(stored) if stored.dtype == np.uint16 else stored
+    return stored.to(product.b).bits(product.total) if product.group > 1 else stored.to(product.total)
+
+
+class Tail:
+    """The step's result for a tile: several pixels, each a run of channels in a few vectors."""
+
+    def __init__(self, at: Cursor, pixels: int | None, pieces: Sequence[tuple[int, Lanes]], lanes: int) -> None:
+        self.pieces, self.lanes = pieces, lanes
+        self.varying = at.varying(pixels)
+        self.biased = _bias_addition(at.step.result, self.varying)
+
+    def start(self, at: Cursor, dtype: np.dtype) -> list[Vec]:
+        """The first value of each vector of sums: the bias, which so costs no addition."""
+        vectors = []
+        for offset, piece in self.pieces:
+            bias = at.fn.constant(0, dtype)
+            if self.biased:
+                bias = at.moved(piece.axis, offset).evaluate(_other(self.biased), piece, {})
+            vectors += bias.splat(piece.width).split(self.lanes)
+        return vectors
+
+    def store(self, pixels: Sequence[Cursor], totals: Sequence[Sequence[Vec]]) -> None:
+        for offset, piece in self.pieces:
+            known = pixels[0].moved(piece.axis, offset).hoist(pixels[0].step.result, self.varying, piece)
+            first = offset // self.lanes
+            for pixel, vectors in zip(pixels, totals):
+                total = join(vectors[first : first + -(-piece.width // self.lanes)]).part(0, piece.width)
+                here = pixel.moved(piece.axis, offset)
+                here.store(here.finish(piece, {**known, self.biased: total} if self.biased else known, total), piece)
+
+
+def _bias_addition(result: Term, varying: frozenset[int]) -> Term | None:
+    """The term `total + bias`, if the total has no other use and the bias is the same for all pixels of a tile."""
+    users = [term for term in result.walk() for arg in term.args if arg.op == "total"]
+    return users[0] if len(users) == 1 and users[0].op == "add" and _other(users[0]).reads.isdisjoint(varying) else None
+
+
+def _other(addition: Term) -> Term:
+    return next(arg for arg in addition.args if arg.op != "total")

@@ -1,0 +1,99 @@
+"""The depthwise convolution kernel.
+
+The space is (images..., row, column, channel) and the inner axes are (tap row, tap column). A tile is a run of columns
+by one vector of channels, so each input is loaded once for all the taps that meet it. With a grouped product, several
+tap rows share a lane. Weights are packed as [vector of channels][tap row / group][tap column][channel][group].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.ir.dims import Dim, estimate, product
+from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_weights
+from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.instructions import cost
+from strop.kernels.step import Kernel, Step
+from strop.kernels.tiling import sweep, tile_sizes, tiles
+from strop.simd import Var, Vec
+from strop.simd.target import Product, Target
+
+MOST_COLUMNS = 32  # of taps; wider filters go to the general kernel
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    product: Product
+    lanes: int
+    fixed_axes = 2
+
+    def describe(self, step: Step, target: Target) -> str:
+        taps = "x".join(map(str, step.inner))
+        return f"{self.product.a.name}_depthwise{taps}_{self._columns(step, target)}x{self.lanes}"
+
+    def cycles(self, step: Step, target: Target) -> float:
+        return estimate(product(step.space)) / self.lanes * (estimate(product(step.inner)) / 2 + cost(step.result) / 3)
+
+    def granule(self, step: Step, axis: int) -> int:
+        return self.lanes if axis == len(step.space) - 1 else 1
+
+    def generate(self, at: Cursor) -> None:
+        fn, step = at.fn, at.step
+        column, channel = len(step.space) - 2, len(step.space) - 1
+        for row in at.nest(range(column)):
+            for start, count in tiles(fn, step.space[column], self._columns(step, fn.target)):
+                for first, lanes in sweep(fn, int(step.space[channel]), channel, self.lanes, self.lanes, True):
+                    corner = row.moved(column, start).moved(channel, first)
+                    self._tile([corner.moved(column, i) for i in range(count)], lanes)
+
+    def _columns(self, step: Step, target: Target) -> int:
+        size = max(min(target.registers - min(int(step.inner[1]), 5) - 2 - self.product.spare, 8), 1)
+        extent = step.space[-2]
+        return tile_sizes(extent, size)[0][0] if isinstance(extent, int) else size
+
+    def _tile(self, pixels: Sequence[Cursor], lanes: Lanes) -> None:
+        at, group = pixels[0], self.product.group
+        column, height = len(at.step.space) - 2, int(at.step.inner[0])
+        tail = Tail(at, column, [(0, lanes)], lanes.width)
+        (start,) = tail.start(at, self.product.total)
+        totals = [at.fn.var(start) for _ in pixels]
+        if height <= 3 or group > 1:
+            for top in range(0, height, group):
+                self._rows(at.moved(column + 2, top), totals, lanes, min(group, height - top))
+        else:
+            for here in at.nest([column + 2]):
+                self._rows(here, totals, lanes, 1)
+        tail.store(pixels, [[total.get()] for total in totals])
+
+    def _rows(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int) -> None:
+        """Add the taps of `rows` tap rows, which share a lane."""
+        kind, column = self.product, len(at.step.space) - 2
+        uses: dict[Dim, list[tuple[int, int]]] = {}
+        for pixel, tap in np.ndindex(len(totals), int(at.step.inner[1])):
+            offset = pixel * at.stride(SOURCE, column) + tap * at.stride(SOURCE, column + 3)
+            uses.setdefault(offset, []).append((pixel, tap))
+        sums = [total.get() for total in totals]
+        weights: dict[int, Vec] = {}
+        for offset in sorted(uses, key=estimate):
+            source = self._source(at, lanes, offset, rows)
+            for pixel, tap in uses[offset]:
+                if tap not in weights:
+                    weights[tap] = load_weights(at.moved(column + 3, tap).places[WEIGHTS], kind, lanes.width)
+                sums[pixel] = at.fn.target.dot(kind, sums[pixel], source, weights[tap])
+        for total, value in zip(totals, sums):
+            total.set(value)
+
+    def _source(self, at: Cursor, lanes: Lanes, offset: Dim, rows: int) -> Vec:
+        kind, tap_row = self.product, len(at.step.space)
+        loaded = [at.moved(tap_row, row).load(SOURCE, lanes, at.fn.size(offset)) for row in range(rows)]
+        if kind.group == 1:
+            return loaded[0].to(kind.total).splat(lanes.width)
+        packed = [
+            row.to(f"u{kind.a.itemsize}").to(kind.total) << 8 * kind.a.itemsize * i for i, row in enumerate(loaded)
+        ]
+        for row in packed[1:]:
+            packed[0] |= row
+        return packed[0].splat(lanes.width)

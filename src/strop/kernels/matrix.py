@@ -1,0 +1,179 @@
+"""The register-tiled kernel for matrix products and dense convolutions.
+
+The space is (pixels..., channels) and the inner axes are (taps..., depth). A tile is some pixels by some vectors of
+channels. Weights are packed as [block of channels][taps][depth][channel in block][product group].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from strop.ir.dims import Dim, at_least, estimate, product
+from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_weights
+from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.instructions import cost
+from strop.kernels.step import Kernel, Step
+from strop.kernels.tiling import next_power, tile_sizes, tiles, vector_pieces
+from strop.simd import Index, Var, Vec
+from strop.simd.function import floor_div, index_min
+from strop.simd.target import Product, Target
+
+MOST_VECTORS = 8
+MOST_ROWS = 14
+
+
+@dataclass(frozen=True)
+class Matrix(Kernel):
+    product: Product
+    lanes: int
+    vectors: int
+    fixed_axes = 1
+
+    @property
+    def block(self) -> int:
+        return self.lanes * self.vectors
+
+    @staticmethod
+    def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
+        """The block of channels that makes the cheapest tiles; weights are packed for it."""
+        rows, columns = max(estimate(pixels), 1), max(estimate(channels), 1)
+        lanes = target.lanes(kind.total)
+        lanes = min(lanes, max(next_power(columns), 4)) if isinstance(channels, int) else lanes
+
+        def cycles(vectors: int) -> float:
+            blocks, rest = divmod(-(-columns // lanes), vectors)
+            size = _best_rows(target, kind, vectors, rows)
+            each = [(vectors, blocks), (rest, rest > 0)]
+            return sum(n * _cover_cycles(kind, rows, size, width) for width, n in each) * (1.01 if rest else 1)
+
+        most = min(MOST_VECTORS, -(-columns // lanes)) if lanes > 1 or isinstance(channels, int) else 1
+        return Matrix(kind, lanes, min((v for v in range(1, most + 1) if _fits(target, kind, 1, v)), key=cycles))
+
+    def describe(self, step: Step, target: Target) -> str:
+        family = "conv" if len(step.inner) > 1 else "gemm"
+        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}"
+
+    def cycles(self, step: Step, target: Target) -> float:
+        vectors = estimate(product(step.space)) / self.lanes
+        return vectors * (estimate(product(step.inner)) * self.product.cycles + cost(step.result) / 3)
+
+    def granule(self, step: Step, axis: int) -> int:
+        return self.block if axis == len(step.space) - 1 else 1
+
+    def generate(self, at: Cursor) -> None:
+        """Blocks of weights that fit the second-level cache stay there while all pixels pass."""
+        fn, step = at.fn, at.step
+        last, pixels = len(step.space) - 1, _pixel_axis(step)
+        channels = fn.size(step.space[last])
+        whole = floor_div(channels, self.block) * self.block
+        block_bytes = (
+            estimate(product(step.inner)) * self.product.group * self.block * step.views[WEIGHTS].dtype.itemsize
+        )
+        span = self.block * max(1, fn.target.l2_bytes // 4 // max(block_bytes, 1))
+        shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
+        for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
+            for first in fn.loop(channels, step=span, runs=True):
+                stop = index_min(first + span, whole)
+                for image in batch.nest(shared):
+                    for rows in self._pixel_tiles(image, pixels):
+                        for start in fn.loop(stop, first, self.block, runs=step.space[last] % self.block == 0):
+                            self._tile([row.moved(last, start) for row in rows], pixels, self.block)
+                        if step.space[last] % self.block != 0:
+                            with fn.when(first + span > whole), fn.when(whole < channels):
+                                self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole)
+
+    def _rows(self, step: Step, target: Target) -> int:
+        axis = _pixel_axis(step)
+        if axis is None:
+            return 1
+        extent = step.space[axis]
+        return _best_rows(target, self.product, self.vectors, extent if isinstance(extent, int) else None)
+
+    def _pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
+        if axis is None:
+            yield [at]
+            return
+        extent, size = at.step.space[axis], self._rows(at.step, at.fn.target)
+        if isinstance(extent, int) or at_least(extent, size):
+            for start, count in tiles(at.fn, extent, size):
+                yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
+        else:  # there may be fewer pixels than a tile has: the last is then repeated
+            length = at.fn.size(extent)
+            for start in at.fn.loop(length, step=size, runs=True):
+                yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(size)]
+
+    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index) -> None:
+        fn, step = rows[0].fn, rows[0].step
+        last, depth = len(step.space) - 1, len(step.extents) - 1
+        if isinstance(channels, int):
+            pieces = vector_pieces(channels, last, self.lanes)
+        else:
+            starts = range(0, self.block, self.lanes)
+            pieces = [(start, Lanes(last, self.lanes, channels - start)) for start in starts]
+        tail = Tail(rows[0], pixels, pieces, self.lanes)
+        start = tail.start(rows[0], self.product.total)
+        totals = [[fn.var(vector) for vector in start] for _ in rows]
+        unroll = self._unroll(step.inner[-1], len(rows) * len(start))
+        runs = at_least(product(step.inner), 1)
+        for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs):
+            tapped = [row.at(zip(range(last + 1, depth), taps)) for row in rows]
+            for k in fn.loop(fn.size(step.inner[-1]), step=unroll, runs=runs):
+                self._accumulate([row.moved(depth, k) for row in tapped], totals, depth, unroll)
+        tail.store(rows, [[total.get() for total in row] for row in totals])
+
+    def _unroll(self, depth: Dim, size: int) -> int:
+        if not isinstance(depth, int) or depth == 0:
+            return 1
+        return (
+            depth
+            if depth * size <= 60
+            else next(n for n in (4, 2, 3, 1) if depth % n == 0 and (n * size <= 36 or n == 1))
+        )
+
+    def _accumulate(self, rows: Sequence[Cursor], totals: list[list[Var]], depth: int, steps: int) -> None:
+        kind, target = self.product, rows[0].fn.target
+        sums = [[total.get() for total in row] for row in totals]
+        cells = [(i, j) for i in range(len(rows)) for j in range(len(sums[0]))]
+        if len(sums[0]) > len(rows):  # keep the shorter side of the tile in registers
+            cells.sort(key=lambda cell: cell[1])
+        for k in range(steps):
+            places = [row.moved(depth, k).places for row in rows]
+            sources: dict[int, Vec] = {}
+            weights: dict[int, Vec] = {}
+            for i, j in cells:
+                if j not in weights:
+                    weights[j] = load_weights(places[0][WEIGHTS] + j * self.lanes * kind.group, kind, self.lanes)
+                if i not in sources:
+                    place = places[i][SOURCE]
+                    value = place.load_unaligned(kind.total) if kind.group > 1 else place.load().to(kind.total)
+                    sources[i] = value.splat(self.lanes)
+                sums[i][j] = target.dot(kind, sums[i][j], sources[i], weights[j])
+        for i, j in cells:
+            totals[i][j].set(sums[i][j])
+
+
+def _pixel_axis(step: Step) -> int | None:
+    """The axis along which a tile's pixels lie: the last of those that share weights, unless it is very short."""
+    shared = [axis for axis in range(len(step.space) - 1) if step.views[WEIGHTS].strides[axis] == 0]
+    return max(reversed(shared), key=lambda axis: min(estimate(step.space[axis]), 4), default=None)
+
+
+def _fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
+    return rows * vectors + min(rows, vectors) + 1 + kind.spare <= target.registers
+
+
+def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
+    """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
+    return max(rows * vectors * kind.cycles, (rows + vectors) / 2, kind.latency) + 0.05 * rows + 0.15 * vectors + 0.2
+
+
+def _cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
+    return sum(count * _tile_cycles(kind, size, vectors) for size, count in tile_sizes(pixels, rows))
+
+
+def _best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
+    sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or _fits(target, kind, rows, vectors)]
+    if pixels is None:
+        return min(sizes[-1], 8)  # each may need an address register of its own
+    return tile_sizes(pixels, min(sizes, key=lambda rows: _cover_cycles(kind, pixels, rows, vectors)))[0][0]

@@ -1,0 +1,125 @@
+"""A step: one call of a kernel over an index space, whose operands are strided views of buffers.
+
+Slices, transposes, broadcasts, padding, concatenation and sliding windows are all offsets and strides here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from strop.ir.dims import Dim, Shape, estimate, product
+from strop.kernels.terms import Term
+
+if TYPE_CHECKING:
+    from strop.kernels.cursor import Cursor
+    from strop.simd.target import Target
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory. `position` is a byte offset in its region, or for "io" the number of the input or output."""
+
+    region: Literal["arena", "scratch", "weights", "state", "io"]
+    nbytes: Dim
+    position: Dim = 0
+    data: np.ndarray | None = None
+    shape: Shape = ()  # of the dense tensor that it was made for
+
+
+@dataclass(frozen=True)
+class View:
+    """The element at an index is at `offset + sum(index * strides)`. With no buffer, it is that number itself."""
+
+    buffer: Buffer | None
+    dtype: np.dtype
+    offset: Dim
+    strides: Shape
+
+    def moved(self, axis: int, count: Dim) -> View:
+        return replace(self, offset=self.offset + count * self.strides[axis])
+
+    def with_strides(self, strides: Sequence[Dim]) -> View:
+        return View(self.buffer, self.dtype, self.offset, tuple(strides))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Kernel:
+    """A generator. The last `fixed_axes` of a step's space mean something to it; others may merge or vanish."""
+
+    fixed_axes = 0
+    merges_inner = False
+    splits = True  # whether parts of the space can run on their own
+
+    def generate(self, at: Cursor) -> None:
+        raise NotImplementedError
+
+    def describe(self, step: Step, target: Target) -> str:
+        """A name that tells type, family and tile; a plain identifier."""
+        return f"{step.views[0].dtype.name}_{type(self).__name__.lower()}"
+
+    def cycles(self, step: Step, target: Target) -> float:
+        """A rough cost, which decides whether threads are worth waking."""
+        return estimate(product(step.extents))
+
+    def is_scalable(self, step: Step, target: Target) -> bool:
+        """Whether its vectors grow with the CPU's."""
+        return False
+
+    def granule(self, step: Step, axis: int) -> int:
+        """Parts of this axis must start at multiples of this."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """For each index of `space`, accumulate over `inner`, then store `result` through `views[0]`.
+
+    Each view has a stride for every axis of the space, then for every inner axis.
+    """
+
+    kernel: Kernel
+    space: Shape
+    views: tuple[View, ...]
+    result: Term
+    inner: Shape = ()
+    summand: Term | None = None
+    layers: tuple[str, ...] = ()
+    macs: Dim = 0
+
+    @property
+    def extents(self) -> Shape:
+        return self.space + self.inner
+
+    def cut(self, axis: int, start: Dim, count: Dim) -> Step:
+        """The part of the space from `start` along one axis."""
+        space = (*self.space[:axis], count, *self.space[axis + 1 :])
+        return replace(self, space=space, views=tuple(view.moved(axis, start) for view in self.views))
+
+    def merged(self) -> Step:
+        """The same work over fewer, longer axes."""
+        rank = len(self.space)
+        loose = rank - self.kernel.fixed_axes
+        space = self._merge(range(loose)) + [(self.space[axis], axis) for axis in range(loose, rank)]
+        rest = range(rank, len(self.extents))
+        inner = self._merge(rest) if self.kernel.merges_inner else [(self.extents[axis], axis) for axis in rest]
+        views = tuple(view.with_strides([view.strides[axis] for _, axis in space + inner]) for view in self.views)
+        return replace(self, space=tuple(n for n, _ in space), inner=tuple(n for n, _ in inner), views=views)
+
+    def _merge(self, axes: range) -> list[tuple[Dim, int]]:
+        """(extent, axis that gives the strides) for each run of axes that every view crosses evenly."""
+        runs: list[tuple[Dim, int]] = []
+        for axis in axes:
+            extent = self.extents[axis]
+            if extent == 1:
+                continue
+            if runs and all(view.strides[runs[-1][1]] == view.strides[axis] * extent for view in self.views):
+                extent = runs.pop()[0] * extent
+            runs.append((extent, axis))
+        return runs

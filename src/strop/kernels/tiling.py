@@ -1,0 +1,77 @@
+"""Ways to cover an axis with vectors or tiles. Each is used as a `for` loop whose body is generated once per shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from strop.ir.dims import Dim, at_least
+from strop.kernels.cursor import Lanes
+from strop.simd import Function, Index, portable
+from strop.simd.function import index_min
+
+WASTE = 0.04  # the share of work that may be done twice before a second, smaller tile is generated
+
+
+def next_power(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def sweep(fn: Function, extent: Dim, axis: int, lanes: int, block: int, masked: bool) -> Iterator[tuple[Index, Lanes]]:
+    """Cover an axis exactly: by `block` elements at a time, then by single vectors, then by part of one."""
+    count = fn.size(extent)
+    if isinstance(count, int) and not fn.scalable:
+        done = count - count % block
+        for start in fn.loop(done, step=block):
+            yield start, Lanes(axis, block)
+        for start, rest in vector_pieces(count - done, axis, lanes):
+            yield done + start, rest
+        return
+    end: Index = 0
+    for width in dict.fromkeys([block, lanes]):
+        size = fn.elements(width)
+        begin, end = end, count - fn.index(count) % size
+        for start in fn.loop(end, begin, size):
+            yield start, Lanes(axis, width)
+    if lanes > 1 and masked:
+        with fn.when(fn.index(end) < count):
+            yield end, Lanes(axis, lanes, count - end)
+    elif lanes > 1:
+        for start in fn.loop(count, end):
+            yield start, Lanes(axis, 1)
+
+
+def vector_pieces(count: int, axis: int, lanes: int) -> list[tuple[int, Lanes]]:
+    """A known count as runs of whole vectors, each a power of two of them, and then part of a vector."""
+    runs = [(start * lanes, Lanes(axis, size * lanes)) for start, size in portable.pieces(count // lanes)]
+    if rest := count % lanes:
+        runs.append((count - rest, Lanes(axis, next_power(rest), None if rest == next_power(rest) else rest)))
+    return runs
+
+
+def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
+    """(size, how many) of the tiles that cover a known extent. One size alone may overlap at the end."""
+    count = -(-extent // size)
+    size = -(-extent // count)
+    smaller = count * size - extent
+    return [(size, count)] if smaller <= WASTE * extent else [(size, count - smaller), (size - 1, smaller)]
+
+
+def tiles(fn: Function, extent: Dim, size: int) -> Iterator[tuple[Index, int]]:
+    """Cover an axis with (start, size) tiles. The last may be moved back over its neighbour, which is harmless as
+    long as a step does not read what it writes."""
+    if isinstance(extent, int):
+        done = 0
+        for each, count in tile_sizes(extent, size):
+            stop = done + each * count
+            for start in fn.loop(stop, done, each):
+                yield (start if stop <= extent else index_min(start, extent - each)), each
+            done = stop
+        return
+    length = fn.index(fn.size(extent))
+    with fn.when(at_least(extent, size) or size == 1 or length >= size):
+        for start in fn.loop(length, step=size, runs=True):
+            yield index_min(start, length - size), size
+    if not at_least(extent, size) and size > 1:
+        with fn.when(length < size):
+            for start in fn.loop(length, runs=True):
+                yield start, 1

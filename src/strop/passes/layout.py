@@ -1,0 +1,137 @@
+"""Sink transposes and reshapes towards the outputs, where they meet their inverses and cancel.
+
+A channels-first model, whose convolutions come wrapped in transposes, so runs channels-last throughout, and no
+reshape parts a layer from its elementwise tail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from strop.ir import Dim, Graph, Node, Shape, Value
+from strop.ir.dims import axis_groups, estimate
+from strop.operators import primitives as p
+from strop.operators.registry import apply
+from strop.passes.rewrite import is_elementwise, made_by, rewrite
+
+PER_AXIS = ("starts", "sizes", "steps", "pads", "shape")  # attributes that have an entry for each axis
+ALIASES = ("reshape", "transpose", "slice", "broadcast_to")
+
+
+def sink_layout(graph: Graph) -> Graph:
+    return rewrite(graph, lambda _: _rule)
+
+
+def _rule(node: Node, inputs: list[Value]) -> Value | None:
+    if node.op == "annotate":
+        return inputs[0]
+    if node.op == "transpose":
+        return _transpose(inputs[0], node.attrs["order"])
+    if node.op == "reshape":
+        return _reshape_under_transpose(inputs[0], node.attrs["shape"])
+    if is_elementwise(node):
+        return _elementwise(node, inputs, node.output.shape)
+    if node.op in ("slice", "pad", "broadcast_to", "reduce", "concat", "gather") and inputs[0].rank == node.output.rank:
+        return _by_axis(node, inputs)
+    return None
+
+
+def _reshape(x: Value, shape: Sequence[Dim]) -> Value:
+    earlier = made_by(x, "reshape")
+    return p.reshape(earlier.inputs[0] if earlier else x, shape)
+
+
+def _transpose(x: Value, order: Sequence[int]) -> Value:
+    if earlier := made_by(x, "transpose"):
+        return _transpose(earlier.inputs[0], [earlier.attrs["order"][axis] for axis in order])
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return _reshape(x, [x.shape[axis] for axis in order]) if moved == sorted(moved) else p.transpose(x, order)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _is_computed(x: Value) -> bool:
+    """Whether a kernel makes `x`. A view of an input is better read in place."""
+    while alias := made_by(x, *ALIASES):
+        x = alias.inputs[0]
+    return x.producer is not None
+
+
+def _sinkable(candidates: Sequence[Value], op: str) -> Node | None:
+    return next((x.producer for x in candidates if x.op == op and _is_computed(x)), None)
+
+
+def _aligned(x: Value, rank: int) -> Value:
+    return _reshape_under_transpose(x, (1,) * (rank - x.rank) + x.shape)
+
+
+# f(transpose(x), y) -> transpose(f(x, untranspose(y))), and likewise for a reshape
+def _elementwise(node: Node, inputs: list[Value], shape: Shape) -> Value:
+    whole = [x for x in inputs if x.shape == shape]
+    if moved := _sinkable(whole, "transpose"):
+        back = _inverse(moved.attrs["order"])
+        operands = [x if x.rank == 0 else _transpose(_aligned(x, len(shape)), back) for x in inputs]
+        return _transpose(_elementwise(node, operands, moved.inputs[0].shape), moved.attrs["order"])
+    if moved := _sinkable(whole, "reshape"):
+        before = moved.inputs[0].shape
+        shapes: list[Any] = [_before_reshape(x.shape, before, shape) for x in inputs]
+        if None not in shapes:
+            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before), shape)
+    return apply(node.op, *inputs, **node.attrs)
+
+
+def _before_reshape(operand: Shape, before: Shape, after: Shape) -> Shape | None:
+    """The shape that an operand broadcast against `after` must take to broadcast against `before`."""
+    if operand == after or all(dim == 1 for dim in operand):
+        return before if operand == after else ()
+    operand = (1,) * (len(after) - len(operand)) + operand
+    groups = axis_groups(before, after)
+    result = [1 if groups else 0] * len(before)
+    for olds, news in groups or ():
+        if all(operand[axis] == after[axis] for axis in news):
+            result = [before[axis] if axis in olds else dim for axis, dim in enumerate(result)]  # type: ignore[misc]
+        elif any(operand[axis] != 1 for axis in news):
+            return None
+    return tuple(result) if groups else None
+
+
+# reshape(transpose(x)) -> transpose(reshape(x)), if the axes that merge were neighbours in x
+def _reshape_under_transpose(x: Value, shape: Shape) -> Value:
+    moved = _sinkable([x], "transpose") if x.shape != shape else None
+    groups = moved and axis_groups(x.shape, shape)
+    if not moved or not groups:
+        return _reshape(x, shape)
+    base, order = moved.inputs[0], moved.attrs["order"]
+    places = {axis: i for i, axis in enumerate(axis for axis, dim in enumerate(base.shape) if dim != 1)}
+    place_of_new = {}
+    for olds, news in groups:
+        first = places[order[olds[0]]]
+        if [places[order[axis]] for axis in olds] != list(range(first, first + len(olds))):
+            return _reshape(x, shape)
+        place_of_new.update(dict.fromkeys(news, first))
+    for axis in range(len(shape)):  # a new axis of length 1 follows the one before it
+        place_of_new.setdefault(axis, place_of_new.get(axis - 1, -1))
+    stored = sorted(range(len(shape)), key=lambda axis: (place_of_new[axis], axis))
+    return _transpose(_reshape(base, [shape[axis] for axis in stored]), _inverse(stored))
+
+
+# slice(transpose(x)) -> transpose(slice(x)), and so on, with the attributes renumbered
+def _by_axis(node: Node, inputs: list[Value]) -> Value | None:
+    tensors = inputs if node.op == "concat" else inputs[:1]
+    moved = _sinkable([max(tensors, key=lambda x: (x.op == "transpose", estimate(x.size)))], "transpose")
+    if not moved:
+        return None
+    order = moved.attrs["order"]
+    back = _inverse(order)
+    attrs = {
+        name: tuple(attr[axis] for axis in back) if name in PER_AXIS else attr for name, attr in node.attrs.items()
+    }
+    if "axis" in attrs:
+        attrs["axis"] = order[attrs["axis"]]
+    if "axes" in attrs:
+        attrs["axes"] = tuple(sorted(order[axis] for axis in attrs["axes"]))
+    operands = [_transpose(x, back) for x in tensors] + inputs[len(tensors) :]
+    return _transpose(apply(node.op, *operands, **attrs), order)

@@ -1,0 +1,46 @@
+"""The driver of every pass over primitives: a graph is rebuilt node by node, and a rule may replace each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from strop.ir import Graph, Node, Value
+from strop.operators.registry import PRIMITIVES, record
+from strop.operators.tape import recording
+
+# Given a node and its rebuilt inputs, a rule returns the result, or `None` to keep the node.
+Rule = Callable[[Node, list[Value]], Value | None]
+
+
+def rewrite(graph: Graph, make_rule: Callable[[Graph], Rule]) -> Graph:
+    """Apply a rule to a graph and its subgraphs. Equal nodes merge, and dead ones go."""
+    rule = make_rule(graph)
+    values: dict[Value, Value] = {}
+    with recording() as tape:
+        for node in graph.nodes:
+            tape.context.layer = node.name
+            inputs = [values.get(value, value) for value in node.inputs]
+            result = rule(node, inputs)
+            values.update(zip(node.outputs, _keep(node, inputs, make_rule) if result is None else [result]))
+        rebuilt = tape.graph(graph.inputs, [values.get(value, value) for value in graph.outputs])
+    return replace(graph, outputs=rebuilt.outputs, nodes=rebuilt.nodes)
+
+
+def keep(node: Node, inputs: Sequence[Value]) -> Value:
+    """The node as it is, on new inputs."""
+    return record(node.op, inputs, [node.output.type], node.attrs)[0]
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.op in PRIMITIVES and PRIMITIVES[node.op].family == "elementwise"
+
+
+def made_by(value: Value, *ops: str) -> Node | None:
+    """The value's producer, if it is one of these operators."""
+    return value.producer if value.op in ops else None
+
+
+def _keep(node: Node, inputs: list[Value], make_rule: Callable[[Graph], Rule]) -> list[Value]:
+    attrs = {name: rewrite(attr, make_rule) if isinstance(attr, Graph) else attr for name, attr in node.attrs.items()}
+    return record(node.op, inputs, [value.type for value in node.outputs], attrs)

@@ -1,0 +1,49 @@
+"""All that is particular to Linux: how many cores this process may use, and whether a file is private."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores in the affinity mask, or fewer under a cgroup's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(int(min([cores, *map(_quota, _cpu_groups())])), 1)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether this user alone can have written the file or folder."""
+    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+def user_tag() -> str:
+    return str(os.geteuid()) if hasattr(os, "geteuid") else "user"
+
+
+def _cpu_groups() -> list[Path]:
+    """This process's CPU control group and those above it, in either version of the hierarchy."""
+    groups = []
+    for _, controllers, path in (line.split(":", 2) for line in _read(MEMBERSHIP).splitlines()):
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            groups += [CGROUPS / controllers / each for each in (own, *own.parents)]
+    return groups
+
+
+def _quota(group: Path) -> float:
+    fields = (
+        _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+    ).split()
+    return int(fields[0]) / int(fields[1]) if len(fields) == 2 and fields[0].isdigit() else math.inf
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
