@@ -22,11 +22,14 @@ class Interface:
     derived: Mapping[str, Dim]  # further symbols in `arena`, each defined by those before it
     macs: Dim
 
-    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+    def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
         values = dict(sizes)
         for name, dim in self.derived.items():
             values[name] = evaluate(dim, values)
-        return evaluate(self.arena, values)
+        return values
+
+    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+        return evaluate(self.arena, self.with_derived(sizes))
 
 
 def state_offsets(variables: Sequence[Variable]) -> list[int]:

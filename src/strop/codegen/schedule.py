@@ -44,6 +44,7 @@ class Loop:
     count: View
     flag: View
     body: list[Item]
+    stacks: list[View]  # filled a little in every turn
 
 
 Item: TypeAlias = Step | Check | Branch | Loop
@@ -228,7 +229,7 @@ class _Scheduler:
         inner.run()
         for value, source, destination in zip(node.outputs, following, carried):
             inner.move_view(source, destination, value.shape)
-        self.items.append(Loop(str(counter), self.dense(count), flag, inner.items))
+        self.items.append(Loop(str(counter), self.dense(count), flag, inner.items, stacks))
 
 
 def _fresh(value: Value) -> View:
@@ -255,4 +256,6 @@ def items_within(item: Item) -> Iterator[Item]:
 
 
 def views_of(item: Item) -> Sequence[View]:
-    return item.views if isinstance(item, Step) else [item.flag, item.count] if isinstance(item, Loop) else [item.flag]
+    if isinstance(item, Loop):
+        return [item.flag, item.count, *item.stacks]
+    return item.views if isinstance(item, Step) else [item.flag]

@@ -69,17 +69,18 @@ def _aligned(x: Value, rank: int) -> Value:
 
 
 # f(transpose(x), y) -> transpose(f(x, untranspose(y))), and likewise for a reshape
-def _elementwise(node: Node, inputs: list[Value], shape: Shape) -> Value:
-    whole = [x for x in inputs if x.shape == shape]
+def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None = None) -> Value:
+    """Once one operand leads, only its moves sink: those just made for the others would undo them."""
+    whole = [x for i, x in enumerate(inputs) if x.shape == shape and lead in (None, i)]
     if moved := _sinkable(whole, "transpose"):
-        back = _inverse(moved.attrs["order"])
+        back, lead = _inverse(moved.attrs["order"]), inputs.index(moved.output)
         operands = [x if x.rank == 0 else _transpose(_aligned(x, len(shape)), back) for x in inputs]
-        return _transpose(_elementwise(node, operands, moved.inputs[0].shape), moved.attrs["order"])
+        return _transpose(_elementwise(node, operands, moved.inputs[0].shape, lead), moved.attrs["order"])
     if moved := _sinkable(whole, "reshape"):
-        before = moved.inputs[0].shape
+        before, lead = moved.inputs[0].shape, inputs.index(moved.output)
         shapes: list[Any] = [_before_reshape(x.shape, before, shape) for x in inputs]
         if None not in shapes:
-            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before), shape)
+            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before, lead), shape)
     return apply(node.op, *inputs, **node.attrs)
 
 

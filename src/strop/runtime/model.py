@@ -94,7 +94,8 @@ class Model:
         """The time of each fused layer on these inputs. The model's state is left as it was."""
         from strop.runtime.profile import measure_layers
 
-        return measure_layers(self.copy(), arrange(self._specs, inputs))
+        other = self.copy()
+        return measure_layers(other, arrange(self._specs, inputs), other._search, self._compiled.compile)
 
     @property
     def graph(self) -> Graph:
