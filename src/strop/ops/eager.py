@@ -59,8 +59,9 @@ def run(operator: Operator, operands: list[Any], attrs: dict[str, Any]) -> Any:
     if operator.stateful:  # one model takes any number of rows, so that it can keep the state
         state, (rows, *rest) = attrs.pop("state", None) or State(), types[0]
         types[0] = ((*rows[:-2], "rows", *rows[-1:]), *rest)
-    # The types are in the key because 1 == 1.0.
-    layer = operator, tuple(types), tuple([(name, frozen(attr), type(attr)) for name, attr in attrs.items()])
+    # Attributes' types are in the key because 1 == 1.0.
+    settings = tuple([(name, frozen(attr), type(attr)) for name, attr in attrs.items()])
+    layer: tuple[Any, ...] = operator, tuple(types), settings
     model, quantizations = _compiled(*layer)
     results: list[Any] = (state._resume(layer, model) if state else model).run(*arrays)
     if shape:
