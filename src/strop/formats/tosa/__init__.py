@@ -7,6 +7,7 @@ from pathlib import Path
 from strop.formats.tosa import operators
 from strop.formats.tosa.ranks import equalize_ranks
 from strop.formats.tosa.schema import OPERATORS
+from strop.formats.tosa.types import TosaType
 from strop.ir import Graph
 from strop.operators.tape import Rounding
 
@@ -31,7 +32,6 @@ def write(graph: Graph, text: bool, rounding: Rounding = "reference") -> bytes:
 def _is_tosa(graph: Graph, text: bool) -> bool:
     """Whether it can be written as it is. Only text has unsigned types."""
     names, nodes = {f"tosa.{name}" for name in OPERATORS}, list(graph.walk())
-    signed = text or all(
-        value.dtype.kind != "u" for node in nodes for value in (*node.inputs, *node.outputs) if value is not None
-    )
-    return bool(nodes) and all(node.op in names for node in nodes) and signed
+    if not all(node.op in names for node in nodes) or not all(isinstance(x.type, TosaType) for x in graph.outputs):
+        return False
+    return text or all(x.dtype.kind != "u" for x in (*graph.values(), *Graph([], [], nodes).values()))

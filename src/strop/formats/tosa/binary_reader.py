@@ -112,7 +112,7 @@ class _Block:
                 self.nodes.append(Node("tosa.variable_write", [value], [], state))
 
     def attributes(self, op: str, union: Any, outputs: list[Value]) -> dict[str, Any]:
-        attrs = {key: list(x) if isinstance(x, tuple) else x for key, x in (union[1] if union else {}).items()}
+        attrs: Table = {key: list(x) if isinstance(x, tuple) else x for key, x in (union[1] if union else {}).items()}
         for key, attr in attrs.items():
             if key in REGIONS.get(op, ()):
                 attrs[key] = self.reader.graph(attr, self.depth + 1)

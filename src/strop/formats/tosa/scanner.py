@@ -159,7 +159,7 @@ class Scanner:
         with self.located(start):
             head, scales = body.split(",", 1)
             storage, _, *axis = re.sub("<[^<>]*>", "", head).split(":")
-            pairs = [(*pair.split(":"), 0)[:2] for pair in scales.strip(" {}").split(",")]
+            pairs = [(*pair.split(":"), "0")[:2] for pair in scales.strip(" {}").split(",")]
             scale, zero_point = [float(pair[0]) for pair in pairs], [int(pair[1]) for pair in pairs]
             return re.sub(r"^u(?=\d)", "ui", storage.strip()), Quantization(scale, zero_point, *map(int, axis[:1]))
 

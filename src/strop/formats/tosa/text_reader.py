@@ -44,14 +44,13 @@ class _Reader:
 
     def declare(self, op: Operation) -> None:
         with self.parser.located(op.position):
-            name, initial, type = (
-                str(op.attrs.get("sym_name", op.attrs.get("name"))),
-                *map(op.attrs.get, ("initial_value", "type")),
-            )
-            if initial is None:
-                type = TosaType(type, op.attrs["var_shape"].data) if isinstance(type, str) else type
-                initial = Value(type, data=np.zeros(type.shape, type.dtype))
-            self.variables[name] = Variable(name, np.array(initial.data))
+            name = str(op.attrs.get("sym_name", op.attrs.get("name")))
+            if "initial_value" in op.attrs:
+                self.variables[name] = Variable(name, op.attrs["initial_value"].data.copy())
+                return
+            type = op.attrs["type"]
+            type = TosaType(type, op.attrs["var_shape"].data) if isinstance(type, str) else type
+            self.variables[name] = Variable(name, np.zeros(type.shape, type.dtype))
 
     def function(self, op: Operation) -> Graph:
         graph = self.block(op.regions[0], ChainMap(), op)

@@ -94,7 +94,7 @@ def unpack(raw: Any, element: str, count: int, nibbles: bool = False) -> np.ndar
 
 
 def pack(data: np.ndarray, element: str, nibbles: bool = False) -> bytes:
-    raw = np.ascontiguousarray(data).ravel().view(np.uint8)
+    raw: np.ndarray = np.ascontiguousarray(data).ravel().view(np.uint8)
     if element == "i48":
         raw = raw.reshape(-1, 8)[:, :6]
     elif element == "i4":

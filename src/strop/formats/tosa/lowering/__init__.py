@@ -27,7 +27,10 @@ def lower(graph: Graph, rounding: Rounding) -> Graph:
             primitives = tape.graph(inputs, call(graph, inputs))
         except (NeedsFacts, p.NeedsCut) as error:
             raise ModelError("TOSA cannot express a shape that depends on the contents of a tensor") from error
-    lowered = _lower(primitives)
+    try:
+        lowered = _lower(primitives)
+    except ModelError as error:
+        raise ModelError(f"TOSA cannot express {error}") from error
     for new, old in zip(lowered.outputs, graph.outputs):
         new.name = new.name or old.name
     return lowered
@@ -69,7 +72,7 @@ def _apply_rule(node: Node) -> list[Value]:
                 return [results] if isinstance(results, Value) else results
         raise ModelError(f"{node.op} of {', '.join(str(value.type) for value in node.inputs)}")
     except ModelError as error:
-        raise ModelError(f"{f'layer {node.name!r}: ' if node.name else ''}TOSA cannot express {error}") from error
+        raise ModelError(f"{error}, in layer {node.name!r}" if node.name else error) from error
 
 
 def _assemble(graph: Graph, nodes: list[Node], replaced: dict[Value, Value]) -> Graph:
@@ -114,10 +117,10 @@ def _stored(value: Value) -> Value:
         return value
     dtype, data = stored(value.dtype), value.data
     if value.size == 0:
-        raise ModelError(f"TOSA cannot express an empty tensor ({value.type})")
+        raise ModelError(f"an empty tensor ({value.type})")
     if data is not None and data.dtype == np.int64:
         ends = np.iinfo(np.int64)
         if ((data != data.astype(np.int32)) & (data != ends.min) & (data != ends.max)).any():
-            raise ModelError("TOSA cannot express an int64 constant that is too large for int32")
+            raise ModelError("an int64 constant that is too large for int32")
         data = np.clip(data, -(2**31), 2**31 - 1)
     return Value(TensorType(dtype, value.shape), value.name, None if data is None else np.asarray(data.astype(dtype)))

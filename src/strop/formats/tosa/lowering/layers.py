@@ -88,9 +88,8 @@ def add_bias(node: Node, total: Value, bias: Value) -> Value | None:
         return None
     if inner.shape[-1:] != total.shape[-1:]:
         return None
-    layer = (convolve if inner.op == "convolve" else contract)(
-        inner.producer, *inner.producer.inputs, p.constant(vector)
-    )
+    a, b = inner.producer.inputs
+    layer = (convolve if inner.op == "convolve" else contract)(inner.producer, a, b, p.constant(vector))
     return None if layer is None else p.reshape(layer, total.shape)
 
 

@@ -9,8 +9,10 @@ from numpy.typing import DTypeLike
 
 from strop.formats.tosa.lowering.rules import emit, operands, peel, per_channel, rule, single
 from strop.ir import Node, Value
+from strop.operators import fixed_point
 from strop.operators import primitives as p
-from strop.operators.fixed_point import divide_by_power
+from strop.operators.activations import round_half_away
+from strop.operators.quantized import saturate
 
 ROUNDING_STEPS = ("add", "shift_right")
 
@@ -65,7 +67,11 @@ def scaling_of(y: Value) -> Scaling | None:
         first, second = product.producer.inputs
         right = right + second if product.op == "shift_right" and second.data is not None else right
         product = first
-    if product.op != "mul_shift" or y.dtype != np.int32 or not _same(divide_by_power(product, right.data), y):
+    if (
+        product.op != "mul_shift"
+        or y.dtype != np.int32
+        or not _same(fixed_point.divide_by_power(product, right.data), y)
+    ):
         return None
     x, multiplier, shift = operands(product, "mul_shift")
     twice = y is not product
@@ -78,13 +84,15 @@ def scaling_of(y: Value) -> Scaling | None:
     multipliers, shifts = per_channel(multiplier, x), per_channel(shift, x)
     if multipliers is None or shifts is None or multipliers.min() < 0 or shifts.min() < 2 or shifts.max() > 62:
         return None
-    return Scaling(x, *np.broadcast_arrays(multipliers, shifts), twice)
+    # TOSA wants x below 2**(shift - 1), and a channel that is scaled to nothing may have a huge bias.
+    multipliers, shifts = np.broadcast_arrays(multipliers, np.where(multipliers, shifts, 62))
+    return Scaling(x, multipliers, shifts, twice)
 
 
 def _same(a: Value, b: Value) -> bool:
     """Whether two elementwise expressions are alike down to the values that they share."""
     if a is b or (a.data is not None and b.data is not None):
-        return a is b or (a.size in (1, b.size) and bool((a.data == b.data).all()))  # type: ignore[attr-defined]
+        return a is b or (a.size in (1, b.size) and bool(np.all(a.data == b.data)))
     if not (a.producer and b.producer and a.op == b.op and a.dtype == b.dtype):
         return False
     return all(map(_same, a.producer.inputs, b.producer.inputs))
@@ -125,6 +133,44 @@ def requantize(node: Node, held: Value) -> Value | None:
     if (low, high) != (span.min, span.max):
         y = emit("clamp", [y], y.dtype, y.shape, min_val=low - offset, max_val=high - offset)
     return flip(y, dtype) if offset else y
+
+
+@rule("cast")
+def requantize_float64(node: Node, x: Value) -> Value | None:
+    """Bytes from an int32 total that is scaled in float64 and rounded away from zero, in integer arithmetic."""
+    steps, zero = peel(x, "add", 0)
+    for op in ("cast", "round_even"):
+        (steps,) = operands(steps, op) or [steps]
+    steps, high = peel(steps, "minimum")
+    steps, low = peel(steps, "maximum")
+    (scaled,) = operands((operands(steps, "where") or [steps])[-1], "trunc") or [steps]
+    wide, factor = operands(scaled, "mul") or [scaled, scaled]
+    (total,) = operands(wide, "cast") or [wide]
+    scale = per_channel(factor, total)
+    if (total.dtype, wide.dtype, node.output.dtype.itemsize) != (np.int32, np.float64, 1) or None in (low, high):
+        return None
+    if scale is None or not np.all((scale > 0) & (scale < 2**20)) or not _same(round_half_away(scaled), steps):
+        return None
+    low, high = int(low), int(high)
+    return saturate(_round_exactly(total, scale, low, high) + zero, node.output.dtype, low + zero, high + zero)
+
+
+def _round_exactly(total: Value, scale: np.ndarray, low: int, high: int) -> Value:
+    """A 31-bit multiplier nearly always steps at the same totals. Where it does not, a table corrects it."""
+    multiplier, shift = fixed_point.quantize_multiplier(scale)
+    levels = np.arange(low, high + 2)[:, None]
+    edges = np.ceil((levels - 0.5) / scale).clip(2 - 2**31, 2**31 - 3) - 1  # the least total that gives each level
+    for _ in range(2):
+        edges += fixed_point.round_half_away(edges * scale) < levels
+    edges = edges.astype(np.int32)
+    at, below = (fixed_point.scale_once(p.constant(near[1:-1]), multiplier, shift).data for near in (edges, edges - 1))
+    estimate = fixed_point.scale_once(total, multiplier, shift)
+    if np.all(at >= levels[1:-1]) and np.all(below < levels[1:-1]):
+        return estimate
+    estimate = p.clamp(estimate, low, high)
+    places = (estimate - low) * scale.size + p.iota(scale.size)
+    start, end = p.take(edges[:-1].ravel(), places), p.take(edges[1:].ravel(), places)
+    return estimate + p.cast(total >= end, np.int32) - p.cast(total < start, np.int32)
 
 
 @rule("shift_right", "mul_shift")

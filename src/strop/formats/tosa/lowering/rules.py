@@ -38,7 +38,7 @@ def rule(*ops: str) -> Callable[[F], F]:
 def stored(dtype: np.dtype) -> np.dtype:
     """TOSA's type for this one. Unsigned integers keep their bits, and int64 is narrowed."""
     if dtype.name not in (*STORED, *TYPES):
-        raise ModelError(f"TOSA has no type for {dtype.name}")
+        raise ModelError(f"the type {dtype.name}")
     return np.dtype(STORED.get(dtype.name, dtype))
 
 

@@ -100,7 +100,7 @@ def resize(node: Node, x: Value, scale: Value, offset: Value, border: Value) -> 
 
 
 def _along_columns(real: Value, imaginary: Value) -> list[Value]:
-    return [shapes.moveaxis(part, 2, 1) for part in fft(*[shapes.moveaxis(part, 1, 2) for part in (real, imaginary)])]
+    return [shapes.moveaxis(part, 2, 1) for part in fft(shapes.moveaxis(real, 1, 2), shapes.moveaxis(imaginary, 1, 2))]
 
 
 @operator("fft2d")

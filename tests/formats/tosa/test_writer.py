@@ -1,0 +1,57 @@
+"""Graphs written as TOSA and read back. suites/test_tosa_writer.py gives the same ones to TOSA's own tools."""
+
+import numpy as np
+import pytest
+from tosa_programs import PROGRAMS, assert_same, real, traced
+
+import strop
+from strop import ModelError, TensorType
+from strop.formats import tosa
+from strop.operators import primitives as p
+from strop.operators.indexing import nonzero
+
+
+@pytest.mark.parametrize("text", [True, False])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_survive(name, text):
+    graph, inputs, expected = traced(name)
+    assert_same(strop.load(tosa.write(graph, text), device="reference").run(*inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("int8 layer rounding twice", "conv2d rescale clamp"),
+        ("int8 depthwise rounding once", "depthwise_conv2d rescale"),
+        ("uint8 layers", "bitwise_xor conv2d rescale conv2d rescale bitwise_xor"),
+        ("float64 scale", "rescale clamp"),
+        ("table", "table"),
+    ],
+)
+def test_layers_are_idiomatic(name, operators):
+    written = tosa.read(tosa.write(traced(name)[0], text=True))
+    assert [node.op for node in written.nodes] == [f"tosa.{op}" for op in operators.split()]
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_names_survive(text):
+    graph = strop.trace(lambda x: x + 1, real(2))
+    graph.inputs[0].name, graph.outputs[0].name = 'in "1"\n', "résultat"
+    written = tosa.read(tosa.write(graph, text))
+    assert [written.inputs[0].name, written.outputs[0].name] == ['in "1"\n', "résultat"]
+
+
+@pytest.mark.parametrize(
+    ("function", "spec", "message"),
+    [
+        (p.atan, real(2), "cannot express atan"),
+        (lambda x: x + 1, np.zeros(2), "cannot express the type float64"),
+        (lambda x: x * x, np.zeros(2, np.int64), "cannot express mul of int64"),
+        (lambda x: x + 2**40, np.zeros(2, np.int64), "too large for int32"),
+        (nonzero, real(2), "depends on the contents"),
+        (abs, TensorType(np.float32, ["n"]), "fix its shape"),
+    ],
+)
+def test_what_tosa_lacks_is_refused(function, spec, message):
+    with pytest.raises(ModelError, match=message):
+        tosa.write(strop.trace(function, spec), text=True)
