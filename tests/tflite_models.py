@@ -95,7 +95,12 @@ def litert(data, kernels="reference", **arguments):
         for detail, array in zip(interpreter.get_input_details(), arrays):
             interpreter.set_tensor(detail["index"], array)
         interpreter.invoke()
-        return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+        return [  # LiteRT cannot return an empty tensor whose shape it found while running
+            interpreter.get_tensor(detail["index"])
+            if all(detail["shape"])
+            else np.empty(detail["shape"], detail["dtype"])
+            for detail in interpreter.get_output_details()
+        ]
 
     return run
 

@@ -13,6 +13,7 @@ from strop import limits
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
 from strop.formats.tflite import metadata, storage
+from strop.formats.tflite.batches import has_fixed_batch
 from strop.formats.tflite.operators.registry import USERS
 from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick
 from strop.formats.tflite.schema import dialect
@@ -52,7 +53,7 @@ class _File:
     def graph(self) -> Graph:
         if not self.subgraphs:
             raise ModelError("the file has no graph")
-        self.check_support()
+        remedies = self.check_support()
         signatures = {
             table["signature_key"] or "": self.signature(table) for table in self.model["signature_defs"] or ()
         }
@@ -65,6 +66,8 @@ class _File:
             "format": self.dialect.name,
             "description": self.model["description"] or "",
             "signatures": signatures,
+            "remedies": remedies,
+            "fixed_batch": has_fixed_batch(main),
             "subgraphs": [self.describe(subgraph) for subgraph in self.subgraphs],
             **metadata.describe_use(attachments.get("TFLITE_METADATA"), archive, [x.name for x in main.inputs]),
         }
@@ -80,20 +83,17 @@ class _File:
         name = self.dialect.operators.get(number, f"tflite.builtin_{number}")
         return f"{CUSTOM}{code['custom_code']}" if name == "tflite.CUSTOM" else name
 
-    def check_support(self) -> None:
-        """Name every operator and tensor type that is missing, at once."""
+    def check_support(self) -> list[str]:
+        """What to do about the operators that are missing. If a type is missing too, name all of them now."""
         used = {self.name_of(operator) for graph in self.subgraphs for operator in graph["operators"] or ()}
         missing = sorted(used - DECOMPOSITIONS.keys())
         remedies = {next((text for start, text in REMEDIES.items() if op.startswith(start)), "") for op in missing}
-        problems = [f"unsupported operators: {', '.join(missing)}"] if missing else []
-        for type in storage.UNSUPPORTED:
-            names = [t["name"] for graph in self.subgraphs for t in graph["tensors"] or () if t["type"] == type]
-            if names:
-                problems.append(
-                    f"unsupported {type} tensors: {', '.join(map(repr, names[:4]))}{', ...' * bool(names[4:])}"
-                )
-        if problems:
+        tensors = [tensor for graph in self.subgraphs for tensor in graph["tensors"] or ()]
+        if odd := [f"{t['name']!r} ({t['type']})" for t in tensors if t["type"] in storage.UNSUPPORTED]:
+            problems = [f"unsupported operators: {', '.join(missing)}"] if missing else []
+            problems.append(f"tensors of unsupported types: {', '.join(odd[:4] + ['...'] * bool(odd[4:]))}")
             raise ModelError("; ".join(problems + sorted(remedies - {""})))
+        return sorted(remedies - {""})
 
     def name_of(self, operator: Table) -> str:
         return pick(self.operators, operator["opcode_index"], "operator code")

@@ -24,7 +24,7 @@ class FileTensor(Value):
     __slots__ = ("original", "stored", "table")
 
     def __init__(
-        self, type: TensorType, index: int, table: Table, data: np.ndarray | None = None, stored: Any = b""
+        self, type: TensorType, index: int | None, table: Table, data: np.ndarray | None = None, stored: Any = b""
     ) -> None:
         super().__init__(type, table["name"] or "", data, index)
         self.table, self.original, self.stored = table, data, stored
@@ -43,6 +43,11 @@ class FileGraph(Graph):
     tensors: list[FileTensor] = field(default_factory=list)
     attachments: dict[str, Any] = field(default_factory=dict)
     archive: Any = b""
+
+
+def new_handle() -> Value:
+    """A tensor that stands for a resource variable."""
+    return FileTensor(TensorType(np.int32, ()), None, {"name": "", "type": "RESOURCE"})
 
 
 def stored_type(value: Value) -> str:

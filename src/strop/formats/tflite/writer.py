@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,15 @@ LEAST_VERSIONS = {"tflite.BROADCAST_TO": 2}
 
 
 def write(graph: Graph, circle: bool = False) -> bytes:
-    return _File("circle" if circle else "tflite").write(graph)
+    file = _File("circle" if circle else "tflite")
+    nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
+    if not all(node.op in file.numbers or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):
+        from strop.formats.tflite.translation import translate
+
+        entries = {key: translate(entry, file.numbers) for key, entry in graph.entries.items()}
+        main = next((entries[key] for key, entry in graph.entries.items() if entry.nodes is graph.nodes), None)
+        graph = replace(main or translate(graph, file.numbers), entries=entries)
+    return file.write(graph)
 
 
 class _File:
@@ -118,8 +127,6 @@ class _Subgraph:
         if node.op == VARIABLE:
             self.places[node.output] = self.tensor(node.inputs[0], variable=True)
             return
-        if node.op not in self.file.numbers and not node.op.startswith(CUSTOM):
-            raise ModelError("the format has no such operator")
         attrs = dict(node.attrs)
         variables, intermediates = attrs.pop("variables", ()), attrs.pop("intermediates", ())
         code = node.op, getattr(node, "version", LEAST_VERSIONS.get(node.op, 1))

@@ -10,11 +10,11 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import activate, biased
 from strop.formats.tflite.operators.registry import builtin, flex_options
 from strop.ir import Node, Value
-from strop.ir.dims import dim_max
+from strop.ir.dims import dim_max, dim_min, is_static
 from strop.operators import pooling, shapes, windows
 from strop.operators import primitives as p
 from strop.operators.blocks import im2col
-from strop.operators.convolution import convolve_transposed
+from strop.operators.convolution import convolve_transposed, transposed_pads
 from strop.operators.reductions import argmax
 
 # MediaPipe's options are the bytes of LiteRT's own C structures.
@@ -32,12 +32,16 @@ def _integers(node: Node, count: int) -> tuple[int, ...]:
 @builtin("custom.Convolution2DTransposeBias", types="float32")
 def transposed_convolution(node: Node, x: Value, weights: Value, bias: Value) -> Value:
     padding, stride_w, stride_h = _integers(node, 3)
-    strides = stride_h, stride_w
-    totals = [
-        dim_max(taps - (dim - 1) % stride - 1, 0) if PADDINGS[padding] == "same" else 0
-        for dim, taps, stride in zip(x.shape[1:3], weights.shape[1:3], strides)
-    ]
-    return biased(convolve_transposed(x, weights, strides, pads=[windows.halves(total) for total in totals]), bias)
+    strides, extent, kernel = (stride_h, stride_w), x.shape[1:3], weights.shape[1:3]
+    if PADDINGS[padding] == "valid":
+        return biased(convolve_transposed(x, weights, strides), bias)
+    # Several sizes suit "same" padding. XNNPACK takes the declared one, and MediaPipe's kernel works out its own.
+    wanted = node.output.shape[1:3]
+    if extent != node.inputs[0].shape[1:3] or node.output.rank != 4 or not is_static(extent):
+        wanted = tuple(
+            (n - 1) * step + dim_min(taps, (n - 1) % step + 1) for n, taps, step in zip(extent, kernel, strides)
+        )
+    return biased(convolve_transposed(x, weights, strides, pads=transposed_pads(extent, wanted, kernel, strides)), bias)
 
 
 @builtin("custom.MaxPoolingWithArgmax2D", types="float32")

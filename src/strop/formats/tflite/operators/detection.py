@@ -31,18 +31,18 @@ def post_process(node: Node, encodings: Value, scores: Value, anchors: Value) ->
         raise ModelError(f"expected one image's boxes and scores, not {encodings.type} and {scores.type}")
     assume_at_least(scores.shape[2], options["num_classes"], f"{scores.type} lacks some of the classes")
     boxes = _decode(_real(encodings)[0], _real(anchors), options)
-    choose = _each_class if options.get("use_regular_nms") else _best_classes
-    rows, classes, best, count = choose(
-        boxes, p.annotate(scores[0, :, -options["num_classes"] :], scores.quantization), options
-    )
-    found = (p.iota(rows.size) < count)[:, None]
-    spare = 0 if options.get("use_regular_nms") else options["max_classes_per_detection"] - best.shape[1]
-    results = [p.broadcast_to(p.take(boxes, rows)[:, None], (*best.shape, 4)), p.cast(classes, np.float32), best]
-    results = [shapes.pad_axis(p.where(shapes.along(found, 0, x.rank), x, 0), 1, 0, spare) for x in results]
-    return [
-        *[p.reshape(x, (1, x.shape[0] * x.shape[1], *x.shape[2:])) for x in results],
-        p.cast(count, np.float32)[None],
-    ]
+    scores = p.annotate(scores[0, :, -options["num_classes"] :], scores.quantization)
+    regular, room = options.get("use_regular_nms"), options["max_classes_per_detection"]
+    rows, classes, best, count = (_each_class if regular else _best_classes)(boxes, scores, options)
+
+    def laid_out(x: Value) -> Value:
+        """[detection, class, ...] as one list, with `room` entries for each detection."""
+        x = p.where(shapes.positions(x, 0) < count, x, 0)
+        x = shapes.pad_axis(x, 0, 0, rows.size * (room - 1)) if regular else shapes.pad_axis(x, 1, 0, room - x.shape[1])
+        return p.reshape(x, (1, rows.size * room, *x.shape[2:]))
+
+    corners = p.broadcast_to(p.take(boxes, rows)[:, None], (*best.shape, 4))
+    return [*map(laid_out, (corners, p.cast(classes, np.float32), best)), p.cast(count, np.float32)[None]]
 
 
 def _real(x: Value, like: Value | None = None) -> Value:

@@ -51,7 +51,8 @@ def _threefry(key: Value, counters: Value) -> Value:
 
 def _draw(node: Node, count: Dim, skipped: Any = None) -> Value:
     """At least `count` uint32. The node's counter then moves past them, or by `skipped`."""
-    seeds = np.array([node.attrs["seed"], node.attrs["seed2"]], np.int64).view(np.uint64)
+    # LiteRT keeps 32 bits of each seed.
+    seeds = np.array([node.attrs["seed"], node.attrs["seed2"]], np.int64).astype(np.int32).astype(np.uint64)
     key, stream = map(p.constant, seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64))
     counter = Variable(f"{node.name}{current().context.fresh_name()}", np.zeros((), np.uint64))
     first, blocks = p.read_state(counter), ceil_div(count, 4)

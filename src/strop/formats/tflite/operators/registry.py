@@ -12,6 +12,9 @@ from strop.formats.tflite.records import CUSTOM, FileTensor
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.registry import F, decomposition
+from strop.operators.replay import call
+from strop.operators.tape import current, recording
+from strop.operators.tracing import as_list
 
 TYPES: dict[str, str] = {}
 USERS: set[str] = set()  # operators whose meaning is a user's code, which the code cache cannot see change
@@ -36,8 +39,7 @@ def custom_operator(name: str, numpy: bool = False) -> Callable[[F], F]:
         def expand(node: Node, *inputs: Value) -> Any:
             named = _keywords(function, node)
             if not numpy:
-                results = function(*inputs, **named)
-                return [p.as_values(x)[0] for x in (results if isinstance(results, list | tuple) else [results])]
+                return _traced(lambda: function(*inputs, **named))
             resized = any(new.shape != old.shape for new, old in zip(inputs, node.inputs))
             types = [_result_type(value, resized) for value in node.outputs]
             return p.host(lambda *arrays: function(*arrays, **named), inputs, types)
@@ -47,6 +49,13 @@ def custom_operator(name: str, numpy: bool = False) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def _traced(function: Callable[[], Any]) -> list[Value]:
+    """The function's results, with the `strop.ops` nodes that it records decomposed."""
+    with recording(current().context, current().depth) as tape:
+        graph = tape.graph([], [p.as_values(x)[0] for x in as_list(function())])
+    return call(graph, [])
 
 
 def _keywords(function: Callable[..., Any], node: Node) -> dict[str, Any]:

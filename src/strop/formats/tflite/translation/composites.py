@@ -1,0 +1,134 @@
+"""Nodes that are written whole, not decomposed: the format's own, and `strop.ops` nodes that have a builtin."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from strop.formats.tflite.records import CUSTOM
+from strop.formats.tflite.translation.emit import emit
+from strop.ir import Graph, Node, Quantization, TensorType, Value
+from strop.ir.dims import is_static
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.registry import DECOMPOSITIONS, decomposition, record
+from strop.operators.tape import current, recording
+from strop.operators.windows import sliding
+
+WHOLE = "whole"
+# These depend on what is known while decomposing, so they are always decomposed.
+KNOWING = tuple(f"tflite.{name}" for name in ("SHAPE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"))
+SIMPLE = {
+    "ops.add": "ADD",
+    "ops.sub": "SUB",
+    "ops.mul": "MUL",
+    "ops.relu": "RELU",
+    "ops.relu6": "RELU6",
+    "ops.elu": "ELU",
+    "ops.gelu": "GELU",
+    "ops.hard_swish": "HARD_SWISH",
+    "ops.sigmoid": "LOGISTIC",
+    "ops.softmax": "SOFTMAX",
+}
+POOLS = ("ops.avgpool2d", "ops.global_avgpool2d")
+FLOAT_ONLY, UNIT_RANGE = ("ELU", "GELU"), ("LOGISTIC", "SOFTMAX")
+
+
+def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
+    """A copy whose decomposition leaves such nodes as builtins."""
+    values = {value: Value(value.type) for node in graph.nodes for value in node.outputs}
+    nodes = []
+    for node in graph.nodes:
+        own = (node.op in builtins or node.op.startswith(CUSTOM)) and not node.subgraphs and node.op not in KNOWING
+        whole = own or node.op in (*SIMPLE, *POOLS, "ops.quantize", "ops.dequantize")
+        inputs, outputs = ([values.get(x, x) for x in side] for side in (node.inputs, node.outputs))
+        nodes.append(
+            Node(WHOLE, inputs, outputs, {"node": node}, node.name)
+            if whole
+            else replace(node, inputs=inputs, outputs=outputs)
+        )
+    return Graph(graph.inputs, [values.get(x, x) for x in graph.outputs], nodes)
+
+
+@decomposition(WHOLE)
+def _whole(wrapper: Node, *inputs: Any) -> Any:
+    node, tape = wrapper.attrs["node"], current()
+    decompose = DECOMPOSITIONS[node.op]
+    if all(x is None or p.known(x) is not None for x in inputs):
+        return decompose(node, *inputs)
+    with recording(tape.context, tape.depth) as trial:
+        found = decompose(node, *inputs)
+    results = [found] if isinstance(found, Value) else found
+    types = [TensorType(new.dtype, new.shape, old.quantization) for new, old in zip(results, node.outputs)]
+    if any(inner.op == "bind" for inner in trial.nodes):
+        builtin = None
+    elif node.op.startswith("ops."):
+        builtin = _from_library(node, [x for x in inputs if x is not None], types[0])
+    else:
+        builtin = record(node.op, inputs, types, node.attrs)
+    if builtin is None:
+        tape.nodes += trial.nodes
+    return results if builtin is None else builtin
+
+
+def _from_library(node: Node, inputs: list[Value], type: TensorType) -> Value | None:
+    x, types = inputs[0], [*[x.type for x in inputs], type]
+    if node.op in ("ops.quantize", "ops.dequantize"):
+        real, stored = types if node.op == "ops.quantize" else types[::-1]
+        return emit(node.op[4:].upper(), inputs, type) if real.dtype == np.float32 and _is_byte(stored) else None
+    quantized = all(_is_byte(each) and each.dtype == type.dtype for each in types)
+    if node.op in POOLS:
+        return (
+            _pool(node, x, type)
+            if x.dtype == type.dtype == np.float32 or (quantized and x.quantization == type.quantization)
+            else None
+        )
+    name = SIMPLE[node.op]
+    if not quantized and (
+        len(inputs) > 1 or name.startswith("RELU") or any(each.dtype != np.float32 for each in types)
+    ):
+        return None  # as primitives, these can join the layer before them
+    if quantized and (
+        name in FLOAT_ONLY or (name in UNIT_RANGE and type.quantization != Quantization(1 / 256, np.iinfo(x.dtype).min))
+    ):
+        return None
+    if name != "SOFTMAX":
+        return emit(name, inputs, type)
+    last = shapes.moveaxis(x, node.attrs["axis"], -1)
+    return shapes.moveaxis(
+        emit(name, [last], TensorType(x.dtype, last.shape, type.quantization), beta=1.0), -1, node.attrs["axis"]
+    )
+
+
+def _is_byte(type: TensorType) -> bool:
+    return type.dtype in (np.int8, np.uint8) and type.quantization is not None and type.quantization.per_tensor
+
+
+def _pool(node: Node, x: Value, type: TensorType) -> Value | None:
+    attrs, first = node.attrs, node.attrs["layout"] == "NCHW"
+    image = shapes.channels_last(x) if first else x
+    if "size" not in attrs and not is_static(image.shape[1:3]):
+        return None
+    size = attrs.get("size", image.shape[1:3])
+    window = sliding(
+        image.shape[1:3], size, attrs.get("stride") or size, 1, attrs.get("padding", 0), attrs.get("ceil_mode", False)
+    )
+    same = window.margins == sliding(window.extent, size, window.strides, pads="same").pads
+    padded = window.margins != ((0, 0), (0, 0))
+    if padded and (not same or attrs["count_include_pad"]):
+        return None
+    (height, width), (stride_h, stride_w) = window.size, window.strides
+    result = emit(
+        "AVERAGE_POOL_2D",
+        [image],
+        TensorType(x.dtype, (image.shape[0], *window.output, image.shape[3]), type.quantization),
+        padding="SAME" if padded else "VALID",
+        stride_h=stride_h,
+        stride_w=stride_w,
+        filter_height=height,
+        filter_width=width,
+    )
+    return shapes.channels_first(result) if first else result

@@ -1,0 +1,202 @@
+"""Contractions and windows as builtins, with the bias, activation and requantisation that follow them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.formats.tflite.translation.elementwise import FLOAT
+from strop.formats.tflite.translation.emit import emit, marked, only_user, rewritten, rule
+from strop.ir import Node, Quantization, TensorType, Value
+from strop.operators import primitives as p
+from strop.operators import shapes
+from strop.operators.primitives.reduction import identity
+from strop.operators.registry import apply
+from strop.operators.windows import sliding
+
+EXACT = 2**24  # float32 holds every integer up to here
+ACTIVATIONS = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+
+
+@dataclass
+class _Tail:
+    """Follows a chain of nodes, each of which is the only user of the one before."""
+
+    value: Value
+
+    def skip(self, op: str) -> Node | None:
+        node = only_user(self.value)
+        if node is None or node.op != op or node.output.shape != self.value.shape:
+            return None
+        self.value = node.output
+        return node
+
+    def per_channel(self, op: str, scalar: bool = False) -> Any:
+        """The constant operand of the next node, if that is an `op` with one number, or one for each channel."""
+        node = only_user(self.value)
+        data = node.inputs[1].data if node and node.op == op else None
+        if data is None or data.size != (1 if scalar or not data.ndim else data.shape[-1]) or not self.skip(op):
+            return None
+        return data.item() if scalar else np.broadcast_to(data.ravel(), self.value.shape[-1:])
+
+
+@rule("convolve", "contract")
+def contraction(node: Node, x: Value, weights: Value) -> Any:
+    if x.dtype.kind != "f":
+        return _quantized(node) or _exactly_in_floats(node, x, weights)
+    if x.dtype.name not in FLOAT:
+        raise ModelError(f"no builtin computes it on {x.dtype.name}")
+    if node.op == "contract" and (weights.data is None or weights.rank > 2):
+        return emit("BATCH_MATMUL", [x, weights], node.output.type)
+    tail = _Tail(node.output)
+    bias, unclamped = tail.per_channel("add"), tail.value
+    activation = ACTIVATIONS.get((tail.per_channel("maximum", True), tail.per_channel("minimum", True)), "NONE")
+    bias = p.constant(np.zeros(node.output.shape[-1:]) if bias is None else bias, np.float32)
+    weights = weights if node.op == "convolve" else p.transpose(weights, (1, 0))
+    result = _layer(node, x, weights, bias, node.output.type, activation)
+    return dict.fromkeys(_between(node, unclamped if activation == "NONE" else tail.value), result)
+
+
+def _between(node: Node, end: Value) -> list[Value]:
+    """The results that a fused builtin does away with."""
+    chain = [node.output]
+    while chain[-1] is not end and (user := only_user(chain[-1])):
+        chain.append(user.output)
+    return chain
+
+
+def _layer(node: Node, x: Value, weights: Value, bias: Value, type: TensorType, activation: str) -> Value:
+    """`weights` have their output channels first."""
+    if node.op == "contract":
+        return emit(
+            "FULLY_CONNECTED", [x, weights, bias], type, keep_num_dims=x.rank > 2, fused_activation_function=activation
+        )
+    x, options = _window_options(node, x, weights.shape[1:3], x.quantization.zero_point.item() if x.quantization else 0)
+    dilation_h, dilation_w = node.attrs["dilations"]
+    options |= {
+        "dilation_h_factor": dilation_h,
+        "dilation_w_factor": dilation_w,
+        "fused_activation_function": activation,
+    }
+    if weights.shape[3] != 1 or node.attrs["groups"] == 1:
+        return emit("CONV_2D", [x, weights, bias], type, **options)
+    own = weights.quantization
+    weights = p.annotate(p.transpose(weights, (3, 1, 2, 0)), own and Quantization(own.scale, own.zero_point, 3))
+    multiplier = weights.shape[3] // node.attrs["groups"]
+    return emit("DEPTHWISE_CONV_2D", [x, weights, bias], type, depth_multiplier=multiplier, **options)
+
+
+def _window_options(node: Node, x: Value, size: Any, fill: Any) -> tuple[Value, dict[str, Any]]:
+    """`x`, padded if "same" is not what the node asks for, and the options for what is left."""
+    pads, strides = node.attrs["pads"], node.attrs["strides"]
+    same = (
+        pads != ((0, 0), (0, 0)) and pads == sliding(x.shape[1:3], size, strides, node.attrs["dilations"], "same").pads
+    )
+    options = {"padding": "SAME" if same else "VALID", "stride_h": strides[0], "stride_w": strides[1]}
+    return x if same else p.pad(x, [(0, 0), *pads, (0, 0)], fill), options
+
+
+def _quantized(node: Node) -> dict[Value, Value] | None:
+    """Bytes less their zero point, a product with constant weights, a bias, and `requantize_float`."""
+    source, zero = _bytes_of(node.inputs[0])
+    weights, tail = node.inputs[1].data, _Tail(node.output)
+    if source is None or weights is None or (node.op == "contract" and weights.ndim > 2):
+        return None
+    bias = tail.per_channel("add")
+    ratio = tail.per_channel("mul") if tail.skip("cast") and tail.value.dtype == np.float32 else None
+    low, high = tail.per_channel("maximum", True), tail.per_channel("minimum", True)
+    if ratio is None or None in (low, high) or not (tail.skip("round_even") and tail.skip("cast")):
+        return None
+    offset = tail.per_channel("add", True) or 0
+    if not tail.skip("cast") or tail.value.dtype != source.dtype or not (ratio > 0).all():
+        return None
+    tail.skip("annotate")
+    x = rewritten(source)
+    steps = [
+        v.quantization.scale.item() if v.quantization and v.quantization.per_tensor else 1 for v in (x, tail.value)
+    ]
+    scales = ratio.astype(np.float64) * steps[1] / steps[0]
+    stored = _stored_weights(weights if node.op == "convolve" else weights.T, scales, source.dtype)
+    if stored is None:
+        return None
+    bias = np.zeros(len(scales)) if bias is None else bias
+    bias = p.constant(bias, np.int32, Quantization(stored.quantization.scale * steps[0]))  # type: ignore[union-attr]
+    type = TensorType(source.dtype, node.output.shape, Quantization(steps[1], offset))
+    span, limits = np.iinfo(source.dtype), (int(low) + offset, int(high) + offset)
+    fits = {"NONE": (span.min, span.max), "RELU": (offset, span.max), "RELU6": (offset, offset + round(6 / steps[1]))}
+    activation = next((name for name, pair in fits.items() if pair == limits), None)
+    result = _layer(node, marked(x, Quantization(steps[0], zero)), stored, bias, type, activation or "NONE")
+    return dict.fromkeys(
+        _between(node, tail.value), result if activation else p.annotate(p.clamp(result, *limits), type.quantization)
+    )
+
+
+def _bytes_of(x: Value) -> tuple[Value | None, int]:
+    """What `centered` was given, and the zero point."""
+    node, zero = x.producer, 0
+    if node and node.op == "sub" and node.inputs[1].data is not None and node.inputs[1].size == 1:
+        node, zero = node.inputs[0].producer, node.inputs[1].data.item()
+    source = node.inputs[0] if node and node.op == "cast" else None
+    return source if source is not None and source.dtype in (np.int8, np.uint8) else None, zero
+
+
+def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Value | None:
+    """int8 weights must be symmetric, and uint8 ones have one scale."""
+    zero = 0 if dtype == np.int8 else -int(weights.min(initial=0))
+    scales = scales[:1] if (scales == scales[0]).all() else scales
+    stored = (weights.astype(np.int64) + zero).astype(dtype)
+    if not np.array_equal(stored, weights.astype(np.int64) + zero) or (dtype == np.uint8 and len(scales) > 1):
+        return None
+    return p.constant(stored, quantization=Quantization(scales, zero))
+
+
+def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value:
+    """No builtin gives integer sums, but float32 ones are exact while they are small."""
+    terms = math.prod(map(int, weights.shape[1:] if node.op == "convolve" else weights.shape[-2:-1]))
+    reach = terms * _largest(node.inputs[0])
+    base = 2 ** ((EXACT // max(reach, 1)).bit_length() - 1)
+
+    def total(weights: Value, largest: int) -> Value:
+        if reach * largest <= EXACT:
+            operands = (p.cast(operand, np.float32) for operand in (x, weights))
+            return p.cast(apply(node.op, *operands, **node.attrs | {"dtype": np.dtype(np.float32)}), node.output.dtype)
+        if base < 2:
+            raise ModelError("no builtin computes integer products of this size")
+        return total(p.div(weights, base), largest // base) * base + total(p.rem(weights, base), base)
+
+    return total(weights, _largest(node.inputs[1]))
+
+
+def _largest(x: Value) -> int:
+    """A bound on the magnitude of integers."""
+    if x.data is not None:
+        return int(np.abs(x.data.astype(np.int64)).max(initial=0))
+    limit = 2 ** (8 * x.dtype.itemsize)
+    if x.producer and x.op in ("sub", "cast", "reshape", "transpose", "slice", "pad", "annotate", "broadcast_to"):
+        return min(limit, sum(limit if v.dtype.kind == "f" else _largest(v) for v in x.producer.inputs))
+    return limit
+
+
+@rule("window")
+def window(node: Node, x: Value) -> Value:
+    kind, size, dilations = (node.attrs[key] for key in ("kind", "size", "dilations"))
+    geometry = {key: node.attrs[key] for key in ("strides", "dilations", "pads")}
+    if kind == "sum" and x.dtype == np.float32:
+        return p.convolve(x, p.full((int(x.shape[3]), *size, 1), 1, x.dtype), groups=int(x.shape[3]), **geometry)
+    if kind == "max" and dilations == (1, 1) and (x.dtype == np.float32 or x.quantization):
+        x, options = _window_options(node, x, size, identity(kind, x.dtype))
+        type = TensorType(x.dtype, node.output.shape, x.quantization)
+        return emit("MAX_POOL_2D", [x], type, filter_height=size[0], filter_width=size[1], **options)
+    x = p.pad(x, [(0, 0), *geometry["pads"], (0, 0)], identity(kind, x.dtype))
+    (_, rows, columns, _), (down, across) = node.output.shape, geometry["strides"]
+    taps = [
+        shapes.slice_axis(shapes.slice_axis(x, 1, i * dilations[0], rows, down), 2, j * dilations[1], columns, across)
+        for i, j in product(*map(range, size))
+    ]
+    return reduce(p.add if kind == "sum" else p.maximum, taps)
