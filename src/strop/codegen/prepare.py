@@ -50,10 +50,6 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
             return _stay_in_floats(inputs[0])
         case "pad":
             return _pad(*inputs, attrs["pads"])
-        case "dims" if node.output.size != 1:
-            return p.reshape(
-                p.concat([p.constant([dim], node.output.dtype) for dim in attrs["dims"]], 0), node.output.shape
-            )
     return None
 
 

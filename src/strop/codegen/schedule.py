@@ -144,7 +144,7 @@ class _Scheduler:
                 view = home if home and is_dense(home, node.output.shape) else _fresh(node.output)
                 self.move(source, view.with_strides(dense_strides(source.shape)))
             self.views[node.output] = view
-        elif node.op in COUNTERS:
+        elif node.op in COUNTERS and len(node.attrs.get("dims", ())) <= 1:
             offset, stride = (node.attrs["dims"][0], 0) if node.op == "dims" else (0, 1)
             self.views[node.output] = View(None, node.output.dtype, offset, (stride,) * node.output.rank)
         elif node.op in ANCHORS or is_pointwise(node):
@@ -154,6 +154,11 @@ class _Scheduler:
         else:
             self.views.update({value: self.home(value) for value in node.outputs})
             getattr(self, f"_{node.op}")(node, *node.inputs)
+
+    def _dims(self, node: Node) -> None:
+        home = self.home(node.output)
+        for i, dim in enumerate(node.attrs["dims"]):
+            self.move_view(View(None, home.dtype, dim, ()), View(home.buffer, home.dtype, i, ()), ())
 
     def _concat(self, node: Node, *_: Value) -> None:
         for value, view in _parts(node, self.home(node.output)):

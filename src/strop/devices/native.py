@@ -14,7 +14,8 @@ from strop.devices.bridge import Call, bridge, spare_arenas
 from strop.devices.layouts import CALL
 from strop.devices.protocol import State
 from strop.errors import ModelError
-from strop.ir import Graph
+from strop.ir import Graph, TensorType
+from strop.ir.check import check_type
 from strop.ir.dims import evaluate
 from strop.memory import ALIGNMENT
 from strop.simd import llvm
@@ -56,6 +57,8 @@ class NativeProgram:
         """A builtin for these sizes, which declines other inputs, and those that differ from the `pinned` ones."""
         interface = self.interface
         shapes = [[evaluate(dim, sizes) for dim in type.shape] for type in interface.inputs + interface.outputs]
+        for dtype, shape in zip(self._dtypes, shapes):
+            check_type(TensorType(dtype, shape), "a tensor")
         arena = interface.arena_bytes(sizes)
         if arena > limits.max_arena_bytes:
             raise ModelError(

@@ -11,6 +11,7 @@ import numpy as np
 from strop.devices.protocol import State
 from strop.errors import InputError
 from strop.ir import Graph, Node
+from strop.ir.check import check_type
 from strop.operators.registry import PRIMITIVES
 from strop.operators.replay import substitute
 
@@ -48,6 +49,8 @@ class _Run:
     def node(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
         attrs = {name: substitute(attr, self.sizes) for name, attr in node.attrs.items()}
         shapes = [substitute(value.shape, self.sizes) for value in node.outputs]
+        for value in node.outputs:
+            check_type(substitute(value.type, self.sizes), f"the result of {node}")
         match node.op:
             case "dims":
                 return [np.array(attrs["dims"]).astype(node.output.dtype).reshape(shapes[0])]

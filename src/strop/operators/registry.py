@@ -19,6 +19,7 @@ from strop.ir.check import check_type
 from strop.operators.tape import current
 
 F = TypeVar("F", bound=Callable[..., Any])
+LARGE = 1 << 24  # bytes
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ def _fold(primitive: Primitive, type: TensorType, inputs: Sequence[Value], attrs
         return None
     if type.size == 0:
         return constant(np.empty(type.shape, type.dtype), quantization=type.quantization)
+    if type.nbytes > max(LARGE, 16 * sum(value.type.nbytes for value in inputs)) and not current().context.folds_all:
+        return None  # cheaper to make when it is needed than to keep
     if all(value.data is not None for value in inputs):
         with np.errstate(all="ignore"):
             result = primitive.compute(*[value.data for value in inputs], **attrs)

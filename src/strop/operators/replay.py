@@ -15,7 +15,7 @@ from strop.operators.registry import DECOMPOSITIONS, PRIMITIVES, apply, dims_val
 from strop.operators.tape import Context, Rounding, current, recording
 
 # A decomposition that meets operands or attributes it has no meaning for fails in one of these ways.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
 def call(graph: Graph, inputs: Sequence[Value], branch: int = 0) -> list[Value]:
@@ -38,7 +38,7 @@ def call(graph: Graph, inputs: Sequence[Value], branch: int = 0) -> list[Value]:
 
 def compute(function: Callable[..., Sequence[Value]], *arrays: np.ndarray, rounding: Rounding = "fast") -> list[Any]:
     """The results of a function of values on arrays, found by constant folding."""
-    with recording(Context(rounding, facts={"#computing": 1})):
+    with recording(Context(rounding, folds_all=True)):
         return [p.static(value) for value in function(*map(p.constant, arrays))]
 
 

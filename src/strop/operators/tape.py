@@ -32,6 +32,7 @@ class Context:
     path: tuple[int, ...] = ()  # that node's position, through subgraphs
     names: int = 0  # unknowns named so far at this position
     recorded: int = 0
+    folds_all: bool = False  # the inputs are a run's own, and everything is computed as it is recorded
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
 
     def fresh_name(self) -> str:

@@ -152,11 +152,9 @@ class Model:
             return self._run_singles(arrays, batch)
         try:
             return self._search(arrays, self._compiled.plan, bind=True)
-        except ModelError as error:
+        except (MemoryError, ModelError) as error:
             given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
-            raise (InputError if self._plan.needs or _symbols(self._specs) else ModelError)(
-                f"with inputs {given}: {error}"
-            ) from error
+            raise InputError(f"with inputs {given}: {error}") from error
 
     def _search(self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], bind: bool = False) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""

@@ -42,7 +42,7 @@ def check(condition: Value, problem: str) -> None:
     if holds.data is not None and holds.data:
         return
     if holds.data is not None and not tape.depth:
-        raise (InputError if tape.context.facts else ModelError)(problem)
+        raise (InputError if tape.context.folds_all else ModelError)(problem)
     layer = tape.context.layer
     record("check", [holds], [], {"problem": f"{layer}: {problem}" if layer else problem})
 
