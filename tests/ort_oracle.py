@@ -74,7 +74,7 @@ def session(model, options=None):
 
 
 def assert_agrees(model, feed, device, **options):
-    loaded = strop.load(model, device=device)
+    loaded = strop.load(model, device=device, threads=1)
     assert_alike(loaded.run(feed), session(model).run(None, feed), **options)
     return loaded
 

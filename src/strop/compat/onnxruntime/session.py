@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-import strop
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
 from strop.compat.onnxruntime.values import IOBinding, OrtValue, type_name
 from strop.errors import InputError, ModelError, StropError
 from strop.runtime.binding import Spec
-from strop.runtime.model import Model
+from strop.runtime.model import Model, load
 
 PROVIDER = "CPUExecutionProvider"
 Names = Sequence[str] | None
@@ -153,7 +152,7 @@ def _load(source: Any, threads: int | None) -> Model:
     if not isinstance(source, bytes) and not os.path.isfile(source):
         raise errors.NoSuchFile(f"there is no file {os.fspath(source)!r}")
     try:
-        model = strop.load(source, threads=threads)
+        model = load(source, threads=threads)
     except ModelError as error:
         readable = _is_onnx(source if isinstance(source, bytes) else Path(source).read_bytes())
         raise (errors.InvalidGraph if readable else errors.InvalidProtobuf)(str(error)) from error
