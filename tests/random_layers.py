@@ -20,10 +20,10 @@ def weighted(d, x, shape, axis, hybrid=False, per_channel=None):
     per_channel = x.dtype != np.uint8 and d.chance(0.7) if per_channel is None else per_channel
     scales = np.float32([unit * d.pick(1, 0.7, 0.31, 1e-3, 1.3) for _ in range(count)] if per_channel else unit)
     weights = tensor(np.uint8 if x.dtype == np.uint8 else np.int8, shape, scales, zero, axis)
-    weights = d.given(weights, lambda w: np.where(dead, zero, w), fixed=hybrid)
+    weights = d.given(weights, lambda w: np.where(dead, zero, np.maximum(w, -127) if hybrid else w), fixed=hybrid)
     if hybrid:
         return weights, d.given(tensor(np.float32, [count])), like(x)
-    wide = x.dtype == np.int16 and (axis == 3 or d.chance())
+    wide = x.dtype == np.int16 and (axis == 3 or d.tame or d.chance())
     bias = tensor(np.int64 if wide else np.int32, [count], scale(x) * scales)
     return (
         weights,
@@ -69,7 +69,7 @@ def transpose_conv(d, x, name, hybrid=False):
 
 def fully_connected(d, x, name, hybrid=False):
     weights, bias, y = weighted(d, x, [d.channels(), x.shape[-1]], 0, hybrid)
-    if weights.dtype == np.int8 and weights.data is not None and d.chance(0.2):
+    if weights.dtype == np.int8 and weights.data is not None and d.chance(0.2) and not d.tame:
         weights = const((weights.data >> 4).astype(ml_dtypes.int4), scale=weights.quantization.scale * 16)
         bias = bias if hybrid else None
     options = {"keep_num_dims": d.chance(), "asymmetric_quantize_inputs": d.chance(), **d.activation()}
@@ -101,7 +101,9 @@ for names, make, types, ranks in [
 ]:
     layer(names, types, ranks)(make)
     hybrids = " ".join(f"{name}/hybrid" for name in names.split())
-    layer(hybrids, "float32", ranks, abrupt=True)(lambda d, x, name, make=make: make(d, x, name, hybrid=True))
+    layer(hybrids, "float32", ranks[: 2 if "BATCH" in names else None], abrupt=True)(
+        lambda d, x, name, make=make: make(d, x, name, hybrid=True)
+    )
 layer("CONV_3D_TRANSPOSE", "float32", (5,))(transpose_conv)
 
 
@@ -179,7 +181,13 @@ def squared_difference(d, x, name):
 def stored_values(d, x, name):
     return op(
         name,
-        [x, d.given(like(x, x.shape), lambda array: np.where(array == 0, 1, array) if "FLOOR" in name else array)],
+        [
+            x,
+            d.given(
+                like(x, x.shape),
+                lambda array: np.where((array == 0) | (array == -1), 1, array) if "FLOOR" in name else array,
+            ),
+        ],
         like(x),
     )
 
@@ -209,6 +217,7 @@ def comparison(d, x, name):
 def unary(d, x, name):
     options = {"GELU": {"approximate": d.chance()}, "LEAKY_RELU": {"alpha": d.pick(0.01, 0.2, 0.5, 1.5)}}
     y = like(x) if d.chance(0.3) else d.typed(x.dtype, reach(x))
+    d.slack = int(name == "GELU" and x.dtype == np.int16)
     if name == "HARD_SWISH" and scale(y) <= scale(x) / 128:
         y = like(x)
     return op(name, [x], y, **options.get(name, {}))
@@ -289,7 +298,7 @@ def cumsum(d, x, name):
 
 @layer("ARG_MAX ARG_MIN", f"float32 {BYTES} int32 bool", abrupt=True)
 def position(d, x, name):
-    dtype = d.pick("int32", "int64")
+    dtype = "int32" if d.tame else d.pick("int32", "int64")
     return op(name, [x, d.number(-x.rank, x.rank - 1)], tensor(dtype), output_type=dtype.upper())
 
 

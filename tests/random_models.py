@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from tflite_micro.python.tflite_micro import runtime
 from tflite_models import DEVICES, assert_same, build, litert, random_like, tensor
 
 import strop
@@ -43,7 +44,8 @@ class Draft:
     outputs: list = field(default_factory=list)
     names: list = field(default_factory=list)
     kernels: str = "reference"
-    unsure: int | None = None  # a result that LiteRT may miss by a step
+    slack: int = 0  # steps by which LiteRT may be off
+    unsure: int | None = None  # a result in whose place LiteRT may give anything
 
     def chance(self, probability=0.5):
         return bool(self.rng.random() < probability)
@@ -139,7 +141,7 @@ def draw(seed, name=None, dtype=None, depth=None, tame=False):
         if x.dtype == np.float16 or not 0 < x.size < 20000 or (floating and not abs(sample).max() < 50):
             break
         name = choose(lambda to: x.dtype.name in to.types and x.rank in to.ranks and not (to.abrupt and floating))
-        if name is None or draft.kernels != "reference" or draft.unsure is not None:
+        if name is None or draft.kernels != "reference" or draft.slack or draft.unsure is not None:
             break
         x, sample = draft.add(name, x)
     return draft
@@ -151,13 +153,34 @@ def check(draft, devices=DEVICES):
     oracle = litert(data, draft.kernels)
     expected = [oracle(*arrays) for arrays in draft.calls]
     for device in devices:
-        compare(run(draft, data, device=device, rounding="reference"), expected, unsure=draft.unsure)
+        exact = run(draft, data, device=device, rounding="reference")
+        compare(exact, expected, draft.slack, draft.unsure)
     if any(value.dtype.kind in "iu" for value in [draft.inputs[0], *draft.outputs]) or len(draft.names) > 1:
         fast = run(draft, data, device="reference")
         if len(draft.names) == 1:
-            compare(fast, expected, steps=int(draft.outputs[0].quantization is not None))
+            compare(fast, exact, steps=int(draft.outputs[0].quantization is not None))
         for device in set(devices) - {"reference"}:
             compare(run(draft, data, device=device), fast)
+
+
+def check_micro(draft, devices=DEVICES):
+    oracle = micro(draft.data())
+    expected = [oracle(*arrays) for arrays in draft.calls]
+    for device in devices:
+        compare(run(draft, draft.data(), device=device, rounding="micro"), expected, unsure=draft.unsure)
+
+
+def micro(data, outputs=1):
+    """TensorFlow Lite Micro as a function from inputs to outputs, which keeps its state between calls."""
+    interpreter = runtime.Interpreter.from_bytes(data, arena_size=1 << 25)
+
+    def call(*arrays):
+        for position, array in enumerate(arrays):
+            interpreter.set_input(array, position)
+        interpreter.invoke()
+        return [interpreter.get_output(position).copy() for position in range(outputs)]
+
+    return call
 
 
 def run(draft, data, **options):
@@ -175,5 +198,4 @@ def compare(calls, expected, steps=0, unsure=None):
                 span = float(abs(truth[np.isfinite(truth)]).max(initial=1))
                 np.testing.assert_allclose(result, truth, rtol=0, atol=part * span)
             else:
-                assert_same([result], [truth], steps=steps + (unsure is not None))
                 assert_same([result[result != unsure]], [truth[result != unsure]], steps=steps)

@@ -98,21 +98,21 @@ def basic_lstm(d, x, name):
     return op(name, inputs, outputs, kernel_type="BASIC", fused_activation_function="TANH")[:2]
 
 
-def second_input(d, x, kind):
+def second_input(d, x):
     """An auxiliary input or none, and whether it has weights of its own."""
     aux = d.feed(like(x, x.shape)) if d.chance() else None
-    return aux, aux is not None and (kind != np.float32 or d.chance())
+    return aux, aux is not None and d.chance()
 
 
 def two_ways(d, x, name, inputs, variables, options):
-    merge = d.chance()
+    merge = d.chance() and (options["time_major"] or x.shape[0] == 1 or "RNN" in name)
     return op(name, inputs, [like(x) for _ in range(2 - merge)], variables, merge_outputs=merge, **options)
 
 
 @layer("BIDIRECTIONAL_SEQUENCE_LSTM", "float32", (3,))
 def bidirectional_lstm(d, x, name):
     (batch, options), (cells, units, coupled), kind = timing(d, x), lstm_sizes(d), weight_type(d, x)
-    aux, weighted = second_input(d, x, kind)
+    aux, weighted = second_input(d, x)
     inputs = [x, *lstm_tensors(d, x, kind, cells, units, coupled), *lstm_tensors(d, x, kind, cells, units, coupled)]
     inputs += [*[like(x, [batch, size]) for size in (units, cells) * 2], aux]
     for _ in range(2):
@@ -139,7 +139,8 @@ def rnn(d, x, name):
 @layer("BIDIRECTIONAL_SEQUENCE_RNN", "float32", (3,))
 def bidirectional_rnn(d, x, name):
     (batch, options), kind, units = timing(d, x), weight_type(d, x), d.channels()
-    aux, weighted = second_input(d, x, kind)
+    aux, weighted = second_input(d, x) if kind == np.float32 else (None, False)
+    options["asymmetric_quantize_inputs"] = True
     inputs = [x, *rnn_tensors(d, x, kind, batch, units), *rnn_tensors(d, x, kind, batch, units), aux]
     inputs += [weights(d, kind, units, x.shape[-1]) if weighted else None for _ in range(2)]
     return two_ways(d, x, name, inputs, (4, 8), options)

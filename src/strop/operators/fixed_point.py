@@ -46,15 +46,15 @@ def scale_once(x: Value, multiplier: Any, shift: Any) -> Value:
     return p.mul_shift(x, _lanes(multiplier), _lanes(31 - np.asarray(shift)))
 
 
-def scale_twice(x: Value, multiplier: Any, shift: Any) -> Value:
-    """`x` scaled as gemmlowp does: the high product rounds ties up, and then the right shift rounds them outwards."""
+def scale_twice(x: Value, multiplier: Any, shift: Any, ties_up: bool = False) -> Value:
+    """`x` scaled as gemmlowp does: a high product that rounds ties up, and then `divide_by_power`."""
     left, right = np.maximum(shift, 0), np.maximum(np.negative(shift), 0)
-    return divide_by_power(high_mul(x << _lanes(left) if left.any() else x, multiplier), right)
+    return divide_by_power(high_mul(x << _lanes(left) if left.any() else x, multiplier), right, ties_up)
 
 
-def rescale(x: Value, scale: ArrayLike) -> Value:
+def rescale(x: Value, scale: ArrayLike, ties_up: bool = False) -> Value:
     """`scale_twice` by a real number."""
-    return scale_twice(x, *quantize_multiplier(scale))
+    return scale_twice(x, *quantize_multiplier(scale), ties_up)
 
 
 def rescale_wide(x: Value, scale: ArrayLike) -> Value:
@@ -69,19 +69,18 @@ def high_mul(a: Value, b: Any) -> Value:
     return p.mul_shift(a, _lanes(b), 31)
 
 
-def divide_by_power(x: Value, exponent: Any) -> Value:
-    """`x / 2**exponent`, with ties going away from zero. `x` lies strictly between the ends of int32."""
-    if isinstance(exponent, Value):
-        rounds: Any = p.minimum(exponent, 1)
-    else:
-        exponent = np.asarray(exponent, np.int32)
-        rounds = np.minimum(exponent, 1)
-        if not rounds.any():
-            return x
-        if rounds.all():
-            return (((x + (x >> 31)) >> _lanes(exponent - 1)) + 1) >> 1
+def divide_by_power(x: Value, exponent: Any, ties_up: bool = False) -> Value:
+    """`x / 2**exponent`, with ties going away from zero, or up. `x` lies strictly between the ends of int32."""
+    exponent = _lanes(exponent)
+    rounds = p.minimum(exponent, 1)
+    if rounds.data is not None and not rounds.data.any():
+        return x
+    always = rounds.data is not None and rounds.data.all()
+    if not ties_up:
+        x = x + (x >> 31 if always else x >> 31 & -rounds)
     # Shifting in two steps keeps the rounding constant from overflowing.
-    return (((x + ((x >> 31) & -rounds)) >> (exponent - rounds)) + rounds) >> rounds
+    last = 1 if always else rounds
+    return ((x >> exponent - last) + last) >> last
 
 
 def _lanes(operand: Any) -> Value:

@@ -50,8 +50,8 @@ def unary(function: Function, node: Node, x: Value) -> Value:
 def clamp(activation: str, node: Node, x: Value) -> Value:
     if not is_quantized(x):
         return activate(x, activation)
-    if x.quantization == node.output.quantization:
-        return saturate(x, x.dtype, *output_range(node.output, activation))
+    if x.quantization == node.output.quantization or (activation, rounding()) == ("RELU6", "micro"):  # never rescales
+        return saturate(x, x.dtype, *output_range(x, activation))
     return requantize(steps_of(x), ratio(x, node.output), node.output, activation)
 
 
@@ -145,7 +145,15 @@ def _hard_swish(output: Value, x: Value) -> Value:
 
 @typed("GELU", FLOATS, QUANTIZED)
 def gelu(node: Node, x: Value) -> Value:
-    return unary(partial(activations.gelu, approximate=node.attrs["approximate"]), node, x)
+    function = _stepwise_gelu if is_quantized(x) else activations.gelu
+    return unary(partial(function, approximate=node.attrs["approximate"]), node, x)
+
+
+def _stepwise_gelu(x: Value, approximate: bool) -> Value:
+    """Rounded where LiteRT rounds as it fills its table."""
+    if approximate:
+        return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * p.cast(1 + p.erf(p.cast(x * math.sqrt(0.5), np.float64)), np.float32)
 
 
 @typed("LOG", FLOATS, "int8 int16")
@@ -177,7 +185,7 @@ def rsqrt(node: Node, x: Value) -> Value:
 
 def _rsqrt(output: Value, x: Value) -> Value:
     root, right = fixed_functions.inverse_sqrt(steps_of(x))
-    multiplier, shift = quantize_multiplier(1 / float(np.sqrt(scale_of(x)) * scale_of(output)))
+    multiplier, shift = quantize_multiplier(1 / (math.sqrt(scale_of(x)) * float(scale_of(output))))
     result = scale_twice(p.mul_shift(root, 1 << 20 - right, 31), multiplier, max(int(shift) - 20, -31))
     return store(p.where(steps_of(x) > 0, result, 2**16), output)
 

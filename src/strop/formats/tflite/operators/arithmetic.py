@@ -17,6 +17,7 @@ from strop.formats.tflite.operators.layers import (
     activate,
     fused,
     is_quantized,
+    product_scale,
     requantize,
     scale_of,
     steps_of,
@@ -26,11 +27,9 @@ from strop.formats.tflite.operators.layers import (
 from strop.ir import Node, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
 from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale
 from strop.operators.indexing import checked_divisor
 from strop.operators.overloads import floor_divide, floor_mod
-from strop.operators.quantized import dequantize
 from strop.operators.tape import rounding
 
 Binary = Callable[[Value, Value], Value]
@@ -77,8 +76,7 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
     total = steps_of(a) * steps_of(b)
     if node.output.dtype.itemsize < a.dtype.itemsize:  # Q0.15 operands and a Q0.7 result, whatever the scales say
         return store(divide_by_power((total + 2**14) >> 15, 8), node.output, fused(node))
-    real = np.float64 if rounding() == "micro" else np.float32
-    return requantize(total, real(scale_of(a)) * scale_of(b) / scale_of(node.output), node.output, fused(node))
+    return requantize(total, product_scale(a, b, node.output), node.output, fused(node))
 
 
 def _complex_product(a: Value, b: Value) -> Value:
@@ -91,11 +89,9 @@ def divide(node: Node, a: Value, b: Value) -> Value:
     if not is_quantized(a):
         return activate(p.div(a, checked_divisor(b)), fused(node))
     top, bottom = steps_of(a), checked_divisor(steps_of(b))
-    scale = scale_of(a) / (scale_of(b) * scale_of(node.output))
+    scale = float(scale_of(a)) / (float(scale_of(b)) * float(scale_of(node.output)))
     if rounding() == "fast":
         return store(p.cast(top, np.float32) * scale / p.cast(bottom, np.float32), node.output, fused(node))
-    if a.dtype == np.int16 and a.size == b.size == p.add(a, b).size:  # LiteRT has a float kernel for just this case
-        return store(round_half_away(dequantize(a) / dequantize(b) / scale_of(node.output)), node.output, fused(node))
     top = p.where(bottom < 0, -top, top)
     inverse, right = fixed_functions.reciprocal(abs(bottom))
     headroom = p.leading_zeros(top ^ (top >> 31)) - 1
@@ -135,7 +131,7 @@ def right_shift(node: Node, x: Value, count: Value) -> Value:
 
 
 def compare(test: Binary, node: Node, a: Value, b: Value) -> Value:
-    """Quantised operands are compared as real numbers rounded to 1/256, except for the order of int16."""
+    """Quantised operands are compared as real numbers rounded to 1/256, except that LiteRT orders int16 as stored."""
     if is_quantized(a) and (a.dtype.itemsize == 1 or test in (p.equal, p.not_equal)):
         return test(*[rescale(steps_of(x) << 8, scale_of(x)) for x in (a, b)])
     return test(a, b)

@@ -98,8 +98,7 @@ def _layer(
 ) -> Value:
     if x.dtype.kind != "f":
         total = accumulate(product, x, weights, bias, sums_wide(node, x, bias), axis)
-        narrow = x.dtype == np.uint8 and scales_of(weights).size == 1
-        return requantize(total, product_scale(x, weights, node.output, narrow), node.output, fused(node))
+        return requantize(total, product_scale(x, weights, node.output), node.output, fused(node))
     if weights.dtype.kind == "f":
         return activate(biased(product(x, weights), bias), fused(node))
     steps, scale = hybrid.quantize_input(x, asymmetric, range(1, x.rank))

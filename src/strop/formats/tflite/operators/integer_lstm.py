@@ -19,7 +19,7 @@ from strop.ir import Node, Quantization, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
 from strop.operators.fixed_functions import multiply, multiply_by_power
-from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_once, scale_twice
+from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_twice
 from strop.operators.quantized import centered, saturate
 from strop.operators.recurrent import Cell, clipped
 from strop.operators.replay import compute
@@ -62,7 +62,8 @@ def integer_layer(node: Node, weights: Weights, x: Value, hidden: Value, memory:
 def _gate_sums(x: Value, matrices: dict[str, Value], bias: Value | None, scales: dict[str, np.float32]) -> Value:
     """One product for all gates, each on its own scale."""
     stacked = p.annotate(p.concat([*matrices.values()], 0), Quantization(1))
-    ratios = [scale_of(x) * scale_of(matrix) / scales[gate] for gate, matrix in matrices.items()]
+    real = np.float64 if rounding() == "micro" else np.float32
+    ratios = [real(scale_of(x)) * scale_of(matrix) / scales[gate] for gate, matrix in matrices.items()]
     total = accumulate(times_transposed, x, stacked, bias, wide=x.dtype == np.int16)
     return rescaled(total, np.repeat(ratios, int(stacked.shape[0]) // len(ratios)))
 
@@ -158,7 +159,7 @@ def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
 def basic_integer_step(joined: Value, weights: Value, bias: Value, memory: Value) -> list[Value]:
     """The uint8 cell with one matrix: its output, its Q4.11 memory, and its gates before their activations."""
     total = biased(times_transposed(centered(joined, 128), centered(weights)), bias)
-    sums = _short(scale_once(total, *quantize_multiplier(4096 * scale_of(bias))))
+    sums = _short(rescale(total, 4096 * scale_of(bias), ties_up=True))
     admit, candidate, forget, show = (
         _curve(name, part, 3) for name, part in zip(("logistic", "tanh", "logistic", "logistic"), split(sums, 4, -1))
     )

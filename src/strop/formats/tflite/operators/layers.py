@@ -124,22 +124,23 @@ def store(steps: Value, output: Value, activation: str = "NONE") -> Value:
 def requantize(total: Value, scale: Any, output: Value, activation: str = "NONE") -> Value:
     """An integer total times a real scale, in the output's type, as the rounding in force has it."""
     if rounding() != "fast":
-        return store(rescaled(total, scale), output, activation)
+        # Ties up are cheaper, and differ only on negative totals.
+        clamps_negatives = output_range(output, activation)[0] >= zero_of(output)
+        return store(rescaled(total, scale, clamps_negatives), output, activation)
     if total.dtype == np.int64:  # the reference keeps so few bits of this scale that the true one is a step away
         multiplier, shift = short_multiplier(scale)
         scale = np.ldexp(multiplier, shift - 15)
     return requantize_float(total, scale, zero_of(output), output.dtype, *output_range(output, activation))
 
 
-def rescaled(total: Value, scale: Any) -> Value:
+def rescaled(total: Value, scale: Any, ties_up: bool = False) -> Value:
     """The reference kernels' scaling of an int32 or int64 total, as int32."""
-    return rescale_wide(total, scale) if total.dtype == np.int64 else rescale(total, scale)
+    return rescale_wide(total, scale) if total.dtype == np.int64 else rescale(total, scale, ties_up)
 
 
-def product_scale(x: Value, weights: Value, output: Value, narrow: bool = False) -> np.ndarray:
-    """What a step of `x` times a step of `weights` is in steps of `output`. Older kernels multiply in float32."""
-    scales = scales_of(weights)
-    return (scale_of(x) * scales.astype(np.float32 if narrow else np.float64)).astype(np.float64) / scale_of(output)
+def product_scale(x: Value, weights: Value, output: Value) -> np.ndarray:
+    """What a step of `x` times a step of `weights` is in steps of `output`."""
+    return scales_of(weights).astype(np.float64) * scale_of(x) / scale_of(output)
 
 
 def accumulate(

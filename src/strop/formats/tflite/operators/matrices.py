@@ -58,13 +58,12 @@ def times_transposed(x: Value, weights: Value, dtype: Any = None) -> Value:
 def _quantized(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
     wide = weights.dtype == np.int16 or sums_wide(node, x, bias)
     total = accumulate(times_transposed, x, weights, bias, wide)
-    fixed_point = weights.dtype == np.int16 or node.attrs["weights_format"] != "DEFAULT"
-    if fixed_point or rounding() == "micro":
-        scale = product_scale(x, weights, node.output, narrow=scales_of(weights).size == 1)
+    scale = product_scale(x, weights, node.output)
+    if rounding() == "micro" or weights.dtype == np.int16 or node.attrs["weights_format"] != "DEFAULT":
         return requantize(total, scale, node.output, fused(node))
     # Alone among LiteRT's reference kernels, this one scales in float64 and rounds once.
     real = np.float32 if rounding() == "fast" else np.float64
-    steps = p.cast(total, real) * product_scale(x, weights, node.output).astype(real)
+    steps = p.cast(total, real) * real(scale)
     return store(steps if rounding() == "fast" else round_half_away(steps), node.output, fused(node))
 
 
@@ -95,7 +94,7 @@ def batch_matmul(node: Node, a: Value, b: Value) -> Value:
     if node.output.dtype == np.int32:
         return product(p.cast(a, np.int16), p.cast(b, np.int16))
     total = accumulate(product, a, b, None, a.dtype == np.int16, axis=b.rank - 1 - node.attrs["adj_y"])
-    return requantize(total, product_scale(a, b, node.output, narrow=True), node.output)
+    return requantize(total, product_scale(a, b, node.output), node.output)
 
 
 @typed("EMBEDDING_LOOKUP", FLOATS, QUANTIZED, INTEGERS, operand=1)

@@ -82,7 +82,7 @@ def _softmax16(x: Value, beta: float) -> Value:
     real = np.float32 if rounding() == "micro" else np.float64
     exp = tables.segment_table(p.exp, real(10 / 65535), 32767, real(2 / 65535))
     inverse = tables.segment_table(lambda x: 1 / (1 + x), real(1 / 65535), -32768, real(2 / 65535))
-    exponents = rescale(-p.cast(_below_peak(x), np.int32), float(scale_of(x) * np.float32(beta)) / (10 / 65535))
+    exponents = rescale(-p.cast(_below_peak(x), np.int32), float(scale_of(x)) * beta / (10 / 65535))
     powers = tables.interpolate(exp, p.clamp(exponents + 32767, -32768, 32767))
     total = _sum(powers, 2**16)
     zeros = p.leading_zeros(total)

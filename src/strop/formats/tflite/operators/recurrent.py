@@ -14,8 +14,8 @@ from strop.formats.tflite.operators.layers import (
     activate,
     biased,
     fused,
+    product_scale,
     requantize,
-    scale_of,
     steps_of,
     typed,
     zero_of,
@@ -105,7 +105,7 @@ def svdf(node: Node, x: Value, features: Value, times: Value, bias: Value | None
         newest = dense(node, [features])(x)
     else:
         total = accumulate(times_transposed, x, features, None)
-        steps = rescale(total, scale_of(x) * scale_of(features) / scale_of(state))
+        steps = rescale(total, product_scale(x, features, state))
         newest = saturate(steps, state.dtype) + zero_of(state)
     history = p.concat([p.reshape(recall(node, 4, state), (batch, filters, memory))[..., 1:], newest[..., None]], -1)
     keep(node, 4, history)
@@ -117,4 +117,4 @@ def svdf(node: Node, x: Value, features: Value, times: Value, bias: Value | None
         return activate(units(history * hybrid.real_weights(times)), fused(node))
     total = units(steps_of(p.annotate(history, state.quantization)) * p.cast(times, np.int32))
     # LiteRT asks for a RELU here but leaves it to the output's range.
-    return requantize(total, scale_of(state) * scale_of(times) / scale_of(node.output), node.output)
+    return requantize(total, product_scale(state, times, node.output), node.output)
