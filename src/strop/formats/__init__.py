@@ -68,7 +68,7 @@ def save(model: Any, path: str | os.PathLike[str], rounding: str = "reference") 
     """Write a `Graph` or a `Model` as .tflite, .circle, .tosa or .mlir, by the path's extension.
 
     Sizes that `load` was given in `shapes` are written in place of the graph's symbols. `rounding` says which
-    integer results a TOSA program's quantised layers are to give.
+    integer results quantised layers are to give where they are written as other operators.
     """
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
         raise InputError(f"cannot tell a format from {os.fspath(path)!r}: end it in one of {', '.join(SUFFIXES)}")
@@ -81,6 +81,7 @@ def save(model: Any, path: str | os.PathLike[str], rounding: str = "reference") 
     if suffix in (".tosa", ".mlir"):
         write_whole(path, _package("tosa").write(graph, text=suffix == ".mlir", rounding=rounding))
     else:
+        graph = _package("tflite.lowering").lower(graph, rounding)
         write_whole(path, _package("tflite").write(graph, circle=suffix == ".circle"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -25,11 +26,11 @@ def while_loop(running: Value, body: Body, carried: Sequence[Value], fixed: Sequ
     """
     context = current().context
     names, guards = context.names, dict(context.guards)
-    try:
-        return p.loop_while(running, lambda _, *values: body(*values, *fixed), carried)
-    except p.NeedsCut:
-        context.names, context.guards = names, guards
-    for _ in range(MAX_UNROLLED):
+    if not context.folds_all:
+        with suppress(p.NeedsCut):
+            return p.loop_while(running, lambda _, *values: body(*values, *fixed), carried)
+    context.names, context.guards = names, guards
+    for _ in itertools.count() if context.folds_all else range(MAX_UNROLLED):
         if running.data is None:
             break
         if not running.data.item():

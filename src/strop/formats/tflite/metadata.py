@@ -82,7 +82,7 @@ def describe_tensor(tensor: Table) -> dict[str, Any]:
         "name": tensor["name"] or "",
         "type": tensor["type"],
         "shape": shape,
-        "shape_signature": tensor["shape_signature"] or shape,
+        "shape_signature": tensor["shape_signature"],
         "scales": b"" if scales is None else scales.tobytes(),
         "zero_points": b"" if zero_points is None else zero_points.astype(np.int32).tobytes(),
         "quantized_dimension": quantization.get("quantized_dimension", 0),

@@ -15,7 +15,7 @@ from strop.formats.flatbuffer import Table
 from strop.formats.tflite import metadata, storage
 from strop.formats.tflite.batches import has_fixed_batch
 from strop.formats.tflite.operators.registry import USERS
-from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick
+from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick, variable_name
 from strop.formats.tflite.schema import dialect
 from strop.ir import Graph, Node, Quantization, TensorType, Value, Variable, symbol
 from strop.ir.check import check_type
@@ -210,7 +210,7 @@ class _Subgraph:
             raise ModelError(f"tensor {index} {table['name']!r}: {error}") from error
         zero = type.quantization.zero_point.flat[0] if type.quantization and dtype == np.int8 else 0
         initial = np.broadcast_to(np.asarray(zero).astype(dtype), shape)
-        self.variables[index] = Variable(f"{self.index}:{index}:{table['name'] or ''}", initial)
+        self.variables[index] = Variable(variable_name(self.index, index), initial)
         return FileTensor(type, index, table, initial)
 
     def quantization(self, table: Table, shape: tuple[int, ...]) -> Quantization | None:
@@ -278,10 +278,13 @@ class _Subgraph:
         if index not in self.variables:
             return value
         self.read_variables.add(index)
+        # It has no name or index, so that a request for the tensor is not answered with its first value.
+        first = FileTensor(value.type, None, value.table, value.data)
+        first.name = ""
         if owned:
-            return value
+            return first
         current = FileTensor(value.type, index, value.table)
-        self.nodes.append(Node(VARIABLE, [value], [current], {"variables": {0: self.variables[index]}}, value.name))
+        self.nodes.append(Node(VARIABLE, [first], [current], {"variables": {0: self.variables[index]}}, value.name))
         return current
 
     def node(self, operator: Table) -> Node:

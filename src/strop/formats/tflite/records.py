@@ -45,6 +45,10 @@ class FileGraph(Graph):
     archive: Any = b""
 
 
+def variable_name(subgraph: int, tensor: int) -> str:
+    return f"tensor {tensor} of subgraph {subgraph}"
+
+
 def new_handle() -> Value:
     """A tensor that stands for a resource variable."""
     return FileTensor(TensorType(np.int32, ()), None, {"name": "", "type": "RESOURCE"})

@@ -107,6 +107,7 @@ class _Subgraph:
         self.file, self.graph = file, graph
         self.own = graph.tensors if isinstance(graph, FileGraph) else []
         self.tensors: list[Table] = [{} for _ in self.own]
+        self.own_places = {id(value.table): index for index, value in enumerate(self.own)}
         self.places: dict[Value, int] = {}
         self.table: Table = {"name": graph.name or None, "tensors": self.tensors}
 
@@ -158,23 +159,21 @@ class _Subgraph:
         return {field: (table, fields)}
 
     def tensor(self, value: Value, variable: bool = False) -> int:
-        if value not in self.places:
-            if not (isinstance(value, FileTensor) and self.is_own(value)):
-                self.places[value] = len(self.tensors)
-                self.tensors.append({})
-                self.tensors[self.places[value]] = self.declare(value, variable)
-            else:
-                self.places[value] = index = int(value.index or 0)
-                self.tensors[index] = self.redeclare(value)
-        return self.places[value]
-
-    def is_own(self, value: FileTensor) -> bool:
-        return value.index in range(len(self.own)) and self.own[value.index or 0].table is value.table
+        if value in self.places:
+            return self.places[value]
+        if isinstance(value, FileTensor) and id(value.table) in self.own_places:
+            index = self.places[value] = self.own_places[id(value.table)]
+            self.tensors[index] = self.redeclare(value)
+        else:
+            index = self.places[value] = len(self.tensors)
+            self.tensors.append({})  # before any tensors that hold its scales
+            self.tensors[index] = self.declare(value, variable)
+        return index
 
     def redeclare(self, value: FileTensor) -> Table:
         """The file's own record, brought up to date with any change to the value."""
         old, original = value.table, value.data is value.original
-        kept = {key: old[key] for key in ("shape_signature", "has_rank")}
+        kept = {key: old[key] for key in ("shape_signature", "has_rank")} | {"name": value.name or old["name"]}
         if value.dtype.kind not in "iu" or (value.quantization and value.quantization.block_size):
             kept["quantization"] = old["quantization"]
         elif old["quantization"]:

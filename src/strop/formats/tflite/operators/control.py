@@ -120,12 +120,15 @@ def assign_variable(node: Node, handle: Value, x: Value) -> None:
 @builtin("CALL_ONCE")
 def call_once(node: Node) -> None:
     """What the subgraph assigns becomes the variables' first values, so a run has nothing to test."""
-    resources, graph = _resources(), node.attrs["init_subgraph"]
+    resources, context, graph = _resources(), current().context, node.attrs["init_subgraph"]
     if graph not in resources.initialisers:
         resources.initialisers.add(graph)
-        outer, resources.initialising = resources.initialising, True
-        call(graph, [])
-        resources.initialising = outer
+        outer = resources.initialising, context.folds_all
+        resources.initialising = context.folds_all = True
+        try:
+            call(graph, [])
+        finally:
+            resources.initialising, context.folds_all = outer
 
 
 @decomposition(VARIABLE)

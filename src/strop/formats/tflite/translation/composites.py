@@ -43,7 +43,7 @@ def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
     nodes = []
     for node in graph.nodes:
         own = (node.op in builtins or node.op.startswith(CUSTOM)) and not node.subgraphs and node.op not in KNOWING
-        whole = own or node.op in (*SIMPLE, *POOLS, "ops.quantize", "ops.dequantize")
+        whole = own or node.op in (*SIMPLE, *POOLS, "ops.data_convert")
         inputs, outputs = ([values.get(x, x) for x in side] for side in (node.inputs, node.outputs))
         nodes.append(
             Node(WHOLE, inputs, outputs, {"node": node}, node.name)
@@ -76,9 +76,10 @@ def _whole(wrapper: Node, *inputs: Any) -> Any:
 
 def _from_library(node: Node, inputs: list[Value], type: TensorType) -> Value | None:
     x, types = inputs[0], [*[x.type for x in inputs], type]
-    if node.op in ("ops.quantize", "ops.dequantize"):
-        real, stored = types if node.op == "ops.quantize" else types[::-1]
-        return emit(node.op[4:].upper(), inputs, type) if real.dtype == np.float32 and _is_byte(stored) else None
+    if node.op == "ops.data_convert":
+        real, stored = types if type.quantization else types[::-1]
+        name = "QUANTIZE" if type.quantization else "DEQUANTIZE"
+        return emit(name, inputs, type) if real.dtype == np.float32 and _is_byte(stored) else None
     quantized = all(_is_byte(each) and each.dtype == type.dtype for each in types)
     if node.op in POOLS:
         return (

@@ -99,7 +99,8 @@ def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
 
 @rule("cast", "bitcast")
 def convert(node: Node, x: Value) -> Value:
-    return emit(node.op.upper(), [x], node.output.type)
+    types = {"in_data_type": x.dtype.name.upper(), "out_data_type": node.output.dtype.name.upper()}
+    return emit(node.op.upper(), [x], node.output.type, **(types if node.op == "cast" else {}))
 
 
 def widened(function: Callable[..., Value], x: Value, accepted: Sequence[str] = NUMBER) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.translation.elementwise import FLOAT
-from strop.formats.tflite.translation.emit import emit, marked, only_user, rewritten, rule
+from strop.formats.tflite.translation.emit import emit, only_user, rewritten, rule
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
@@ -117,9 +117,8 @@ def _quantized(node: Node) -> dict[Value, Value] | None:
     if not tail.skip("cast") or tail.value.dtype != source.dtype or not (ratio > 0).all():
         return None
     tail.skip("annotate")
-    x = rewritten(source)
     steps = [
-        v.quantization.scale.item() if v.quantization and v.quantization.per_tensor else 1 for v in (x, tail.value)
+        v.quantization.scale.item() if v.quantization and v.quantization.per_tensor else 1 for v in (source, tail.value)
     ]
     scales = ratio.astype(np.float64) * steps[1] / steps[0]
     stored = _stored_weights(weights if node.op == "convolve" else weights.T, scales, source.dtype)
@@ -131,19 +130,23 @@ def _quantized(node: Node) -> dict[Value, Value] | None:
     span, limits = np.iinfo(source.dtype), (int(low) + offset, int(high) + offset)
     fits = {"NONE": (span.min, span.max), "RELU": (offset, span.max), "RELU6": (offset, offset + round(6 / steps[1]))}
     activation = next((name for name, pair in fits.items() if pair == limits), None)
-    result = _layer(node, marked(x, Quantization(steps[0], zero)), stored, bias, type, activation or "NONE")
+    result = _layer(node, p.annotate(source, Quantization(steps[0], zero)), stored, bias, type, activation or "NONE")
     return dict.fromkeys(
         _between(node, tail.value), result if activation else p.annotate(p.clamp(result, *limits), type.quantization)
     )
 
 
 def _bytes_of(x: Value) -> tuple[Value | None, int]:
-    """What `centered` was given, and the zero point."""
+    """What `centered` was given, moved as its result then was, and the zero point."""
     node, zero = x.producer, 0
+    if node and node.op in ("transpose", "reshape"):
+        source, zero = _bytes_of(node.inputs[0])
+        return None if source is None else p.annotate(apply(node.op, source, **node.attrs), source.quantization), zero
     if node and node.op == "sub" and node.inputs[1].data is not None and node.inputs[1].size == 1:
         node, zero = node.inputs[0].producer, node.inputs[1].data.item()
-    source = node.inputs[0] if node and node.op == "cast" else None
-    return source if source is not None and source.dtype in (np.int8, np.uint8) else None, zero
+    if node is None or node.op != "cast" or node.inputs[0].dtype not in (np.int8, np.uint8):
+        return None, zero
+    return rewritten(node.inputs[0]), zero
 
 
 def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Value | None:

@@ -1,0 +1,186 @@
+"""One subgraph as LiteRT presents it: numbered tensors, to be resized, allocated, set and read."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from strop.compat.litert.details import numpy_type, tensor_details
+from strop.errors import StropError
+from strop.ir import Expr, Variable
+from strop.ir.dims import is_static
+from strop.ir.facts import shape_fact
+from strop.runtime.model import Model
+
+Sizes = tuple[int, ...]
+Open = Callable[[Mapping[str, Sizes]], Model]
+REMEMBERING = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
+
+
+class Subgraph:
+    """`arrays` holds the inputs and outputs by index, and is empty until `allocate`.
+
+    An array that a run has used is never changed afterwards, so that inner tensors can be computed on request.
+    """
+
+    def __init__(self, metadata: dict[str, Any], index: int, open: Open, preserve: bool) -> None:
+        """`open` gives the model, for any input shapes that its declaration does not allow."""
+        self.index, self.open, self.preserve = index, open, preserve
+        self.declared = metadata["subgraphs"][index]
+        self.tensors, self.inputs, self.outputs = (self.declared[key] for key in ("tensors", "inputs", "outputs"))
+        self.has_variable_tensors = any(t["is_variable"] for graph in metadata["subgraphs"] for t in graph["tensors"])
+        operators = [op for graph in metadata["subgraphs"] for op, _, _ in graph["operators"]]
+        self.stateful = self.has_variable_tensors or any(op.endswith(REMEMBERING) for op in operators)
+        self.shapes: dict[int, Sizes] = {i: self.tensors[i]["shape"] for i in self.inputs}
+        self.arrays: dict[int, np.ndarray] = {}
+        self.model: Model | None = None
+        self.ran: list[np.ndarray] | None = None
+        self.before: Model | None = None
+        self.inner: dict[int, np.ndarray] = {}
+        self.inferred: dict[int, Sizes] | None = None
+
+    def checked(self, index: int, error: type[Exception] = ValueError) -> int:
+        if not 0 <= operator.index(index) < len(self.tensors):
+            raise error(f"Invalid tensor index {index} exceeds max tensor index {len(self.tensors)}")
+        return int(index)
+
+    def resize(self, index: int, shape: Sizes, strict: bool) -> None:
+        if self.checked(index, RuntimeError) not in self.shapes:
+            raise RuntimeError(f"Cannot resize tensor {index}: the inputs are {list(self.inputs)}")
+        marks = self.tensors[index]["shape_signature"] or self.shapes[index]
+        if strict and (len(marks) != len(shape) or any(mark not in (-1, size) for mark, size in zip(marks, shape))):
+            raise RuntimeError(
+                f"Cannot resize tensor {index} to {list(shape)}: strictly, only the -1s of {list(marks)} vary"
+            )
+        if min(shape, default=0) < 0:
+            raise RuntimeError(f"Cannot resize tensor {index} to {list(shape)}: a size is negative")
+        if shape != self.shapes[index]:
+            self.shapes[index], self.model = shape, None
+            self.arrays.clear()
+
+    def allocate(self) -> None:
+        if self.model is not None:
+            return
+        try:
+            model = self.open({self.tensors[i]["name"]: self.shapes[i] for i in self.inputs})
+        except StropError as error:
+            raise RuntimeError(str(error)) from error
+        if self.has_variable_tensors:
+            model.reset()
+        self.model, self.ran, self.inferred = model, None, None
+        self.arrays.update({i: np.zeros(self.shapes[i], spec.dtype) for i, spec in zip(self.inputs, model.inputs)})
+
+    def invoke(self) -> None:
+        model, arrays = self.model, self.arrays
+        if model is None:
+            raise RuntimeError("Invoke called on model that is not ready.")
+        if self.preserve:
+            self.before = model.copy()
+        inputs = [arrays[i] for i in self.inputs]
+        try:
+            arrays.update(zip(self.outputs, model.run(*inputs)))
+        except StropError as error:
+            raise RuntimeError(str(error)) from error
+        self.ran, self.inner = inputs, {}
+
+    def set(self, index: int, value: Any) -> None:
+        index, array = self.checked(index), np.asarray(value)
+        if self.model is None:
+            raise ValueError("Cannot set tensor: Tensor is unallocated. Try calling allocate_tensors() first")
+        if not (index in self.inputs or index in self.outputs or self.tensors[index]["is_variable"]):
+            raise ValueError(f"Cannot set tensor {index}: only inputs, outputs and variables can be set")
+        old = self.view(index)
+        if array.dtype != old.dtype:
+            raise ValueError(
+                f"Cannot set tensor: Got value of type {array.dtype.name.upper()} but expected type "
+                f"{old.dtype.name.upper()} for input {index}, name: {self.tensors[index]['name']}"
+            )
+        if array.shape != old.shape:
+            raise ValueError(
+                f"Cannot set tensor: Dimension mismatch. Got {list(array.shape)} but expected {list(old.shape)} for input {index}."
+            )
+        old[...] = array
+
+    def view(self, index: int) -> np.ndarray:
+        """The tensor's present contents. Writing to an input or a variable reaches the next run."""
+        index = self.checked(index)
+        if index in self.arrays:
+            if any(self.arrays[index] is used for used in self.ran or ()):
+                self.arrays[index] = self.arrays[index].copy()
+            return self.arrays[index]
+        computed = [i for _, _, outputs in self.declared["operators"] for i in outputs]
+        variable = self.tensors[index]["is_variable"]
+        if not (variable or index in computed or index in self.inputs):
+            return self._constant(index)
+        if self.model is None:
+            raise ValueError("Tensor data is null. Run allocate_tensors() first")
+        if variable and index not in computed:
+            return self.model._state.array(self._variable(index))
+        if self.ran is None:
+            return np.zeros(self.shape(index), numpy_type(self.tensors[index]))
+        if self.stateful and not self.preserve:
+            raise ValueError("Inner tensors of a model with state need experimental_preserve_all_tensors=True")
+        if index not in self.inner:
+            wanted = computed if self.preserve else [index]
+            results = (self.before or self.model).copy().run(*self.ran, tensors=wanted)
+            self.inner.update(zip(wanted, results[len(self.outputs) :]))
+        return self.inner[index]
+
+    def _constant(self, index: int) -> np.ndarray:
+        try:
+            graph: Any = (self.model or self.open({})).graph
+        except StropError as error:
+            raise ValueError(str(error)) from error
+        if graph.tensors[index].data is None:
+            raise ValueError(f"Tensor data is null: nothing gives tensor {index} a value")
+        return graph.tensors[index].data
+
+    def _variable(self, index: int) -> Variable:
+        from strop.formats.tflite.records import variable_name
+
+        return Variable(variable_name(self.index, index), self._constant(index))
+
+    def details(self, index: int) -> dict[str, Any]:
+        return tensor_details(self.tensors[index], index, self.shape(index))
+
+    def shape(self, index: int) -> Sizes:
+        if index in self.shapes:
+            return self.shapes[index]
+        if index in self.arrays:
+            return self.arrays[index].shape
+        known = self._output_shapes()
+        if index not in known and self.model and any(self.shapes[i] != self.tensors[i]["shape"] for i in self.inputs):
+            known = self.inferred = self.inferred or self._infer(self.model)
+        return known.get(index, self.tensors[index]["shape"])
+
+    def _output_shapes(self) -> dict[int, Any]:
+        """Those that the compiled model knows, if it was compiled for the present input shapes."""
+        model = self.model
+        if model is None or any(
+            _usual(spec.shape, self.tensors[i]["shape"]) != self.shapes[i] for i, spec in zip(self.inputs, model.inputs)
+        ):
+            return {}
+        return {i: spec.shape for i, spec in zip(self.outputs, model.outputs) if is_static(spec.shape)}
+
+    def _infer(self, model: Model) -> dict[int, Any]:
+        """The shape of every result for the present input shapes, where no run is needed to tell."""
+        from strop.passes.decompose import decompose
+
+        shapes = [self.shapes[i] for i in self.inputs]
+        # Such a model runs a batch as single runs.
+        batch = shapes[0][0] if model.metadata["fixed_batch"] and all(shapes) else 1
+        facts = {shape_fact(i): shape if batch == 1 else (1, *shape[1:]) for i, shape in enumerate(shapes)}
+        values = [value for node in model.graph.nodes for value in node.outputs]
+        try:
+            results = decompose(model.graph.with_outputs(values), facts=facts).graph.outputs
+        except StropError:
+            return {}  # `invoke` will say what is wrong
+        found = {old.index: new.shape for old, new in zip(values, results) if is_static(new.shape)}
+        return {i: (batch, *shape[1:]) if shape[:1] == (1,) else shape for i, shape in found.items() if i is not None}
+
+
+def _usual(shape: Any, declared: Sizes) -> Sizes:
+    return tuple(declared[axis] if isinstance(dim, Expr) else dim for axis, dim in enumerate(shape))
