@@ -9,6 +9,7 @@ from strop.errors import InputError, ModelError, StropError
 
 if TYPE_CHECKING:
     from strop import ops
+    from strop.export import compile
     from strop.formats import save
     from strop.formats.tflite import custom_operator
     from strop.ir import Graph, Quantization, TensorType
@@ -24,6 +25,7 @@ _HOMES = {
     "Quantization": "strop.ir",
     "TensorType": "strop.ir",
     "custom_operator": "strop.formats.tflite",
+    "compile": "strop.export",
     "load": "strop.runtime.model",
     "save": "strop.formats",
     "trace": "strop.operators.tracing",

@@ -16,7 +16,7 @@ import typer
 import strop
 from strop.cli import console
 
-COMMANDS = ("run", "inspect", "bench", "profile", "verify")
+COMMANDS = ("run", "inspect", "bench", "profile", "verify", "compile", "opt")
 
 
 def _show_version(asked: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import replace
 
 from strop.errors import InputError
@@ -40,4 +41,5 @@ def runs_here(target: Target) -> bool:
 
 
 def architecture(triple: str) -> str:
-    return triple.split("-")[0].replace("arm64", "aarch64")
+    """The family of a triple, without its version."""
+    return re.sub(r"^(arm|thumb)v.*", r"\1", triple.split("-")[0].replace("arm64", "aarch64"))

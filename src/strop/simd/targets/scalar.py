@@ -35,13 +35,15 @@ class Scalar(Target):
 
 
 def scalar_target(triple: str, cpu: str) -> Target:
+    name = f"{triple}:{cpu}"
+    triple = re.sub(r"^([^-]+)-(none|linux)-([^-]+)$", r"\1-unknown-\2-\3", triple)  # llvmlite wants the vendor said
     probe = subprocess.run([sys.executable, "-c", _PROBE, triple, cpu], capture_output=True, text=True)
     if probe.returncode or probe.stderr or not re.fullmatch(r"[\w.+-]+", triple + cpu):
-        reason = next((line for line in probe.stderr.splitlines() if re.search("recognized|Error|ERROR", line)), "")
+        reason = next((line for line in probe.stderr.splitlines() if re.search("recognized|Error:|ERROR", line)), "")
         raise InputError(f"LLVM cannot compile for the triple {triple!r} with the CPU {cpu!r}. {reason}")
     pointer = re.search(r"-p0?:(\d+)", probe.stdout)
     bits = int(pointer[1]) if pointer else 64
     if not probe.stdout.startswith("e") or bits not in (32, 64):
         raise InputError(f"{triple} is not a little-endian machine with 32-bit or 64-bit addresses")
-    target = Scalar(f"{triple}:{cpu}", triple, cpu, index=np.dtype(f"i{bits // 8}"))
+    target = Scalar(name, triple, cpu, index=np.dtype(f"i{bits // 8}"))
     return replace(target, registers=10) if bits == 32 else target  # sums share the registers with addresses

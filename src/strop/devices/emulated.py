@@ -1,0 +1,153 @@
+"""The emulated device: code for a target that this CPU lacks, run under qemu-user or wasmtime."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.codegen.generate import generate
+from strop.codegen.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
+from strop.codegen.interface import Interface
+from strop.devices.protocol import State
+from strop.errors import InputError, StropError
+from strop.ir import Graph
+from strop.ir.dims import evaluate, round_up
+from strop.memory import ALIGNMENT
+from strop.simd.target import Target
+from strop.simd.targets import architecture
+
+# The least CPU that has each target, so that an instruction from a later one traps.
+QEMU_CPUS = {
+    "sse": "qemu64,-sse2,-pni",
+    "sse2": "qemu64,-pni",
+    "sse41": "Penryn",
+    "avx": "SandyBridge",
+    "avx2": "Haswell",
+    "neon": "cortex-a53",
+    "neondot": "cortex-a76",
+    "rvv": "rv64,v=true,vlen={bits},vext_spec=v1.0,zba=false,zbb=false,zbs=false",
+}
+VECTOR_BITS = ("128", "256", "512", "1024")
+
+
+class EmulatedDevice:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        emulator_for(target).check()
+
+    def compile(self, graph: Graph) -> EmulatedProgram:
+        generated = generate(graph, self.target)
+        return EmulatedProgram(link_harness(generated), generated.interface, emulator_for(self.target))
+
+
+def emulator_for(target: Target) -> Qemu | Wasmtime:
+    machine = architecture(target.triple)
+    if machine == "wasm32":
+        return Wasmtime()
+    if target.name not in QEMU_CPUS and not (":" in target.name and machine in SYSTEM_CALLS):
+        raise InputError(f"neither this CPU nor qemu runs {target.name}; `strop compile` can still export for it")
+    return Qemu(f"qemu-{machine.replace('thumb', 'arm')}", QEMU_CPUS.get(target.name))
+
+
+@dataclass
+class EmulatedProgram:
+    """Each run lays out an image, as `codegen.harness` describes it, and starts the code afresh."""
+
+    code: bytes
+    interface: Interface
+    emulator: Qemu | Wasmtime
+    cacheable = True
+
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        interface = self.interface
+        block = state.block(interface.variables)
+        outputs = [np.empty([evaluate(dim, sizes) for dim in type.shape], type.dtype) for type in interface.outputs]
+        arrays = [block, np.array([sizes[name] for name in interface.symbols], np.int64), *inputs, *outputs]
+        image, copies = _lay_out(arrays, interface.arena_bytes(sizes))
+        self.emulator.run(self.code, image)
+        block[...] = copies[0]
+        if status := image.view(np.int64)[STATUS]:
+            raise InputError(interface.problems[status - 1])
+        return [copy.copy() for copy in copies[len(copies) - len(outputs) :]]
+
+
+def _lay_out(arrays: Sequence[np.ndarray], arena_bytes: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """An image that ends with the arena, and the copy of each array in it."""
+    sizes = [8 * (OFFSETS + 1 + len(arrays)), *[array.nbytes for array in arrays], arena_bytes]
+    *starts, _, end = np.cumsum([round_up(size, ALIGNMENT) for size in sizes]).tolist()
+    image = np.full(int(round_up(end, PAGE)), 0xA5, np.uint8)  # not zeros, which would hide a read before a write
+    words = image.view(np.int64)
+    words[LENGTH] = image.size
+    words[OFFSETS : OFFSETS + 1 + len(arrays)] = [image.size - round_up(arena_bytes, ALIGNMENT), *starts]
+    copies: list[np.ndarray] = [np.ndarray(a.shape, a.dtype, image, start) for a, start in zip(arrays, starts)]
+    for copy, array in zip(copies, arrays):
+        copy[...] = array
+    return image, copies
+
+
+@dataclass(frozen=True)
+class Qemu:
+    program: str
+    cpu: str | None
+
+    def check(self) -> None:
+        if not shutil.which(self.program):
+            raise InputError(f"this target runs under {self.program}: install qemu-user (apt-get install qemu-user)")
+
+    def run(self, code: bytes, image: np.ndarray) -> None:
+        self.check()
+        bits = os.environ.get("STROP_RVV_BITS", VECTOR_BITS[0])
+        if bits not in VECTOR_BITS:
+            raise InputError(f"STROP_RVV_BITS must be one of {', '.join(VECTOR_BITS)}, not {bits!r}")
+        with tempfile.TemporaryDirectory() as folder, open(Path(folder, "image"), "w+b", buffering=0) as file:
+            program = Path(folder, "program")
+            program.write_bytes(code)
+            program.chmod(0o700)
+            image.tofile(file)
+            file.seek(0)
+            command = [self.program, *(["-cpu", self.cpu.format(bits=bits)] if self.cpu else []), str(program)]
+            done = subprocess.run(command, stdin=file, cwd=folder, capture_output=True, text=True)
+            if done.returncode:
+                raise StropError(f"{self.program} ended with status {done.returncode}: {done.stderr.strip()}")
+            image[...] = np.fromfile(file.name, np.uint8)
+
+
+@dataclass(frozen=True)
+class Wasmtime:
+    def check(self) -> None:
+        if not importlib.util.find_spec("wasmtime"):
+            raise InputError("this target runs under wasmtime: pip install 'strop[export]'")
+
+    def run(self, code: bytes, image: np.ndarray) -> None:
+        self.check()
+        import wasmtime
+
+        engine, module = _compiled(code)
+        store = wasmtime.Store(engine)
+        exports: Any = wasmtime.Instance(store, module, []).exports(store)
+        try:
+            start = exports["memory"].grow(store, image.size // PAGE) * PAGE
+            memory = np.frombuffer(exports["memory"].get_buffer_ptr(store), np.uint8)[start:]
+            memory[...] = image
+            exports["run"](store, start)
+        except (wasmtime.Trap, wasmtime.WasmtimeError) as error:
+            raise StropError(f"wasmtime stopped: {error}") from error
+        image[...] = memory
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(code: bytes) -> tuple[Any, Any]:
+    import wasmtime
+
+    engine = wasmtime.Engine()
+    return engine, wasmtime.Module(engine, code)

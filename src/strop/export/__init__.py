@@ -1,0 +1,3 @@
+"""Models as code for devices that have no Python: `strop.compile`."""
+
+from strop.export.build import Export, compile
