@@ -42,6 +42,11 @@ class Loops(Kernel):
         layout = _Layout(self, step, target)
         return estimate(product(step.extents)) * layout.cost(layout.axis) / 2
 
+    def is_scalable(self, step: Step, target: Target) -> bool:
+        """Strides and transposes move lanes by position, which needs a fixed width."""
+        layout = _Layout(self, step, target) if target.scalable else None
+        return bool(layout and layout.axis is not None and layout.rows is None and layout.is_contiguous(layout.axis))
+
     def generate(self, at: Cursor) -> None:
         step, layout = at.step, _Layout(self, at.step, at.fn.target)
         kept = [axis for axis in range(len(step.space)) if axis not in (layout.axis, layout.rows)]

@@ -16,15 +16,17 @@ Rule = Callable[[Node, list[Value]], Value | None]
 def rewrite(graph: Graph, make_rule: Callable[[Graph], Rule]) -> Graph:
     """Apply a rule to a graph and its subgraphs. Equal nodes merge, and dead ones go."""
     rule = make_rule(graph)
-    values: dict[Value, Value] = {}
+    # Fresh inputs: those of a region have producers outside it, which rules must not see.
+    parameters = [Value(value.type, value.name) for value in graph.inputs]
+    values = dict(zip(graph.inputs, parameters))
     with recording() as tape:
         for node in graph.nodes:
             tape.context.layer = node.name
             inputs = [values.get(value, value) for value in node.inputs]
             result = rule(node, inputs)
             values.update(zip(node.outputs, _keep(node, inputs, make_rule) if result is None else [result]))
-        rebuilt = tape.graph(graph.inputs, [values.get(value, value) for value in graph.outputs])
-    return replace(graph, outputs=rebuilt.outputs, nodes=rebuilt.nodes)
+        rebuilt = tape.graph(parameters, [values.get(value, value) for value in graph.outputs])
+    return replace(graph, inputs=parameters, outputs=rebuilt.outputs, nodes=rebuilt.nodes)
 
 
 def keep(node: Node, inputs: Sequence[Value]) -> Value:

@@ -1,0 +1,133 @@
+"""Matrix, convolution and depthwise kernels, at sizes under, at and over their tiles."""
+
+import numpy as np
+import pytest
+from guarded import KERNEL_TARGETS, Guarded, check, noise
+
+from strop import TensorType
+from strop.codegen.bands import Chain
+from strop.operators import primitives as p
+from strop.operators.quantized import centered, requantize_float
+
+each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
+each_type = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
+
+
+def layer(rng, contraction, x, weights, channels, **geometry):
+    """With a bias and an activation; on bytes, with zero points and a requantisation."""
+    weights = p.as_values(weights)[0]
+    if x.dtype.kind == "f":
+        return p.maximum(contraction(x, weights, **geometry) + noise(rng, channels, "f"), -1.0)
+    zeros = [noise(rng, (), x.dtype), noise(rng, (), x.dtype) if x.dtype.kind == "u" else 0]
+    total = contraction(centered(x, zeros[0]), centered(weights, zeros[1]), **geometry)
+    return requantize_float(
+        total + rng.integers(-999, 999, channels, np.int32), 1e-3 * rng.random(channels), 3, x.dtype
+    )
+
+
+@each_target
+@each_type
+def test_matrix_products(target, dtype):
+    rng, lanes = np.random.default_rng(1), KERNEL_TARGETS[target].lanes(np.dtype("f"))
+    sizes = [
+        (1, 9, 8 * lanes + 1),
+        (5, 1, 1),
+        (6, 4, 2 * lanes),
+        (7, 7, 2 * lanes + 3),
+        (29, 18, max(3 * lanes - 1, 5)),
+    ]
+    arrays = [noise(rng, (rows, depth), dtype) for rows, depth, _ in sizes]
+
+    def products(*xs):
+        return [layer(rng, p.contract, x, noise(rng, (k, n), dtype), n) for x, (_, k, n) in zip(xs, sizes)]
+
+    check(products, *arrays, target=target, terms=18)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_products_of_any_size_from_one_compilation(target, dtype):
+    rng = np.random.default_rng(2)
+
+    def product(a, b):
+        return p.contract(a, b) if dtype == "float32" else p.contract(centered(a, 3), centered(b, 200))
+
+    guarded = Guarded(product, [TensorType(dtype, (2, "m", "k")), TensorType(dtype, (2, "k", "n"))], target)
+    for m, k, n in [(1, 1, 1), (5, 3, 15), (6, 4, 16), (7, 5, 17), (17, 8, 64), (9, 33, 131)]:
+        guarded.check(noise(rng, (2, m, k), dtype), noise(rng, (2, k, n), dtype), terms=33)
+
+
+def random_geometry(rng):
+    size = rng.choice([1, 2, 3, 3, 5], 2).tolist()
+    geometry = {"strides": rng.choice([1, 1, 2, 3], 2), "dilations": rng.choice([1, 1, 1, 2], 2)}
+    geometry["pads"] = rng.integers(0, 3, (2, 2))
+    image = [
+        int((taps - 1) * d + 1 + rng.integers(0, most)) for taps, d, most in zip(size, geometry["dilations"], (4, 19))
+    ]
+    return size, image, geometry
+
+
+@each_target
+@each_type
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolutions(target, dtype, depthwise):
+    rng = np.random.default_rng([3, depthwise, *f"{target}{dtype}".encode()])
+    lanes = KERNEL_TARGETS[target].lanes(np.dtype("f"))
+    for width in (max(lanes - 1, 2), 2 * lanes, 2 * lanes + 3):
+        size, image, geometry = random_geometry(rng)
+        groups, depth = (width, 1) if depthwise else (int(rng.choice([1, 1, 2])), int(rng.choice([1, 3, 4, 7])))
+        channels = groups * (int(rng.choice([1, 1, 2])) if depthwise else width)
+        weights, x = noise(rng, (channels, *size, depth), dtype), noise(rng, (2, *image, groups * depth), dtype)
+        geometry |= {"groups": groups, "weights": weights, "channels": channels}
+        check(lambda x, geometry=geometry: layer(rng, p.convolve, x, **geometry), x, target=target, terms=175)
+
+
+@each_target
+def test_byte_products_never_saturate(target):
+    x = np.full((1, 3, 9, 64), 255, np.uint8)
+
+    def sums(x):
+        dense = [np.full((17, 3, 3, 64), extreme, np.int8) for extreme in (-128, 127)]
+        results = [p.convolve(centered(x, 0), centered(p.constant(w), 0)) for w in dense]
+        return [*results, p.convolve(centered(x, 0), p.constant(np.full((64, 3, 3, 1), -128, np.int16)), groups=64)]
+
+    outputs = Guarded(sums, [x], target).run([x], True)
+    assert [np.unique(output).tolist() for output in outputs] == [
+        [-128 * 255 * 576],
+        [127 * 255 * 576],
+        [-128 * 255 * 9],
+    ]
+
+
+@each_target
+def test_zero_points_known_only_at_run_time(target):
+    rng = np.random.default_rng(4)
+    arrays = [noise(rng, shape, "uint8") for shape in [(1, 5, 6, 5), (), (9, 3, 3, 5), ()]]
+    check(lambda x, a, w, b: p.convolve(centered(x, a), centered(w, b), pads=((1, 1), (2, 0))), *arrays, target=target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("seed", range(4))
+def test_chains_over_bands_of_rows(dtype, seed):
+    """A small cache makes even these images run in bands. Parts run one after another, as when the pool is busy."""
+    rng = np.random.default_rng([5, seed])
+
+    def block(x, channels, taps, stride):
+        wide = layer(rng, p.convolve, x, noise(rng, (32, 1, 1, x.shape[3]), dtype), 32)
+        geometry = {"groups": 32, "strides": (stride, stride), "pads": ((taps // 2, taps // 2),) * 2}
+        wide = layer(rng, p.convolve, wide, noise(rng, (32, taps, taps, 1), dtype), 32, **geometry)
+        return layer(rng, p.convolve, wide, noise(rng, (channels, 1, 1, 32), dtype), channels)
+
+    def network(x):
+        x = block(x, 8, 3, 1 + seed % 2)
+        x = p.concat([p.maximum(block(x, 8, 5, 1), x), x], 3)
+        return p.window(block(x, 4, 3, 1), "max", (3, 3), (2, 2), pads=((0, 1), (1, 1)))
+
+    shape = ("n", "h", "w", 3) if seed < 2 else (2, 83, 61, 3)
+    target = [name for name in KERNEL_TARGETS if name != "scalar"][0]
+    guarded = Guarded(
+        network, [TensorType(dtype, shape)], target, threads=seed % 3 + 1, l2_bytes=(900 if seed < 2 else 150) << 10
+    )
+    assert any(isinstance(item, Chain) for item in guarded.generated.items)
+    for shape in [(2, 83, 61, 3), (1, 4, 5, 3), (1, 30, 17, 3)][: 3 if seed < 2 else 1]:
+        guarded.check(noise(rng, shape, dtype), terms=500)

@@ -1,0 +1,107 @@
+"""Run generated code with an unreadable page against each of its buffers, and compare it with the reference device."""
+
+import ctypes
+import mmap
+import os
+from dataclasses import replace
+
+import numpy as np
+
+import strop
+from strop.codegen.generate import generate
+from strop.codegen.harness import link_harness
+from strop.devices.emulated import EmulatedProgram, emulator_for
+from strop.devices.protocol import State
+from strop.ir.dims import evaluate
+from strop.passes.decompose import decompose
+from strop.simd import llvm
+from strop.simd.target import Target, integer_product
+from strop.simd.targets import TARGETS, find_target, runs_here
+
+libc = ctypes.CDLL(None)
+
+
+def modelled(name, vector_bytes, *products):
+    """The widths, registers and products of an instruction set that this CPU may lack, on the portable defaults."""
+    host = find_target("host")
+    return Target(name, host.triple, host.cpu, host.features, vector_bytes, 32, host.has_fma, products)
+
+
+WORDS = integer_product("int16", "int16", 2)
+KERNEL_TARGETS = {
+    "scalar": find_target("scalar"),
+    **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
+    "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
+    "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
+}
+if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others instead, emulated ones too
+    KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}
+
+
+def fenced(data, at_end):
+    """A copy that ends, or starts, at a page which cannot be touched."""
+    page = mmap.PAGESIZE
+    size = -(-max(data.nbytes, 1) // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, page + size):
+        assert libc.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    copy = np.ndarray(data.shape, data.dtype, memory, page + (size - data.nbytes) * at_end)
+    copy[...] = data
+    return copy
+
+
+class Guarded:
+    def __init__(self, function, specs, target, threads=1, **changes):
+        target = replace(KERNEL_TARGETS[target], **changes)
+        self.graph = strop.trace(function, *specs)
+        self.generated = generate(decompose(self.graph).graph, target, threads)
+        if runs_here(target):
+            self.library = llvm.Library(llvm.compile_object(str(self.generated.module), target), ["entry"])
+        else:
+            self.emulated = EmulatedProgram(
+                link_harness(self.generated), self.generated.interface, emulator_for(target)
+            )
+        self.reference = strop.load(self.graph, device="reference")
+
+    def run(self, arrays, at_end):
+        interface = self.generated.interface
+        sizes = {str(dim): n for type, x in zip(interface.inputs, arrays) for dim, n in zip(type.shape, x.shape)}
+        if hasattr(self, "emulated"):
+            return self.emulated.run(arrays, sizes, State())
+        shapes = [[evaluate(dim, sizes) for dim in type.shape] for type in interface.outputs]
+        outputs = [fenced(np.full(shape, 85, type.dtype), at_end) for shape, type in zip(shapes, interface.outputs)]
+        tensors = [fenced(x, at_end) for x in arrays] + outputs
+        arena = np.full(interface.arena_bytes(sizes), 0xFF, np.uint8)
+        io, dims = np.array([x.ctypes.data for x in tensors]), np.array([sizes[s] for s in interface.symbols], np.int64)
+        blocks = [fenced(block, at_end) for block in (self.generated.weights, arena, np.zeros(0), io, dims)]
+        entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 6)(self.library["entry"])
+        assert entry(*[block.ctypes.data for block in blocks], None) == 0
+        return outputs
+
+    def check(self, *arrays, terms=1):
+        """Integers must be equal. A float sum of `terms` products may be off by about their root in the last place."""
+        expected = self.reference.run(*arrays)
+        for at_end in (True, False):
+            for got, want in zip(self.run(arrays, at_end), expected, strict=True):
+                if want.dtype.kind == "f":
+                    tolerance = 4 * np.finfo(want.dtype).eps * terms**0.5
+                    scale = np.abs(want[np.isfinite(want)]).max(initial=0) * (terms > 1)
+                    np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * scale, strict=True)
+                else:
+                    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def check(function, *arrays, target, terms=1, **options):
+    guarded = Guarded(function, arrays, target, **options)
+    guarded.check(*arrays, terms=terms)
+    return guarded.generated
+
+
+def noise(rng, shape, dtype):
+    """Floats around 0; integers over their whole range, with the extremes well represented."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "fb":
+        return np.asarray(rng.standard_normal(shape) > 0 if dtype == bool else rng.standard_normal(shape), dtype)
+    span = np.iinfo(dtype)
+    values = rng.integers(span.min, span.max, shape, dtype, endpoint=True)
+    return np.where(rng.random(shape) < 0.3, rng.choice(np.array([span.min, span.max, 0], dtype), shape), values)
