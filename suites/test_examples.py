@@ -13,7 +13,7 @@ from commands import DIGITS, FLOAT, INT8, SEVEN, strop
 from huggingface_hub import hf_hub_download
 from scipy.io import wavfile
 
-from strop import load, save
+import strop as library
 
 
 def command(script, *arguments):
@@ -86,10 +86,10 @@ def test_embedding_server(big_model):
 
 
 def test_finding_a_bad_layer_then_exporting(tmp_path):
-    graph = load(INT8).graph
+    graph = library.load(INT8).graph
     bias = graph.nodes[1].inputs[2]
     bias.data = bias.data * 50
-    save(graph, tmp_path / "bad.tflite")
+    library.save(graph, tmp_path / "bad.tflite")
     options = [SEVEN, "--mean", 0, "--std", 255, "--output", tmp_path / "arm"]
     assert "goes wrong at 'conv2'" in example("find_bad_layer.py", FLOAT, tmp_path / "bad.tflite", *options).stderr
     done = example("find_bad_layer.py", FLOAT, INT8, *options)

@@ -3,13 +3,14 @@
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from commands import HOSTILE, strop
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+from strop.runtime import profile
+from strop.runtime.peaks import Peaks
 from strop.tools.compare import Difference
 from strop.tools.profile import describe_profile
 from strop.tools.report import profile_page, verify_page
@@ -65,19 +66,16 @@ def test_verify_of_a_real_model(show, shared, tmp_path):
 
 def test_a_large_profile_with_hostile_names(show):
     rng = np.random.default_rng(0)
-    layers = [
-        SimpleNamespace(name=f"{i} {HOSTILE}", fused=[f"{i} {HOSTILE}", f"relu_{i}_"], kernel=f"kernel{i % 9}")
-        for i in range(NODES)
-    ]
-    for i, layer in enumerate(layers):
-        macs = int(rng.integers(1e4, 1e7)) * (i % 5 > 0)
-        vars(layer).update(macs=macs, seconds=1e-6 + macs / rng.uniform(2e10, 9e10), bytes=int(rng.integers(1e5, 1e6)))
-        vars(layer).update(integer=i % 2 == 0, region=i // 1505, reads=[i - 1, i - 1 - i % 4], writes=[i])
-    buffers = [
-        SimpleNamespace(id=i, offset=i % 5 * 4096, size=4000, first=i, last=min(i + 4, NODES - 1)) for i in range(NODES)
-    ]
-    profile = SimpleNamespace(seconds=0.15, arena_bytes=20480, layers=layers, buffers=buffers)
-    report = describe_profile(HOSTILE, profile, SimpleNamespace(float_macs=1e11, integer_macs=4e11, bytes=5e10))
+
+    def layer(i):
+        name, macs = f"{i} {HOSTILE}", int(rng.integers(1e4, 1e7)) * (i % 5 > 0)
+        work = {"macs": macs, "bytes": 50_000, "seconds": 2e-6 + macs / rng.uniform(2e10, 9e10), "integer": i % 2 == 0}
+        place = {"region": i // 1505, "reads": [i - 1, i - 1 - i % 4], "writes": [i]}
+        return profile.Layer(name, [name, f"relu_{i}_"], f"kernel{i % 9}", assembly=str, **work, **place)
+
+    layers = list(map(layer, range(NODES)))
+    buffers = [profile.Block(i, i % 5 * 4096, 4000, i, min(i + 4, NODES - 1)) for i in range(NODES)]
+    report = describe_profile(HOSTILE, profile.Profile(0.15, 20480, layers, buffers), Peaks(1e11, 4e11, 5e10))
     page = show(profile_page(report, [f"{HOSTILE} {layer.kernel}" for layer in layers]))
     page.fill("input", "relu_1500_")
     page.click("tr.pick:not(.unmatched)")
@@ -94,3 +92,4 @@ def test_a_large_verdict_with_hostile_names(show):
     page = show(verify_page([Verdict(HOSTILE, False, HOSTILE, layers=list(map(layer, range(NODES))))]))
     assert page.locator("circle").count() == NODES and page.locator("circle.red").count() == 2
     assert page.locator("tr.red td").nth(1).text_content() == f"1500 {HOSTILE}"
+    expect(page.locator("tr.red").first).to_be_in_viewport()

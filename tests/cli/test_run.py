@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx.parser
 import pytest
 from commands import FLOAT, HOSTILE, INT8, SEVEN, strop
 from PIL import Image
@@ -77,7 +78,7 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
     ("arguments", "message"),
     [
         (["run", "nowhere.tflite", SEVEN], "nowhere.tflite"),
-        (["run", SEVEN, INT8], "not a TFLite"),
+        (["run", SEVEN, INT8], "not a model"),
         (["run", INT8], "takes 1 input"),
         (["run", INT8, "nowhere.png"], "nowhere.png: No such file"),
         (["run", INT8, __file__], "not a .npy, .npz, WAV or image"),
@@ -115,7 +116,18 @@ def test_inspect():
     assert facts["macs"] == 7 * 7 * 16 * 16 + 3 * 3 * 32 * 144 + 10 * 288
     assert facts["native"] and 0 < facts["arena_bytes"] < 100_000
     assert [(region["device"], len(region["nodes"])) for region in facts["partitions"]] == [("native", 5)]
-    assert "Region 1 on reference" in strop("inspect", INT8, "--partitions", "--pin", "conv2=reference").out
+    assert "pinned by name" in strop("inspect", INT8, "--partitions", "--pin", "conv2=native").out
+
+
+def test_inspect_sizes_open_axes(tmp_path):
+    header = '<ir_version: 9, opset_import: ["": 19]>'
+    onnx.save(
+        onnx.parser.parse_model(header + "g (float[n, k] a, float[k, 5] b) => (float[n, 5] y) { y = MatMul(a, b) }"),
+        tmp_path / "a.onnx",
+    )
+    facts = strop("inspect", tmp_path / "a.onnx", "--json").json
+    assert facts["inputs"][0]["shape"] == ["n", "k"] and facts["macs"] == 5 * np.prod(facts["sized_for"]["a"])
+    assert "105 MAC" in strop("inspect", tmp_path / "a.onnx", "--shape", "a=3,7", "--shape", "b=7x5").out
 
 
 @pytest.mark.parametrize("command", [["inspect", "--graph"], ["profile"], ["run", SEVEN, "--std", 1]])

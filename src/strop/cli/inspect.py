@@ -41,9 +41,13 @@ def inspect(
         console.say_table(list(map(_tensor_row, facts[side])), indent="  ")
     console.say("Operators")
     console.say_table([[count, op] for op, count in facts["operators"].items()], ">", indent="  ")
-    console.say(f"{amount(facts['macs'], 'MAC')} a call, in an arena of {amount(facts['arena_bytes'], 'B')}")
+    if facts["macs"] is None:
+        console.say("MACs and arena size depend on the inputs or the device; `strop profile` measures them")
+    else:
+        sizes = "".join(f", with {name} as {shape}" for name, shape in facts["sized_for"].items())
+        console.say(f"{amount(facts['macs'], 'MAC')} a call, in an arena of {amount(facts['arena_bytes'], 'B')}{sizes}")
     if not facts["native"]:
-        console.say("Some operators fall back to NumPy")
+        console.say("Some of it runs outside generated code")
     for number, region in enumerate(facts.get("partitions", [])):
         console.say(f"Region {number} on {region['device']}: {region['inputs']} -> {region['outputs']}")
         console.say_table([[node["op"], node["reason"], node["name"]] for node in region["nodes"]], indent="  ")

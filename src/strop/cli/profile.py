@@ -32,14 +32,14 @@ def profile(
     """Time each fused layer, against this machine's peaks."""
     from strop.files import write_whole
     from strop.runtime.model import load
-    from strop.runtime.profile import peaks
+    from strop.runtime.peaks import peaks
     from strop.tools.profile import chrome_trace, describe_profile
     from strop.tools.report import profile_page
 
     with console.working(f"Profiling {path.name}"):
         model = load(path, **o.load_options(threads, rounding, target, device, shapes))
         measured = model.profile(*o.input_reader(mean, std, sample_rate).read_or_seed(model, inputs, seed))
-        report = describe_profile(path.name, measured, peaks(), model.options.threads)
+        report = describe_profile(path.name, measured, peaks(model.options.target), model.options.threads)
         if trace:
             write_whole(trace, to_json(chrome_trace(report)))
         if html:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from itertools import accumulate
 from typing import Any
 
+from strop.runtime.peaks import Peaks
+from strop.runtime.profile import Layer, Profile
+
 LAYER_FIELDS = ("name", "fused", "kernel", "seconds", "macs", "bytes", "integer", "region", "reads", "writes")
-BUFFER_FIELDS = ("id", "offset", "size", "first", "last")
 PEAK_FIELDS = ("float_macs", "integer_macs", "bytes")
 
 
-def describe_profile(name: str, profile: Any, peaks: Any, threads: int = 1) -> dict[str, Any]:
+def describe_profile(name: str, profile: Profile, peaks: Peaks, threads: int = 1) -> dict[str, Any]:
     """`profile` is what `Model.profile` gives; `peaks` are one core's."""
     limits = {field: rate * threads for field, rate in _fields(peaks, PEAK_FIELDS).items()}
     total = sum(layer.seconds for layer in profile.layers)
@@ -21,7 +24,7 @@ def describe_profile(name: str, profile: Any, peaks: Any, threads: int = 1) -> d
         "arena_bytes": profile.arena_bytes,
         "peaks": limits,
         "layers": [_fields(layer, LAYER_FIELDS) | _rates(layer, limits, total) for layer in profile.layers],
-        "buffers": [_fields(buffer, BUFFER_FIELDS) for buffer in profile.buffers],
+        "buffers": list(map(asdict, profile.buffers)),
     }
 
 
@@ -40,7 +43,7 @@ def _fields(source: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
-def _rates(layer: Any, peaks: dict[str, float], total: float) -> dict[str, Any]:
+def _rates(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, Any]:
     """A layer's limit is whichever of arithmetic and memory traffic would take longer at the peak rate."""
     seconds = layer.seconds or 1e-9
     floors = {

@@ -19,14 +19,12 @@ def to_json(data: Any) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
+    return _scaled(seconds * 1e9, ["ns", "us", "ms", "s"])
 
 
 def amount(count: float, unit: str) -> str:
     """As in `1.5 MB`."""
-    power = min(4, int(math.log10(max(count * 1.0005, 1))) // 3)
-    return f"{count / 1000**power:.3g} {['', 'k', 'M', 'G', 'T'][power]}{unit}"
+    return _scaled(count, [prefix + unit for prefix in ("", "k", "M", "G", "T")])
 
 
 def table(rows: Sequence[Sequence[Any]], align: str = "") -> list[str]:
@@ -35,3 +33,8 @@ def table(rows: Sequence[Sequence[Any]], align: str = "") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*cells)]
     formats = [f"{side}{width}" for side, width in zip(align.ljust(len(widths), "<"), widths)]
     return ["  ".join(map(format, row, formats)).rstrip() for row in cells]
+
+
+def _scaled(number: float, units: Sequence[str]) -> str:
+    power = min(len(units) - 1, int(math.log10(max(number * 1.0005, 1))) // 3)
+    return f"{number / 1000**power:.3g} {units[power]}"

@@ -135,7 +135,7 @@ function search(event) {
   const wanted = event.target.value.toLowerCase();
   const matches = layers.map((layer) => [layer.name, layer.kernel, ...layer.fused].join("\n").toLowerCase().includes(wanted));
   rows.forEach((row, i) => row.classList.toggle("unmatched", !matches[i]));
-  rows[matches.indexOf(true)]?.scrollIntoView({ block: "nearest" });
+  if (wanted) rows[matches.indexOf(true)]?.scrollIntoView({ block: "nearest" });
 }
 
 function graph() {
@@ -144,7 +144,8 @@ function graph() {
     "tr",
     {},
     html("th", { style: `width: ${drawing.getAttribute("width")}px` }),
-    ["layer", "kernel"].map((title) => html("th", {}, title)),
+    html("th", {}, "layer"),
+    html("th", { style: "width: 28%" }, "kernel"),
     ["region", "time", "share", "of peak"].map((title) => html("th", { class: "number" }, title)),
   );
   return section(

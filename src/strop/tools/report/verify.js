@@ -56,6 +56,6 @@ document.body.append(
   html("p", {}, `${data.length - failed.length} of ${data.length} passed`),
   ...[...failed, ...data.filter((verdict) => verdict.passed)].map(report),
 );
-for (const row of document.querySelectorAll(".scroll tr.red:not(.red ~ .red)")) {
-  row.closest(".scroll").scrollTop = row.offsetTop - 72;
+for (const box of document.querySelectorAll(".scroll:has(.red)")) {
+  box.scrollTop = box.querySelector(".red").offsetTop - 72;
 }
