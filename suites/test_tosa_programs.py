@@ -4,12 +4,15 @@ import json
 
 import numpy as np
 import pytest
+from commands import strop as command
+from tflite_models import litert
 
 import strop
 from strop.formats import tosa
 from strop.formats.tosa import text_edit
 from strop.passes.broadcast import make_broadcastable
 
+PROGRAMS = ["add_f32", "broadcast_i32", "conv_rescale_i8", "convnet_f32", "convnet_i8", "resnet8_i8"]
 NUMPY = {
     "tosa.add": lambda a, b: a + b,
     "tosa.mul": lambda a, b, shift=0: (a.astype(np.int64) * b + (1 << shift >> 1)) >> shift,
@@ -17,16 +20,26 @@ NUMPY = {
 }
 
 
+def stored(shared, name):
+    arrays = np.load(shared / "tosa" / f"{name}.npz")
+    return [arrays[key] for key in sorted(arrays) if key.startswith("in")], arrays["out0"]
+
+
 @pytest.mark.parametrize("device", ["reference", "native"])
-@pytest.mark.parametrize(
-    "name", ["add_f32", "broadcast_i32", "conv_rescale_i8", "convnet_f32", "convnet_i8", "resnet8_i8"]
-)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_every_spelling_gives_the_stored_outputs(shared, name, device):
-    stored = np.load(shared / "tosa" / f"{name}.npz")
-    inputs = [stored[key] for key in sorted(stored) if key.startswith("in")]
+    inputs, expected = stored(shared, name)
     for path in [shared / "tosa" / f"{name}.tosa", *(shared / "tosa").glob(f"{name}.*mlir")]:
         (result,) = strop.load(path, device=device).run(*inputs)
-        np.testing.assert_allclose(result, stored["out0"], rtol=0, atol=1e-6, strict=True, err_msg=path.name)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-6, strict=True, err_msg=path.name)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_litert_gives_the_stored_outputs_for_programs_written_as_tflite(shared, name, tmp_path):
+    inputs, expected = stored(shared, name)
+    assert command("opt", shared / "tosa" / f"{name}.tosa", "-o", tmp_path / "model.tflite").status == 0
+    (result,) = litert((tmp_path / "model.tflite").read_bytes(), "default")(*inputs)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-6, strict=True)
 
 
 def spelled(tensor):

@@ -38,7 +38,7 @@ def test_integer_model(shared, name, rounding, tmp_path):
     for outputs in run_reference([(binary, [x]), (translated, [x])][: 1 if "mobilenet" in name else 2], tmp_path):
         assert_same(arrays(outputs, expected), expected)
     assert text.count(b'"tosa.rescale"') >= text.count(b'conv2d"') > 0
-    assert b"xf32>" not in text
+    assert b"xf32>" not in text and text.count(b"right_shift") < 10  # a softmax has a few
 
 
 @pytest.mark.parametrize("form", ["fft2d", "fft2d inverse", "rfft2d"])

@@ -1,5 +1,7 @@
 """Small graphs that between them reach every rule of the TOSA writer."""
 
+from functools import partial
+
 import numpy as np
 
 import strop
@@ -48,6 +50,12 @@ def running_total(x):
     total = Variable("total 1", np.ones(3, np.float32))
     p.write_state(total, p.read_state(total) + x)
     return p.read_state(total) * 2
+
+
+def countdown(x):
+    left = Variable("left", np.int16([-30000, 5]))
+    p.write_state(left, p.read_state(left) - x)
+    return p.read_state(left)
 
 
 UNARY = "neg absolute floor ceil trunc round_even exp expm1 sigmoid erf sin cos tan sinh cosh tanh asinh"
@@ -140,6 +148,10 @@ PROGRAMS = {
         layer(np.int8, (4, 3, 3, 3), fixed_point.scale_twice, low=-5, strides=(2, 2), pads=PADS),
         [whole(np.int8, 1, 9, 9, 3)],
     ),
+    "int8 layer with a ReLU": (
+        layer(np.int8, (4, 1, 1, 3), partial(fixed_point.scale_twice, ties_up=True), (3, 0, -128)),
+        [whole(np.int8, 1, 9, 9, 3)],
+    ),
     "int8 depthwise rounding once": (
         layer(np.int8, (6, 3, 3, 1), fixed_point.scale_once, groups=3),
         [whole(np.int8, 1, 9, 9, 3)],
@@ -166,6 +178,7 @@ PROGRAMS = {
         [real(4, 3), np.array(2, np.int32)],
     ),
     "state": (running_total, [real(3)]),
+    "int16 state": (countdown, [np.int16([7, 9])]),
     "outputs that are not results": (lambda x: [x, x + 1, x + 1, p.constant(WEIGHTS)], [real(3)]),
 }
 

@@ -36,7 +36,8 @@ def program(*lines, keyword="func.func", a=A):
             "func.func",
             "tosa.sub {},%broadcast0",
             [
-                '%broadcast2 = "tosa.const_shape"() <{values = dense<[1, 3, 1]> : tensor<3xindex>}> : () -> !tosa.shape<3>',
+                '%broadcast2 = "tosa.const_shape"() <{values = dense<[1, 3, 1]> : tensor<3xindex>}>'
+                " : () -> !tosa.shape<3>",
                 f"%broadcast1 = tosa.reshape %a, %broadcast2 : ({A}, !tosa.shape<3>) -> {RAISED}",
             ],
         ),

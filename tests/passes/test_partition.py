@@ -2,6 +2,7 @@
 
 import random
 import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -53,9 +54,7 @@ def test_regions_are_in_order_and_as_large_as_can_be(seed):
     assert handed >= set(graph.outputs) and all(x in graph.inputs or x.producer in order for x in handed)
 
     homes = {node: i for i, region in enumerate(regions) for node in region.graph.nodes}
-    pairs = [(x.producer, node) for node in order for x in node.inputs if x.producer] + list(
-        zip(stateful, stateful[1:])
-    )
+    pairs = [(x.producer, node) for node in order for x in node.inputs if x.producer] + list(pairwise(stateful))
     edges = {(homes[a], homes[b]) for a, b in pairs if homes[a] != homes[b]}
     for first, second in edges:
         if regions[first].device == regions[second].device:  # another path must join them

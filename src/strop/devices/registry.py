@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol
 
+from strop.devices import ENTRY_POINTS
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.dims import is_static, symbols_of
@@ -16,7 +17,6 @@ from strop.operators.replay import call, unknown_operators
 from strop.operators.tape import Context, current, recording
 from strop.passes.partition import Region, partition
 
-ENTRY_POINTS = "strop.devices"
 OWN = ("native", "reference")  # strop's own devices, whose priority is 0
 STATE_OPERATORS = ("tflite.VAR_HANDLE", "tflite.READ_VARIABLE", "tflite.HASHTABLE")  # others name their variables
 

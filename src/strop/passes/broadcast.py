@@ -1,4 +1,4 @@
-"""Make-broadcastable: the operands of each elementwise operator get one rank."""
+"""Reshape the lower-rank operand of each elementwise operator, with 1s in front, to the other's rank."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TFLITE = """
 
 
 def make_broadcastable(graph: Graph) -> Graph:
-    """Reshape the lower-rank operand of each elementwise operator, with 1s in front, to the other's rank."""
+    """It knows the operators of TOSA and TFLite, and primitives."""
     elementwise = [name for name, primitive in PRIMITIVES.items() if primitive.family == "elementwise"]
     operators = TOSA | dict.fromkeys(elementwise, Broadcasting(None, _primitive))
     operators |= {f"tflite.{op}": Broadcasting(None, _tflite) for op in TFLITE.split()}

@@ -11,7 +11,7 @@ from strop.formats.tflite.lowering import lower
 from strop.operators import primitives as p
 from strop.operators.quantized import centered
 
-LACKING = ["state", "float64 scale", "float64 scales with ties"]
+LACKING = ["state", "int16 state", "float64 scale", "float64 scales with ties"]
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in LACKING])

@@ -22,6 +22,7 @@ def test_results_survive(name, text):
     ("name", "operators"),
     [
         ("int8 layer rounding twice", "conv2d rescale clamp"),
+        ("int8 layer with a ReLU", "conv2d rescale"),
         ("int8 depthwise rounding once", "depthwise_conv2d rescale"),
         ("uint8 layers", "bitwise_xor conv2d rescale conv2d rescale bitwise_xor"),
         ("float64 scale", "rescale clamp"),

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
+from strop.formats.lowering.rules import operands, peel, uniform
 from strop.formats.tosa.lowering import layers, quantized  # noqa: F401 - their rules come first
-from strop.formats.tosa.lowering.rules import emit, operands, peel, rule, single, stored, uniform
+from strop.formats.tosa.lowering.rules import emit, rule, single, stored
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.registry import apply
 
 SAME = ("add", "sub", "maximum", "minimum", "equal", "floor", "ceil", "exp", "log", "sigmoid", "erf", "sin", "cos")
 DIRECT = {name: name for name in (*SAME, "tanh")} | {"absolute": "abs", "leading_zeros": "clz"}
-ARITHMETIC = ("add", "sub", "mul", "div", "rem", "neg", "absolute", "minimum", "maximum", "equal", "less", "less_equal")
 
 
 def _like(node: Node, op: str, *inputs: Value, **attrs: object) -> Value:
@@ -35,18 +32,6 @@ def clamp(node: Node, x: Value, bound: Value) -> Value | None:
     inner, high = peel(node.output, "minimum", most)
     inner, low = peel(inner, "maximum", least)
     return _like(node, "clamp", inner, min_val=low, max_val=high) if inner is not node.output and low <= high else None
-
-
-@rule(*ARITHMETIC, "shift_left", "shift_right", "leading_zeros", "mul_shift")
-def widened(node: Node, *inputs: Value) -> Value | None:
-    """Arithmetic on bool, 8 and 16 bits is done in int32."""
-    dtype = inputs[0].dtype
-    if dtype.kind == "f" or dtype.itemsize >= 4:
-        return None
-    result = apply(node.op, *[p.cast(x, np.int32) for x in inputs])
-    if node.op == "leading_zeros":
-        result = p.maximum(result - (32 - 8 * dtype.itemsize), 0)
-    return p.cast(result, node.output.dtype)
 
 
 @rule(*DIRECT)
@@ -78,7 +63,7 @@ def neg(node: Node, x: Value) -> Value | None:
 @rule("mul", "mul_shift")
 def mul(node: Node, a: Value, b: Value, shift: Value | None = None) -> Value | None:
     count = 0 if shift is None else uniform(shift)
-    if count is None or (a.dtype.kind != "f" and a.dtype != np.int32):  # a product of int64 needs its high bits
+    if count is None or (a.dtype.kind != "f" and a.dtype != np.int32):  # int64 would need its high bits
         return None
     product = emit("mul", [a, b, single(count, np.int8)], a.dtype, p.broadcast_shapes(a.shape, b.shape))
     return p.broadcast_to(product, node.output.shape)
@@ -93,13 +78,6 @@ def div(node: Node, a: Value, b: Value) -> Value | None:
     (square,) = operands(b, "sqrt") or [None]
     inverse = emit("reciprocal" if square is None else "rsqrt", [b if square is None else square], b.dtype, b.shape)
     return p.broadcast_to(inverse, node.output.shape) if uniform(a) == 1 else a * inverse
-
-
-@rule("rem")
-def rem(node: Node, a: Value, b: Value) -> Value:
-    if a.dtype == np.int64:
-        return p.cast(p.rem(p.cast(a, np.int32), p.cast(b, np.int32)), np.int64)
-    return a - (p.trunc(p.div(a, b)) if a.dtype.kind == "f" else p.div(a, b)) * b
 
 
 @rule("shift_left", "shift_right")
@@ -128,48 +106,6 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
         return _like(node, "pow", base, exponent)
     size, odd = _like(node, "pow", abs(base), exponent), p.floor(exponent * 0.5) < exponent * 0.5
     return p.where(base < 0, size * p.where(whole, p.where(odd, p.constant(-1, base.dtype), 1), np.nan), size)
-
-
-def _round_even(x: Value) -> Value:
-    whole = float(2 ** np.finfo(x.dtype).nmant)  # from here on there are no fractions, so the sum rounds
-    size = abs(x) + whole - whole
-    return p.where(abs(x) < whole, p.where(x < 0, -size, size), x)
-
-
-def _log1p(x: Value) -> Value:
-    near = 1 + x  # the quotient makes up for this sum's rounding
-    return p.where(p.equal(near, 1) | p.equal(x, np.inf), x, p.log(near) * (x / (near - 1)))
-
-
-def _expm1(x: Value) -> Value:
-    half = p.tanh(x * 0.5)
-    return p.where(abs(x) < 1, 2 * half / (1 - half), p.exp(x) - 1)
-
-
-def _asinh(x: Value) -> Value:
-    size = p.log1p(abs(x) + x * x / (1 + p.sqrt(1 + x * x)))
-    return p.where(x < 0, -size, size)
-
-
-FORMULAS: dict[str, Callable[..., Value]] = {
-    "acosh": lambda x: p.log(x + p.sqrt(x - 1) * p.sqrt(x + 1)),
-    "asinh": _asinh,
-    "atanh": lambda x: (p.log1p(x) - p.log1p(-x)) * 0.5,
-    "cosh": lambda x: (p.exp(x) + p.exp(-x)) * 0.5,
-    "expm1": _expm1,
-    "log1p": _log1p,
-    "mul_add": lambda a, b, c: a * b + c,
-    "not_equal": lambda a, b: ~p.equal(a, b),
-    "round_even": _round_even,
-    "sinh": lambda x: (p.expm1(x) - p.expm1(-x)) * 0.5,
-    "tan": lambda x: p.sin(x) / p.cos(x),
-    "trunc": lambda x: p.where(x < 0, p.ceil(x), p.floor(x)),
-}
-
-
-@rule(*FORMULAS)
-def formula(node: Node, *inputs: Value) -> Value:
-    return FORMULAS[node.op](*inputs)
 
 
 @rule("bitcast")

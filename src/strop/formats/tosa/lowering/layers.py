@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from strop.formats.tosa.lowering.movement import COMBINE
+from strop.formats.lowering.rules import operands, per_channel
 from strop.formats.tosa.lowering.quantized import as_bytes, flip
-from strop.formats.tosa.lowering.rules import emit, operands, per_channel, rule, single
+from strop.formats.tosa.lowering.rules import emit, rule, single
 from strop.formats.tosa.types import accumulator
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.primitives.reduction import identity
 
 
 def _factors(node: Node, a: Value, b: Value) -> list[Value] | None:
@@ -63,8 +61,7 @@ def contract(node: Node, a: Value, b: Value, bias: Value | None = None) -> Value
     """With constant weights it is a 1x1 convolution, which is TOSA's fully connected layer."""
     (*batch, rows, columns), dtype = node.output.shape, node.output.dtype
     if (factors := _factors(node, a, b)) is None:
-        total = p.reduce(p.cast(a, dtype)[..., None] * p.cast(b, dtype)[..., None, :, :], "sum", [-2], keepdims=False)
-        return total if bias is None else None
+        return None
     a, b, *zeros = factors
     if b.data is not None and b.rank == 2:
         bias = p.broadcast_to(single(0, dtype) if bias is None else bias, [columns])
@@ -94,7 +91,7 @@ def add_bias(node: Node, total: Value, bias: Value) -> Value | None:
 
 
 @rule("window")
-def window(node: Node, x: Value) -> Value:
+def window(node: Node, x: Value) -> Value | None:
     kind, size, strides, dilations, pads = (node.attrs[k] for k in ("kind", "size", "strides", "dilations", "pads"))
     if kind == "sum" and (x.dtype.kind == "f" or (x.dtype == np.int32 and as_bytes(x))):
         ones = p.full((x.shape[3], *size, 1), 1, x.dtype)
@@ -105,8 +102,4 @@ def window(node: Node, x: Value) -> Value:
     if kind == "max" and poolable and dilations == (1, 1) and all(max(pair) < taps for pair, taps in zip(pads, size)):
         x, pad = _exact(node, x, size)
         return emit("max_pool2d", [x], x.dtype, node.output.shape, kernel=list(size), stride=list(strides), pad=pad)
-    x = p.pad(x, [(0, 0), *pads, (0, 0)], identity(kind, x.dtype))
-    for axis, taps, stride, dilation in zip((1, 2), size, strides, dilations):
-        views = [shapes.slice_axis(x, axis, tap * dilation, node.output.shape[axis], stride) for tap in range(taps)]
-        x = reduce(COMBINE[kind], views)
-    return x
+    return None

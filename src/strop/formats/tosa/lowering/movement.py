@@ -6,25 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from strop.formats.lowering.rules import operands, peel
 from strop.formats.tosa.lowering.quantized import as_bytes
-from strop.formats.tosa.lowering.rules import emit, operands, peel, rule
+from strop.formats.tosa.lowering.rules import emit, rule
 from strop.formats.tosa.types import shape_constant
 from strop.ir import Node, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.primitives.reduction import identity
-
-COMBINE: dict[str, Any] = {"sum": p.add, "prod": p.mul, "max": p.maximum, "min": p.minimum}
 
 
 def _moved(node: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
     return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
-
-
-@rule("annotate")
-def annotate(node: Node, x: Value) -> Value:
-    return x
 
 
 @rule("reshape")
@@ -53,6 +46,8 @@ def broadcast_to(node: Node, x: Value) -> Value:
 def take_slice(node: Node, x: Value) -> Value:
     starts, sizes, steps = (node.attrs[name] for name in ("starts", "sizes", "steps"))
     axis = next((axis for axis, step in enumerate(steps) if step != 1), None)
+    if axis is None and x.producer and x.op == "slice" and set(x.producer.attrs["steps"]) == {1}:
+        return p.take_slice(x.producer.inputs[0], np.add(starts, x.producer.attrs["starts"]), sizes)
     if axis is None:
         return _moved(node, "slice", x, shape_constant(starts), shape_constant(sizes))
     start, size, step = starts[axis], sizes[axis], steps[axis]
@@ -102,18 +97,6 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
     return p.reshape(emit("gather", inputs, x.dtype, (batch, rows.size, depth)), node.output.shape)
 
 
-@rule("scatter")
-def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
-    """TOSA's scatter takes no index twice, so each row looks for its own updates."""
-    kind, count = node.attrs["kind"], x.shape[0]
-    hits = p.equal(p.iota(count)[:, None], p.cast(indices, np.int32))
-    if kind == "set":
-        last = p.reduce(p.where(hits, p.iota(indices.size) + count, p.iota(count)[:, None]), "max", [1], keepdims=False)
-        return p.take(p.concat([x, updates], 0), last)
-    chosen = p.where(p.reshape(hits, hits.shape + (1,) * (x.rank - 1)), updates, identity(kind, x.dtype))
-    return COMBINE[kind](x, p.reduce(chosen, kind, [1], keepdims=False))
-
-
 @rule("reduce")
 def reduce(node: Node, x: Value) -> Value | None:
     kind, name = node.attrs["kind"], node.attrs["kind"].replace("prod", "product")
@@ -130,27 +113,3 @@ def reduce(node: Node, x: Value) -> Value | None:
     for axis in node.attrs["axes"]:
         x = emit(f"reduce_{name}", [x], x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=axis)
     return x
-
-
-@rule("scan")
-def scan(node: Node, x: Value) -> Value:
-    """Each step doubles the number of elements that every result covers."""
-    kind, axis = node.attrs["kind"], node.attrs["axis"]
-    length = int(x.shape[axis])
-    for step in range((length - 1).bit_length()):
-        earlier = shapes.slice_axis(x, axis, 0, length - 2**step)
-        x = COMBINE[kind](x, shapes.pad_axis(earlier, axis, 2**step, 0, identity(kind, x.dtype)))
-    return x
-
-
-@rule("sort")
-def sort(node: Node, x: Value) -> Value:
-    """An element's place is the number of those that come before it."""
-    positions = p.iota(x.shape[-1])
-    own, other, earlier = x[..., None], x[..., None, :], positions < positions[:, None]
-    ahead = p.where(earlier, other >= own, other > own)
-    if x.dtype.kind == "f":
-        ahead = p.where(p.equal(other, other), ahead, earlier | p.equal(own, own))
-    places = p.reduce(p.cast(ahead, np.int32), "sum", [-1])
-    wanted = p.equal(places, p.iota(node.attrs["count"]))
-    return p.reduce(p.where(wanted, positions[:, None], 0), "max", [-2], keepdims=False)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from strop.formats.tosa.lowering.rules import emit, operands, peel, per_channel, rule, single
+from strop.formats.lowering.rules import operands, peel, per_channel
+from strop.formats.tosa.lowering.rules import emit, rule, single
 from strop.ir import Node, Value
 from strop.operators import fixed_point
 from strop.operators import primitives as p
@@ -58,7 +59,7 @@ def _unwidened(x: Value) -> Value:
         x = source
 
 
-def scaling_of(y: Value) -> Scaling | None:
+def scaling_of(y: Value, ties_up: bool = False) -> Scaling | None:
     """The scaling that gives `y`, if it is a `mul_shift` by constants, perhaps with a `divide_by_power` after it."""
     product, right = y, p.constant(0, np.int32)
     for _ in range(8):
@@ -70,7 +71,7 @@ def scaling_of(y: Value) -> Scaling | None:
     if (
         product.op != "mul_shift"
         or y.dtype != np.int32
-        or not _same(fixed_point.divide_by_power(product, right.data), y)
+        or not _same(fixed_point.divide_by_power(product, right.data, ties_up), y)
     ):
         return None
     x, multiplier, shift = operands(product, "mul_shift")
@@ -123,7 +124,8 @@ def requantize(node: Node, held: Value) -> Value | None:
     total, high = peel(held, "minimum", np.inf)
     total, low = peel(total, "maximum", -np.inf)
     scaled, zero = peel(total, "add", 0)
-    span, scaling = np.iinfo(dtype), scaling_of(scaled)
+    # The two ways of rounding ties differ only below zero, which the clamp may hide.
+    span, scaling = np.iinfo(dtype), scaling_of(scaled) or (low >= zero and scaling_of(scaled, ties_up=True))
     if not (scaling and span.min <= low <= high <= span.max and span.min <= zero <= span.max):
         return None
     if dtype == np.int16 and zero:
@@ -165,7 +167,7 @@ def _round_exactly(total: Value, scale: np.ndarray, low: int, high: int) -> Valu
     edges = edges.astype(np.int32)
     at, below = (fixed_point.scale_once(p.constant(near[1:-1]), multiplier, shift).data for near in (edges, edges - 1))
     estimate = fixed_point.scale_once(total, multiplier, shift)
-    if np.all(at >= levels[1:-1]) and np.all(below < levels[1:-1]):
+    if np.all((np.asarray(below) < levels[1:-1]) & (np.asarray(at) >= levels[1:-1])):
         return estimate
     estimate = p.clamp(estimate, low, high)
     places = (estimate - low) * scale.size + p.iota(scale.size)

@@ -30,14 +30,15 @@ def rescale(node: Node, x: Value, multiplier: Value, shift: Value, input_zero: V
     if wide == np.int64:
         scaled = p.cast((steps * multiplier + (1 << shift >> 1)) >> shift, np.int32)
     else:
-        scaled = _scale(steps, multiplier, shift, mode == "DOUBLE_ROUND")
+        clamps_negatives = output_zero.data is not None and output_zero.data.item() == np.iinfo(dtype).min
+        scaled = _scale(steps, multiplier, shift, mode == "DOUBLE_ROUND", ties_up=clamps_negatives)
     if output_zero.data is None or output_zero.data.any():
         scaled = scaled + p.cast(scalar(output_zero), np.int32)
     return p.bitcast(saturate(scaled, dtype), node.output.dtype)
 
 
-def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool) -> Value:
-    """`x * multiplier / 2**shift`. Rounding twice is rounding at bit 31, and then away from zero."""
+def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool, ties_up: bool) -> Value:
+    """`x * multiplier / 2**shift`. Rounding twice is rounding at bit 31, and then away from zero, or just up."""
     if multiplier.data is None or shift.data is None:
         first = p.minimum(shift, 31) if double_round else shift
         return divide_by_power(p.mul_shift(x, multiplier, first), shift - first)
@@ -45,7 +46,7 @@ def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool) -> Val
         return x << (30 - shift)
     total = shift.data
     rest = np.maximum(total - 31, 0) * double_round
-    return divide_by_power(scale_once(x, multiplier.data, 31 - total + rest), rest)
+    return divide_by_power(scale_once(x, multiplier.data, 31 - total + rest), rest, ties_up)
 
 
 @operator("table")
