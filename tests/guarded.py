@@ -33,6 +33,7 @@ KERNEL_TARGETS = {
     **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
     "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
     "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
+    "narrow-words": modelled("words", 16, WORDS),
 }
 if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others instead, emulated ones too
     KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}

@@ -131,3 +131,19 @@ def test_chains_over_bands_of_rows(dtype, seed):
     assert any(isinstance(item, Chain) for item in guarded.generated.items)
     for shape in [(2, 83, 61, 3), (1, 4, 5, 3), (1, 30, 17, 3)][: 3 if seed < 2 else 1]:
         guarded.check(noise(rng, shape, dtype), terms=500)
+
+
+@each_type
+@pytest.mark.parametrize("shape", [(1, 16, 12, 64), (2, 13, 18, 53), ("n", "h", "w", 48)])
+def test_winograd_convolutions(dtype, shape):
+    rng = np.random.default_rng(6)
+    weights = noise(rng, (51, 3, 3, shape[3]), dtype)
+
+    def network(x):
+        y = layer(rng, p.convolve, x, weights, 51, pads=((1, 1), (0, 1)))
+        return y, y[..., 3:] + y[..., :-3]
+
+    guarded = Guarded(network, [TensorType(dtype, shape)], "narrow-words", threads=2)
+    assert "winograd" in str(guarded.generated.module)
+    for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
+        guarded.check(noise(rng, each, dtype), terms=36 * 64)

@@ -10,7 +10,14 @@ from strop.passes.layout import ALIASES
 from strop.passes.rewrite import is_elementwise
 
 COUNTERS = ("iota", "dims")  # views with no buffer
-ANCHORS = ("matrix", "depthwise", "reduce", "window")  # they accumulate, and take an elementwise tail
+ANCHORS = (
+    "matrix",
+    "depthwise",
+    "reduce",
+    "window",
+    "tiles_in",
+    "tiles_out",
+)  # they accumulate, and take an elementwise tail
 CONVERSIONS = ("as_float", "whole")  # integers to floats and back, where `prepare` knows that it is exact
 CHEAP = ("cast", "bitcast", "add", "sub", "mul", "as_float")
 MOST_CHEAP = 4  # steps worth repeating in each user

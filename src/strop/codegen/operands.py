@@ -56,7 +56,7 @@ def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value
         found = _as_bytes(first, x, weights, (1, 2, 3), offsets=False)
         if found:
             return found
-    if total == I32 and target.vector_bytes and weights.data is not None and _bytes_under(x):
+    if total == I32 and target.vector_bytes and weights.data is not None and bytes_under(x):
         bound = 255 * np.abs(weights.data.astype(float)).sum((1, 2, 3)).max() + 1
         if bound < WHOLE_FLOATS:
             source = record("as_float", [x], [TensorType(F32, x.shape)], {})[0]
@@ -65,7 +65,7 @@ def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value
 
 
 def _as_bytes(product: Product, x: Value, weights: Value, depth_axes: Sequence[int], offsets: bool) -> Operands | None:
-    sources, filters = _bytes_under(x), _constant_bytes(weights, depth_axes) or _bytes_under(weights)
+    sources, filters = bytes_under(x), _constant_bytes(weights, depth_axes) or bytes_under(weights)
     if not sources or not filters:
         return None
     (source, zero), (weights, weight_zero) = _retyped(*sources, product.a), _retyped(*filters, product.b)
@@ -84,13 +84,13 @@ def _as_bytes(product: Product, x: Value, weights: Value, depth_axes: Sequence[i
     )
 
 
-def _bytes_under(x: Value) -> tuple[Value, Value] | None:
+def bytes_under(x: Value) -> tuple[Value, Value] | None:
     """(bytes, int32 zero point) whose difference is `x`. The zero point lies in the range of the bytes' type."""
     if x.dtype.itemsize == 1:
         return x, p.constant(0, I32)
     if (node := made_by(x, "cast")) and node.inputs[0].dtype.kind in "iu" and x.dtype.kind == "i":
-        return _bytes_under(node.inputs[0])
-    if (node := made_by(x, "sub")) and (under := _bytes_under(node.inputs[0])) and _is_zero(under[1]):
+        return bytes_under(node.inputs[0])
+    if (node := made_by(x, "sub")) and (under := bytes_under(node.inputs[0])) and _is_zero(under[1]):
         zero, span = node.inputs[1], np.iinfo(under[0].dtype)
         if zero.data is None:
             fits = (cast := made_by(_unshaped(zero), "cast")) and cast.inputs[0].dtype == under[0].dtype
@@ -98,7 +98,7 @@ def _bytes_under(x: Value) -> tuple[Value, Value] | None:
             fits = span.min <= zero.data.min() and zero.data.max() <= span.max
         return (under[0], p.cast(zero, I32)) if fits and under[0].shape == x.shape else None
     node = made_by(x, "reshape", "transpose", "slice", "broadcast_to", "pad")
-    if not node or not (under := _bytes_under(node.inputs[0])) or under[1].size != 1:
+    if not node or not (under := bytes_under(node.inputs[0])) or under[1].size != 1:
         return None
     if node.op == "pad":
         fill = p.cast(under[1], under[0].dtype)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.codegen import winograd
 from strop.codegen.operands import WHOLE_FLOATS, Operands, depthwise_operands, matrix_operands
 from strop.ir import Dim, Graph, Node, TensorType, Value
 from strop.ir.dims import ceil_div, estimate, product, round_up
@@ -20,7 +21,7 @@ from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply, record
-from strop.passes.rewrite import made_by, rewrite
+from strop.passes.rewrite import is_elementwise, made_by, rewrite
 from strop.simd.target import Target
 
 FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored as narrow as they can be
@@ -39,6 +40,8 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
         return p.cast(
             _window(*wide, **attrs) if node.op == "window" else apply(node.op, *wide, **attrs), node.output.dtype
         )
+    if is_elementwise(node) and (fused := winograd.before_crop(node, inputs)) is not None:
+        return fused
     match node.op:
         case "contract":
             return _contract(target, node.output.type, *inputs)
@@ -82,14 +85,19 @@ def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: 
     return p.window(_pad_image(x, identity(kind, x.dtype), pads), kind, size, strides, dilations)
 
 
-def _contract(target: Target, type: TensorType, a: Value, b: Value) -> Value:
+def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | None = None) -> Value:
     pixels = product(type.shape[:-1]) if b.rank == 2 else type.shape[-2]
     operands = matrix_operands(target, type.dtype, a, b, depth_axes=(-2,))
     kernel = Matrix.choose(target, operands.product, pixels, type.shape[-1])
     batch = range(b.rank - 2)
     by_channel = p.transpose(operands.weights, (*batch, b.rank - 1, b.rank - 2))[..., None, :]
     packed = _pack_matrix(kernel, _narrowed(by_channel, operands, pixels))
-    total = record("matrix", [operands.source, packed], [type], {"kernel": kernel, "macs": type.size * a.shape[-1]})[0]
+    total = record(
+        "matrix",
+        [operands.source, packed],
+        [type],
+        {"kernel": kernel, "macs": type.size * a.shape[-1] if macs is None else macs},
+    )[0]
     return operands.corrected(total, lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1]))
 
 
@@ -99,6 +107,8 @@ def _convolve(
     channels, height, width, depth = map(int, weights.shape)
     if depth == 1 and groups > 1 and width <= MOST_COLUMNS:
         return _depthwise(target, type, x, weights, geometry)
+    if groups == 1 and (size := winograd.tile_size(target, type, x, weights, geometry)):
+        return winograd.convolve(type, x, weights, geometry["pads"], size, _pad_image, partial(_contract, target))
     pixels = product(type.shape[:-1])
     operands = matrix_operands(target, dtype, x, weights, depth_axes=(1, 2, 3), offsets=groups == 1)
     kernel = Matrix.choose(target, operands.product, pixels, channels // groups)

@@ -43,7 +43,7 @@ class StepBuilder:
         self.memory, self.value = memory, value
         self.views = [destination]
         self.layers: dict[str, None] = {}
-        self.step = Step(Loops(), value.shape, (), terms.total(value.dtype))
+        self.step = Step(Loops(), value.shape, (), terms.total(carrier(value.dtype)))
 
     def build(self) -> Step:
         anchor = self._find_anchor()
@@ -95,6 +95,21 @@ class StepBuilder:
             packed.with_strides((0, 0, 0, per_vector // kernel.lanes, per_rows // kernel.product.group, per_column))
         )
         return tuple
+
+    def _tiles_in(self, node: Node) -> Callable[[Shape], Shape]:
+        size, source = node.attrs["size"], self._dense(node.inputs[0], 3)
+        self._start(node.attrs["kernel"], node.output.shape, node.output.shape[3:5])
+        *tiles, channel, row, column = windows(source.strides, (size, size), (1, 1))
+        self.views.append(source.with_strides((*tiles, 0, 0, channel, row, column)))
+        return tuple
+
+    def _tiles_out(self, node: Node) -> Callable[[Shape], Shape]:
+        (x,), size = node.inputs, node.attrs["size"]
+        source = self._dense(x, 5)
+        self._start(node.attrs["kernel"], (*x.shape[:3], size, size, x.shape[5]), x.shape[3:5])
+        *tiles, row, column, channel = source.strides
+        self.views.append(source.with_strides((*tiles, 0, 0, channel, row, column)))
+        return lambda s: (s[0], s[1] * size, s[2] * size, *s[1:])
 
     def _matrix(self, node: Node) -> Callable[[Shape], Shape]:
         (x, weights), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
