@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from tflite_micro.python.tflite_micro import runtime
+from tflite_micro import runtime
 from tflite_models import DEVICES, assert_same, build, litert, random_like, tensor
 
 import strop
@@ -184,7 +184,7 @@ def micro(data, outputs=1):
 
 
 def run(draft, data, **options):
-    model = strop.load(data, **options)
+    model = strop.load(data, threads=1, **options)
     return [model.run(*arrays) for arrays in draft.calls]
 
 

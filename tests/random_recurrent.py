@@ -32,9 +32,9 @@ def weight_type(d, x):
     return np.int8 if x.quantization or (x in d.inputs and d.chance() and not d.tame) else np.float32
 
 
-def timing(d, x):
+def timing(d, x, time_major=0.5):
     """The batch size, and the options that go with it."""
-    major = x.rank == 3 and d.chance()
+    major = x.rank == 3 and d.chance(time_major)
     options = {"asymmetric_quantize_inputs": d.chance(), "fused_activation_function": d.pick(*ACTIVATIONS)}
     return x.shape[major], options | ({"time_major": major} if x.rank == 3 else {})
 
@@ -138,7 +138,8 @@ def rnn(d, x, name):
 
 @layer("BIDIRECTIONAL_SEQUENCE_RNN", "float32", (3,))
 def bidirectional_rnn(d, x, name):
-    (batch, options), kind, units = timing(d, x), weight_type(d, x), d.channels()
+    kind, units = weight_type(d, x), d.channels()
+    batch, options = timing(d, x, 0.5 * (kind == np.float32))
     aux, weighted = second_input(d, x) if kind == np.float32 else (None, False)
     options["asymmetric_quantize_inputs"] = True
     inputs = [x, *rnn_tensors(d, x, kind, batch, units), *rnn_tensors(d, x, kind, batch, units), aux]

@@ -15,7 +15,7 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators import tables
 from strop.formats.tflite.operators.layers import accumulate, biased, rescaled, scale_of, zero_of
 from strop.formats.tflite.operators.matrices import times_transposed
-from strop.ir import Node, Quantization, Value
+from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
 from strop.operators.fixed_functions import multiply, multiply_by_power
@@ -55,7 +55,14 @@ def integer_layer(node: Node, weights: Weights, x: Value, hidden: Value, memory:
     if len(inner) != 5 or memory.dtype != np.int16:
         raise ModelError("an integer LSTM needs an int16 cell state and five intermediate tensors")
     scales = {gate: scale_of(inner["ifco".index(gate)]) if weights.norms else GATE_SCALE for gate in weights.gates}
-    cell = _Cell(node, weights, scales, Value(hidden.type), inner[4], scale_of(memory))
+    cell = _Cell(
+        node,
+        weights,
+        scales,
+        Value(hidden.type),
+        Value(TensorType(x.dtype, (), inner[4].quantization)),
+        scale_of(memory),
+    )
     return saturate(_gate_sums(x, weights.input, weights.early_bias, scales), np.int16), cell
 
 

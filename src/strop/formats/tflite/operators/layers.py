@@ -31,13 +31,19 @@ def typed(name: str, *types: str, operand: int = 0) -> Callable[[F], F]:
             if inputs[operand].dtype.name not in accepted:
                 raise ModelError(f"takes {', '.join(accepted)}, not {inputs[operand].dtype.name}")
             result = function(node, *[convert(x, np.float32) if x is not None and _is_half(x) else x for x in inputs])
-            if isinstance(result, Value) and result.dtype == np.float32 and _is_half(node.output):
-                return convert(result, node.output.dtype)
-            return result
+            return _declared(result, node.output) if isinstance(result, Value) else result
 
         return function
 
     return register
+
+
+def _declared(result: Value, output: Value) -> Value:
+    if result.dtype == np.float32 and _is_half(output):
+        return convert(result, output.dtype)
+    if result.dtype != output.dtype:
+        raise ModelError(f"gives {result.dtype.name}, but its output is declared as {output.dtype.name}")
+    return result
 
 
 def _is_half(x: Value) -> bool:
@@ -68,12 +74,15 @@ def ratio(x: Value, output: Value) -> float:
 
 
 def zero_of(x: Value) -> int:
-    return int(parameters(x)[1].item())
+    zero, span = parameters(x)[1], np.iinfo(x.dtype)
+    if zero.ndim or not span.min <= zero <= span.max:
+        raise ModelError(f"tensor {x.name!r} of {x.type} needs one zero point within its type, not {x.quantization}")
+    return int(zero)
 
 
 def steps_of(x: Value) -> Value:
     """`x` less its zero point, as int32."""
-    return centered(x, dtype=np.int32)
+    return centered(x, zero_of(x), np.int32)
 
 
 def fused(node: Node) -> str:
