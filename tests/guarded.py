@@ -24,7 +24,7 @@ libc = ctypes.CDLL(None)
 def modelled(name, vector_bytes, *products):
     """The widths, registers and products of an instruction set that this CPU may lack, on the portable defaults."""
     host = find_target("host")
-    return Target(name, host.triple, host.cpu, host.features, vector_bytes, 32, host.has_fma, products)
+    return Target(name, host.triple, host.cpu, host.features, vector_bytes, 32, host.has_fma, products=products)
 
 
 WORDS = integer_product("int16", "int16", 2)

@@ -20,6 +20,7 @@ ALIASES = ("reshape", "transpose", "slice", "broadcast_to")
 
 
 def sink_layout(graph: Graph) -> Graph:
+    """Move transposes and reshapes towards the outputs, where they cancel."""
     return rewrite(graph, lambda _: _rule)
 
 

@@ -18,6 +18,7 @@ ROUNDINGS = ("floor", "ceil", "trunc", "round_even")
 
 
 def fold_scales(graph: Graph) -> Graph:
+    """Fold constant scales and offsets into the float contraction before them."""
     return rewrite(graph, _Folder)
 
 
@@ -37,8 +38,8 @@ class _Folder:
             return None
         result = self.folded(node.op, inputs)
         result = keep(node, inputs) if result is None else result
-        # An equal node may have been rebuilt before, and then has other users.
-        self.sole.symmetric_difference_update([] if node.output in self.shared else [result])
+        if node.output not in self.shared:
+            self.sole.add(result)
         return result
 
     def folded(self, op: str, inputs: list[Value]) -> Value | None:
