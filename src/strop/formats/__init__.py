@@ -81,8 +81,7 @@ def save(model: Any, path: str | os.PathLike[str], rounding: str = "reference") 
     if suffix in (".tosa", ".mlir"):
         write_whole(path, _package("tosa").write(graph, text=suffix == ".mlir", rounding=rounding))
     else:
-        graph = _package("tflite.lowering").lower(graph, rounding)
-        write_whole(path, _package("tflite").write(graph, circle=suffix == ".circle"))
+        write_whole(path, _package("tflite").write(graph, circle=suffix == ".circle", rounding=rounding))
 
 
 def _package(name: str) -> Any:

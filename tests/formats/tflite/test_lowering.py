@@ -7,17 +7,16 @@ from tosa_programs import PROGRAMS, assert_same, signed, traced
 
 import strop
 from strop.formats import tflite
-from strop.formats.tflite.lowering import lower
 from strop.operators import primitives as p
 from strop.operators.quantized import centered
 
-LACKING = ["state", "int16 state", "float64 scale", "float64 scales with ties"]
+LACKING = ["float64 scale", "float64 scales with ties"]
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in LACKING])
 def test_results_survive(name):
     graph, _, expected = traced(name)
-    data, inputs = tflite.write(lower(graph)), PROGRAMS[name][1]
+    data, inputs = tflite.write(graph), PROGRAMS[name][1]
     assert_same(list(map(signed, litert(data)(*inputs))), expected)
     assert_same(list(map(signed, strop.load(data, device="reference").run(*inputs))), expected)
 
@@ -25,10 +24,10 @@ def test_results_survive(name):
 @pytest.mark.parametrize("name", LACKING)
 def test_what_tflite_lacks_is_refused(name):
     with pytest.raises(strop.ModelError, match="TFLite cannot express"):
-        lower(traced(name)[0])
+        tflite.write(traced(name)[0])
 
 
 def test_long_integer_sums_are_exact():
     x, weights = np.full((2, 3001), 127, np.int8), np.full((3001, 2), -127, np.int8)
     graph = strop.trace(lambda x: p.contract(centered(x, -128), centered(p.constant(weights), 0)), x)
-    assert litert(tflite.write(lower(graph)))(x)[0].tolist() == [[-255 * 127 * 3001] * 2] * 2
+    assert litert(tflite.write(graph))(x)[0].tolist() == [[-255 * 127 * 3001] * 2] * 2

@@ -35,7 +35,7 @@ def check(function, *specs, calls=None, tolerance=2e-5, steps=0):
 
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf exp expm1 floor log1p negative round sign sin sinh square
-    tan tanh trunc elu gelu hard_sigmoid hard_swish relu relu6 sigmoid softplus softsign softmax log_softmax cumsum
+    tan tanh trunc elu gelu hard_sigmoid hard_swish relu relu6 sigmoid softplus softsign softmax log_softmax cumsum cumprod
     leaky_relu l2_normalization layer_norm argmax mean reverse transpose"""
 BINARY = "add sub mul div floor_divide floor_mod mod maximum minimum less greater_equal equal logical_and logical_xor"
 
@@ -159,7 +159,7 @@ def test_loops_branches_and_state():
 
 
 def test_what_cannot_be_written_is_named_and_leaves_no_file(tmp_path):
-    graph = strop.trace(lambda x: ops.cumprod(x, name="growth"), tensor(F, [4]).type)
-    with pytest.raises(strop.ModelError, match=r"growth.*running prod"):
+    graph = strop.trace(lambda x: ops.exp(x, name="growth"), tensor(np.float64, [4]).type)
+    with pytest.raises(strop.ModelError, match=r"growth.*exp of float64"):
         strop.save(graph, tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())

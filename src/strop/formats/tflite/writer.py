@@ -14,21 +14,23 @@ from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileTensor
 from strop.formats.tflite.schema import dialect
 from strop.ir import Expr, Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import evaluate, symbols_of
+from strop.operators.tape import Rounding
 
 MAX_INLINE_BYTES = 1 << 30  # a flatbuffer cannot reach 2 GB, so more than this goes after it
 ALIGNMENT = 16
 LEAST_VERSIONS = {"tflite.BROADCAST_TO": 2}
 
 
-def write(graph: Graph, circle: bool = False) -> bytes:
+def write(graph: Graph, circle: bool = False, rounding: Rounding = "reference") -> bytes:
+    """`rounding` says which integer results quantised layers are to give where they become other operators."""
     file = _File("circle" if circle else "tflite")
     nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
     if not all(node.op in file.numbers or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):
         from strop.formats.tflite.translation import translate
 
-        entries = {key: translate(entry, file.numbers) for key, entry in graph.entries.items()}
+        entries = {key: translate(entry, file.numbers, rounding) for key, entry in graph.entries.items()}
         main = next((entries[key] for key, entry in graph.entries.items() if entry.nodes is graph.nodes), None)
-        graph = replace(main or translate(graph, file.numbers), entries=entries)
+        graph = replace(main or translate(graph, file.numbers, rounding), entries=entries)
     return file.write(graph)
 
 

@@ -16,14 +16,14 @@ from strop.formats.tflite.translation.layouts import sink_transposes
 from strop.ir import Graph, NeedsFacts, Value
 from strop.operators.primitives import NeedsCut
 from strop.operators.replay import call, substitute
-from strop.operators.tape import Context, recording
+from strop.operators.tape import Context, Rounding, recording
 
 
-def translate(graph: Graph, builtins: Container[str]) -> Graph:
+def translate(graph: Graph, builtins: Container[str], rounding: Rounding) -> Graph:
     inputs = [Value(substitute(x.type, graph.usual), x.name) for x in graph.inputs]
     if unranked := [x.name for x in inputs if not x.type.ranked]:
         raise ModelError(f"cannot write inputs of unknown rank: {', '.join(unranked)}")
-    with recording(Context(facts=graph.usual)) as tape:
+    with recording(Context(rounding, graph.usual)) as tape:
         try:
             primitives = tape.graph(inputs, call(keep_builtins(graph, builtins), inputs))
         except (NeedsFacts, NeedsCut) as error:

@@ -1,95 +1,90 @@
-"""Elementwise primitives and reductions as builtins."""
+"""Elementwise primitives and reductions as builtins, exact on integers.
+
+To TFLite, integers under 32 bits are quantised numbers, so plain arithmetic on them is left to the generic rules,
+which widen it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from strop.errors import ModelError
+from strop.formats.lowering.rules import uniform
 from strop.formats.tflite.translation.emit import emit, emit_all, marked, rule, size_value
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators.activations import sign
-from strop.operators.registry import apply
+from strop.operators import shapes
+from strop.operators.registry import PRIMITIVES, apply
 
-FLOAT, NARROW, NUMBER = ("float32",), ("float32", "int32"), ("float32", "int32", "int64")
-# For each primitive: its builtin, and the types in which that is plain arithmetic.
-BUILTINS: dict[str, tuple[str, tuple[str, ...]]] = {
-    **{name: (name.upper(), NUMBER) for name in ("add", "sub", "mul", "neg", "minimum", "maximum")},
-    **{name: (name.upper(), NUMBER) for name in ("equal", "not_equal", "less", "less_equal")},
-    **{name: (name.upper(), FLOAT) for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan2")},
-    "div": ("DIV", NARROW),
-    "absolute": ("ABS", NARROW),
-    "round_even": ("ROUND", FLOAT),
-    "power": ("POW", FLOAT),
-    "sigmoid": ("LOGISTIC", FLOAT),
-    "bit_and": ("STABLEHLO_AND", ("int32",)),
-    "bit_xor": ("BITWISE_XOR", ("int32",)),
-    "shift_left": ("STABLEHLO_SHIFT_LEFT", ("int32",)),
-    "shift_right": ("RIGHT_SHIFT", ("int32",)),
-}
-LOGIC = {"bit_and": "LOGICAL_AND", "minimum": "LOGICAL_AND", "bit_or": "LOGICAL_OR", "maximum": "LOGICAL_OR"}
-SAME_SHAPES = ("ATAN2", "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT")
+ON_FLOATS = {name: name.upper() for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan2")}
+ON_FLOATS |= {"round_even": "ROUND", "sigmoid": "LOGISTIC", "power": "POW"}
+ON_INT32 = {"div": "DIV", "absolute": "ABS"}
+ON_INT64 = {name: name.upper() for name in ("add", "sub", "mul", "neg", "minimum", "maximum", "less", "less_equal")}
+ON_INT64 |= {"equal": "EQUAL", "not_equal": "NOT_EQUAL"}
+ON_BOOL = {"bit_and": "LOGICAL_AND", "bit_or": "LOGICAL_OR", "bit_not": "LOGICAL_NOT", "bit_xor": "NOT_EQUAL"}
+DIRECT = {"float32": ON_FLOATS | ON_INT32 | ON_INT64, "int32": ON_INT32 | ON_INT64, "int64": ON_INT64, "bool": ON_BOOL}
+NUMBERS = ("float32", "int32", "int64")
+ELEMENTWISE = [name for name, primitive in PRIMITIVES.items() if primitive.family == "elementwise"]
 REDUCTIONS = {"sum": "SUM", "prod": "REDUCE_PROD", "max": "REDUCE_MAX", "min": "REDUCE_MIN"}
-
-
-def _erf(x: Value) -> Value:
-    scaled = p.cast(p.clamp(x, -6, 6) * math.sqrt(2), np.float32)
-    ratio = p.cast(2 * emit("GELU", [scaled], scaled.type) / scaled - 1, x.dtype)
-    return p.where(abs(x) < 0.01, x * (1 - x * x / 3) * (2 / math.sqrt(math.pi)), ratio)
-
-
-def _remainder(a: Value, b: Value) -> Value:
-    a, b = (p.cast(x, _working_type(x.dtype, NUMBER)) for x in (a, b))
-    rest = emit("FLOOR_MOD", [abs(a), abs(b)], TensorType(a.dtype, p.broadcast_shapes(a.shape, b.shape)))
-    return p.where(a < 0, -rest, rest)
-
-
-FORMULAS: dict[str, Callable[..., Value]] = {
-    "mul_add": lambda a, b, c: a * b + c,
-    "rem": _remainder,
-    "bit_or": lambda a, b: a ^ b ^ (a & b),
-    "bit_not": lambda x: x ^ ~np.zeros((), x.dtype),
-    "trunc": lambda x: p.where(x < 0, p.ceil(x), p.floor(x)),
-    "expm1": lambda x: p.where(abs(x) < 0.5, p.tanh(x / 2) * (p.exp(x) + 1), p.exp(x) - 1),
-    "log1p": lambda x: p.where(abs(x) < 0.01, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), p.log(1 + x)),
-    "erf": _erf,
-    "tan": lambda x: p.sin(x) / p.cos(x),
+POWERS = (1 << np.arange(32)).astype(np.int32)
+INVERSES = {
     "asin": lambda x: p.atan2(x, p.sqrt((1 - x) * (1 + x))),
     "acos": lambda x: p.atan2(p.sqrt((1 - x) * (1 + x)), x),
     "atan": lambda x: p.atan2(x, 1),
-    "sinh": lambda x: p.tanh(x) * p.cosh(x),
-    "cosh": lambda x: (p.exp(x) + p.exp(-x)) / 2,
-    "asinh": lambda x: sign(x) * p.log1p(abs(x) + x * (x / (1 + p.sqrt(1 + x * x)))),
-    "acosh": lambda x: p.log(x + p.sqrt(x - 1) * p.sqrt(x + 1)),
-    "atanh": lambda x: (p.log1p(x) - p.log1p(-x)) / 2,
 }
 
 
-def _working_type(dtype: np.dtype, accepted: Sequence[str]) -> np.dtype:
-    """To TFLite, integers under 32 bits are quantised numbers, so plain arithmetic on them widens first."""
-    for name in accepted:
-        if np.can_cast(dtype, name) and (dtype.kind == "f") == (name == "float32"):
-            return np.dtype(name)
-    raise ModelError(f"no builtin computes it on {dtype.name}")
+@rule(*ELEMENTWISE)
+def flat(node: Node, *inputs: Value) -> Value | None:
+    """Some kernels broadcast in four dimensions at most."""
+    if node.output.rank <= 4 or len(inputs) == 1:
+        return None
+    rows = [shapes.ravel(x if x.size == 1 else p.broadcast_to(x, node.output.shape)) for x in inputs]
+    return p.reshape(apply(node.op, *rows, **node.attrs), node.output.shape)
 
 
-@rule(*BUILTINS, *FORMULAS)
-def elementwise(node: Node, *inputs: Value) -> Value:
-    dtype, result = inputs[0].dtype, node.output.type
-    if dtype == bool and node.op in (*LOGIC, "bit_not"):
-        return emit(LOGIC.get(node.op, "LOGICAL_NOT"), inputs, result)
-    if node.op in FORMULAS:
-        return p.cast(FORMULAS[node.op](*inputs), result.dtype)
-    if node.op == "absolute" and dtype == np.int64:
-        return p.maximum(inputs[0], -inputs[0])
-    name, accepted = BUILTINS[node.op]
-    if (working := _working_type(dtype, accepted)) != dtype:
-        return p.cast(apply(node.op, *[p.cast(x, working) for x in inputs]), result.dtype)
-    return emit(name, [p.broadcast_to(x, result.shape) if name in SAME_SHAPES else x for x in inputs], result)
+@rule(
+    *[name for name in ELEMENTWISE if not name.endswith("cast")],
+    "window",
+    "scan",
+    "sort",
+    "pad",
+    "concat",
+    "slice",
+    "transpose",
+)
+def half(node: Node, *inputs: Value) -> Value | None:
+    if all(x.dtype != np.float16 for x in inputs):
+        return None
+    wide = [p.cast(x, np.float32) if x.dtype == np.float16 else x for x in inputs]
+    return p.cast(apply(node.op, *wide, **node.attrs), node.output.dtype)
+
+
+@rule(*DIRECT["float32"], *ON_BOOL)
+def direct(node: Node, *inputs: Value) -> Value | None:
+    op = DIRECT.get(inputs[0].dtype.name, {}).get(node.op)
+    operands = [p.broadcast_to(x, node.output.shape) if op == "ATAN2" else x for x in inputs]
+    return emit(op, operands, node.output.type) if op else None
+
+
+@rule(*INVERSES)
+def inverse(node: Node, x: Value) -> Value:
+    return INVERSES[node.op](x)
+
+
+@rule("absolute")
+def absolute(node: Node, x: Value) -> Value | None:
+    return p.maximum(x, -x) if x.dtype == np.int64 else None
+
+
+@rule("rem")
+def remainder(node: Node, a: Value, b: Value) -> Value | None:
+    if a.dtype.name not in NUMBERS:
+        return None
+    rest = emit("FLOOR_MOD", [abs(a), abs(b)], node.output.type)
+    return p.where(a < 0, -rest, rest)
 
 
 @rule("where")
@@ -97,31 +92,106 @@ def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
     return emit("SELECT_V2", [condition, marked(a, None), marked(b, None)], node.output.type)
 
 
-@rule("cast", "bitcast")
-def convert(node: Node, x: Value) -> Value:
-    types = {"in_data_type": x.dtype.name.upper(), "out_data_type": node.output.dtype.name.upper()}
-    return emit(node.op.upper(), [x], node.output.type, **(types if node.op == "cast" else {}))
+@rule("erf")
+def erf(node: Node, x: Value) -> Value:
+    """From GELU, which is x * (1 + erf(x / sqrt 2)) / 2; near zero, from the series."""
+    size = p.clamp(abs(x), 0.1, 9) * math.sqrt(2)
+    far = 1 + 2 * emit("GELU", [-size], size.type) / size
+    near = x * (1 - x * x * (1 / 3 - x * x * 0.1)) * (2 / math.sqrt(math.pi))
+    return p.where(abs(x) < 0.1, near, p.where(x < 0, -far, far))
 
 
-def widened(function: Callable[..., Value], x: Value, accepted: Sequence[str] = NUMBER) -> Value:
-    return p.cast(function(p.cast(x, _working_type(x.dtype, accepted))), x.dtype)
+def plain_cast(x: Value, dtype: np.dtype) -> Value:
+    """Right for floats only where they are in the integer type's range."""
+    types = {"in_data_type": x.dtype.name.upper(), "out_data_type": dtype.name.upper()}
+    return emit("CAST", [x], TensorType(dtype, x.shape), **types)
+
+
+@rule("cast")
+def cast(node: Node, x: Value) -> Value:
+    dtype = node.output.dtype
+    if x.dtype == np.float16 and dtype != np.float32:
+        return p.cast(p.cast(x, np.float32), dtype)
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return plain_cast(x, dtype)
+    span = np.iinfo(dtype)
+    over = x >= float(span.max)
+    held = p.where(p.equal(x, x) & ~over, p.maximum(x, float(span.min)), 0)
+    return p.where(over, span.max, plain_cast(held, dtype))
+
+
+@rule("bitcast")
+def bitcast(node: Node, x: Value) -> Value:
+    return emit("BITCAST", [x], node.output.type)
+
+
+@rule("bit_xor", "bit_not", "bit_or", "bit_and")
+def bitwise(node: Node, a: Value, b: Any = None) -> Value | None:
+    if a.dtype.itemsize > 4:
+        return None
+    if node.op in ("bit_xor", "bit_not"):
+        return emit("BITWISE_XOR", [a, ~p.constant(0, a.dtype) if b is None else b], node.output.type)
+    if node.op == "bit_or":
+        return a ^ b ^ (a & b)
+    operands = [p.broadcast_to(p.cast(x, np.int32), node.output.shape) for x in (a, b)]
+    return p.cast(emit("STABLEHLO_AND", operands, TensorType(np.int32, node.output.shape)), a.dtype)
+
+
+@rule("shift_left", "shift_right")
+def shift(node: Node, x: Value, count: Value) -> Value | None:
+    if x.dtype not in (np.int32, np.uint32):
+        return None
+    count = p.cast(count, np.int32)
+    count = p.where(count < 0, 32, p.minimum(count, 32))
+    if node.op == "shift_left":
+        return p.bitcast(p.bitcast(x, np.int32) * p.take(np.append(POWERS, np.int32(0)), count), x.dtype)
+    if x.dtype == np.int32:
+        return emit("RIGHT_SHIFT", [x, p.minimum(count, 31)], node.output.type)
+    signed = p.bitcast(x, np.int32)  # the sign's copies are taken off again
+    return p.bitcast((signed >> count) - (signed >> 31 << 32 - count), x.dtype)
+
+
+@rule("leading_zeros")
+def leading_zeros(node: Node, x: Value) -> Value | None:
+    if x.dtype != np.int32:
+        return None
+    return p.where(x < 0, 0, 1 + p.reduce(p.cast(x[..., None] < POWERS[:31], np.int32), "sum", [-1], keepdims=False))
+
+
+@rule("mul_shift")
+def mul_shift(node: Node, x: Value, multiplier: Value, count: Value) -> Value | None:
+    """The product is taken in int64, which no operator shifts, and then split into words."""
+    if x.dtype != np.int32:
+        return None
+    total = p.cast(x, np.int64) * p.cast(multiplier, np.int64) + p.take(1 << np.arange(63) >> 1, count)
+    words = emit("BITCAST", [shapes.ravel(total)], TensorType(np.int32, (total.size, 2)))
+    low, high = (p.reshape(word, total.shape) for word in shapes.unstack(words, 1))
+    if uniform(count >= 32):
+        return high >> count - 32
+    both = (high << 32 - count) + p.bitcast(p.bitcast(low, np.uint32) >> p.cast(count, np.uint32), np.int32)
+    return both if uniform(count < 32) else p.where(count < 32, both, high >> count - 32)
+
+
+@rule("reduce", "scan", "sort")
+def narrow(node: Node, x: Value) -> Value | None:
+    return (
+        p.cast(apply(node.op, p.cast(x, np.int32), **node.attrs), node.output.dtype) if x.dtype.itemsize < 4 else None
+    )
 
 
 @rule("reduce")
-def reduce(node: Node, x: Value) -> Value:
-    name, axes, shape = REDUCTIONS[node.attrs["kind"]], list(node.attrs["axes"]), node.output.shape
-    return widened(lambda x: emit(name, [x, axes], TensorType(x.dtype, shape), keep_dims=True), x)
+def reduce(node: Node, x: Value) -> Value | None:
+    name, axes = REDUCTIONS[node.attrs["kind"]], list(node.attrs["axes"])
+    return emit(name, [x, axes], node.output.type, keep_dims=True) if x.dtype.name in NUMBERS else None
 
 
 @rule("scan")
-def scan(node: Node, x: Value) -> Value:
-    if node.attrs["kind"] != "sum":
-        raise ModelError(f"no builtin computes a running {node.attrs['kind']}")
-    return widened(lambda x: emit("CUMSUM", [x, p.constant(node.attrs["axis"], np.int32)], x.type), x)
+def scan(node: Node, x: Value) -> Value | None:
+    axis, fits = p.constant(node.attrs["axis"], np.int32), node.attrs["kind"] == "sum" and x.dtype.name in NUMBERS
+    return emit("CUMSUM", [x, axis], node.output.type) if fits else None
 
 
 @rule("sort")
-def sort(node: Node, x: Value) -> Value:
-    x = p.cast(x, _working_type(x.dtype, NUMBER))
-    types: list[Any] = [TensorType(x.dtype, node.output.shape), node.output.type]
-    return emit_all("TOPK_V2", [x, size_value(node.attrs["count"])], types)[1]
+def sort(node: Node, x: Value) -> Value | None:
+    types = [TensorType(x.dtype, node.output.shape), node.output.type]
+    return emit_all("TOPK_V2", [x, size_value(node.attrs["count"])], types)[1] if x.dtype.name in NUMBERS else None

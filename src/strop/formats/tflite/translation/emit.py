@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.lowering.generic import GENERIC
+from strop.formats.lowering.rules import Rules
 from strop.formats.tflite.schema import dialect
-from strop.ir import Dim, Expr, Graph, Node, Quantization, TensorType, Value
+from strop.ir import Dim, Expr, Graph, NeedsFacts, Node, Quantization, TensorType, Value
 from strop.ir.dims import evaluate, is_static
 from strop.operators import primitives as p
 from strop.operators.registry import record
 from strop.operators.tape import current, live_nodes, recording
+from strop.operators.tracing import as_list
 
-F = TypeVar("F", bound=Callable[..., Any])
-RULES: dict[str, Callable[..., Any]] = {}
+# A rule may use builtins, and primitives that are simpler than its own. `None` leaves the node to the next rule.
+RULES = Rules()
+rule = RULES.rule
 ASSIGN = "tflite.ASSIGN_VARIABLE"
-
-
-def rule(*primitives: str) -> Callable[[F], F]:
-    """Register `function(node, *inputs)`. It may use builtins, and primitives that are simpler than its own."""
-
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(primitives, function))
-        return function
-
-    return register
 
 
 def emit_all(op: str, inputs: Sequence[Any], types: Sequence[TensorType], **options: Any) -> list[Value]:
@@ -142,20 +136,20 @@ def _rewrite(nodes: Sequence[Node], outputs: Sequence[Value], nested: bool = Fal
         tape.context.layer = node.name
         try:
             with recording(tape.context, tape.depth) as scratch:
-                if node.op not in RULES:
-                    raise ModelError("no builtin computes it")
-                found = RULES[node.op](node, *inputs)
-            found = found if isinstance(found, dict) else dict(zip(node.outputs, _listed(found)))
+                found = _first_rule(node, inputs)
             values.update(zip(found, _rewrite(scratch.nodes, list(found.values()), nested=True)))
-        except ModelError as error:
+        except (ModelError, NeedsFacts) as error:
             if nested:
                 raise
-            raise ModelError(f"cannot write {node} as TFLite: {error}") from error
+            raise ModelError(f"TFLite cannot express {node}: {error}") from error
     return [values.get(x, x) for x in outputs]
 
 
-def _listed(results: Value | Sequence[Value] | None) -> Sequence[Value]:
-    return [results] if isinstance(results, Value) else results or []
+def _first_rule(node: Node, inputs: list[Value]) -> dict[Value, Value]:
+    for each in (*RULES.get(node.op, ()), *GENERIC.get(node.op, ())):
+        if (found := each(node, *inputs)) is not None:
+            return found if isinstance(found, dict) else dict(zip(node.outputs, as_list(found)))
+    raise ModelError(f"no builtin computes {node.op} of {', '.join(str(x.type) for x in inputs)}")
 
 
 def only_user(x: Value) -> Node | None:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import reduce
-from itertools import product
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.translation.elementwise import FLOAT
+from strop.formats.tflite.translation.elementwise import plain_cast
 from strop.formats.tflite.translation.emit import emit, only_user, rewritten, rule
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply
 from strop.operators.windows import sliding
@@ -50,8 +47,8 @@ class _Tail:
 def contraction(node: Node, x: Value, weights: Value) -> Any:
     if x.dtype.kind != "f":
         return _quantized(node) or _exactly_in_floats(node, x, weights)
-    if x.dtype.name not in FLOAT:
-        raise ModelError(f"no builtin computes it on {x.dtype.name}")
+    if x.dtype != np.float32:
+        return None
     if node.op == "contract" and (weights.data is None or weights.rank > 2):
         return emit("BATCH_MATMUL", [x, weights], node.output.type)
     tail = _Tail(node.output)
@@ -159,21 +156,28 @@ def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) ->
     return p.constant(stored, quantization=Quantization(scales, zero))
 
 
-def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value:
-    """No builtin gives integer sums, but float32 ones are exact while they are small."""
+def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value | None:
+    """No builtin gives integer sums, but float32 ones are exact if taken a few bits of each operand at a time."""
     terms = math.prod(map(int, weights.shape[1:] if node.op == "convolve" else weights.shape[-2:-1]))
-    reach = terms * _largest(node.inputs[0])
-    base = 2 ** ((EXACT // max(reach, 1)).bit_length() - 1)
 
-    def total(weights: Value, largest: int) -> Value:
-        if reach * largest <= EXACT:
-            operands = (p.cast(operand, np.float32) for operand in (x, weights))
-            return p.cast(apply(node.op, *operands, **node.attrs | {"dtype": np.dtype(np.float32)}), node.output.dtype)
-        if base < 2:
-            raise ModelError("no builtin computes integer products of this size")
-        return total(p.div(weights, base), largest // base) * base + total(p.rem(weights, base), base)
+    def total(operands: list[Value], bounds: list[int]) -> Value:
+        if terms * bounds[0] * bounds[1] <= EXACT:
+            floats = (p.cast(operand, np.float32) for operand in operands)
+            return plain_cast(
+                apply(node.op, *floats, **node.attrs | {"dtype": np.dtype(np.float32)}), node.output.dtype
+            )
+        side = int(bounds[1] >= min(bounds[0], 16))  # weights by choice, since their parts are constants
+        if (bits := bounds[side].bit_length() // 2) < 2:
+            raise ModelError("no builtin computes so long a sum of integer products")
+        parts = [(operands[side] >> bits, (bounds[side] >> bits) + 1), (operands[side] & 2**bits - 1, 2**bits)]
+        high, low = (
+            total([operands[0], part], [bounds[0], bound]) if side else total([part, operands[1]], [bound, bounds[1]])
+            for part, bound in parts
+        )
+        return high * 2**bits + low
 
-    return total(weights, _largest(node.inputs[1]))
+    bounds = [_largest(operand) for operand in node.inputs]
+    return None if node.op == "contract" and max(bounds) > 2**17 else total([x, weights], bounds)
 
 
 def _largest(x: Value) -> int:
@@ -187,7 +191,7 @@ def _largest(x: Value) -> int:
 
 
 @rule("window")
-def window(node: Node, x: Value) -> Value:
+def window(node: Node, x: Value) -> Value | None:
     kind, size, dilations = (node.attrs[key] for key in ("kind", "size", "dilations"))
     geometry = {key: node.attrs[key] for key in ("strides", "dilations", "pads")}
     if kind == "sum" and x.dtype == np.float32:
@@ -196,10 +200,4 @@ def window(node: Node, x: Value) -> Value:
         x, options = _window_options(node, x, size, identity(kind, x.dtype))
         type = TensorType(x.dtype, node.output.shape, x.quantization)
         return emit("MAX_POOL_2D", [x], type, filter_height=size[0], filter_width=size[1], **options)
-    x = p.pad(x, [(0, 0), *geometry["pads"], (0, 0)], identity(kind, x.dtype))
-    (_, rows, columns, _), (down, across) = node.output.shape, geometry["strides"]
-    taps = [
-        shapes.slice_axis(shapes.slice_axis(x, 1, i * dilations[0], rows, down), 2, j * dilations[1], columns, across)
-        for i, j in product(*map(range, size))
-    ]
-    return reduce(p.add if kind == "sum" else p.maximum, taps)
+    return None

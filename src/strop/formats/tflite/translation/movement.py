@@ -67,7 +67,9 @@ def pad(node: Node, x: Value, fill: Value) -> Value:
 @rule("concat")
 def concat(node: Node, *parts: Value) -> Value:
     type = _moved(node, parts[0])
-    return emit("CONCATENATION", [marked(x, type.quantization) for x in parts], type, axis=node.attrs["axis"])
+    return emit(
+        "CONCATENATION", [marked(x, type.quantization) for x in parts if x.size != 0], type, axis=node.attrs["axis"]
+    )
 
 
 @rule("gather")
@@ -107,5 +109,6 @@ def dims(node: Node) -> Value:
 
 
 @rule("bind")
-def bind(node: Node, x: Value) -> None:
+def bind(node: Node, x: Value) -> list[Value]:
     bind_size(node.attrs["name"], emit("CAST", [x], TensorType(np.int32, ())))
+    return []
