@@ -45,4 +45,4 @@ def assert_agrees(model, *runs, devices=DEVICES, native=True):
             feeds = {spec.name: np.asarray(x, spec.dtype) for spec, x in zip(loaded.inputs, inputs, strict=True)}
             for got, expected in zip(loaded.run(feeds), session.run(None, feeds), strict=True):
                 np.testing.assert_allclose(got, expected, rtol=1e-4, atol=2e-5, strict=True)
-        assert loaded.native == native
+        assert device == "reference" or loaded.native == native

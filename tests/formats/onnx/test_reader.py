@@ -76,6 +76,12 @@ def test_outputs_may_be_inputs_or_constants():
     assert_agrees(parse("(float[2] x) => (float[2] x, float[1] c) { c = Constant<value_floats=[2.5]>() }"), [[1, 2]])
 
 
+def test_only_unknown_operators_keep_declared_types():
+    model = parse("(float[n] x) => (float[n] y) <float[9] a, float[n,2] b> { a = Neg(x)  b = Own(a)  y = Neg(b) }")
+    first, second, _ = formats.read(model.SerializeToString(), any_operators=True).nodes
+    assert not first.output.type.ranked and str(second.output.type) == "float32[n, 2]"
+
+
 def test_nodes_are_sorted():
     model = parse("(float[2] x) => (float[2] y) { y = Add(a, b)  b = Neg(a)  a = Exp(x) }")
     assert [node.op for node in read(model).nodes] == ["onnx.Exp", "onnx.Neg", "onnx.Add"]

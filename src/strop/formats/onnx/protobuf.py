@@ -21,7 +21,7 @@ SCHEMA = {
     "Function": "1 name str, 4 input *str, 5 output *str, 7 node *Node, 9 opset_import *Opset, 10 domain str,"
     "11 attribute_proto *Attribute, 13 overload str",
     "Graph": "1 node *Node, 2 name str, 5 initializer *Tensor, 10 doc_string str, 11 input *ValueInfo,"
-    "12 output *ValueInfo, 15 sparse_initializer *SparseTensor",
+    "12 output *ValueInfo, 13 value_info *ValueInfo, 15 sparse_initializer *SparseTensor",
     "Node": "1 input *str, 2 output *str, 3 name str, 4 op_type str, 5 attribute *Attribute, 7 domain str,"
     "8 overload str",
     "Attribute": "1 name str, 2 f float32, 3 i int, 4 s str, 5 t Tensor, 6 g Graph, 7 floats *float32, 8 ints *int,"

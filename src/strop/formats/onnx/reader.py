@@ -18,6 +18,7 @@ from strop.formats.onnx.signature import Symbols, describe, type_name
 from strop.formats.onnx.tensors import Storage
 from strop.ir import UNKNOWN, Graph, Node, TensorType, Value
 from strop.operators.primitives.control import close
+from strop.operators.registry import DECOMPOSITIONS
 
 NEWEST_OPSET = 29
 ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
@@ -38,7 +39,10 @@ def read_model(data: bytes, folder: Path | None = None) -> Graph:
     inputs = [declared[value.name] for value in graph.inputs]
     for value, info in zip(graph.inputs, inputs):
         value.type = symbols.type(info)
-    for value, info in zip(graph.outputs, model.graph.output):
+    # Declared inner types are often stale, so they count only for operators that a custom device must supply.
+    foreign = {value.name: value for node in graph.nodes if node.op not in DECOMPOSITIONS for value in node.outputs}
+    hinted = [(foreign[info.name], info) for info in model.graph.value_info if info.name in foreign]
+    for value, info in [*hinted, *zip(graph.outputs, model.graph.output)]:
         if value.producer:
             value.type = symbols.type(info)
     graph.metadata = {
