@@ -1,6 +1,6 @@
 """Sentence embeddings behind a threaded HTTP server, with one `Model` shared by all its threads.
 
-    pip install tokenizers
+    pip install "tokenizers>=1"
     python examples/embedding_server.py model.onnx tokenizer.json
     curl -d '["A cat sat.", "Prices rose."]' http://127.0.0.1:8000
 
@@ -13,7 +13,7 @@ import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import strop
 
@@ -26,14 +26,12 @@ parser.add_argument("--port", type=int, default=8000)
 args = parser.parse_args()
 
 model = strop.load(args.model)
-tokenizer = Tokenizer.from_file(args.tokenizer)
-tokenizer.enable_padding()
-tokenizer.enable_truncation(MOST_TOKENS)
+tokenizer = Tokenizer.from_file(args.tokenizer).compile()
 
 
 def embed(sentences):
     """The mean of each sentence's token vectors, at unit length."""
-    encodings = tokenizer.encode_batch(sentences)
+    encodings = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(MOST_TOKENS))
     ids, mask = np.array([each.ids for each in encodings]), np.array([each.attention_mask for each in encodings])
     tokens = model.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
     sums = (tokens * mask[..., None]).sum(axis=1)

@@ -26,7 +26,7 @@ parser.add_argument("image", type=Path)
 parser.add_argument("--mean", type=float, default=127.5)
 parser.add_argument("--std", type=float, default=127.5)
 parser.add_argument("--tolerance", type=float, default=0.1, help="the RMS error allowed, as a share of the signal")
-parser.add_argument("--output", default="build/arm")
+parser.add_argument("--output", default="model.o")
 args = parser.parse_args()
 
 

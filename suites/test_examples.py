@@ -26,12 +26,16 @@ def example(*arguments):
 
 @pytest.mark.parametrize(
     ("model", "sample", "expected"),
-    [("mobilenet_v1_025_224_f32.tflite", "parrot.jpg", "macaw"), ("yamnet_int8.tflite", "yes_1000ms.wav", "Speech")],
+    [("mobilenet_v2_224_int8.tflite", "parrot.jpg", "macaw"), ("yamnet_int8.tflite", "yes_1000ms.wav", "Speech")],
 )
-@pytest.mark.filterwarnings("default")
-def test_run_uses_a_models_own_labels_and_scaling(shared, model, sample, expected):
+def test_run_uses_a_models_own_labels(shared, model, sample, expected):
     outcome = strop("run", shared / "models" / model, shared / "models/samples" / sample, "--json")
     assert outcome.json["outputs"][0]["top"][0]["label"] == expected
+
+
+def test_run_uses_a_models_own_scaling(shared):
+    run = ["run", shared / "models/blazeface_short_f16.tflite", shared / "models/samples/cat.jpg"]
+    assert strop(*run) == strop(*run, "--mean", 127.5, "--std", 127.5) != strop(*run, "--std", 255)
 
 
 def test_run_puts_macaw_first(shared):
@@ -90,8 +94,8 @@ def test_finding_a_bad_layer_then_exporting(tmp_path):
     bias = graph.nodes[1].inputs[2]
     bias.data = bias.data * 50
     library.save(graph, tmp_path / "bad.tflite")
-    options = [SEVEN, "--mean", 0, "--std", 255, "--output", tmp_path / "arm"]
+    options = [SEVEN, "--mean", 0, "--std", 255, "--output", tmp_path / "arm.o"]
     assert "goes wrong at 'conv2'" in example("find_bad_layer.py", FLOAT, tmp_path / "bad.tflite", *options).stderr
     done = example("find_bad_layer.py", FLOAT, INT8, *options)
     assert done.returncode == 0, done.stderr
-    assert next(tmp_path.rglob("*.o")).read_bytes()[18] == 183  # ELF's number for AArch64
+    assert (tmp_path / "arm.o").read_bytes()[18] == 183  # ELF's number for AArch64

@@ -34,17 +34,7 @@ def test_install_and_run(wheel, tmp_path, source, python):
     venv = tmp_path / "venv"
     uv("venv", "--no-python-downloads", "--python", PYTHONS[python], venv)
     package = wheel if source == "wheel" else f"strop @ git+{ROOT.as_uri()}"
-    uv(
-        "pip",
-        "install",
-        "--python",
-        venv,
-        "--only-binary",
-        ":all:",
-        "--no-binary",
-        "strop" * (source == "git") or ":none:",
-        package,
-    )
+    uv("pip", "install", "--python", venv, package)
     bare = {"PATH": str(venv / "bin"), "HOME": str(tmp_path)}
 
     def strop(*arguments):

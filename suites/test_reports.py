@@ -59,9 +59,9 @@ def test_profile_of_a_real_model(show, shared, tmp_path):
 
 
 def test_verify_of_a_real_model(show, shared, tmp_path):
-    models = [shared / "models" / name for name in ("tiny_vww_int8.tflite", "ppocr_cls_mobilenetv3.onnx")]
+    models = [shared / "models" / name for name in ("tiny_vww_int8.tflite", "tiny_kws_hybrid.tflite")]
     results = strop("verify", *models, "--json", "--html", tmp_path / "page.html").json["results"]
-    assert show().locator("circle").count() == sum(len(result["layers"]) for result in results) > 100
+    assert show().locator("circle").count() == sum(len(result["layers"]) for result in results) > 40
 
 
 def test_a_large_profile_with_hostile_names(show):

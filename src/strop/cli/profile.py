@@ -66,5 +66,10 @@ def _row(layer: dict[str, Any]) -> list[str]:
         f"{layer['of_peak']:.0%}",
         layer["limit"],
         layer["kernel"],
-        " + ".join([layer["name"], *others]),
+        " + ".join(map(_short, [layer["name"], *others])),
     ]
+
+
+def _short(name: str) -> str:
+    """TensorFlow's converter names a node after all that it merged into it, with semicolons between."""
+    return name.partition(";")[0] if len(name) > 100 else name

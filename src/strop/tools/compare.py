@@ -27,7 +27,8 @@ class Difference:
         return self.error <= self.allowed
 
     def __str__(self) -> str:
-        return self.problem or f"off by {self.error:.3g} {self.unit} ({self.allowed:.3g} allowed)"
+        unit = self.unit.removesuffix("s") if self.error == 1 else self.unit
+        return self.problem or f"off by {self.error:.3g} {unit} ({self.allowed:.3g} allowed)"
 
 
 def difference(

@@ -32,7 +32,7 @@ def arithmetic(graph: Graph) -> str:
     """`"float"`, `"integer"` or `"mixed"`."""
     nodes = list(graph.walk())
     edges = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
-    if all(value.dtype.kind in "iub" for value in edges if value.op != "tflite.VAR_HANDLE"):
+    if all(value.dtype.kind in "iub" for value in edges):
         return "integer"
     operands = [value for node in nodes for value in node.inputs if value is not None]
     quantized = any(value.quantization for value in edges + operands)

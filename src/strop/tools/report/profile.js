@@ -8,7 +8,9 @@ details.id = "kernel";
 
 const colour = (layer) => (!layer.macs ? "grey" : layer.integer ? "blue" : "orange");
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const caption = (layer) => `${layer.name}\n${layer.kernel}\n${amount(layer.seconds, "s")}`;
+// TensorFlow's converter names a node after all that it merged into it, with semicolons between.
+const short = (name) => (name.length > 100 ? name.split(";")[0] : name);
+const caption = (layer) => `${short(layer.name)}\n${layer.kernel}\n${amount(layer.seconds, "s")}`;
 const fusedNames = (layer) => layer.fused.filter((name) => name !== layer.name);
 
 function choose(position) {
@@ -18,9 +20,9 @@ function choose(position) {
   rows[position].scrollIntoView({ block: "nearest" });
   const work = `${amount(layer.macs, "MAC")}, ${amount(layer.bytes, "B")} read and written`;
   details.replaceChildren(
-    html("h2", {}, layer.name),
+    html("h2", { title: layer.name }, short(layer.name)),
     html("p", {}, `${layer.kernel}, in region ${layer.region}: ${amount(layer.seconds, "s")}, ${work}, ${percent(layer.of_peak)} of the ${layer.limit} peak`),
-    html("p", {}, fusedNames(layer).length ? `Fused with it: ${fusedNames(layer).join(", ")}` : ""),
+    html("p", {}, fusedNames(layer).length ? `Fused with it: ${fusedNames(layer).map(short).join(", ")}` : ""),
     html("pre", {}, data.listings[data.listing_of[position]]),
   );
 }
