@@ -6,6 +6,7 @@ from ort_oracle import Net, on_each_device
 import strop
 
 BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17}
+BLOCK_BYTES |= {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "q8_k": 292}
 
 
 def assert_matches_onnx(net, outputs, device):
@@ -21,7 +22,11 @@ def assert_matches_onnx(net, outputs, device):
 def test_gguf_blocks(name, size, device):
     net = Net(29)
     x = net.input(net.integers(np.uint8, 6 * size))
-    assert_matches_onnx(net, net.DequantizePacked(x, format=f"gguf:{name}", shape=[3, 64], output_dtype=1), device)
+    assert_matches_onnx(
+        net,
+        net.DequantizePacked(x, format=f"gguf:{name}", shape=[3, 512 if name.endswith("k") else 64], output_dtype=1),
+        device,
+    )
 
 
 @on_each_device

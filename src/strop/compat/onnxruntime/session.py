@@ -62,7 +62,7 @@ class InferenceSession:
             [_argument(*pair, options._dimensions) for pair in zip(self.model.metadata[kind], specs)]
             for kind, specs in (("inputs", self.model.inputs), ("outputs", self.model.outputs))
         )
-        self._names = [output.name for output in self._outputs]
+        self._feeds, self._names = ([each.name for each in group] for group in (self._inputs, self._outputs))
         self._positions = {name: i for i, name in enumerate(self._names)}
 
     def run(
@@ -71,10 +71,15 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise errors.Fail("the run options ask to terminate")
         try:
-            results = self.model.run(input_feed)
+            arrays = [input_feed[name] for name in self._feeds]  # positional inputs take the model's shortest way in
+        except KeyError:
+            missing = [name for name in self._feeds if name not in input_feed]
+            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(input_feed)})") from None
+        if len(input_feed) > len(arrays):
+            raise errors.InvalidArgument(f"Invalid input name among {list(input_feed)}; the inputs are {self._feeds}")
+        try:
+            results = self.model.run(*arrays)
         except InputError as error:
-            if missing := [each.name for each in self._inputs if each.name not in input_feed]:
-                raise ValueError(f"Required inputs ({missing}) are missing from input feed") from error
             raise errors.InvalidArgument(str(error)) from error
         if not output_names or output_names == self._names:
             return results

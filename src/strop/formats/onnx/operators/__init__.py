@@ -8,6 +8,7 @@ from strop.formats.onnx.operators import (
     detection,
     einsum,
     elementwise,
+    gguf,
     indexing,
     linear,
     microsoft,

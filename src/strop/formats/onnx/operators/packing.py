@@ -1,25 +1,20 @@
-"""Codes of a few bits packed into words, and GGUF's blocks of 32 weights."""
+"""Codes of a few bits packed into words."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, exact_operator
+from strop.formats.onnx.operators.define import exact_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
-from strop.ir.dims import ceil_div, product
+from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.narrow_types import convert
 from strop.operators.signal import fit
 from strop.operators.tape import assume_equal
-
-NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
-DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
-HALVED_POWERS = np.float32(2.0 ** np.arange(-128, 128))
 
 
 def bit_fields(words: Value, bits: int) -> Value:
@@ -49,13 +44,6 @@ def Unpack(x: Value, count: Value, *, axis: int = -1, **code: int) -> Value:
     return shapes.moveaxis(p.cast(shapes.slice_axis(digits, -1, 0, size), np.uint8), -1, axis)
 
 
-@exact_operator
-def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
-    size, decode = choice("format", format, GGUF)
-    assume_equal(shape[-1] % 32, 0, f"rows of {shape[-1]} do not divide into blocks of 32")
-    return convert(p.reshape(decode(p.reshape(x, (product(shape) // 32, size))), shape), dtype_of(output_dtype))
-
-
 def _code(bits: int = 0, radix: int = 0, group_size: int = 0) -> tuple[list[int], int]:
     """What each digit of a group counts, and how many bits a group takes."""
     if 1 <= bits <= 8 and not (radix or group_size):
@@ -78,44 +66,3 @@ def _numbers(digits: Value, powers: Sequence[int]) -> Value:
 
 def _merged(x: Value) -> Value:
     return p.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
-
-
-def _half(blocks: Value, start: int) -> Value:
-    low, high = (p.cast(blocks[:, i : i + 1], np.uint16) for i in (start, start + 1))
-    return p.cast(p.bitcast(low | high << 8, np.float16), np.float32)
-
-
-def _nibbles(blocks: Value) -> Value:
-    """The last 16 bytes hold the first 16 codes in their low halves, and the rest in their high halves."""
-    return p.concat([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], 1)
-
-
-def _fives(blocks: Value) -> Value:
-    return _nibbles(blocks) | bit_fields(blocks[:, -20:-16], 1) << 4
-
-
-def _bytes(blocks: Value) -> Value:
-    return p.bitcast(blocks[:, -32:], np.int8)
-
-
-def _linear(codes: Callable[[Value], Value], middle: int | None) -> Callable[[Value], Value]:
-    """A scale times the codes less `middle`; without one, the block has an offset to add."""
-
-    def decode(blocks: Value) -> Value:
-        scaled = _half(blocks, 0) * (p.cast(codes(blocks), np.float32) - (middle or 0))
-        return scaled + _half(blocks, 2) if middle is None else scaled
-
-    return decode
-
-
-# Each format's bytes in a block, and how [blocks, bytes] becomes [blocks, 32].
-GGUF = {
-    "gguf:q4_0": (18, _linear(_nibbles, 8)),
-    "gguf:q4_1": (20, _linear(_nibbles, None)),
-    "gguf:q5_0": (22, _linear(_fives, 16)),
-    "gguf:q5_1": (24, _linear(_fives, None)),
-    "gguf:q8_0": (34, _linear(_bytes, 0)),
-    "gguf:q8_1": (36, _linear(_bytes, 0)),
-    "gguf:iq4_nl": (18, _linear(lambda blocks: p.take(NONLINEAR, _nibbles(blocks)), 0)),
-    "gguf:mxfp4": (17, lambda blocks: p.take(HALVED_POWERS, blocks[:, :1]) * p.take(DOUBLED_FP4, _nibbles(blocks))),
-}
