@@ -37,9 +37,13 @@ SUFFIXES = (".tflite", ".circle", ".tosa", ".mlir")
 
 def read(data: bytes, folder: Path | None = None, any_operators: bool = False) -> Graph:
     """The graph in a file's bytes. `folder` is where the file lies, for formats that refer to other files."""
+    return checked(_package(detect(data)).read(data, folder), any_operators)
+
+
+def checked(graph: Graph, any_operators: bool = False) -> Graph:
+    """`graph`, if it is well formed and strop knows all of its operators."""
     from strop.operators.replay import unknown_operators
 
-    graph = _package(detect(data)).read(data, folder)
     entries = [graph, *[entry for entry in graph.entries.values() if entry.nodes is not graph.nodes]]
     if not any_operators and (missing := sorted({op for entry in entries for op in unknown_operators(entry)})):
         raise ModelError(

@@ -170,6 +170,25 @@ def test_operator_agrees_with_litert(name, operands, results, options):
     compare(*model_of(name, operands, results, **options))
 
 
+@pytest.mark.parametrize("dtype", "bool int8 uint8 int16 uint32 int64 float16 float64 complex64".split())  # noqa: SIM905
+def test_every_type_moves_as_in_numpy(dtype):
+    x, mask = tensor(dtype, [3, 5]), RNG.random(5) < 0.5
+    data = random_like(x, RNG)
+    expected = [
+        (("TRANSPOSE", [x, [1, 0]]), data.T),
+        (("TILE", [x, [2, 1]]), np.tile(data, (2, 1))),
+        (("GATHER", [x, [2, 0, 2]]), data[[2, 0, 2]]),
+        (("STRIDED_SLICE", [x, [2, 0], [0, 5], [-1, 2]]), data[2:0:-1, ::2]),
+        (("PAD", [x, [[1, 0], [0, 2]]]), np.pad(data, [(1, 0), (0, 2)])),
+        (("SELECT_V2", [mask, x, data[:1]]), np.where(mask, data, data[:1])),
+        (("PACK", [x, x]), np.stack([data, data])),
+        (("ZEROS_LIKE", [x]), np.zeros_like(data)),
+    ]
+    model = build([x], [op(*call, tensor(dtype)) for call, _ in expected])
+    for device in DEVICES:
+        assert_same(strop.load(model, device=device).run(data), [result for _, result in expected], tolerance=0)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_strided_slices(seed):
     rng = np.random.default_rng(seed)

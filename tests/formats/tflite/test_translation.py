@@ -35,8 +35,8 @@ def check(function, *specs, calls=None, tolerance=2e-5, steps=0):
 
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf exp expm1 floor log1p negative round sign sin sinh square
-    tan tanh trunc elu gelu hard_sigmoid hard_swish relu relu6 sigmoid softplus softsign softmax log_softmax cumsum cumprod
-    leaky_relu l2_normalization layer_norm argmax mean reverse transpose"""
+    tan tanh trunc elu gelu hard_sigmoid hard_swish relu relu6 sigmoid softplus softsign softmax log_softmax
+    cumsum cumprod leaky_relu l2_normalization layer_norm argmax mean reverse transpose"""
 BINARY = "add sub mul div floor_divide floor_mod mod maximum minimum less greater_equal equal logical_and logical_xor"
 
 

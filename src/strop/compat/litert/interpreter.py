@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
@@ -57,7 +57,7 @@ class Interpreter:
             raise ValueError("Exactly one of `model_path` and `model_content` must be specified.")
         self.experimental_compress_quantization_zero_points = experimental_compress_quantization_zero_points
         self._source: Any = os.path.abspath(model_path) if model_path else bytes(memoryview(model_content or b""))
-        rounding = "reference" if resolver == "BUILTIN_REF" else "fast"
+        rounding: Any = "reference" if resolver == "BUILTIN_REF" else "fast"
         self._load: Callable[..., Model] = partial(load, threads=num_threads or 1, rounding=rounding)
         self._resized = lru_cache(SHAPES_KEPT)(self._load_resized)
         self._model: Model | None = None
@@ -83,19 +83,20 @@ class Interpreter:
             return Source.open(self._source).read(any_operators=True).metadata
         return self._model.metadata
 
-    def _open(self, subgraph: int, shapes: Mapping[str, Sizes]) -> Model:
+    def _open(self, subgraph: int, shapes: tuple[Sizes, ...]) -> Model:
         key = next((key for key, each in self._signatures.items() if subgraph and each["subgraph"] == subgraph), None)
         if subgraph and key is None:
             raise ModelError(f"subgraph {subgraph} is not a signature")
         model = self._model.entry(key) if self._model and key is not None else self._model
-        if model and all(_allows(spec, shapes.get(spec.name)) for spec in model.inputs):
+        if model and all(map(_allows, model.inputs, shapes)):
             return model
-        return self._resized(key, tuple(shapes.items()))
+        return self._resized(key, shapes)
 
-    def _load_resized(self, key: str | None, shapes: tuple[tuple[str, Sizes], ...]) -> Model:
-        return self._load(
-            self._source if key is None else Source.open(self._source).read().entries[key], shapes=dict(shapes)
-        )
+    def _load_resized(self, key: str | None, shapes: tuple[Sizes, ...]) -> Model:
+        graph = Source.open(self._source).read()
+        graph = graph if key is None else graph.entries[key]
+        named = {value.name: shape for value, shape in zip(graph.inputs, shapes)}
+        return self._load(self._source if key is None else graph, shapes=named)
 
     def _subgraph(self, index: int) -> Subgraph:
         if not 0 <= index < len(self._subgraphs):
@@ -194,8 +195,8 @@ class SignatureRunner:
         return {name: self._subgraph.details(index) for name, index in self._outputs.items()}
 
 
-def _allows(spec: Any, shape: Sizes | None) -> bool:
-    if shape is None or not spec.ranked:
+def _allows(spec: Any, shape: Sizes) -> bool:
+    if not spec.ranked:
         return True
     return len(shape) == len(spec.shape) and all(
         dim == n or not isinstance(dim, int) for dim, n in zip(spec.shape, shape)

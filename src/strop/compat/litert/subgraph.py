@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from strop.ir.facts import shape_fact
 from strop.runtime.model import Model
 
 Sizes = tuple[int, ...]
-Open = Callable[[Mapping[str, Sizes]], Model]
+Open = Callable[[tuple[Sizes, ...]], Model]
 REMEMBERING = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
 
@@ -65,7 +65,7 @@ class Subgraph:
         if self.model is not None:
             return
         try:
-            model = self.open({self.tensors[i]["name"]: self.shapes[i] for i in self.inputs})
+            model = self.open(tuple(self.shapes.values()))
         except StropError as error:
             raise RuntimeError(str(error)) from error
         if self.has_variable_tensors:
@@ -79,11 +79,15 @@ class Subgraph:
             raise RuntimeError("Invoke called on model that is not ready.")
         if self.preserve:
             self.before = model.copy()
-        inputs = [arrays[i] for i in self.inputs]
+        inputs = []
+        for index in self.inputs:  # plain loops, which cost less than comprehensions on so few items
+            inputs.append(arrays[index])
         try:
-            arrays.update(zip(self.outputs, model.run(*inputs)))
+            results = model.run(*inputs)
         except StropError as error:
             raise RuntimeError(str(error)) from error
+        for position, index in enumerate(self.outputs):
+            arrays[index] = results[position]
         self.ran, self.inner = inputs, {}
 
     def set(self, index: int, value: Any) -> None:
@@ -100,7 +104,8 @@ class Subgraph:
             )
         if array.shape != old.shape:
             raise ValueError(
-                f"Cannot set tensor: Dimension mismatch. Got {list(array.shape)} but expected {list(old.shape)} for input {index}."
+                f"Cannot set tensor: Dimension mismatch. Got {list(array.shape)} but expected {list(old.shape)} "
+                f"for input {index}."
             )
         old[...] = array
 
@@ -131,7 +136,7 @@ class Subgraph:
 
     def _constant(self, index: int) -> np.ndarray:
         try:
-            graph: Any = (self.model or self.open({})).graph
+            graph: Any = (self.model or self.open(tuple(self.shapes.values()))).graph
         except StropError as error:
             raise ValueError(str(error)) from error
         if graph.tensors[index].data is None:

@@ -78,6 +78,7 @@ def describe_tensor(tensor: Table) -> dict[str, Any]:
     """A tensor's declaration, with nothing that refers to the file's bytes."""
     shape, quantization = tensor["shape"] or (), tensor["quantization"] or {}
     scales, zero_points = (quantization.get(key) for key in ("scale", "zero_point"))
+    details: Table = quantization["details"][1] if quantization.get("details") else {}
     return {
         "name": tensor["name"] or "",
         "type": tensor["type"],
@@ -86,7 +87,7 @@ def describe_tensor(tensor: Table) -> dict[str, Any]:
         "scales": b"" if scales is None else scales.tobytes(),
         "zero_points": b"" if zero_points is None else zero_points.astype(np.int32).tobytes(),
         "quantized_dimension": quantization.get("quantized_dimension", 0),
-        "block_size": (quantization.get("details") or (None, {}))[1].get("block_size", 0),
+        "block_size": details.get("block_size", 0),
         "sparsity": tensor["sparsity"],
         "is_variable": tensor["is_variable"],
     }

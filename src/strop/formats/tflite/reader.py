@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -164,7 +165,7 @@ class _File:
             return None, stored
         key = (tensor["buffer"], external, tensor["type"], type.shape, id(tensor) if tensor["sparsity"] else 0)
         if key not in self.decoded:
-            if tensor["sparsity"] or tensor["type"] in storage.WIDENED:
+            if tensor["sparsity"] or tensor["type"] in (*storage.WIDENED, "BOOL"):
                 self.allocate(type)
             self.decoded[key] = storage.decode(stored, tensor, tensor["shape"] or ())
         return self.decoded[key], stored
@@ -188,7 +189,7 @@ class _Subgraph:
 
     def graph(self) -> FileGraph:
         inputs = [self.define(i) for i in self.table["inputs"] or ()]
-        usual = self.name_open_sizes(inputs) if self.index in self.file.roots else {}
+        usual = self.declare_inputs(inputs) if self.index in self.file.roots else {}
         for position, operator in enumerate(self.table["operators"] or ()):
             try:
                 self.nodes.append(self.node(operator))
@@ -216,7 +217,7 @@ class _Subgraph:
     def quantization(self, table: Table, shape: tuple[int, ...]) -> Quantization | None:
         scale, zero_point, axis = table["scale"], table["zero_point"], table["quantized_dimension"]
         if table["details"] and table["details"][0] != "CustomQuantization":
-            return self.blockwise(*table["details"], shape)
+            return self.blockwise(table["details"][0], table["details"][1], shape)
         if scale is None or not scale.size:
             return None
         zero_point = np.zeros(1, np.int64) if zero_point is None or not zero_point.size else zero_point
@@ -244,16 +245,20 @@ class _Subgraph:
             data = self.file.constant(table, type)[0]
             if data is None or data.size != math.prod(counts) or data.dtype.kind == "c":
                 raise ModelError(f"tensor {index} is not a constant with one number for each of its {counts} blocks")
+            self.file.allocate(TensorType(np.int64, [counts[i] if i == axis else n for i, n in enumerate(shape)]))
             places = [np.arange(n) if i == axis else np.arange(shape[i]) // block[i] for i, n in enumerate(counts)]
             return data.reshape(counts)[np.ix_(*places)]
 
         zero_point = per_block(details["zero_points"]) if details["zero_points"] >= 0 else 0
         return Quantization(per_block(details["scales"]), zero_point, axis, block[axis])
 
-    def name_open_sizes(self, inputs: list[FileTensor]) -> dict[str, int]:
+    def declare_inputs(self, inputs: list[FileTensor]) -> dict[str, int]:
         """Make a symbol of each size that may vary, and return the sizes declared for them."""
         usual: dict[str, int] = {}
+        names = Counter(value.name for value in inputs)
         for position, value in enumerate(inputs):
+            if not value.name or names[value.name] > 1:  # inputs are passed and resized by name
+                value.name = f"{value.name or 'input'}{position}"
             shape: list[Any] = list(value.shape)
             for axis, (size, mark) in enumerate(zip(shape, value.table["shape_signature"] or ())):
                 if mark == -1:

@@ -189,7 +189,7 @@ class _Subgraph:
         kept = kept or {}
         sizes = dict.fromkeys(symbols_of(value.shape), 1) | self.graph.usual
         signature = [-1 if isinstance(dim, Expr) else dim for dim in value.shape]
-        table = {
+        table: Table = {
             "name": value.name or f"tensor{len(self.tensors) - 1}",
             "type": self.type_name(value),
             "shape": [max(evaluate(dim, sizes), 0) for dim in value.shape],

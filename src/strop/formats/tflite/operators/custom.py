@@ -32,7 +32,7 @@ def _integers(node: Node, count: int) -> tuple[int, ...]:
 @builtin("custom.Convolution2DTransposeBias", types="float32")
 def transposed_convolution(node: Node, x: Value, weights: Value, bias: Value) -> Value:
     padding, stride_w, stride_h = _integers(node, 3)
-    strides, extent, kernel = (stride_h, stride_w), x.shape[1:3], weights.shape[1:3]
+    strides, extent, kernel = (stride_h, stride_w), x.shape[1:3], tuple(map(int, weights.shape[1:3]))
     if PADDINGS[padding] == "valid":
         return biased(convolve_transposed(x, weights, strides), bias)
     # Several sizes suit "same" padding. XNNPACK takes the declared one, and MediaPipe's kernel works out its own.

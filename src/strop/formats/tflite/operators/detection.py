@@ -19,7 +19,7 @@ from strop.operators.tape import assume_at_least
 def suppression(node: Node, boxes: Value, scores: Value, most: Value, *settings: Value) -> list[Value]:
     p.check(most >= 0, "the number of boxes to keep cannot be negative")
     overlap, least, *sigma = (p.reshape(setting, ()) for setting in settings)
-    kept = non_max_suppression(boxes, scores, p.size_from(most), overlap, least, *sigma[:1], inclusive=True)  # type: ignore[misc]
+    kept = non_max_suppression(boxes, scores, p.size_from(most), overlap, least, sigma[0] if sigma else None, True)
     return list(kept) if sigma else [kept.indices, kept.count]
 
 

@@ -13,25 +13,23 @@ from strop.ir import Dim, Graph, Node, Shape, Value
 from strop.ir.dims import dim_max, product
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.indexing import Combine
 from strop.operators.narrow_types import convert, widen
 from strop.operators.primitives.reduction import Kind
 from strop.operators.tape import assume_at_least
 
 NUMBERS = "float32 float16 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
 COMBINE: dict[Kind, Callable[..., Value]] = {"sum": p.add, "prod": p.mul, "max": p.maximum, "min": p.minimum}
-KINDS: dict[str, Kind] = {
-    **dict.fromkeys(["ADD"], "sum"),
-    **dict.fromkeys(["MUL", "MULTIPLY"], "prod"),
-    **dict.fromkeys(["MAXIMUM", "ANY", "LOGICAL_OR"], "max"),
-    **dict.fromkeys(["MINIMUM", "ALL", "LOGICAL_AND"], "min"),
-}
+KINDS: dict[str, Kind] = {"ADD": "sum", "MUL": "prod", "MULTIPLY": "prod", "MAXIMUM": "max", "MINIMUM": "min"}
+KINDS |= {"ANY": "max", "LOGICAL_OR": "max", "ALL": "min", "LOGICAL_AND": "min"}
+ON_BOOL: dict[Kind, Kind] = {"sum": "max", "prod": "min"}
 
 
 def _kind(name: str, dtype: np.dtype) -> Kind:
     kind = KINDS.get(name.removeprefix("tflite.").removeprefix("STABLEHLO_"))
     if kind is None:
         raise ModelError(f"cannot combine elements with {name}")
-    return {"sum": "max", "prod": "min"}.get(kind, kind) if dtype == bool else kind  # type: ignore[return-value]
+    return ON_BOOL.get(kind, kind) if dtype == bool else kind
 
 
 def _body_kind(body: Graph, dtype: np.dtype) -> Kind:
@@ -130,8 +128,8 @@ def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
     for axis in sorted(dropped):
         sizes.insert(axis, 1)
     places = p.broadcast_to(_places(x.shape, starts, batch, sizes, dropped, window_axes), updates.shape)
-    flat = map(shapes.ravel, (x, places, updates))
-    return p.reshape(p.put(*flat, _body_kind(body, x.dtype) if body.nodes else "set"), x.shape)  # type: ignore[call-arg]
+    kind: Combine = _body_kind(body, x.dtype) if body.nodes else "set"
+    return p.reshape(p.put(shapes.ravel(x), shapes.ravel(places), shapes.ravel(updates), kind), x.shape)
 
 
 def _starts(indices: Value, vector_axis: int, targets: Sequence[int]) -> tuple[dict[int, Value], Shape]:

@@ -27,9 +27,10 @@ def translate(graph: Graph, builtins: Container[str], rounding: Rounding) -> Gra
         try:
             primitives = tape.graph(inputs, call(keep_builtins(graph, builtins), inputs))
         except (NeedsFacts, NeedsCut) as error:
+            near = f", at or after layer {tape.nodes[-1].name!r}" if tape.nodes else ""
             raise ModelError(
-                f"cannot write layer {tape.context.layer!r}: a rank, a type or a size in it is known only at run time; "
-                "if input shapes settle it, save strop.load(model, shapes=...)"
+                f"TFLite cannot express a rank, a type or a size that only a run decides{near}; "
+                "if the inputs' shapes settle it, save strop.load(model, shapes=...)"
             ) from error
         result = as_builtins(sink_transposes(primitives))
         first = control.initialiser()

@@ -63,6 +63,7 @@ def _whole(wrapper: Node, *inputs: Any) -> Any:
         found = decompose(node, *inputs)
     results = [found] if isinstance(found, Value) else found
     types = [TensorType(new.dtype, new.shape, old.quantization) for new, old in zip(results, node.outputs)]
+    builtin: Any
     if any(inner.op == "bind" for inner in trial.nodes):
         builtin = None
     elif node.op.startswith("ops."):

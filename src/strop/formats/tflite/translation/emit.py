@@ -76,7 +76,7 @@ def _floor_divide(a: Any, b: Any) -> Value:
 class _Scope:
     """The graph being rewritten: who uses each value, what stands for it now, and the scalar for each symbol."""
 
-    users: dict[Value, list[Any]]
+    users: dict[Value, list[Node]]
     sizes: dict[str, Value]
     values: dict[Value, Value] = field(default_factory=dict)
 
@@ -95,7 +95,7 @@ def rewritten(x: Value) -> Value:
 
 def as_builtins(graph: Graph) -> Graph:
     outer, users = current(), graph.users()
-    users.update({value: [None] for value in graph.outputs})
+    users.update({value: [] for value in graph.outputs})  # an output is never fused away
     scopes = outer.context.shared.setdefault("scopes", [])
     with recording(outer.context, outer.depth + 1) as tape:
         scopes.append(_Scope(users, _input_sizes(graph)))

@@ -40,7 +40,7 @@ class _Tail:
         data = node.inputs[1].data if node and node.op == op else None
         if data is None or data.size != (1 if scalar or not data.ndim else data.shape[-1]) or not self.skip(op):
             return None
-        return data.item() if scalar else np.broadcast_to(data.ravel(), self.value.shape[-1:])
+        return data.item() if scalar else np.broadcast_to(data.ravel(), int(self.value.shape[-1]))
 
 
 @rule("convolve", "contract")
