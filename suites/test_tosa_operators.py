@@ -41,6 +41,7 @@ def generate(folder, operators, sizes):
     config.write_text(json.dumps({op: {"selection": {"default": each}} for op, each in choice.items()}))
     options = f"""
         --tosa-version 1.0 --profile all --no-special-tests --fp-values-range=-4,4 --tensor-dim-range {sizes}
+        --conv-kernel 3x2 2x1x2
         --max-conv-padding 1 --max-pooling-padding 1 --max-resize-output-dim 40 --filter ({"|".join(operators)})$
         --seed {os.environ.get("STROP_TOSA_SEED", "1")} --extension
     """
@@ -78,11 +79,14 @@ def assert_agrees(case, results):
             continue
         ours, theirs = result.astype(np.float64), expected.astype(np.float64)
         # With a float16 accumulator the reference rounds after every term; strop sums in float32.
+        # That can move a float8 result to its neighbour, so one step is always allowed.
         step = float(ml_dtypes.finfo(result.dtype).eps)
         terms = 32 if case.name.startswith((*SUMS, "reduce_product", "resize", "pow")) else 2
         size = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if terms > 2 else np.abs(theirs).clip(1)
         with np.errstate(invalid="ignore"):
-            close = (np.abs(ours - theirs) <= min(terms * step, 0.04) * size) | (ours == theirs)
+            close = (np.abs(ours - theirs) <= np.maximum(min(terms * step, 0.04) * size, step * np.abs(theirs))) | (
+                ours == theirs
+            )
         assert (close | (np.isnan(ours) & np.isnan(theirs))).all(), (case.name, ours[~close][:4], theirs[~close][:4])
 
 
@@ -100,6 +104,7 @@ def test_written_flatbuffers_mean_the_same(cases):
 
 
 def test_written_text_is_valid_and_what_llvm_prints_for_it_reads_back(cases):
+    cases = [case for case in cases if not case.name.startswith("const_shape")]  # MLIR cannot return a shape
     separator = b"// -----\n"
     printed = validate(separator.join(tosa.write(tosa.read(case.program), text=True) for case in cases))
     for case, text in zip(cases, printed.split(separator), strict=True):

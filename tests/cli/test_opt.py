@@ -66,6 +66,12 @@ def test_it_prints_after_each_pass(tflite):
     assert command("opt", tflite, "--pass", "decompose", "--json").json["passes"] == [{"pass": "decompose", "nodes": 1}]
 
 
+def test_operators_that_strop_lacks_pass_through(text):
+    text.write_bytes(TEXT.replace("tosa.add", "tosa.novel").encode())
+    assert "tosa.novel %a, %b" in command("opt", text, "--pass", "make-broadcastable").out
+    assert "unsupported operators tosa.novel" in command("opt", text, "--pass", "decompose").err
+
+
 def test_it_fixes_shapes(text, tmp_path):
     assert "fix its shape" in command("opt", text, "-o", tmp_path / "out.tflite").err
     assert command("opt", text, "-o", tmp_path / "out.tflite", "--shape", "a=2,3").status == 0

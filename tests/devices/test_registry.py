@@ -75,8 +75,8 @@ def test_no_assignment_changes_the_results(seed):
     assert sum(len(device.calls) for device in devices) == 3 * len(regions)
 
 
-def onnx_model(body, result="float[n, 3] y"):
-    text = f'<ir_version: 9, opset_import: ["": 17, "acme": 1]> g (float[n, 3] x) => ({result}) {{ {body} }}'
+def onnx_model(body, result="float[n, 3] y", inner=""):
+    text = f'<ir_version: 9, opset_import: ["": 17, "acme": 1]> g (float[n, 3] x) => ({result}) {inner} {{ {body} }}'
     return onnx.parser.parse_model(text).SerializeToString()
 
 
@@ -98,7 +98,7 @@ def test_priority_and_pins():
 
 
 def test_an_operator_that_only_the_device_knows():
-    model = onnx_model("a = Relu(x) b = acme.Repeat(a) y = Neg(b)", "float[m, 3] y, float[m, 3] b")
+    model = onnx_model("a = Relu(x) b = acme.Repeat(a) y = Neg(b)", "float[m, 3] y", "<float[m, 3] b>")
     device = Device("acme", lambda node: "acme" in node.op, priority=-1, function=lambda x: [np.tile(x, (2, 1))])
     loaded = strop.load(model, devices=[device])
     for x in (real(2, 3), real(5, 3)):

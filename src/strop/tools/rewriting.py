@@ -12,6 +12,7 @@ from strop.errors import InputError, ModelError
 from strop.files import write_whole
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
+from strop.operators.replay import unknown_operators
 from strop.passes import PASSES
 from strop.passes.broadcast import make_broadcastable
 from strop.passes.decompose import decompose
@@ -37,7 +38,7 @@ class Rewriter:
         data = path.read_bytes()
         is_text = formats.detect(data) == "tosa" and data[4:8] != b"TOSA"
         self.text = data.decode(errors="surrogateescape") if is_text else None
-        self.graph = formats.read(data, path.parent)
+        self.graph = formats.read(data, path.parent, any_operators=True)
         if shapes:
             self.fix_shapes(shapes)
 
@@ -73,6 +74,8 @@ class Rewriter:
     def decompose(self) -> None:
         if self.decomposed:
             return
+        if missing := unknown_operators(self.graph):
+            raise ModelError(f"cannot decompose the unsupported operators {', '.join(missing)}")
         lowered = decompose(self.graph, self.rounding, self.graph.usual)
         if lowered.needs:
             raise ModelError(

@@ -40,11 +40,11 @@ class _Writer:
             block["tensors"].append(
                 _tensor(tensor, variable.type, variable.initial) | {"variable": True, "variable_name": variable.name}
             )
-        # Each output is a tensor of its own, which an operator writes.
+        # Each output is a tensor of its own.
         outputs: dict[Value, None] = {}
         nodes = list(graph.nodes)
         for value in graph.outputs:
-            if value.producer is None or value in outputs:
+            if value in graph.inputs or value in outputs:
                 nodes.append(Node("tosa.identity", [value], [Value(value.type, value.name)]))
                 value = nodes[-1].output
             outputs[value] = None

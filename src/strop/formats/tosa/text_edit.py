@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from itertools import count
 
@@ -41,9 +40,10 @@ class _Editor:
                     source, old = self.text[use.position : use.end], self.text[written.start : written.end]
                     new = self.parser.spellings.get(old, old).replace("<", "<" + "1x" * missing, 1)
                     name, dims = next(self.names), reshape_target((1,) * missing + written.type.shape)
-                    margin = re.sub(r"\S", " ", self.text[self.text.rfind("\n", 0, op.position) + 1 : op.position])
-                    for line in self.reshape(op, name, source, dims, old, new):
-                        yield op.position, op.position, line + self.newline + margin
+                    line = self.text[self.text.rfind("\n", 0, op.position) + 1 : op.position]
+                    margin = line if line.isspace() else ""
+                    for added in self.reshape(op, name, source, dims, old, new):
+                        yield op.position, op.position, added + self.newline + margin
                     yield use.position, use.end, name
                     yield written.start, written.end, new
 
