@@ -20,6 +20,9 @@ class Layer:
     ranks: tuple
     abrupt: bool
 
+    def follows(self, x):
+        return x.dtype.name in self.types and x.rank in self.ranks and not (self.abrupt and x.dtype.kind == "f")
+
 
 def layer(names, types, ranks=(1, 2, 3, 4), abrupt=False):
     """Register `function(draft, x, name)` as the maker of each of these operators."""
@@ -129,18 +132,18 @@ def draw(seed, name=None, dtype=None, depth=None, tame=False):
     draft = Draft(np.random.default_rng(seed), tame)
     weights = np.array([6 if "CONV_2D" in each or "FULLY" in each or each == "ADD" else 1 for each in LAYERS])
 
-    def choose(fits):
-        odds = weights * [fits(each) for each in LAYERS.values()]
+    def choose(x=None):
+        odds = weights * [x is None or each.follows(x) for each in LAYERS.values()]
         return draft.rng.choice(list(LAYERS), p=odds / odds.sum()) if odds.any() else None
 
-    name = name or choose(lambda each: True)
+    name = name or choose()
     shape = draft.shape(draft.pick(*LAYERS[name].ranks))
     x, sample = draft.add(name, draft.feed(draft.typed(dtype or draft.pick(*LAYERS[name].types), shape=shape)))
     for _ in range((depth or draft.pick(1, 1, 2, 3, 5)) - 1):
         floating = x.dtype.kind == "f"
         if x.dtype == np.float16 or not 0 < x.size < 20000 or (floating and not abs(sample).max() < 50):
             break
-        name = choose(lambda to: x.dtype.name in to.types and x.rank in to.ranks and not (to.abrupt and floating))
+        name = choose(x)
         if name is None or draft.kernels != "reference" or draft.slack or draft.unsure is not None:
             break
         x, sample = draft.add(name, x)

@@ -141,6 +141,7 @@ def bidirectional_rnn(d, x, name):
     kind, units = weight_type(d, x), d.channels()
     batch, options = timing(d, x, 0.5 * (kind == np.float32))
     aux, weighted = second_input(d, x) if kind == np.float32 else (None, False)
+    weighted |= aux is not None and not options["time_major"]
     options["asymmetric_quantize_inputs"] = True
     inputs = [x, *rnn_tensors(d, x, kind, batch, units), *rnn_tensors(d, x, kind, batch, units), aux]
     inputs += [weights(d, kind, units, x.shape[-1]) if weighted else None for _ in range(2)]

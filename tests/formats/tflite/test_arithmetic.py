@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import random_layers  # noqa: F401
 import random_recurrent  # noqa: F401
-from random_models import LAYERS, check, check_micro, draw
+from random_models import LAYERS, Draft, check, check_micro, draw, like
 from tflite_models import DEVICES, assert_same, build, compare, const, op, random_like, tensor
 
 import strop
@@ -50,6 +50,19 @@ def test_several_layers(seed):
 def test_micro_rounding(name, dtype):
     for seed in range(3):
         check_micro(draw(seed, name, dtype, depth=1, tame=True), ["reference"])
+
+
+@pytest.mark.parametrize("name", ["ADD_N", "CUMSUM", "UNIDIRECTIONAL_SEQUENCE_LSTM"])
+def test_types_that_only_micro_takes(rng, name):
+    draft = Draft(rng, tame=True)
+    x = draft.feed(draft.typed(np.int16 if "LSTM" in name else np.int8, shape=[2, 5, 9]))
+    if "LSTM" in name:
+        y = LAYERS[name].make(draft, x)
+        y.type = strop.TensorType(y.dtype, [2, 5, y.producer.inputs[18].shape[1]], y.quantization)
+    else:
+        y = op(name, [x, draft.feed(like(x, x.shape)) if name == "ADD_N" else 1], draft.typed(np.int8, 12, x.shape))
+    draft.outputs = [y]
+    check_micro(draft)
 
 
 def test_the_three_roundings_of_a_matrix_product():

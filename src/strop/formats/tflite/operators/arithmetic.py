@@ -19,6 +19,7 @@ from strop.formats.tflite.operators.layers import (
     is_quantized,
     product_scale,
     requantize,
+    requantize_sum,
     scale_of,
     steps_of,
     store,
@@ -121,8 +122,7 @@ def add_n(node: Node, *terms: Value) -> Value:
         return reduce(p.add, terms)
     if any(term.quantization != terms[0].quantization for term in terms):
         raise ModelError("quantised terms must have one scale and zero point")
-    scale = float(scale_of(terms[0])) / 2**19 / float(scale_of(node.output))
-    return requantize(reduce(p.add, map(steps_of, terms)) << 19, scale, node.output)
+    return requantize_sum(reduce(p.add, map(steps_of, terms)), terms[0], node.output)
 
 
 @typed("RIGHT_SHIFT", QUANTIZED, "uint16 uint32", INTEGERS)

@@ -20,10 +20,8 @@ def quantize_input(x: Value, asymmetric: bool, axes: Iterable[int] = (-1,)) -> t
         reach = p.reduce(abs(x), "max", axes)
         reach = p.where(p.equal(reach, 0), 127.0, reach)
         return centered(_bytes(x * (127 / reach), -127), 0), reach / 127
-    low, high = (
-        p.cast(bound(p.reduce(x, kind, axes), 0), np.float64)
-        for bound, kind in ((p.minimum, "min"), (p.maximum, "max"))
-    )
+    low = p.cast(p.minimum(p.reduce(x, "min", axes), 0), np.float64)
+    high = p.cast(p.maximum(p.reduce(x, "max", axes), 0), np.float64)
     scale = p.where(p.equal(low, high), 1.0, (high - low) / 255)
     zero, scale = _bytes(127 - high / scale), p.cast(scale, np.float32)
     return centered(_bytes(x * (1 / scale) + p.cast(zero, np.float32)), zero), scale

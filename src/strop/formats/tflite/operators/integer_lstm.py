@@ -101,7 +101,7 @@ class _Cell:
         forget = self._gate("f", sums, memory)
         admit = self._gate("i", sums, memory) if "i" in sums else 32767 - forget
         memory = _short(_share(forget * memory, 15) + _share(admit * self._gate("c", sums, memory), 30 + self.power))
-        memory = clipped(memory, int(min(np.float32(self.node.attrs["cell_clip"]) / self.memory_scale, 32767)))
+        memory = clipped(memory, _limit(self.node.attrs["cell_clip"], self.memory_scale, 32767))
         output = self._gate("o", sums, memory) * _curve("tanh", memory, 15 + self.power)
         return [self._output(output), p.cast(memory, np.int16)]
 
@@ -124,8 +124,12 @@ class _Cell:
         inner = centered(saturate(steps - zero, np.int8), -zero)  # LiteRT stores this with the zero point negated
         total = biased(times_transposed(inner, centered(projection, 0)), self.weights.projection_bias)
         steps = rescale(total, scale_of(projection) * scale_of(self.product) / scale_of(self.state))
-        limit = int(min(np.float32(self.node.attrs["proj_clip"]) / scale_of(self.node.output), 127))
+        limit = _limit(self.node.attrs["proj_clip"], scale_of(self.node.output), 127)
         return clipped(saturate(steps + zero_of(self.state), dtype), limit)
+
+
+def _limit(clip: float, scale: np.float32, most: int) -> int:
+    return int(np.clip(np.float32(clip) / scale, 0, most))
 
 
 def _short(x: Value) -> Value:

@@ -142,6 +142,18 @@ def requantize(total: Value, scale: Any, output: Value, activation: str = "NONE"
     return requantize_float(total, scale, zero_of(output), output.dtype, *output_range(output, activation))
 
 
+def requantize_sum(total: Value, x: Value, output: Value) -> Value:
+    """A sum of a few steps of `x`, in the output's type. It gets the extra bits that ADD gives its operands."""
+    scale = ratio(x, output)
+    if rounding() == "fast":
+        return requantize(total, scale, output)
+    if rounding() == "micro":  # it starts from a stored 0, not from the zero point
+        total = total - zero_of(x)
+    # Totals that would overflow with those bits need none.
+    fine, coarse = rescale(total << 19, scale / 2**19), rescale(total, scale)
+    return store(p.where(abs(total) < 2**12, fine, coarse), output)
+
+
 def rescaled(total: Value, scale: Any, ties_up: bool = False) -> Value:
     """The reference kernels' scaling of an int32 or int64 total, as int32."""
     return rescale_wide(total, scale) if total.dtype == np.int64 else rescale(total, scale, ties_up)

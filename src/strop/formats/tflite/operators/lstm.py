@@ -45,13 +45,11 @@ def _weights(tensors: Sequence[Any], norms: Sequence[Any], aux: Sequence[Any]) -
         return {gate: value for gate, value in zip(gates, values) if value is not None and value.size != 0}
 
     projection, bias = (None if value is None or value.size == 0 else value for value in tensors[15:17])
-    groups = [by_gate(tensors[:4]), by_gate(tensors[4:8]), by_gate(tensors[11:15]), by_gate(norms), by_gate(aux)]
-    gates = "".join(groups[0])
-    if gates not in ("ifco", "fco") or any("".join(group) != gates for group in groups[1:3] + [*filter(None, groups)]):
-        raise ModelError(
-            "each gate needs input weights, recurrent weights and a bias; only the input gate may be left out"
-        )
-    return Weights(gates, *groups, by_gate(tensors[8:11], "ifo"), projection, bias)
+    forward, back, biases, gains, second = map(by_gate, (tensors[:4], tensors[4:8], tensors[11:15], norms, aux))
+    gates, needed = "".join(forward), [back, biases, *filter(None, (gains, second))]
+    if gates not in ("ifco", "fco") or any("".join(group) != gates for group in needed):
+        raise ModelError("each gate needs weights, recurrent weights and a bias; only the input gate may be left out")
+    return Weights(gates, forward, back, biases, gains, second, by_gate(tensors[8:11], "ifo"), projection, bias)
 
 
 def _direction(node: Node, weights: Weights, state: dict[int, Value], x: Value, aux: Any, reverse: bool) -> Value:

@@ -14,6 +14,7 @@ from strop.formats.tflite.operators.layers import (
     is_quantized,
     ratio,
     requantize,
+    requantize_sum,
     scale_of,
     steps_of,
     store,
@@ -80,9 +81,11 @@ def reduce_product(node: Node, x: Value, axes: Value) -> Value:
     return store(rescale_wide(p.repeat(count - 1, step, [factors[0]])[0], scale), node.output)
 
 
-@typed("CUMSUM", FLOATS, INTEGERS)
+@typed("CUMSUM", FLOATS, "int8", INTEGERS)
 def cumsum(node: Node, x: Value, axis: Value) -> Value:
-    return reductions.scan(x, "sum", p.static(axis).item(), node.attrs["exclusive"], node.attrs["reverse"])
+    terms = steps_of(x) if is_quantized(x) else x
+    totals = reductions.scan(terms, "sum", p.static(axis).item(), node.attrs["exclusive"], node.attrs["reverse"])
+    return requantize_sum(totals, x, node.output) if is_quantized(x) else totals
 
 
 def position(find: Callable[[Value, int], Value], node: Node, x: Value, axis: Value) -> Value:
