@@ -147,3 +147,42 @@ def test_winograd_convolutions(dtype, shape):
     assert "winograd" in str(guarded.generated.module)
     for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
         guarded.check(noise(rng, each, dtype), terms=36 * 64)
+
+
+@each_target
+@pytest.mark.parametrize("rows", [1, 23])
+def test_small_weights_with_outliers_stay_exact(target, rows):
+    """Inputs of 0 and 255 that follow the weights' signs reach the largest sums that any 16-bit lane can see."""
+    rng = np.random.default_rng(7)
+    weights = np.clip(rng.standard_t(3, (37, 1, 3, 150)) * 7, -255, 255).astype(np.int16)
+    weights[0, 0, 0, :8] = [255, 255, -255, -255, 64, 64, 64, 65]
+    signs = np.concatenate([weights > 0, weights < 0]).reshape(-1, 1, 3, 150)
+    guarded = Guarded(
+        lambda x: p.convolve(centered(x, 9), p.constant(weights)), [TensorType("uint8", (rows, 1, 3, 150))], target
+    )
+    assert ("listed" in str(guarded.generated.module)) == (target in ("sse41", "avx", "avx2", "avx512f"))
+    for start in range(0, len(signs) - rows + 1, rows):
+        guarded.check((255 * signs[start : start + rows]).astype(np.uint8))
+
+
+@each_type
+def test_pruned_weights_are_skipped(dtype):
+    rng = np.random.default_rng(8)
+    weights = noise(rng, (35, 3, 2, 64), "int8" if dtype == "uint8" else dtype)
+    weights[..., np.arange(64) // 8 % 3 > 0] = weights[:, 1] = 0
+
+    def network(x):
+        operands = (
+            (x, p.constant(weights)) if dtype == "float32" else (centered(x, 5), centered(p.constant(weights), 0))
+        )
+        return p.convolve(*operands, pads=((1, 1), (1, 0)))
+
+    for target in ("narrow-words", "wide-unsigned-dot"):
+        assert "listed" in str(check(network, noise(rng, (1, 4, 9, 64), dtype), target=target, terms=99).module)
+
+
+def test_weights_that_float16_holds_are_stored_in_it():
+    rng = np.random.default_rng(9)
+    weights = p.constant(noise(rng, (200, 99), "float16").astype("f"))
+    generated = check(lambda x: x @ weights, noise(rng, (1, 200), "f"), target="narrow-words", terms=200, has_half=True)
+    assert generated.weights.nbytes < 0.6 * weights.data.nbytes

@@ -6,8 +6,8 @@ zero points become corrections in the tail: `x * w - x0 * sum(w) - w0 * sum(x - 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,34 +28,45 @@ class Operands:
     source: Value
     weights: Value
     fill: Any = 0  # what stands for zero in `source`
-    bias: Value | None = None  # to add to each sum
-    weight_zero: Value | None = None  # one for each channel, or for all
+    bias: Value | None = None  # to add to each sum: [..., channels]
+    weight_zero: Value | None = None  # [..., channels], or one for all
     bound: float | None = None  # on the size of a sum of whole floats
 
-    def corrected(self, total: Value, source_sums: Callable[[], Value] | None) -> Value:
-        total = total if self.bias is None else total + self.bias
-        return total if self.weight_zero is None or source_sums is None else total - source_sums() * self.weight_zero
+    def corrected(
+        self, total: Value, spread: Callable[[Value], Value], source_sums: Callable[[], Value] | None = None
+    ) -> Value:
+        """`spread` shapes a value for each channel to broadcast against the total."""
+        total = total if self.bias is None else total + spread(self.bias)
+        if self.weight_zero is None or source_sums is None:
+            return total
+        return total - source_sums() * (spread(self.weight_zero) if self.weight_zero.rank else self.weight_zero)
 
 
-def matrix_operands(
-    target: Target, total: np.dtype, x: Value, weights: Value, depth_axes: Sequence[int], offsets: bool = True
-) -> Operands:
-    """For the fastest product that can take them. `offsets` allows weights to keep a zero point."""
+def matrix_operands(target: Target, total: np.dtype, x: Value, weights: Value, offsets: bool) -> Operands:
+    """For the fastest product that can take them. `weights` is [..., channels, taps, depth]."""
     for product in target.products if total == I32 and x.dtype.kind in "iu" else ():
         if product.a == I16 and np.can_cast(x.dtype, I16):
             return Operands(product, p.cast(x, I16), p.cast(weights, I16))
-        if product.a.itemsize == 1 and (found := _as_bytes(product, x, weights, depth_axes, offsets)):
+        if product.a.itemsize == 1 and (found := _as_bytes(product, x, weights, offsets)):
             return found
     return Operands(Product(x.dtype, x.dtype, total), x, weights)
+
+
+def listed_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands | None:
+    """For the target's linked product, whose kernel cuts weights of any size into bytes."""
+    product = target.linked_product
+    if not product or total != I32 or target.products[0].group == 4 or x.dtype not in (np.int8, np.uint8, I16):
+        return None
+    return _with_source(product, x, p.cast(weights, I16)) if np.abs(p.static(weights)).max() <= 255 else None
 
 
 def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands:
     """Without a byte dot product, bytes are multiplied as floats: that is exact here, and the fastest multiply."""
     first = target.products[0]
     if total == I32 and (first.group == 4 or not target.vector_bytes) and first.a.itemsize == 1:
-        found = _as_bytes(first, x, weights, (1, 2, 3), offsets=False)
+        found = _as_bytes(first, x, weights[..., 0], offsets=False)
         if found:
-            return found
+            return replace(found, weights=found.weights[..., None])
     if total == I32 and target.vector_bytes and weights.data is not None and bytes_under(x):
         bound = 255 * np.abs(weights.data.astype(float)).sum((1, 2, 3)).max() + 1
         if bound < WHOLE_FLOATS:
@@ -64,24 +75,24 @@ def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value
     return Operands(Product(x.dtype, x.dtype, total), x, weights)
 
 
-def _as_bytes(product: Product, x: Value, weights: Value, depth_axes: Sequence[int], offsets: bool) -> Operands | None:
-    sources, filters = bytes_under(x), _constant_bytes(weights, depth_axes) or bytes_under(weights)
-    if not sources or not filters:
+def _as_bytes(product: Product, x: Value, weights: Value, offsets: bool) -> Operands | None:
+    filters = _constant_bytes(weights) or bytes_under(weights)
+    if not filters or (weights.data is None and filters[1].size != 1):
         return None
-    (source, zero), (weights, weight_zero) = _retyped(*sources, product.a), _retyped(*filters, product.b)
-    channel_axis = 0 if len(depth_axes) > 1 else -1
-    if zero.size != 1 or weight_zero.size not in (1, weights.shape[channel_axis]):
+    weights, zero = _retyped(*filters, product.b)
+    found = _with_source(product, x, weights)
+    if found and not _is_zero(zero):
+        found.weight_zero = p.reshape(zero, () if zero.size == 1 else zero.shape[:-2])
+    return found if offsets or _is_zero(zero) else None
+
+
+def _with_source(product: Product, x: Value, weights: Value) -> Operands | None:
+    under = bytes_under(x)
+    if not under or under[1].size != 1:
         return None
-    if weight_zero.size != 1 and p.broadcast_shapes(weight_zero.shape, (1,) * weights.rank)[channel_axis] == 1:
-        return None
-    zero, weight_zero = p.reshape(zero, ()), p.reshape(weight_zero, (-1,))
-    if not (offsets or _is_zero(weight_zero)):
-        return None
-    sums = p.reduce(p.cast(weights, I32), "sum", depth_axes, keepdims=channel_axis == -1)
-    bias = None if _is_zero(zero) else sums * -zero
-    return Operands(
-        product, source, weights, p.cast(zero, product.a), bias, None if _is_zero(weight_zero) else weight_zero
-    )
+    source, zero = _retyped(under[0], p.reshape(under[1], ()), product.a)
+    bias = None if _is_zero(zero) else p.reduce(p.cast(weights, I32), "sum", (-2, -1), keepdims=False) * -zero
+    return Operands(product, source, weights, p.cast(zero, product.a), bias)
 
 
 def bytes_under(x: Value) -> tuple[Value, Value] | None:
@@ -110,11 +121,11 @@ def _unshaped(x: Value) -> Value:
     return _unshaped(node.inputs[0]) if (node := made_by(x, "reshape")) else x
 
 
-def _constant_bytes(weights: Value, depth_axes: Sequence[int]) -> tuple[Value, Value] | None:
+def _constant_bytes(weights: Value) -> tuple[Value, Value] | None:
     """Constant weights as int8, with the least zero point that makes each channel fit."""
     if weights.data is None:
         return None
-    low, high = (pick(weights.data, tuple(depth_axes), keepdims=True).astype(I32) for pick in (np.min, np.max))
+    low, high = (pick(weights.data, (-2, -1), keepdims=True).astype(I32) for pick in (np.min, np.max))
     zero = np.maximum(-128 - low, 0) - np.maximum(high - 127, 0)
     if (high - low).max() > 255:
         return None

@@ -12,19 +12,17 @@ from typing import Any
 import numpy as np
 
 from strop.codegen import winograd
-from strop.codegen.operands import WHOLE_FLOATS, Operands, depthwise_operands, matrix_operands
+from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
+from strop.codegen.packing import pack
 from strop.ir import Dim, Graph, Node, TensorType, Value
-from strop.ir.dims import ceil_div, estimate, product, round_up
+from strop.ir.dims import ceil_div, product
 from strop.kernels.depthwise import MOST_COLUMNS, Depthwise
-from strop.kernels.matrix import Matrix
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply, record
 from strop.passes.rewrite import is_elementwise, made_by, rewrite
 from strop.simd.target import Target
-
-FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored as narrow as they can be
 
 
 def prepare(graph: Graph, target: Target) -> Graph:
@@ -87,18 +85,13 @@ def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: 
 
 def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | None = None) -> Value:
     pixels = product(type.shape[:-1]) if b.rank == 2 else type.shape[-2]
-    operands = matrix_operands(target, type.dtype, a, b, depth_axes=(-2,))
-    kernel = Matrix.choose(target, operands.product, pixels, type.shape[-1])
-    batch = range(b.rank - 2)
-    by_channel = p.transpose(operands.weights, (*batch, b.rank - 1, b.rank - 2))[..., None, :]
-    packed = _pack_matrix(kernel, _narrowed(by_channel, operands, pixels))
-    total = record(
-        "matrix",
-        [operands.source, packed],
-        [type],
-        {"kernel": kernel, "macs": type.size * a.shape[-1] if macs is None else macs},
-    )[0]
-    return operands.corrected(total, lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1]))
+    by_channel = p.transpose(b, (*range(b.rank - 2), -1, -2))[..., None, :]
+    packing = pack(target, type.dtype, a, by_channel, pixels)
+    attrs = {"kernel": packing.kernel, "macs": type.size * a.shape[-1] if macs is None else macs}
+    total = record("matrix", [packing.operands.source, *packing.tables], [type], attrs)[0]
+    return packing.operands.corrected(
+        total, lambda each: each[..., None, :], lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1])
+    )
 
 
 def _convolve(
@@ -109,16 +102,14 @@ def _convolve(
         return _depthwise(target, type, x, weights, geometry)
     if groups == 1 and (size := winograd.tile_size(target, type, x, weights, geometry)):
         return winograd.convolve(type, x, weights, geometry["pads"], size, _pad_image, partial(_contract, target))
-    pixels = product(type.shape[:-1])
-    operands = matrix_operands(target, dtype, x, weights, depth_axes=(1, 2, 3), offsets=groups == 1)
-    kernel = Matrix.choose(target, operands.product, pixels, channels // groups)
     # The taps of one row are a single run of memory, unless they are dilated or other groups lie between.
     joined = groups == 1 and (geometry["dilations"][1] == 1 or width == 1)
     taps = (height, width * depth) if joined else (height * width, depth)
-    grouped = p.reshape(_narrowed(operands.weights, operands, pixels), (groups, channels // groups, *taps))
-    source = _pad_image(operands.source, operands.fill, geometry["pads"])
-    attrs = {"kernel": kernel, "size": (height, width), "joined": joined, "macs": type.size * height * width * depth}
-    total = record("matrix", [source, _pack_matrix(kernel, grouped)], [type], attrs | geometry | {"pads": NO_PADS})[0]
+    grouped = p.reshape(weights, (groups, channels // groups, *taps))
+    packing = pack(target, dtype, x, grouped, product(type.shape[:-1]), offsets=groups == 1)
+    source = _pad_image(packing.operands.source, packing.operands.fill, geometry["pads"])
+    attrs = {"size": (height, width), "joined": joined, "macs": type.size * height * width * depth, "pads": NO_PADS}
+    total = record("matrix", [source, *packing.tables], [type], geometry | attrs | {"kernel": packing.kernel})[0]
 
     def sums() -> Value:
         each = p.reduce(p.cast(x, dtype), "sum", [-1])
@@ -128,7 +119,7 @@ def _convolve(
             else _window(each, "sum", (height, width), **geometry)
         )
 
-    return operands.corrected(total, sums)
+    return packing.operands.corrected(total, lambda each: p.reshape(each, (-1,)), sums)
 
 
 def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geometry: dict[str, Any]) -> Value:
@@ -151,24 +142,4 @@ def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geome
     )[0]
     if kind.total != type.dtype:
         total = record("whole", [total], [type], {})[0]
-    return operands.corrected(total, None)
-
-
-def _narrowed(weights: Value, operands: Operands, pixels: Dim) -> Value:
-    """Constant weights in a narrower type that holds them exactly, if loading them is what takes the time."""
-    data = weights.data
-    if data is None or not isinstance(pixels, int) or estimate(pixels) > FEW_PIXELS:
-        return weights
-    if data.dtype == np.int16 and np.array_equal(data.astype(np.int8), data):
-        return p.cast(weights, np.int8)
-    return weights
-
-
-def _pack_matrix(kernel: Matrix, weights: Value) -> Value:
-    """[..., channels, taps, depth] to [..., blocks, taps, depth / group, channel in block, group]."""
-    *batch, channels, taps, depth = weights.shape
-    block, group, first = kernel.block, kernel.product.group, len(batch)
-    spare = [(0, round_up(channels, block) - channels), (0, 0), (0, round_up(depth, group) - depth)]
-    padded = p.pad(weights, [(0, 0)] * first + spare)
-    split = p.reshape(padded, (*batch, ceil_div(channels, block), block, taps, ceil_div(depth, group), group))
-    return p.transpose(split, (*range(first + 1), first + 2, first + 3, first + 1, first + 4))
+    return operands.corrected(total, lambda each: each)

@@ -112,34 +112,37 @@ class StepBuilder:
         return lambda s: (s[0], s[1] * size, s[2] * size, *s[1:])
 
     def _matrix(self, node: Node) -> Callable[[Shape], Shape]:
-        (x, weights), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
-        group, packed = kernel.product.group, self._dense(weights, weights.rank - 5)
-        per_block, per_tap, per_step = dense_strides(weights.shape)[-5:-2]
-        per_channel = per_block // kernel.block
-        if "size" not in node.attrs:
-            source = self._source(x, x.rank - 1 if group > 1 else x.rank, x.shape[-1], group)
-            self._start(kernel, shape, [weights.shape[-3]])
-            pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
-            batch = broadcast_strides(packed.strides[:-5], weights.shape[:-5], len(shape) - 2)
-            self.views.append(source.with_strides((*pixels, 0, source.strides[-1] * group if group == 1 else group)))
-            self.views.append(packed.with_strides((*batch, 0, per_channel, per_step)))
-            return tuple
-        (height, width), groups = node.attrs["size"], weights.shape[0]
-        depth, channels = x.shape[3] // groups, shape[3] // groups
-        ragged = node.attrs["joined"] and width > 1 and depth % group != 0
-        source = self._source(x, 2 if ragged else 3, depth * width if ragged else depth, group)
+        if "size" in node.attrs:
+            return self._convolution(node)
+        (x, *tables), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
+        group = kernel.product.group
+        source = self._source(x, x.rank - 1 if group > 1 else x.rank, x.shape[-1], group)
+        self._start(kernel, shape, [ceil_div(x.shape[-1], group)])
+        pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
+        self.views.append(source.with_strides((*pixels, 0, source.strides[-1] if group == 1 else group)))
+        for table in tables:
+            packed, (per_block, _, per_step) = self._dense(table, table.rank - 5), dense_strides(table.shape)[-5:-2]
+            batch = broadcast_strides(packed.strides[:-5], table.shape[:-5], len(shape) - 2)
+            self.views.append(packed.with_strides((*batch, 0, per_block // kernel.block, per_step)))
+        return tuple
+
+    def _convolution(self, node: Node) -> Callable[[Shape], Shape]:
+        """The space is (image, row, column, group, channel). A row of taps is one run of the depth where it can be."""
+        (x, *tables), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
+        (height, width), groups, group = node.attrs["size"], tables[0].shape[0], kernel.product.group
+        depth, channels, joined = x.shape[3] // groups, shape[3] // groups, node.attrs["joined"]
+        inseparable = joined and width > 1 and (depth % group != 0 or len(tables) > 1)
+        source = self._source(x, 2 if inseparable else 3, depth * width if inseparable else depth, group)
         *pixels, _, per_row, per_column = windows(source.strides, node.attrs["strides"], node.attrs["dilations"])
-        steps = ceil_div(depth, group)
-        if node.attrs["joined"] and (width == 1 or is_dense(source, x.shape, 2)):
-            taps, steps = [(height, per_row, per_tap)], weights.shape[-3]
-        else:
-            taps = [(height, per_row, per_step * steps * width), (width, per_column, per_step * steps)]
-        taps = [tap for tap in taps if tap[0] != 1]
-        self._start(kernel, (*shape[:3], groups, channels), [*[tap[0] for tap in taps], steps])
-        self.views.append(source.with_strides((*pixels, depth, 0, *[tap[1] for tap in taps], group)))
-        self.views.append(
-            packed.with_strides((0, 0, 0, packed.strides[0], per_channel, *[tap[2] for tap in taps], per_step))
-        )
+        columns = 1 if joined and is_dense(source, x.shape, 2) else width
+        steps = ceil_div(depth * width // columns, group)
+        self._start(kernel, (*shape[:3], groups, channels), (height, columns, steps))
+        self.views.append(source.with_strides((*pixels, depth, 0, per_row, per_column, group)))
+        for table in tables:
+            per_group, per_block, per_tap, per_step = dense_strides(table.shape)[:4]
+            taps = (per_tap, per_step * steps) if joined else (per_tap * width, per_tap)
+            strides = (0, 0, 0, per_group, per_block // kernel.block, *taps, per_step)
+            self.views.append(self._dense(table, 0).with_strides(strides))
         return lambda strides: (*strides[:3], strides[3] * channels, strides[3])
 
     def _dense(self, value: Value, first: int) -> View:

@@ -14,6 +14,11 @@ from strop.simd.target import Product
 SOURCE, WEIGHTS = 1, 2  # positions among a step's views
 
 
+def load_source(place: Pointer, product: Product, lanes: int) -> Vec:
+    """One step's input, in every lane."""
+    return (place.load_unaligned(product.total) if product.group > 1 else place.load().to(product.total)).splat(lanes)
+
+
 def load_weights(place: Pointer, product: Product, lanes: int) -> Vec:
     """One vector of packed weights. They may be stored narrower than they are used, where memory is the limit."""
     stored = place.load(lanes * product.group)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from strop.ir.dims import Dim, at_least, estimate, product
-from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_weights
+from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_source, load_weights
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
@@ -37,26 +37,29 @@ class Matrix(Kernel):
     @staticmethod
     def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
         """The block of channels that makes the cheapest tiles; weights are packed for it."""
-        rows, columns = max(estimate(pixels), 1), max(estimate(channels), 1)
-        lanes = target.lanes(kind.total)
+        columns, lanes = max(estimate(channels), 1), target.lanes(kind.total)
         lanes = min(lanes, max(next_power(columns), 4)) if isinstance(channels, int) else lanes
-
-        def cycles(vectors: int) -> float:
-            blocks, rest = divmod(-(-columns // lanes), vectors)
-            size = _best_rows(target, kind, vectors, rows)
-            each = [(vectors, blocks), (rest, rest > 0)]
-            return sum(n * _cover_cycles(kind, rows, size, width) for width, n in each) * (1.01 if rest else 1)
-
         most = min(MOST_VECTORS, -(-columns // lanes)) if lanes > 1 or isinstance(channels, int) else 1
-        return Matrix(kind, lanes, min((v for v in range(1, most + 1) if _fits(target, kind, 1, v)), key=cycles))
+        options = [Matrix(kind, lanes, vectors) for vectors in range(1, most + 1) if _fits(target, kind, 1, vectors)]
+        return min(options, key=lambda option: option.depth_cycles(target, pixels, channels))
+
+    def depth_cycles(self, target: Target, pixels: Dim, channels: Dim) -> float:
+        """For one step of depth over the whole result."""
+        rows = max(estimate(pixels), 1)
+        blocks, rest = divmod(-(-estimate(channels) // self.lanes), self.vectors)
+        size = _best_rows(target, self.product, self.vectors, rows)
+        each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
+        return sum(count * _cover_cycles(self.product, rows, size, width) for width, count in each)
 
     def describe(self, step: Step, target: Target) -> str:
-        family = "conv" if len(step.inner) > 1 else "gemm"
+        family = "conv" if product(step.inner[:-1]) != 1 else "gemm"
         return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}"
 
     def cycles(self, step: Step, target: Target) -> float:
         vectors = estimate(product(step.space)) / self.lanes
-        return vectors * (estimate(product(step.inner)) * self.product.cycles + cost(step.result) / 3)
+        return vectors * (
+            estimate(product(step.inner)) * self.product.cycles / self.product.links + cost(step.result) / 3
+        )
 
     def granule(self, step: Step, axis: int) -> int:
         return self.block if axis == len(step.space) - 1 else 1
@@ -114,13 +117,15 @@ class Matrix(Kernel):
         tail = Tail(rows[0], pixels, pieces, self.lanes)
         start = tail.start(rows[0], self.product.total)
         totals = [[fn.var(vector) for vector in start] for _ in rows]
-        unroll = self._unroll(step.inner[-1], len(rows) * len(start))
-        runs = at_least(product(step.inner), 1)
-        for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs):
-            tapped = [row.at(zip(range(last + 1, depth), taps)) for row in rows]
-            for k in fn.loop(fn.size(step.inner[-1]), step=unroll, runs=runs):
-                self._accumulate([row.moved(depth, k) for row in tapped], totals, depth, unroll)
+        for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
+            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals)
         tail.store(rows, [[total.get() for total in row] for row in totals])
+
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]]) -> None:
+        fn, extent, depth = rows[0].fn, rows[0].step.inner[-1], len(rows[0].step.extents) - 1
+        unroll = self._unroll(extent, len(rows) * len(totals[0]))
+        for k in fn.loop(fn.size(extent), step=unroll, runs=at_least(extent, 1)):
+            self._accumulate([row.moved(depth, k) for row in rows], totals, depth, unroll)
 
     def _unroll(self, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
@@ -145,9 +150,7 @@ class Matrix(Kernel):
                 if j not in weights:
                     weights[j] = load_weights(places[0][WEIGHTS] + j * self.lanes * kind.group, kind, self.lanes)
                 if i not in sources:
-                    place = places[i][SOURCE]
-                    value = place.load_unaligned(kind.total) if kind.group > 1 else place.load().to(kind.total)
-                    sources[i] = value.splat(self.lanes)
+                    sources[i] = load_source(places[i][SOURCE], kind, self.lanes)
                 sums[i][j] = target.dot(kind, sums[i][j], sources[i], weights[j])
         for i, j in cells:
             totals[i][j].set(sums[i][j])
@@ -160,12 +163,17 @@ def _pixel_axis(step: Step) -> int | None:
 
 
 def _fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
-    return rows * vectors + min(rows, vectors) + 1 + kind.spare <= target.registers
+    return rows * vectors + min(rows, vectors) * kind.links + 1 + kind.spare <= target.registers
 
 
 def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
     """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
-    return max(rows * vectors * kind.cycles, (rows + vectors) / 2, kind.latency) + 0.05 * rows + 0.15 * vectors + 0.2
+    return (
+        max(rows * vectors * kind.cycles, (rows + vectors) * kind.links / 2, kind.latency)
+        + 0.05 * rows
+        + 0.15 * vectors
+        + 0.2
+    )
 
 
 def _cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:

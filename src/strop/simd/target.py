@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -27,6 +27,8 @@ class Product:
     cycles: float = 0.5  # from one to the next
     latency: float = 4.0  # from one to the next on the same accumulator
     spare: int = 0  # registers that it needs for intermediate results
+    links: int = 1  # steps that it takes at once
+    limit: int = 0  # if given, on the positive and on the negative `b` that meet in one half of a lane over those steps
 
 
 def integer_product(a: str, b: str, group: int, **costs: float) -> Product:
@@ -45,6 +47,8 @@ class Target:
     scalable: bool = False  # whether functions may use vectors whose length only the CPU knows
     products: tuple[Product, ...] = (integer_product("int8", "int8", 1),)  # for integers, the fastest first
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
+    linked_product: Product | None = None  # faster than those, on weights small enough for its limit
+    has_half: bool = False  # whether one instruction widens float16
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -60,6 +64,12 @@ class Target:
             total += wide.shuffle(range(first, wide.lanes, product.group))
         return total
 
+    def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
+        """`product.links` steps."""
+        for pair in zip(a, b):
+            total = self.dot(product, total, *pair)
+        return total
+
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         """The float "min" or "max", NaN if either operand is. `b_is_number` promises that `b` is not."""
         result = select(b < a if kind == "min" else b > a, b, a)
@@ -72,6 +82,11 @@ class Target:
     def round_to_int(self, x: Vec) -> Vec:
         """float32 to the nearest int32, ties to even. It must be in range."""
         return self.round(x, "roundeven").to(np.int32)
+
+    def truncate(self, x: Vec, dtype: np.dtype) -> Vec:
+        """A float to an integer type, toward zero. It must be in range."""
+        instruction = "fptosi" if dtype.kind == "i" else "fptoui"
+        return x.fn.pure(f"{instruction} {x} to {x.fn.vector_type(dtype, x.lanes)}", dtype, x.lanes)
 
     def sqrt(self, x: Vec) -> Vec:
         return x.intrinsic("sqrt")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +16,8 @@ from strop.simd.vector import BOOL, F32, I32, Index, Vec, in_pieces, join, selec
 
 # The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
 WORDS = integer_product("int16", "int16", 2, latency=1, spare=1)
+# It cannot saturate where the weights of a 16-bit sum add up to 128 at most, since 255 * 128 < 2**15.
+SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.5, latency=1, spare=3, links=2, limit=128)
 BYTES = integer_product("uint8", "int8", 4)
 FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
 EXTENDED_PRECISION = 0x100  # in the x87 control word
@@ -39,6 +41,17 @@ class X86(Target):
         widest = self.lanes(I32) if "avx512bw" in self._features else 8 if "avx2" in self._features else 4
         return in_pieces(min(max(total.lanes, 4), widest), lambda *parts: _dot(product, *parts), total, a, b)
 
+    def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
+        if not product.limit:
+            return super().dot_linked(product, total, a, b)
+        lanes, fn = max(total.lanes, 4), total.fn
+        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
+        pairs = [[each.splat(total.lanes).part(0, lanes).bits(U8) for each in pair] for pair in zip(a, b)]
+        calls = [f"call <{2 * lanes} x i16> @llvm.x86.{name}({x}, {y})" for x, y in pairs]
+        first, second = (fn.pure(call, WORDS.a, 2 * lanes) for call in calls)
+        ones = fn.constant(0x10001, I32, lanes)
+        return _dot(WORDS, total.part(0, lanes), (first + second).bits(I32), ones).part(0, total.lanes)
+
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         result = super().extreme(kind, a, b, True)
         if b_is_number:
@@ -53,7 +66,7 @@ class X86(Target):
     def round_to_int(self, x: Vec) -> Vec:
         if "sse2" not in self._features:
             return super().round_to_int(x)
-        return x.fn.pure(f"call {x.fn.vector_type(I32, x.lanes)} @llvm.lrint({x})", I32, x.lanes)
+        return portable.nearest_int(x, I32)
 
     def scale(self, x: Vec, n: Vec) -> Vec:
         if "avx512f" not in self._features or x.dtype != F32 or x.lanes < 16:
@@ -62,10 +75,10 @@ class X86(Target):
         return in_pieces(16, lambda *parts: x.fn.pure(call.format(*parts), F32, 16), x, n)
 
     def from_half(self, bits: Vec) -> Vec:
-        return bits.bits(np.float16).to(F32) if "f16c" in self._features else super().from_half(bits)
+        return bits.bits(np.float16).to(F32) if self.has_half else super().from_half(bits)
 
     def to_half(self, x: Vec) -> Vec:
-        return x.to(np.float16).bits(np.uint16) if "f16c" in self._features else super().to_half(x)
+        return x.to(np.float16).bits(np.uint16) if self.has_half else super().to_half(x)
 
     def mul_shift(self, x: Vec, multiplier: Vec, shift: Vec) -> Vec:
         """Even and odd lanes are multiplied where they lie, which saves widening them."""
@@ -170,9 +183,9 @@ def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
 
 SSE2 = X86("sse2", "x86_64-unknown-linux-gnu", "x86-64", "+sse,+sse2", vector_bytes=16, products=(WORDS,))
 SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16)
-SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1")
+SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", linked_product=SMALL_BYTES)
 AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32)
-AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True)
+AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True, has_half=True)
 AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, WORDS), l2_bytes=1 << 20)
 AVX512F = _extend(
     AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20
