@@ -7,7 +7,7 @@ from pathlib import Path
 from strop.errors import ModelError
 from strop.formats.onnx import operators
 from strop.formats.onnx.reader import read_model
-from strop.ir import Graph
+from strop.ir import UNKNOWN, Graph
 
 
 def read(data: bytes, folder: Path | None = None) -> Graph:
@@ -19,4 +19,6 @@ def read(data: bytes, folder: Path | None = None) -> Graph:
                     f"{declared['name']!r} has type {declared['type']}, but a model's {kind} must be tensors; "
                     "strop.compat.onnx_backend takes sequences and optionals too"
                 )
+    if untyped := [value.name for value in graph.inputs if value.type == UNKNOWN]:
+        raise ModelError(f"the inputs {untyped} have no element type")
     return graph

@@ -48,6 +48,7 @@ def read_model(data: bytes, folder: Path | None = None) -> Graph:
     graph.metadata = {
         "format": "onnx",
         "files": list(reader.storage.files),
+        "files_digest": reader.storage.digest.hexdigest(),
         "ir_version": model.ir_version,
         "opsets": scope.opsets,
         "producer_name": model.producer_name,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from pathlib import Path
@@ -66,6 +67,7 @@ class Storage:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
         self.files: dict[str, memoryview] = {}
+        self.digest = hashlib.sha256()  # of all the data read from those files, for the code cache's key
 
     def dense(self, tensor: Message) -> np.ndarray:
         try:
@@ -121,7 +123,8 @@ class Storage:
             raise ModelError(f"cannot read its data from {location!r}: {error}") from error
         if not 0 <= offset <= offset + length <= len(self.files[str(path)]):
             raise ModelError(f"{length} bytes at offset {offset} do not lie in {location!r}")
-        return self.files[str(path)][offset : offset + length]
+        self.digest.update(data := self.files[str(path)][offset : offset + length])
+        return data
 
 
 def _listed(tensor: Message, dtype: np.dtype) -> np.ndarray:
