@@ -41,7 +41,7 @@ def generate(folder, operators, sizes):
     config.write_text(json.dumps({op: {"selection": {"default": each}} for op, each in choice.items()}))
     options = f"""
         --tosa-version 1.0 --profile all --no-special-tests --fp-values-range=-4,4 --tensor-dim-range {sizes}
-        --conv-kernel 3x2 2x1x2
+        --conv-kernel 3,2 2,1,2
         --max-conv-padding 1 --max-pooling-padding 1 --max-resize-output-dim 40 --filter ({"|".join(operators)})$
         --seed {os.environ.get("STROP_TOSA_SEED", "1")} --extension
     """

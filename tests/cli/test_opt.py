@@ -73,7 +73,7 @@ def test_operators_that_strop_lacks_pass_through(text):
 
 
 def test_it_fixes_shapes(text, tmp_path):
-    assert "fix its shape" in command("opt", text, "-o", tmp_path / "out.tflite").err
+    assert "fix its shape" in command("opt", text, "-o", tmp_path / "out.tosa", "--pass", "decompose").err
     assert command("opt", text, "-o", tmp_path / "out.tflite", "--shape", "a=2,3").status == 0
     assert strop.load(tmp_path / "out.tflite").outputs[0].shape == (2, 3)
 
