@@ -4,7 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = ("speed", "single_operators", "startup", "overhead", "dynamic_shapes", "array_ops", "scaling", "server")
+SCRIPTS = (
+    "speed",
+    "single_operators",
+    "startup",
+    "overhead",
+    "dynamic_shapes",
+    "array_ops",
+    "kernels",
+    "scaling",
+    "server",
+)
 
 failed = []
 for script in SCRIPTS:

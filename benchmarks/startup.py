@@ -38,7 +38,10 @@ def first_results(model: Benchmark) -> list[float]:
 
 if __name__ == "__main__":
     args = arguments(__doc__)
-    repeats = range(1 if args.quick else 3)
+    repeats = range(2 if args.quick else 4)
+    # pip leaves Python's bytecode compiled; an editable or uv install may not, so the first repeat writes it.
+    bytecode = tempfile.TemporaryDirectory()
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode.name)
     rows = [
         [model.name, *(duration(min(column)) for column in zip(*[first_results(model) for _ in repeats]))]
         for model in benchmarks(*args.names or (["tiny_ad"] if args.quick else ["mobilenet_v2", "minilm"]))

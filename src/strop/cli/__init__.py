@@ -16,7 +16,7 @@ import typer
 import strop
 from strop.cli import console
 
-COMMANDS = ("run", "inspect", "bench", "profile", "verify", "compile", "opt")
+COMMANDS = ("run", "inspect", "bench", "profile", "verify", "compile", "opt", "kernels")
 
 
 def _show_version(asked: bool) -> None:

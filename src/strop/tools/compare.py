@@ -40,11 +40,11 @@ def difference(
     error = float(errors(actual, expected).max(initial=0))
     if expected.dtype.kind in "iub":
         return Difference(name, error, steps if is_narrow(expected.dtype) else 0, "steps")
-    allowed = 2 * np.finfo(np.float16).eps if expected.dtype == np.float16 else FLOAT_TOLERANCE
+    allowed = 2 * float(np.finfo(np.float16).eps) if expected.dtype == np.float16 else FLOAT_TOLERANCE
     span = _range(expected)
     if op in SIGMOIDS:
-        allowed = max(allowed, 2 * np.finfo(np.float32).eps / span)
-    return Difference(name, error / span, float(allowed), "of the range")
+        allowed = max(allowed, 2 * float(np.finfo(np.float32).eps) / span)
+    return Difference(name, error / span, allowed, "of the range")
 
 
 def type_mismatch(name: str, actual: np.ndarray, expected: np.ndarray) -> Difference | None:

@@ -84,6 +84,8 @@ def verify(
     problems = [f"output {wrong.name!r} differs from {judge.name}: {wrong}"] if wrong else []
     if (by_layer or wrong) and (departure := _first_departure(layers, accumulated=bool(wrong) and not by_layer)):
         problems.append(f"the first layer to depart from {oracle.name} is {departure}")
+    elif wrong and layers:
+        problems.append("each layer agrees on its own, so the difference builds up over the network")
     message = "; ".join(problems) or f"agrees with {oracle.name}{_extent(outputs, layers if by_layer else [])}"
     return Verdict(str(path), not problems, message, time.perf_counter() - start, outputs, layers)
 
@@ -106,6 +108,7 @@ def _compare_layers(
 ) -> list[Layer]:
     values = activations(graph)
     whole = DeviceOracle("strop", graph, options).results(calls, values)
+    unpinned = {name: option for name, option in options.items() if name != "shapes"}
     models: dict[Any, Model] = {}  # by the shapes that they are fed, which may depend on data
     alone: dict[Value, Difference] = {}
     accumulated: dict[Value, Difference] = {}
@@ -115,7 +118,7 @@ def _compare_layers(
         fed = dict(zip(graph.inputs, inputs)) | {value: expected[value] for value in sound}
         shapes = tuple(array.shape for array in fed.values())
         if shapes not in models:
-            models[shapes] = load(taken_apart(graph, fed, known), **options | {"shapes": None})
+            models[shapes] = load(taken_apart(graph, fed, known), **unpinned)
         _worst([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
         _worst([({value: actual[value] for value in known}, expected)], steps, accumulated)
     return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone]
