@@ -31,7 +31,7 @@ ABANDONED = 3600  # seconds after which a temporary file has lost its writer
 
 
 def cached(key: Any, make: Callable[[], T], keep: Callable[[T], bool] = lambda _: True) -> T:
-    """The entry for `key`, whose `repr` must tell it from all others; else `make()`, which is stored if `keep` agrees."""
+    """The entry for `key`, whose `repr` must be unique to it; else `make()`, which is stored if `keep` agrees."""
     folder = _folder()
     if folder is None:
         return make()

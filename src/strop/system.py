@@ -1,9 +1,10 @@
-"""All that is particular to Linux: how many cores this process may use, and whether a file is private."""
+"""All that is particular to Linux: how many cores this process may use, whether a file is private, and fork."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -25,6 +26,11 @@ def user_tag() -> str:
     return str(os.geteuid()) if hasattr(os, "geteuid") else "user"
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
 def _cpu_groups() -> list[Path]:
     """This process's CPU control group and those above it, in either version of the hierarchy."""
     groups = []
@@ -36,14 +42,13 @@ def _cpu_groups() -> list[Path]:
 
 
 def _quota(group: Path) -> float:
-    fields = (
-        _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
-    ).split()
+    text = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+    fields = text.split()
     return int(fields[0]) / int(fields[1]) if len(fields) == 2 and fields[0].isdigit() else math.inf
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from strop import system
 from strop.cache import cached
 from strop.devices.layouts import API, ARENAS, CALL, POOL, SLOT, SLOT_WORDS
 from strop.errors import InputError
@@ -65,8 +65,7 @@ class Bridge:
         )
         self.lock = threading.Lock()
         _python("Py_IncRef", None, ctypes.py_object)(self)  # workers may still spin while Python shuts down
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._restart)
+        system.at_fork(after_in_child=self._restart)
 
     def hire(self, workers: int) -> None:
         """Have at least so many workers. They sleep when there is nothing to do."""

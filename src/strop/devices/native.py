@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strop import limits
 from strop.codegen.interface import Interface
 from strop.devices.bridge import Call, bridge, spare_arenas
 from strop.devices.layouts import CALL
 from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Graph, TensorType
-from strop.ir.check import check_type
+from strop.ir.check import check_arena, check_type
 from strop.ir.dims import evaluate
 from strop.memory import ALIGNMENT
 from strop.simd import llvm
@@ -59,11 +58,7 @@ class NativeProgram:
         shapes = [[evaluate(dim, sizes) for dim in type.shape] for type in interface.inputs + interface.outputs]
         for dtype, shape in zip(self._dtypes, shapes):
             check_type(TensorType(dtype, shape), "a tensor")
-        arena = interface.arena_bytes(sizes)
-        if arena > limits.max_arena_bytes:
-            raise ModelError(
-                f"needs an arena of {arena} bytes, over strop.limits.max_arena_bytes ({limits.max_arena_bytes})"
-            )
+        check_arena(arena := interface.arena_bytes(sizes))
         blocks = {
             CALL.weights: self.weights,
             CALL.state: state.block(interface.variables),

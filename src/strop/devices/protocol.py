@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from strop import system
 from strop.codegen.interface import state_offsets
 from strop.ir import Graph, Variable
 
@@ -20,10 +22,13 @@ class State:
         self.lock = threading.RLock()  # calls on one stream take turns
         self.memory = np.empty(0, np.uint8)
         self._layout: tuple[Variable, ...] = ()
+        _STREAMS.add(self)
 
     def array(self, variable: Variable) -> np.ndarray:
         if variable not in self.arrays or self.arrays[variable].shape != variable.initial.shape:
-            self.arrays[variable], self._layout = variable.initial.copy(), ()
+            self.arrays.pop(variable, None)  # or the key would stay, with an initial value of the old shape
+            self.arrays[variable] = variable.initial.copy()
+            self._layout, self.memory = (), np.empty(0, np.uint8)
         return self.arrays[variable]
 
     def block(self, variables: tuple[Variable, ...]) -> np.ndarray:
@@ -42,8 +47,20 @@ class State:
 
     def restore(self, snapshot: Mapping[Variable, np.ndarray]) -> None:
         """Set every variable to its value in `snapshot`, or else to its initial value."""
-        for variable in {**self.arrays, **snapshot}:
+        for variable in {**snapshot, **self.arrays}:
             self.array(variable)[...] = snapshot.get(variable, variable.initial)
+
+
+_STREAMS: weakref.WeakSet[State] = weakref.WeakSet()
+
+
+def _unlock_streams() -> None:
+    """A thread that a fork left behind may have been in a call."""
+    for state in _STREAMS:
+        state.lock = threading.RLock()
+
+
+system.at_fork(after_in_child=_unlock_streams)
 
 
 class Program(Protocol):

@@ -11,7 +11,7 @@ import numpy as np
 from strop.devices.protocol import State
 from strop.errors import InputError
 from strop.ir import Graph, Node
-from strop.ir.check import check_type
+from strop.ir.check import check_arena, check_type
 from strop.operators.registry import PRIMITIVES
 from strop.operators.replay import substitute
 
@@ -38,19 +38,25 @@ class _Run:
     def graph(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         arrays: dict[Any, Any] = dict(zip(graph.inputs, inputs))
         last_use = {value: node for node in graph.nodes for value in node.inputs} | dict.fromkeys(graph.outputs)
+        held: dict[Any, int] = {}  # the bytes of each result that is still needed
+        total = 0
         for node in graph.nodes:
+            for value in node.outputs:
+                check_type(type := substitute(value.type, self.sizes), f"the result of {node}")
+                held[value] = type.nbytes
+                total += type.nbytes
+            check_arena(total)
             operands = [arrays.get(value, value.data) for value in node.inputs]
             arrays.update(zip(node.outputs, self.node(node, operands)))
             for value in node.inputs:
                 if last_use[value] is node:
                     arrays.pop(value, None)
+                    total -= held.pop(value, 0)
         return [arrays[value] if value.data is None else value.data for value in graph.outputs]
 
     def node(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
         attrs = {name: substitute(attr, self.sizes) for name, attr in node.attrs.items()}
         shapes = [substitute(value.shape, self.sizes) for value in node.outputs]
-        for value in node.outputs:
-            check_type(substitute(value.type, self.sizes), f"the result of {node}")
         match node.op:
             case "dims":
                 return [np.array(attrs["dims"]).astype(node.output.dtype).reshape(shapes[0])]

@@ -27,9 +27,20 @@ def check_type(type: TensorType, what: object) -> None:
         raise ModelError(f"{what} is {type}, over strop.limits.max_tensor_bytes ({limits.max_tensor_bytes})")
 
 
+def check_count(nodes: int) -> None:
+    if nodes > limits.max_nodes:
+        raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
+
+
+def check_arena(size: int) -> None:
+    if size > limits.max_arena_bytes:
+        raise ModelError(f"needs {size} bytes to work in, over strop.limits.max_arena_bytes ({limits.max_arena_bytes})")
+
+
 def _check(graph: Graph, depth: int, checked: set[Graph]) -> None:
     if depth > limits.max_nesting:
         raise ModelError(f"subgraphs nest deeper than strop.limits.max_nesting ({limits.max_nesting})")
+    check_count(len(graph.nodes))
     defined: set[Value] = set()
 
     def define(value: Value, where: object) -> None:

@@ -121,7 +121,8 @@ class Expr:
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        low = high = 0.0
+        low: float = 0  # an integer until it is infinite, since floats would round large sizes
+        high: float = 0
         for term, factor in self.terms.items():
             span: tuple[float, float] = (factor, factor)
             for atom in term:
@@ -280,7 +281,7 @@ def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if atom.kind != "floor":
         pick = min if atom.kind == "min" else max
         return pick(a_low, b_low), pick(a_high, b_high)
-    if b_low != b_high:
+    if b_low != b_high or b_low <= 0:
         return (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)
     return (a_low if math.isinf(a_low) else a_low // b_low), (a_high if math.isinf(a_high) else a_high // b_low)
 
@@ -297,8 +298,8 @@ def _floor_div(a: Dim, b: Dim) -> Dim:
     if not isinstance(rest, Expr):
         return whole
     common = math.gcd(b, *(factor for term, factor in rest.terms.items() if term))
-    rest, b = Expr({term: factor // common for term, factor in rest.terms.items()}), b // common
-    for term, factor in rest.terms.items():
+    rest, b = _polynomial({term: factor // common for term, factor in rest.terms.items()}), b // common
+    for term, factor in _terms(rest).items():
         # (x // c + y) // b is (x + c*y) // (b*c): chains of strided layers stay flat.
         if factor == 1 and len(term) == 1 and term[0].kind == "floor" and isinstance(term[0].second, int):
             inner = term[0]

@@ -152,7 +152,7 @@ class Graph:
         while pending:
             for node in pending.pop().nodes:
                 yield node
-                fresh = [graph for graph in node.subgraphs if graph not in seen]
+                fresh = [graph for graph in dict.fromkeys(node.subgraphs) if graph not in seen]
                 seen.update(fresh)
                 pending += fresh
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.errors import InputError, ModelError, StropError
 from strop.ir import Graph, Node, TensorType, Value
+from strop.ir.check import check_count
 from strop.ir.dims import evaluate
 from strop.operators import primitives as p
 from strop.operators.registry import DECOMPOSITIONS, PRIMITIVES, apply, dims_value, record
@@ -23,6 +24,8 @@ def call(graph: Graph, inputs: Sequence[Value], branch: int = 0) -> list[Value]:
     if len(inputs) != len(graph.inputs):
         raise ModelError(f"graph {graph.name!r} takes {len(graph.inputs)} inputs, not {len(inputs)}")
     context = current().context
+    context.replayed += len(graph.nodes)
+    check_count(context.replayed)
     values = {old: _marked(new, old) for old, new in zip(graph.inputs, inputs)}
     outer = context.layer, context.path, context.names
     try:

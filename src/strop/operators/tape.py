@@ -11,6 +11,7 @@ from typing import Any, Literal
 from strop import limits
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Graph, Node, Value
+from strop.ir.check import check_count
 from strop.ir.dims import at_least, bounds
 
 Rounding = Literal["fast", "reference", "micro"]
@@ -32,6 +33,7 @@ class Context:
     path: tuple[int, ...] = ()  # that node's position, through subgraphs
     names: int = 0  # unknowns named so far at this position
     recorded: int = 0
+    replayed: int = 0  # nodes of graphs, which may be very many and yet record nothing
     folds_all: bool = False  # the inputs are a run's own, and everything is computed as it is recorded
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
 
@@ -50,8 +52,7 @@ class Tape:
 
     def append(self, node: Node) -> None:
         self.context.recorded += 1
-        if self.context.recorded > limits.max_nodes:
-            raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
+        check_count(self.context.recorded)
         self.nodes.append(node)
 
     def graph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:

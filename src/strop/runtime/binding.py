@@ -72,13 +72,14 @@ def _clean(spec: Spec, item: Any) -> np.ndarray:
         _check_cast(spec, array, typed=hasattr(item, "dtype"))
         with np.errstate(over="ignore"):
             array = array.astype(spec.dtype)
+    array = array.view(spec.dtype.type)  # generated code knows a type by identity, which a pickled one has lost
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 
 def _check_cast(spec: Spec, array: np.ndarray, typed: bool) -> None:
     """Refuse a conversion that would change what the numbers mean."""
     given, wanted = array.dtype, spec.dtype
-    if given.newbyteorder("=") == wanted or array.size == 0 or (given.kind == wanted.kind and given.kind in "fc"):
+    if given == wanted.newbyteorder() or array.size == 0 or (given.kind == wanted.kind and given.kind in "fc"):
         return
     problem = f"input {spec.name!r}: expected {wanted.name}, got {given.name}"
     if spec.quantization and wanted.kind in "iu" and (typed or given.kind == "f"):

@@ -13,15 +13,15 @@ import numpy as np
 from strop import limits, system
 from strop.devices.protocol import State
 from strop.errors import InputError, ModelError
-from strop.ir import Graph, TensorType
+from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact, shape_fact
 from strop.runtime.binding import Spec, arrange, batch_of, measure
-from strop.runtime.compiled import Compiled, Part
+from strop.runtime.compiled import Compiled, Part, latest
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
-from strop.runtime.source import Source
 from strop.runtime.plan import Plan
+from strop.runtime.source import Source
 
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
@@ -66,8 +66,8 @@ class Model:
 
         `tensors` adds inner tensors, by their names or indices in the file.
         """
-        if tensors:
-            return self._run_with(inputs, tuple(tensors))
+        if tensors != ():
+            return self._run_with(inputs, tensors)
         outputs = self._call(*inputs)
         return self._run(arrange(self._specs, inputs)) if outputs is None else outputs
 
@@ -86,9 +86,9 @@ class Model:
 
     def entry(self, signature: str) -> Model:
         """Another of the file's signatures. It shares this model's state."""
-        if signature not in self._parts:
-            self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self._state)
-        return self._parts[signature]
+        if (part := self._parts.get(signature)) is None:
+            part = self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self._state)
+        return part
 
     def profile(self, *inputs: Any) -> Profile:
         """The time of each fused layer on these inputs. The model's state is left as it was."""
@@ -152,7 +152,7 @@ class Model:
             return self._run_singles(arrays, batch)
         try:
             return self._search(arrays, self._compiled.plan, bind=True)
-        except (MemoryError, ModelError) as error:
+        except (MemoryError, ModelError, ZeroDivisionError) as error:
             given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
             raise InputError(f"with inputs {given}: {error}") from error
 
@@ -195,9 +195,9 @@ class Model:
         with self._state.lock:
             call = program.bind(found, self._state, pinned)
             self._call = _in_turn(call, self._state) if plan.stateful else call
-        if len(self._calls) >= SHAPES_KEPT:
-            self._calls = {}
-        self._calls[tuple([array.shape for array in arrays])] = self._call
+            if len(self._calls) >= SHAPES_KEPT:
+                self._calls = {}
+            self._calls[tuple([array.shape for array in arrays])] = self._call
 
     def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
         problem = f"the model is made for a batch of 1, and cannot run {batch}"
@@ -209,14 +209,18 @@ class Model:
                 raise InputError(f"{problem}: the node that gives {spec.name!r} leaves it no batch axis")
         return [np.concatenate(outputs) for outputs in zip(*results)]
 
-    def _run_with(self, inputs: Sequence[Any], tensors: tuple[str | int, ...]) -> list[np.ndarray]:
+    def _run_with(self, inputs: Sequence[Any], tensors: Sequence[str | int]) -> list[np.ndarray]:
         """Inner tensors come from a program of their own, so asking cannot change the outputs."""
-        if tensors not in self._parts:
-            self._parts = dict(list(self._parts.items())[1 - limits.max_specializations :])
-            self._parts[tensors] = Model(self._compiled.with_part(tensors=tensors), self._shapes)
+        if isinstance(tensors, str) or not isinstance(tensors, Iterable):
+            raise InputError(f"tensors must be a list of names or indices, not {tensors!r}")
+        if not (wanted := tuple(tensors)):
+            return self.run(*inputs)
+        if (part := self._parts.get(wanted)) is None:
+            part = Model(self._compiled.with_part(tensors=wanted), self._shapes)
+            self._parts = latest(self._parts | {wanted: part}, limits.max_specializations)
         with self._state.lock:
-            self._parts[tensors].__setstate__(self._snapshot())
-            inner = self._parts[tensors].run(*inputs)
+            part.__setstate__(self._snapshot())
+            inner = part.run(*inputs)
             return self.run(*inputs) + inner
 
 
@@ -247,10 +251,10 @@ def load(
 
 
 def _in_turn(call: Call, state: State) -> Call:
-    lock, memory = state.lock, state.memory
+    memory = state.memory
 
     def run(*inputs: Any) -> list[np.ndarray] | None:
-        with lock:
+        with state.lock:
             return call(*inputs) if state.memory is memory else None
 
     return run
@@ -271,11 +275,17 @@ def _reshaped(specs: list[Spec], shapes: Mapping[str, Sequence[Any]]) -> list[Sp
     for i, spec in enumerate(specs):
         if spec.name in shapes:
             given = shapes[spec.name]
-            if not all(isinstance(dim, str) or (isinstance(dim, int | np.integer) and dim >= 0) for dim in given):
+            if isinstance(given, str) or not isinstance(given, Iterable) or not all(map(_is_size, given)):
                 raise InputError(f"the shape of {spec.name!r} must hold sizes or names of symbols, not {given!r}")
             new = replace(spec, shape=TensorType(spec.dtype, given).shape, ranked=True)
             result[i] = spec if (new.shape, True) == (spec.shape, spec.ranked) else new
     return result
+
+
+def _is_size(dim: Any) -> bool:
+    if isinstance(dim, int | np.integer):
+        return bool(dim >= 0)
+    return isinstance(dim, str | Expr) and str(dim).isidentifier()
 
 
 def _output(spec: Spec, type: TensorType, batch: int) -> Spec:

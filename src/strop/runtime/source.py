@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.ir import Graph
+
+# By prefix, the packages that define operators. A graph that was unpickled has imported none of them.
+HOMES = {
+    "ops": "ops",
+    "tflite": "formats.tflite",
+    "circle": "formats.tflite",
+    "onnx": "formats.onnx",
+    "tosa": "formats.tosa",
+}
 
 
 @dataclass
@@ -36,24 +45,26 @@ class Source:
 
     def __post_init__(self) -> None:
         self.folder = self.path.parent.resolve() if self.path else None
-
-    @cached_property
-    def digest(self) -> str | None:
-        return hashlib.sha256(self.content).hexdigest() if isinstance(self.content, bytes) else None
+        self.digest = hashlib.sha256(self.content).hexdigest() if isinstance(self.content, bytes) else None
 
     def read(self, any_operators: bool = False) -> Graph:
         """`any_operators` lets through those that strop does not know, for a custom device to take."""
-        if isinstance(self.content, Graph):
-            return self.content
         from strop import formats
 
-        return formats.read(self.content, self.folder, any_operators)
+        if isinstance(self.content, bytes):
+            return formats.read(self.content, self.folder, any_operators)
+        for prefix in {node.op.partition(".")[0] for node in self.content.walk()} & HOMES.keys():
+            importlib.import_module(f"strop.{HOMES[prefix]}")
+        return formats.checked(self.content, any_operators)
 
     def named(self, action: Callable[[], Any]) -> Any:
         """Do `action`, with the file's name in any `ModelError`."""
+        prefix = f"{self.path}: " if self.path else ""
         try:
             return action()
+        except MemoryError as error:
+            raise ModelError(f"{prefix}out of memory while compiling: {error}") from None
         except ModelError as error:
-            if self.path is None or str(error).startswith(f"{self.path}: "):
+            if str(error).startswith(prefix):
                 raise
-            raise ModelError(f"{self.path}: {error}") from error.__cause__
+            raise ModelError(f"{prefix}{error}") from error.__cause__

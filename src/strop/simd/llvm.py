@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
 
 
 def compile_object(ir: str, target: Target) -> bytes:
-    machine, module = _prepare(ir, target)
-    return machine.emit_object(module)
+    with _prepared(ir, target) as (machine, module):
+        return machine.emit_object(module)
 
 
 def compile_assembly(ir: str, target: Target) -> str:
-    machine, module = _prepare(ir, target)
-    return machine.emit_assembly(module)
+    with _prepared(ir, target) as (machine, module):
+        machine.set_asm_verbosity(True)  # comments mark loops and spills
+        return machine.emit_assembly(module)
 
 
 class Library:
@@ -61,7 +63,8 @@ def _initialize() -> None:
 _machines = threading.local()
 
 
-def _prepare(ir: str, target: Target) -> tuple[Any, Any]:
+@contextlib.contextmanager
+def _prepared(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """Kernels are written as they should run, so variables are only put in registers: no other pass gains."""
     _initialize()
     machines, key = vars(_machines), f"{target.triple} {target.cpu} {target.features}"
@@ -72,10 +75,12 @@ def _prepare(ir: str, target: Target) -> tuple[Any, Any]:
         )
         machines[key] = machine
     machine = machines[key]
-    module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{ir}', llvm.create_context())
-    module.triple = target.triple
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
-    return machine, module
+    text = f'target datalayout = "{machine.target_data}"\n{ir}'
+    # Closed in this order: after an exception the collector might free the context first, and so the module twice.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = target.triple
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
+        yield machine, module

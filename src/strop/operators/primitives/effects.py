@@ -11,11 +11,11 @@ from strop.errors import InputError, ModelError
 from strop.ir import Dim, NeedsFacts, TensorType, Value, Variable, symbol
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.facts import input_fact
-from strop.operators.primitives.elementwise import cast
+from strop.operators.primitives.elementwise import cast, less_equal
 from strop.operators.primitives.movement import reshape
 from strop.operators.primitives.reduction import reduce
 from strop.operators.registry import known, record
-from strop.operators.tape import assume_equal, current, live_nodes
+from strop.operators.tape import assume_at_least, assume_equal, current, live_nodes
 
 SMALL = 64  # elements in an integer input that is worth specialising on
 
@@ -75,12 +75,14 @@ def static_dims(x: Value) -> list[Dim]:
 
 
 def size_from(count: Value) -> Dim:
-    """A non-negative integer scalar as a dimension. The graph is cut here, and what follows gets it as a symbol."""
+    """An integer scalar as a dimension. The graph is cut here, and what follows gets it as a symbol."""
     name, data = current().context.fresh_name(), known(count)
     if data is not None:
+        assume_at_least(data.item(), 0, f"a size of {data.item()} is negative")
         return data.item()
     if name in current().context.facts:
         return int(current().context.facts[name])
+    check(less_equal(0, count), "a size is negative")
     _bind(cast(reshape(count, ()), np.int64), name)
     return symbol(name, least=0)
 

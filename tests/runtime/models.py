@@ -1,0 +1,66 @@
+"""Small models for the runtime's tests, and ways to watch what the runtime does."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import strop
+from strop.formats import tflite
+from strop.ir import Variable
+from strop.operators import primitives as p
+from strop.simd import llvm
+
+both_devices = pytest.mark.parametrize("device", ["native", "reference"])
+
+
+def whole_numbers(*shape, seed=0):
+    """Floats whose sums are exact in any order."""
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32)
+
+
+WEIGHTS = whole_numbers(128, 128)
+
+
+def dense(rows=256):
+    """A file with enough work for several threads: `x @ WEIGHTS`."""
+    return tflite.write(strop.trace(lambda x: x @ WEIGHTS, ((rows, 128), np.float32)))
+
+
+def counter(size=4):
+    """A graph that gives the sum of its inputs so far."""
+
+    def add(x):
+        total = Variable("total", np.zeros(x.shape, np.float32))
+        p.write_state(total, p.read_state(total) + x)
+        return p.read_state(total)
+
+    return strop.trace(add, ((size,), np.float32))
+
+
+def load(function, *specs, **options):
+    return strop.load(strop.trace(function, *specs), **options)
+
+
+def count_compilations(monkeypatch):
+    """A list that gains an item whenever LLVM compiles a model."""
+    runs, compile_object = [], llvm.compile_object
+
+    def counted(ir, target):
+        runs.extend([ir] * ("@entry" in ir or '@"entry"' in ir))
+        return compile_object(ir, target)
+
+    monkeypatch.setattr(llvm, "compile_object", counted)
+    return runs
+
+
+def python(script, *arguments, status=0):
+    """What a script prints in a process of its own, where `np`, `strop`, `os` and `sys` are imported."""
+    start = f"import os, sys, numpy as np, strop; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(script), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == status, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from onnx_models import parse
+from runtime.models import both_devices, load, python, whole_numbers
+
+import strop
+from strop import InputError, ModelError, limits
+from strop.operators import primitives as p
+
+COUNT = ((), np.int64)
+
+
+@both_devices
+def test_a_bad_index_is_an_error_and_the_model_goes_on(device):
+    text = "(float[3] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"
+    model, x = strop.load(parse(text).SerializeToString(), device=device), np.float32([5, 6, 7])
+    for index in (3, -4, 2**32, 2**63 - 1):
+        assert model.run(x, np.array([-1]))[0] == 7
+        with pytest.raises(InputError, match=r"ind(ex|ices)"):
+            model.run(x, np.array([index]))
+
+
+@both_devices
+def test_a_check_inside_a_loop_stops_it(device):
+    def body(i, x):
+        p.check(i < 5, "too far")
+        return [p.constant(True), x + 1]
+
+    model = load(lambda n: p.loop_while(p.constant(True), body, [n], n), COUNT, device=device)
+    with pytest.raises(InputError, match="too far"):
+        model.run(2**62)
+    assert model.run(5)[0] == 10
+
+
+@both_devices
+@pytest.mark.parametrize(
+    ("count", "message"), [(-1, "negative"), (10**10, "strop.limits"), (2**63 - 1, "strop.limits")]
+)
+def test_a_size_from_data_is_held_to_the_limits(device, count, message):
+    model = load(lambda n: p.scan(p.iota(p.size_from(n)), "sum", 0), COUNT, device=device)
+    with pytest.raises(InputError, match=message):
+        model.run(count)
+    assert model.run(4)[0].tolist() == [0, 1, 3, 6]
+
+
+@both_devices
+def test_working_memory_is_held_to_its_limit(device, monkeypatch):
+    monkeypatch.setattr(limits, "max_arena_bytes", 100_000)
+    model = load(lambda x: p.scan(p.scan(x, "sum", 0), "max", 0), (("n",), np.float32), device=device)
+    assert model.run(np.ones(100))[0][-1] == 100
+    with pytest.raises(InputError, match="max_arena_bytes"):
+        model.run(np.ones(100_000))
+
+
+def test_the_number_of_nodes_is_limited(monkeypatch):
+    graph = strop.trace(lambda x: sum(x * i for i in range(20)), whole_numbers(3))
+    monkeypatch.setattr(limits, "max_nodes", 10)
+    with pytest.raises(ModelError, match="max_nodes"):
+        strop.load(graph)
+
+
+def test_ctrl_c_stops_an_endless_loop():
+    script = """
+        import signal
+        from runtime.models import load, p
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for device in ("native", "reference"):
+            model = load(lambda x: p.loop_while(x > 0, lambda i, y: [y > 0, y + 1], [x]), ((), "f4"), device=device)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                model.run(1.0)
+            except KeyboardInterrupt:
+                print(model.run(-2.0)[0])
+    """
+    assert python(script).split() == ["-2.0", "-2.0"]

@@ -1,0 +1,68 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from runtime.models import counter, dense, python
+
+import strop
+from strop.formats import tflite
+
+GROWTH = """
+    from runtime.models import dense, load, p
+
+    def growth(action, count):
+        sizes = []
+        for rounds in (count // 5, count):
+            for _ in range(rounds):
+                action()
+            sizes.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+        print(sizes[1] - sizes[0])
+"""
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("graph", [dense(4), counter(128)], ids=["stateless", "stateful"])
+def test_dropping_a_model_frees_its_code_at_once(graph, no_collector):
+    model = strop.load(graph)
+    model.run(np.ones(model.inputs[0].shape))
+    program = model._plan.stages[0].program
+    held = [weakref.ref(each) for each in (program._library, program.weights, program._arenas, model._state)]
+    del model, program
+    assert [each() for each in held] == [None] * 4
+
+
+def test_dropping_a_large_model_frees_its_weights_at_once(no_collector):
+    weights = np.ones((2100, 2100), np.float32)
+    model = strop.load(tflite.write(strop.trace(lambda x: x @ weights, weights[:1])))
+    held = weakref.ref(model.graph.nodes[-1])
+    del model
+    assert held() is None
+
+
+def test_memory_is_flat_over_calls_and_over_loads():
+    script = """
+    import contextlib
+
+    def checked(x):
+        p.check(x > 0, "not positive")
+        return p.scan(x + 1, "sum", 0)
+
+    def refused():
+        with contextlib.suppress(strop.InputError):
+            model.run(zeros)
+
+    model, ones, zeros, data = load(checked, (("n",), "f4")), np.ones(3, "f4"), np.zeros(3, "f4"), dense(1)
+    growth(lambda: model.run(ones), 1_000_000)
+    growth(refused, 100_000)
+    growth(lambda: [model.copy().run([1] * size) for size in (1, 2)], 2000)
+    growth(lambda: strop.load(data).run(np.ones((1, 128))), 500)
+    growth(lambda: load(checked, ones).run(ones), 100)
+    """
+    assert [int(size) < 1 << 20 for size in python(GROWTH + script).split()] == [True] * 5
