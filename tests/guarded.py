@@ -1,7 +1,6 @@
 """Run generated code with an unreadable page against each of its buffers, and compare it with the reference device."""
 
 import ctypes
-import mmap
 import os
 from dataclasses import replace
 
@@ -17,8 +16,7 @@ from strop.passes.decompose import decompose
 from strop.simd import llvm
 from strop.simd.target import Target, integer_product
 from strop.simd.targets import TARGETS, find_target, runs_here
-
-libc = ctypes.CDLL(None)
+from strop.tools.microkernels.fences import fenced
 
 
 def modelled(name, vector_bytes, *products):
@@ -37,18 +35,6 @@ KERNEL_TARGETS = {
 }
 if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others instead, emulated ones too
     KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}
-
-
-def fenced(data, at_end):
-    """A copy that ends, or starts, at a page which cannot be touched."""
-    page = mmap.PAGESIZE
-    size = -(-max(data.nbytes, 1) // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for offset in (0, page + size):
-        assert libc.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
-    copy = np.ndarray(data.shape, data.dtype, memory, page + (size - data.nbytes) * at_end)
-    copy[...] = data
-    return copy
 
 
 class Guarded:

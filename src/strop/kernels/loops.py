@@ -7,14 +7,15 @@ along the vector from the strides that it finds.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
 from strop.ir.dims import Dim, at_least, estimate, is_static, product
+from strop.kernels import strategies
 from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
-from strop.kernels.instructions import COMBINE, cost
+from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
 from strop.kernels.tiling import next_power, sweep, tiles
 from strop.operators.primitives.reduction import identity
@@ -24,14 +25,19 @@ from strop.simd.vector import transposed
 
 UNROLLED = 16  # inner indices up to which a reduction has no loop
 
+# For light work, by target: vectors per iteration, and the most accumulators. `strop kernels bench` ranks the choices.
+DEFAULTS = {"any": (4, 4)}
+
 
 @dataclass(frozen=True)
 class Loops(Kernel):
-    """`vectors` per iteration and `accumulators` are chosen from the step unless they are given."""
+    """`vectors` per iteration, their `lanes` and the `accumulators` are chosen from the step unless they are given."""
 
     kind: str = ""  # the reduction, if any
     vectors: int = 0
     accumulators: int = 0
+    lanes: int = 0
+    strategy: str = ""  # one of those in `kernels.strategies`
     merges_inner = True
 
     def describe(self, step: Step, target: Target) -> str:
@@ -48,6 +54,7 @@ class Loops(Kernel):
         return bool(layout and layout.axis is not None and layout.rows is None and layout.is_contiguous(layout.axis))
 
     def generate(self, at: Cursor) -> None:
+        at = replace(at, step=strategies.rewritten(at.step, self.strategy))
         step, layout = at.step, _Layout(self, at.step, at.fn.target)
         kept = [axis for axis in range(len(step.space)) if axis not in (layout.axis, layout.rows)]
         for here in at.nest(kept):
@@ -58,7 +65,11 @@ class Loops(Kernel):
             elif layout.rows is None:
                 known = here.hoist(step.result, here.varying(layout.axis))
                 for there, lanes in layout.sweep(here, layout.axis):
-                    self._produce(there, lanes, known)
+                    if layout.lanes > 1:
+                        self._produce(there, lanes, known)
+                    else:  # unrolled scalars must not turn into a vector
+                        for i in range(lanes.width):
+                            self._produce(there.moved(layout.axis, i), Lanes(layout.axis), known)
             else:
                 self._by_rows(here, layout, layout.axis, layout.rows)
 
@@ -91,7 +102,7 @@ class Loops(Kernel):
 
     def _reduce_across(self, at: Cursor, lanes: Lanes) -> Vec:
         """Each lane is another result."""
-        step, combine = at.step, COMBINE[self.kind]
+        step, combine = at.step, strategies.combiner(self.kind, self.strategy)
         assert step.summand
         axes = range(len(step.space), len(step.extents))
         known = at.hoist(step.summand, at.varying(*axes), lanes)
@@ -105,10 +116,10 @@ class Loops(Kernel):
 
     def _reduce_along(self, at: Cursor, layout: _Layout, axis: int) -> Vec:
         """The lanes are parts of one result."""
-        fn, step, combine = at.fn, at.step, COMBINE[self.kind]
+        fn, step, combine = at.fn, at.step, strategies.combiner(self.kind, self.strategy)
         assert step.summand
         start, width = self._start(at, layout.lanes), layout.lanes
-        totals = [fn.var(start) for _ in range(self.accumulators or layout.block // width)]
+        totals = [fn.var(start) for _ in range(layout.accumulators)]
         single = fn.var(self._start(at, 1))
         others = [each for each in range(len(step.space), len(step.extents)) if each != axis]
         for here in at.nest(others, at_least(product(step.inner), 1)):
@@ -141,7 +152,7 @@ class _Layout:
         self.body = step.summand or step.result
         self.terms = [*step.result.walk(), *(step.summand.walk() if step.summand else ())]
         self.work = cost(self.body)
-        self.lanes = min(target.lanes(term.dtype) for term in self.terms)
+        self.lanes = kernel.lanes or min(target.lanes(term.dtype) for term in self.terms)
         self.axis = min(reversed(range(len(step.extents))), key=self.cost, default=None)
         self.rows, self.interleaves = None, False
         if self.axis is not None and not kernel.kind and self.lanes > 1:
@@ -152,14 +163,16 @@ class _Layout:
             self.lanes = min(self.lanes, 16 if self.interleaves else 8)
         elif isinstance(extent, int) and not kernel.vectors:
             self.lanes = min(self.lanes, next_power(max(extent, 1)))
-        self.block = self.lanes * (kernel.vectors or self._vectors())
+        vectors, accumulators = DEFAULTS.get(target.name, DEFAULTS["any"])
+        vectors = kernel.vectors or self._vectors(vectors)
+        self.block, self.accumulators = self.lanes * vectors, kernel.accumulators or min(vectors, accumulators)
 
-    def _vectors(self) -> int:
+    def _vectors(self, most: int) -> int:
         if self.rows is not None or self.lanes == 1 or self.axis is None or not self.is_contiguous(self.axis):
             return 1
         unrolled = estimate(product(self.step.inner)) if self.axis < len(self.step.space) else 1
         work = self.work * (unrolled if unrolled <= UNROLLED else 1)
-        return 4 if work <= 12 else 2 if work <= 60 else 1
+        return most if work <= 12 else min(most, 2) if work <= 60 else 1
 
     def sweep(self, at: Cursor, axis: int) -> Iterable[tuple[Cursor, Lanes]]:
         in_memory = [view for view in self.step.views if view.buffer and view.strides[axis] != 0]

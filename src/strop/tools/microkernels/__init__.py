@@ -1,0 +1,4 @@
+"""The microkernel catalogue: the generator of elementwise and reduction kernels, with its parameters as names."""
+
+from strop.tools.microkernels.catalogue import find_kernels
+from strop.tools.microkernels.kernel import Microkernel
