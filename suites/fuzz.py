@@ -34,7 +34,7 @@ MEMORY, SECONDS = 2 << 30, 10
 STUCK = 300  # seconds by the clock, for a worker that waits without using the processor
 PATIENCE = 2  # seconds, after which a model with a loop gets Ctrl-C: it may be endless and yet sound
 LARGEST_INPUT = 1 << 22  # elements
-BATCH = 500  # files for one worker
+BATCH = 10_000  # files for one worker
 SOUND = ("ran", "repeated", "refused", "input refused", "interrupted")
 
 
@@ -42,14 +42,16 @@ def attempt(data, seen):
     """The outcome of one file. `seen` holds the graphs that have run already."""
     try:
         graph = formats.read(data)
-        values = graph.values()
-        if (key := hash((str(graph), *[v.data.tobytes() for v in values if v.data is not None]))) in seen:
+        contents = [(v.quantization, v.data is None or v.data.tobytes()) for v in graph.values()]
+        if (key := hash((str(graph), *contents))) in seen:
             return "repeated"
         seen.add(key)
         rng = np.random.default_rng(list(data[-64:]) + [len(data)])
         rounding = str(rng.choice(["fast", "fast", "reference", "micro"]))
         model = strop.load(data, threads=int(rng.choice([1, 2])), rounding=rounding)
-    except strop.StropError:
+    except strop.StropError as error:
+        if isinstance(error.__cause__, RecursionError):  # no file here is deep enough to deserve it
+            raise
         return "refused"
     outcome = "input refused"
     loops = any(word in node.op.lower() for node in graph.walk() for word in ("while", "loop"))
@@ -92,7 +94,7 @@ def confine():
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
     warnings.simplefilter("ignore")
-    llvm.compile_object = functools.lru_cache(256)(llvm.compile_object)  # many mutants differ only in weights
+    llvm.compile_object = functools.lru_cache(2048)(llvm.compile_object)  # many mutants differ only in weights
 
 
 def work(seeds, numbers, pipe):

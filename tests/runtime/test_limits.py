@@ -5,7 +5,10 @@ from runtime.models import both_devices, load, python, whole_numbers
 
 import strop
 from strop import InputError, ModelError, limits
+from strop.ir import Graph, Node
 from strop.operators import primitives as p
+from strop.operators import replay
+from strop.operators.registry import DECOMPOSITIONS
 
 COUNT = ((), np.int64)
 
@@ -50,6 +53,22 @@ def test_working_memory_is_held_to_its_limit(device, monkeypatch):
     assert model.run(np.ones(100))[0][-1] == 100
     with pytest.raises(InputError, match="max_arena_bytes"):
         model.run(np.ones(100_000))
+
+
+@pytest.mark.parametrize("call", ["LessOrEqual(x)", "Neg(x, x)"])
+def test_the_number_of_operands_is_checked(call):
+    with pytest.raises(ModelError, match="operand"):
+        strop.load(parse(f"(float[3] x) => (float[3] y) {{ y = {call} }}").SerializeToString())
+
+
+def test_calls_that_record_nothing_count_as_nodes(monkeypatch):
+    monkeypatch.setattr(limits, "max_nodes", 1000)
+    monkeypatch.setitem(DECOMPOSITIONS, "call", lambda node: replay.call(node.attrs["body"], []))
+    graph = Graph([], [], [])
+    for _ in range(30):
+        graph = Graph([], [], [Node("call", [], [], {"body": graph}) for _ in range(2)])
+    with pytest.raises(ModelError, match="max_nodes"):
+        strop.load(graph)
 
 
 def test_the_number_of_nodes_is_limited(monkeypatch):

@@ -64,6 +64,8 @@ class Source:
             return action()
         except MemoryError as error:
             raise ModelError(f"{prefix}out of memory while compiling: {error}") from None
+        except RecursionError as error:
+            raise ModelError(f"{prefix}the model nests too deeply for Python's recursion limit") from error
         except ModelError as error:
             if str(error).startswith(prefix):
                 raise

@@ -67,9 +67,16 @@ def _common_type(name: str, kinds: str, types: Sequence[TensorType]) -> np.dtype
 
 
 def _define(
-    name: str, kinds: str, compute: Callable[..., Any], on_dims: Callable[..., Any] | None = None, result: Any = None
+    name: str,
+    count: int,
+    kinds: str,
+    compute: Callable[..., Any],
+    on_dims: Callable[..., Any] | None = None,
+    result: Any = None,
 ) -> Callable[..., Value]:
     def infer(*types: TensorType) -> TensorType:
+        if len(types) != count:
+            raise ModelError(f"{name} takes {count} operand(s), not {len(types)}")
         dtype = _common_type(name, kinds, types)
         return TensorType(result or dtype, broadcast_shapes(*[type.shape for type in types]))
 
@@ -114,61 +121,61 @@ def _mul_shift(x: np.ndarray, multiplier: np.ndarray, shift: np.ndarray) -> np.n
     return ((x.astype(np.int64) * multiplier + ((np.int64(1) << shift) >> 1)) >> shift).astype(x.dtype)
 
 
-add = _define("add", NUMBER, np.add, operator.add)
-sub = _define("sub", NUMBER, np.subtract, operator.sub)
-mul = _define("mul", NUMBER, np.multiply, operator.mul)
-mul_add = _define("mul_add", FLOAT, lambda a, b, c: a * b + c)
+add = _define("add", 2, NUMBER, np.add, operator.add)
+sub = _define("sub", 2, NUMBER, np.subtract, operator.sub)
+mul = _define("mul", 2, NUMBER, np.multiply, operator.mul)
+mul_add = _define("mul_add", 3, FLOAT, lambda a, b, c: a * b + c)
 # Integer `div` truncates, `rem` takes the dividend's sign, and both give 0 for a zero divisor.
-div = _define("div", NUMBER, _div, _on_naturals(operator.floordiv))
-rem = _define("rem", NUMBER, np.fmod, _on_naturals(operator.mod))
-neg = _define("neg", NUMBER, np.negative, operator.neg)
-absolute = _define("absolute", NUMBER, np.abs, lambda a: dim_max(a, -a))
+div = _define("div", 2, NUMBER, _div, _on_naturals(operator.floordiv))
+rem = _define("rem", 2, NUMBER, np.fmod, _on_naturals(operator.mod))
+neg = _define("neg", 1, NUMBER, np.negative, operator.neg)
+absolute = _define("absolute", 1, NUMBER, np.abs, lambda a: dim_max(a, -a))
 # A NaN in either operand is the result.
-minimum = _define("minimum", ANY, np.minimum, dim_min)
-maximum = _define("maximum", ANY, np.maximum, dim_max)
+minimum = _define("minimum", 2, ANY, np.minimum, dim_min)
+maximum = _define("maximum", 2, ANY, np.maximum, dim_max)
 
-equal = _define("equal", ANY, np.equal, is_equal, bool)
-not_equal = _define("not_equal", ANY, np.not_equal, lambda a, b: not is_equal(a, b), bool)
-less = _define("less", ANY, np.less, operator.lt, bool)
-less_equal = _define("less_equal", ANY, np.less_equal, operator.le, bool)
+equal = _define("equal", 2, ANY, np.equal, is_equal, bool)
+not_equal = _define("not_equal", 2, ANY, np.not_equal, lambda a, b: not is_equal(a, b), bool)
+less = _define("less", 2, ANY, np.less, operator.lt, bool)
+less_equal = _define("less_equal", 2, ANY, np.less_equal, operator.le, bool)
 
-bit_and = _define("bit_and", BITS, np.bitwise_and)
-bit_or = _define("bit_or", BITS, np.bitwise_or)
-bit_xor = _define("bit_xor", BITS, np.bitwise_xor)
-bit_not = _define("bit_not", BITS, np.invert)
+bit_and = _define("bit_and", 2, BITS, np.bitwise_and)
+bit_or = _define("bit_or", 2, BITS, np.bitwise_or)
+bit_xor = _define("bit_xor", 2, BITS, np.bitwise_xor)
+bit_not = _define("bit_not", 1, BITS, np.invert)
 # A count that is negative or past the width shifts every bit out. Signed types shift right arithmetically.
-shift_left = _define("shift_left", INTEGER, np.left_shift)
-shift_right = _define("shift_right", INTEGER, np.right_shift)
-leading_zeros = _define("leading_zeros", INTEGER, _leading_zeros)
+shift_left = _define("shift_left", 2, INTEGER, np.left_shift)
+shift_right = _define("shift_right", 2, INTEGER, np.right_shift)
+leading_zeros = _define("leading_zeros", 1, INTEGER, _leading_zeros)
 # On int32: (x * multiplier + 2**(shift - 1)) >> shift, computed in 64 bits, for shifts from 0 to 62.
-mul_shift = _define("mul_shift", "i", _mul_shift)
+mul_shift = _define("mul_shift", 3, "i", _mul_shift)
 
-floor = _define("floor", FLOAT, np.floor)
-ceil = _define("ceil", FLOAT, np.ceil)
-trunc = _define("trunc", FLOAT, np.trunc)
-round_even = _define("round_even", FLOAT, np.rint)
-sqrt = _define("sqrt", FLOAT, np.sqrt)
+floor = _define("floor", 1, FLOAT, np.floor)
+ceil = _define("ceil", 1, FLOAT, np.ceil)
+trunc = _define("trunc", 1, FLOAT, np.trunc)
+round_even = _define("round_even", 1, FLOAT, np.rint)
+sqrt = _define("sqrt", 1, FLOAT, np.sqrt)
 
-exp = _define("exp", FLOAT, _precise(np.exp))
-expm1 = _define("expm1", FLOAT, _precise(np.expm1))
-log = _define("log", FLOAT, _precise(np.log))
-log1p = _define("log1p", FLOAT, _precise(np.log1p))
-power = _define("power", FLOAT, _precise(np.power))
-sigmoid = _define("sigmoid", FLOAT, _precise(lambda x: np.exp(-np.logaddexp(0, -x))))
-erf = _define("erf", FLOAT, _precise(np.vectorize(math.erf, otypes=[float])))
-sin = _define("sin", FLOAT, _precise(np.sin))
-cos = _define("cos", FLOAT, _precise(np.cos))
-tan = _define("tan", FLOAT, _precise(np.tan))
-asin = _define("asin", FLOAT, _precise(np.arcsin))
-acos = _define("acos", FLOAT, _precise(np.arccos))
-atan = _define("atan", FLOAT, _precise(np.arctan))
-atan2 = _define("atan2", FLOAT, _precise(np.arctan2))
-sinh = _define("sinh", FLOAT, _precise(np.sinh))
-cosh = _define("cosh", FLOAT, _precise(np.cosh))
-tanh = _define("tanh", FLOAT, _precise(np.tanh))
-asinh = _define("asinh", FLOAT, _precise(np.arcsinh))
-acosh = _define("acosh", FLOAT, _precise(np.arccosh))
-atanh = _define("atanh", FLOAT, _precise(np.arctanh))
+exp = _define("exp", 1, FLOAT, _precise(np.exp))
+expm1 = _define("expm1", 1, FLOAT, _precise(np.expm1))
+log = _define("log", 1, FLOAT, _precise(np.log))
+log1p = _define("log1p", 1, FLOAT, _precise(np.log1p))
+power = _define("power", 2, FLOAT, _precise(np.power))
+sigmoid = _define("sigmoid", 1, FLOAT, _precise(lambda x: np.exp(-np.logaddexp(0, -x))))
+erf = _define("erf", 1, FLOAT, _precise(np.vectorize(math.erf, otypes=[float])))
+sin = _define("sin", 1, FLOAT, _precise(np.sin))
+cos = _define("cos", 1, FLOAT, _precise(np.cos))
+tan = _define("tan", 1, FLOAT, _precise(np.tan))
+asin = _define("asin", 1, FLOAT, _precise(np.arcsin))
+acos = _define("acos", 1, FLOAT, _precise(np.arccos))
+atan = _define("atan", 1, FLOAT, _precise(np.arctan))
+atan2 = _define("atan2", 2, FLOAT, _precise(np.arctan2))
+sinh = _define("sinh", 1, FLOAT, _precise(np.sinh))
+cosh = _define("cosh", 1, FLOAT, _precise(np.cosh))
+tanh = _define("tanh", 1, FLOAT, _precise(np.tanh))
+asinh = _define("asinh", 1, FLOAT, _precise(np.arcsinh))
+acosh = _define("acosh", 1, FLOAT, _precise(np.arccosh))
+atanh = _define("atanh", 1, FLOAT, _precise(np.arctanh))
 
 
 def clamp(x: Value, low: Any, high: Any) -> Value:
