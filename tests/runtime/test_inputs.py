@@ -126,6 +126,20 @@ def test_a_wrong_option_is_refused(options):
         strop.load(dense(), **options)
 
 
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "HTML"),
+        (b"PK\x03\x04\x14\x00", "zip archive"),
+    ],
+)
+def test_what_is_not_a_model_is_named(data, message):
+    with pytest.raises(strop.ModelError, match=message):
+        strop.load(data)
+
+
 def test_errors_name_the_file(tmp_path):
     (path := tmp_path / "modèle 1.tflite").write_bytes(dense()[:100])
     for bad in (path, tmp_path, tmp_path / "absent"):

@@ -130,7 +130,7 @@ def bridge() -> Bridge:
     return Bridge()
 
 
-def _function_address(name: str) -> int | None:
+def _function_address(name: str) -> Any:
     if name != "PyArray_NewFromDescr":
         return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]

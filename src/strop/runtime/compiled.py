@@ -99,7 +99,8 @@ class Compiled:
         from strop.runtime.planner import make_plan
 
         device, graph = device or self.options.open_device(), self.graph
-        graph = self.source.named(lambda: self.place(graph)) if self.place else graph
+        if place := self.place:
+            graph = self.source.named(lambda: place(graph))
         return self.source.named(lambda: make_plan(graph, device, self.options.rounding, facts))
 
     def _stored(self, name: Any, make: Callable[[], Any], keep: Callable[[Any], bool]) -> Any:
