@@ -18,13 +18,13 @@ from strop.passes.decompose import decompose
 from strop.simd import llvm
 from strop.simd.targets import find_target
 
-# For float32 and for int8: the instruction that multiplies, and how many products it makes.
-MULTIPLIES = {
-    "neon": (("fmla", 4), ("smlal2?", 4)),
-    "neondot": (("fmla", 4), ("sdot|smlal2?", 0)),
-    "rvv": ((r"vfma(cc|dd)\.v.", 4), (r"vw?ma(cc|dd)\.v.", 4)),
-    "wasm": ((r"f32\.mul", 1), (r"i32\.mul", 1)),
-    "wasmsimd": ((r"f32x4\.mul", 4), (r"i32x4\.dot_i16x8_s", 8)),
+EMULATED = ("neon", "neondot", "rvv", "wasm", "wasmsimd")
+# Instructions that make one product for a sum, and how many lanes each has. WebAssembly multiplies and adds apart.
+PRODUCTS = {
+    r"fmla|smlal2?|v[fw]?ma(cc|dd)\.v.|f32x4\.add": 4,
+    "sdot": 16,
+    r"i32x4\.dot_i16x8_s": 8,
+    r"f32\.add|i32\.mul": 1,
 }
 # Taps, input channels, output channels and groups, on a 14x14 image.
 LAYERS = {"1x1": (1, 96, 576, 1), "3x3": (3, 64, 64, 1), "depthwise 3x3": (3, 384, 384, 384)}
@@ -58,29 +58,37 @@ def assembly(graph, target):
 
 
 def innermost_loops(text):
-    """The lines of each loop that has no other inside it."""
+    """The instructions of each loop that has no other inside it. LLVM's comments say which blocks are in which."""
     if "end_loop" in text:
-        bodies = re.findall(r"\n\tloop\b((?:(?!\n\tloop\b).)*?)\n\tend_loop", text, re.DOTALL)
+        bodies = [part.partition("\tend_loop")[0] for part in text.split("\n\tloop")[1:] if "\tend_loop" in part]
     else:
-        starts = re.finditer(r"^(\.LBB\w+):(?:[^\n]*\n +)*[^\n]*Inner Loop Header", text, re.MULTILINE)
-        bodies = [body[0] for start in starts if (body := re.match(rf".*{start[1]}\b", text[start.end() :], re.DOTALL))]
+        blocks = re.split(r"^(?=\.LBB|\S+ %bb\.)", text, flags=re.MULTILINE)
+        heads = {block[2 : block.index(":")]: block for block in blocks if "Inner Loop Header" in block}
+        bodies = [
+            head + "".join(block for block in blocks if f"Header={name} " in block) for name, head in heads.items()
+        ]
     return [re.findall(r"^\t(?!local\.)([a-z].*)", body, re.MULTILINE) for body in bodies]
 
 
 def multiplying_loops(target, name, dtype):
-    pattern, products = MULTIPLIES[target][TYPES.index(dtype)]
+    """Winograd's transforms and the copies around a layer are kernels of their own, and are left out."""
+    functions = re.split(r"^(?=\w+:)", assembly(layer(name, dtype), target), flags=re.MULTILINE)
     loops = []
-    for lines in innermost_loops(assembly(layer(name, dtype), target)):
-        found = [line for line in lines if re.match(rf"({pattern})\b", line)]
-        count = sum(products or (16 if line.startswith("sdot") else 4) for line in found)
-        loops += [Loop(len(lines), count, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(found)
+    for text in (text for text in functions if re.match(r"\w+_(gemm|conv|depthwise)", text)):
+        for lines in innermost_loops(text):
+            products = sum(
+                n for line in lines for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, line.split()[0])
+            )
+            loops += [Loop(len(lines), products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
+                products
+            )
     return loops
 
 
 def table():
     columns = [(name, dtype) for dtype in TYPES for name in LAYERS]
     rows = [["Target", *[f"{dtype} {name}" for name, dtype in columns], "Spills"], ["---"] * (len(columns) + 2)]
-    for target in MULTIPLIES:
+    for target in EMULATED:
         found = [multiplying_loops(target, *column) for column in columns]
         largest = [max(loops, key=lambda loop: loop.products) for loops in found]
         spills = "-" if target.startswith("wasm") else str(sum(loop.spills for loops in found for loop in loops))

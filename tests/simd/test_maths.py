@@ -1,6 +1,5 @@
 """Vector maths against extended-precision NumPy. STROP_SWEEP sets the number of points."""
 
-import ctypes
 import math
 import os
 
@@ -8,8 +7,8 @@ import numpy as np
 import pytest
 import scipy.special
 
-from strop.simd import Function, Module, llvm, maths
-from strop.simd.targets import find_target
+import strop
+from strop.operators import primitives as p
 
 POINTS = int(os.environ.get("STROP_SWEEP", 1 << 15))
 UNARY = {
@@ -18,26 +17,13 @@ UNARY = {
 UNARY |= {name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")}
 UNARY |= {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erf": lambda x: scipy.special.erf(x.astype(float))}
 BINARY = {"power": np.power, "atan2": np.arctan2, "rem": np.fmod}
-# With FMA and the widest vectors, and without either.
-CASES = [(target, dtype) for target in ("host", "scalar") for dtype in (np.dtype(np.float32), np.dtype(np.float64))]
-
-
-def evaluate(name, target, *arrays):
-    target, dtype = find_target(target), arrays[0].dtype
-    module, fn, lanes = Module(target), Function(target), target.lanes(dtype)
-    count, (result, *sources) = fn.parameter(), [fn.pointer_parameter(dtype) for _ in range(len(arrays) + 1)]
-    for i in fn.loop(count, step=lanes):
-        (result + i).store(getattr(maths, name)(*[(source + i).load(lanes) for source in sources]))
-    module.add(fn, "run", public=True)
-    library = llvm.Library(llvm.compile_object(str(module), target), ["run"])
-    buffers = [np.resize(array, len(array) + lanes) for array in (arrays[0], *arrays)]
-    run = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * (len(buffers) + 1))(library["run"])
-    run(len(arrays[0]), *[buffer.ctypes.data for buffer in buffers])
-    return buffers[0][:-lanes]
+# By default, with FMA and the widest vectors, and without either.
+TARGETS = os.environ.get("STROP_KERNEL_TARGETS", "host,scalar").split(",")
+CASES = [(target, dtype) for target in TARGETS for dtype in (np.dtype(np.float32), np.dtype(np.float64))]
 
 
 def worst_ulp(name, target, *arrays):
-    got = evaluate(name, target, *arrays)
+    (got,) = strop.load(strop.trace(getattr(p, name), *arrays), target=target, threads=1).run(*arrays)
     with np.errstate(all="ignore"):
         exact = (UNARY | BINARY)[name](
             *[array.astype(np.longdouble if got.itemsize == 8 else float) for array in arrays]

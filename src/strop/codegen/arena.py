@@ -89,10 +89,18 @@ class _Lives:
 
 
 def _place_fixed(lives: dict[Buffer, tuple[int, int]]) -> int:
-    """Largest first, each at the lowest offset that is free for its whole life."""
+    """Largest first; or, if it needs less, outwards in time from the largest, which suits a plain chain of layers."""
+    by_size = sorted(lives, key=lambda buffer: -int(buffer.nbytes))
+    by_time = sorted(by_size, key=lambda buffer: abs(lives[buffer][0] - lives[by_size[0]][0]))
+    other, top = _place_in_order(by_time, lives), _place_in_order(by_size, lives)
+    return _place_in_order(by_time, lives) if other < top else top
+
+
+def _place_in_order(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, int]]) -> int:
+    """Each at the lowest offset that is free for its whole life."""
     alive: dict[int, list[tuple[int, int]]] = {}  # for each moment, the ranges in use
     top = 0
-    for buffer in sorted(lives, key=lambda buffer: -int(buffer.nbytes)):
+    for buffer in buffers:
         size, moments = int(round_up(buffer.nbytes, ALIGNMENT)), range(lives[buffer][0], lives[buffer][1] + 1)
         offset = 0
         for start, stop in sorted({taken for moment in moments for taken in alive.get(moment, ())}):

@@ -8,7 +8,7 @@ and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a fa
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Entry:
         self.module.add(fn, name, public=True)
 
     def float_mode(self, fn: Function) -> AbstractContextManager[None]:
-        return fn.target.flushing_denormals(fn) if self.flushes else nullcontext()
+        return fn.target.flushing_denormals(fn) if self.flushes else fn.target.standard_floats(fn)
 
     def define(self, name: str, value: Index) -> None:
         self.fn.sizes[name] = value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib.util
 import os
@@ -149,5 +150,6 @@ class Wasmtime:
 def _compiled(code: bytes) -> tuple[Any, Any]:
     import wasmtime
 
+    atexit.register(_compiled.cache_clear)  # wasmtime cannot free these once Python is taking modules down
     engine = wasmtime.Engine()
     return engine, wasmtime.Module(engine, code)

@@ -50,7 +50,7 @@ class Depthwise(Kernel):
                     self._tile([corner.moved(column, i) for i in range(count)], lanes)
 
     def _columns(self, step: Step, target: Target) -> int:
-        size = max(min(target.registers - min(int(step.inner[1]), 5) - 2 - self.product.spare, 8), 1)
+        size = max(min(target.registers - min(int(step.inner[1]), 5) - 2 - self.product.spare, target.most_columns), 1)
         extent = step.space[-2]
         return tile_sizes(extent, size)[0][0] if isinstance(extent, int) else size
 

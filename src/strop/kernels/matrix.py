@@ -110,7 +110,7 @@ class Matrix(Kernel):
         fn, step = rows[0].fn, rows[0].step
         last, depth = len(step.space) - 1, len(step.extents) - 1
         if isinstance(channels, int):
-            pieces = vector_pieces(channels, last, self.lanes)
+            pieces = vector_pieces(channels, last, self.lanes, fn.target.joins_freely)
         else:
             starts = range(0, self.block, self.lanes)
             pieces = [(start, Lanes(last, self.lanes, channels - start)) for start in starts]

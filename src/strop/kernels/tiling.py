@@ -40,9 +40,10 @@ def sweep(fn: Function, extent: Dim, axis: int, lanes: int, block: int, masked: 
             yield start, Lanes(axis, 1)
 
 
-def vector_pieces(count: int, axis: int, lanes: int) -> list[tuple[int, Lanes]]:
+def vector_pieces(count: int, axis: int, lanes: int, joined: bool = True) -> list[tuple[int, Lanes]]:
     """A known count as runs of whole vectors, each a power of two of them, and then part of a vector."""
-    runs = [(start * lanes, Lanes(axis, size * lanes)) for start, size in portable.pieces(count // lanes)]
+    whole = portable.pieces(count // lanes) if joined else [(start, 1) for start in range(count // lanes)]
+    runs = [(start * lanes, Lanes(axis, size * lanes)) for start, size in whole]
     if rest := count % lanes:
         runs.append((count - rest, Lanes(axis, next_power(rest), None if rest == next_power(rest) else rest)))
     return runs

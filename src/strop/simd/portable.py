@@ -119,6 +119,11 @@ def scale(x: Vec, n: Vec) -> Vec:
     return x * first.bits(n.dtype) * ((both << fraction_bits(n)) - first).bits(n.dtype)
 
 
+def nearest_int(x: Vec, dtype: np.dtype) -> Vec:
+    """For targets with a conversion that rounds to nearest."""
+    return x.fn.pure(f"call {x.fn.vector_type(dtype, x.lanes)} @llvm.lrint({x})", dtype, x.lanes)
+
+
 def round_whole(x: Vec, mode: str) -> Vec:
     """Adding 2**23 pushes the fraction out of a float32, with ties to even."""
     whole, size = 2.0 ** fraction_bits(x), abs(x)

@@ -49,6 +49,8 @@ class Target:
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
     linked_product: Product | None = None  # faster than those, on weights small enough for its limit
     has_half: bool = False  # whether one instruction widens float16
+    joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers
+    most_columns: int = 8  # of a depthwise tile, each of which has addresses of its own
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -137,6 +139,11 @@ class Target:
 
     def pause(self, fn: Function) -> None:
         """Tell the core that this is a spin-wait."""
+
+    @contextmanager
+    def standard_floats(self, fn: Function) -> Iterator[None]:
+        """Round each float operation inside the block to its own type."""
+        yield
 
     @contextmanager
     def flushing_denormals(self, fn: Function) -> Iterator[None]:

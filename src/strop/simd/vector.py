@@ -144,9 +144,10 @@ class Vec:
             return self.differs(0)
         if element_type(old) == element_type(new):
             return Vec(self.fn, self.name, new, self.lanes)
+        if old.kind == "f" and new.kind != "f":
+            return self.fn.target.truncate(self, new)
         if old.kind == "f":
-            floats = "fpext" if new.itemsize > old.itemsize else "fptrunc"
-            instruction = {"f": floats, "i": "fptosi", "u": "fptoui"}[new.kind]
+            instruction = "fpext" if new.itemsize > old.itemsize else "fptrunc"
         elif new.kind == "f":
             if old.itemsize < 4:
                 return self.to(I32).to(new)

@@ -79,8 +79,9 @@ NEON = Neon(
     "generic",
     "+neon",
     vector_bytes=16,
-    registers=32,
+    registers=28,  # LLVM's schedule needs the rest
     has_fma=True,
+    has_half=True,
     products=(WORDS,),
 )
 NEONDOT = replace(NEON, name="neondot", features="+neon,+dotprod", products=(BYTES, WORDS))

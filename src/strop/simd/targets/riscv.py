@@ -10,13 +10,25 @@ import numpy as np
 from strop.simd import portable
 from strop.simd.function import Pointer
 from strop.simd.target import Target, integer_product
-from strop.simd.vector import Index, Vec
+from strop.simd.vector import I32, Index, Vec, select
 
 
 @dataclass(frozen=True)
 class RiscV(Target):
     def round(self, x: Vec, mode: str) -> Vec:
-        return x.intrinsic(mode)
+        return portable.copy_sign(abs(x).intrinsic("floor"), x) if mode == "trunc" else x.intrinsic(mode)
+
+    def round_to_int(self, x: Vec) -> Vec:
+        return portable.nearest_int(x, I32) if x.lanes > 1 else super().round_to_int(x)
+
+    def truncate(self, x: Vec, dtype: np.dtype) -> Vec:
+        """Here and in `round`, the vector conversions with a fixed rounding mode are avoided: they abort qemu 7."""
+        if x.lanes == 1:
+            return super().truncate(x, dtype)
+        whole, wide = self.round(x, "trunc"), I32 if np.can_cast(dtype, I32) else np.dtype(np.int64)
+        return portable.nearest_int(
+            select(whole >= 2.0**63, whole - 2.0**64, whole) if dtype == np.uint64 else whole, wide
+        ).to(dtype)
 
     def has_masks(self, dtype: np.dtype) -> bool:
         return True
@@ -61,9 +73,11 @@ RVV = RiscV(
     "generic-rv64",
     "+m,+a,+f,+d,+c,+v",
     vector_bytes=16,
-    registers=31,  # one is for masks
+    registers=28,  # one is for masks, and LLVM's schedule needs a few
     has_fma=True,
     scalable=True,
+    joins_freely=False,
+    most_columns=2,  # a vector load takes no offset
     products=(integer_product("int16", "int16", 1),),  # LLVM makes vwmacc of the plain form
 )
 

@@ -143,11 +143,15 @@ class X86(Target):
 class Sse(X86):
     @contextmanager
     def flushing_denormals(self, fn: Function) -> Iterator[None]:
-        """Also round to 53 bits in the x87 unit, which computes float64 here."""
+        with self.standard_floats(fn), super().flushing_denormals(fn):
+            yield
+
+    @contextmanager
+    def standard_floats(self, fn: Function) -> Iterator[None]:
+        """The x87 unit computes float64 here, and keeps 64 bits unless it is told otherwise."""
         saved = fn.assign("call i256 @llvm.get.fpenv()")
         fn.emit(f"call void @llvm.set.fpenv(i256 {fn.assign(f'and i256 {saved}, {~EXTENDED_PRECISION}')})")
-        with super().flushing_denormals(fn):
-            yield
+        yield
         fn.emit(f"call void @llvm.set.fpenv(i256 {saved})")
 
 
