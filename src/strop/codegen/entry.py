@@ -24,7 +24,7 @@ from strop.simd import Function, Index, Module, Pointer, Vec
 
 REGIONS = ("weights", "arena", "state", "io")
 PART_CYCLES = 5000  # the least work that is worth another thread
-POLL = 0xFFF  # a loop asks whether to stop once in this many turns
+POLL_CYCLES = 50_000_000  # of work in loops, between asking whether to stop
 
 
 class Entry:
@@ -39,6 +39,7 @@ class Entry:
         *pointers, self.dims, self.pool = (self.fn.pointer_parameter() for _ in range(6))
         self.caller = Caller(module, self.fn, dict(zip(REGIONS, pointers)))
         self.status = self.fn.var(self.fn.constant(0, np.int32))
+        self.unpolled = self.fn.var(self.fn.constant(0, np.int64))
         self.exit = ""
 
     def generate(self, items: Sequence[Item | Chain], name: str) -> None:
@@ -107,7 +108,9 @@ class Entry:
             i = turn.get()
             fn.leave(done, (i >= count) | ~self.caller.place(loop.flag).load())
             cancelled = fn.var(fn.constant(0, np.int32))
-            with fn.when((i & POLL).equals(POLL) & ~self.pool.is_null()):
+            self.unpolled.set(self.unpolled.get() + int(min(20 + self.cycles(loop.body), POLL_CYCLES)))
+            with fn.when((self.unpolled.get() >= POLL_CYCLES) & ~self.pool.is_null()):
+                self.unpolled.set(0)
                 cancelled.set(fn.call(self.pool.load_pointer(1).name, self.pool, returns=np.int32))
             self.stop(cancelled.get().differs(0), CANCELLED)
             self.define(loop.counter, i.to(fn.target.index))
@@ -116,9 +119,13 @@ class Entry:
             turn.set(i + 1)
         del fn.sizes[loop.counter]
 
+    def cycles(self, items: Sequence[Item]) -> float:
+        steps = [inner.merged() for item in items for inner in items_within(item) if isinstance(inner, Step)]
+        return sum(step.kernel.cycles(step, self.module.target) for step in steps)
+
     def work(self, item: Step | Chain) -> None:
         steps = [step.merged() for step in parts_of(item) if isinstance(step, Step)]
-        cycles = sum(step.kernel.cycles(step, self.module.target) for step in steps) if self.threads > 1 else 0
+        cycles = self.cycles(steps) if self.threads > 1 else 0
         parts = int(min(self.threads, cycles // PART_CYCLES))
         axis = split_axis(steps[0], parts) if parts > 1 else None
         size = product(steps[-1].extents)

@@ -17,6 +17,7 @@ from strop.passes.rewrite import is_elementwise, made_by, rewrite
 
 PER_AXIS = ("starts", "sizes", "steps", "pads", "shape")  # attributes that have an entry for each axis
 ALIASES = ("reshape", "transpose", "slice", "broadcast_to")
+DEEPEST = 6  # moves that one node passes; more than that are not about to cancel
 
 
 def sink_layout(graph: Graph) -> Graph:
@@ -70,18 +71,18 @@ def _aligned(x: Value, rank: int) -> Value:
 
 
 # f(transpose(x), y) -> transpose(f(x, untranspose(y))), and likewise for a reshape
-def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None = None) -> Value:
+def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None = None, depth: int = 0) -> Value:
     """Once one operand leads, only its moves sink: those just made for the others would undo them."""
-    whole = [x for i, x in enumerate(inputs) if x.shape == shape and lead in (None, i)]
+    whole = [x for i, x in enumerate(inputs) if x.shape == shape and lead in (None, i) and depth < DEEPEST]
     if moved := _sinkable(whole, "transpose"):
         back, lead = _inverse(moved.attrs["order"]), inputs.index(moved.output)
         operands = [x if x.rank == 0 else _transpose(_aligned(x, len(shape)), back) for x in inputs]
-        return _transpose(_elementwise(node, operands, moved.inputs[0].shape, lead), moved.attrs["order"])
+        return _transpose(_elementwise(node, operands, moved.inputs[0].shape, lead, depth + 1), moved.attrs["order"])
     if moved := _sinkable(whole, "reshape"):
         before, lead = moved.inputs[0].shape, inputs.index(moved.output)
         shapes: list[Any] = [_before_reshape(x.shape, before, shape) for x in inputs]
         if None not in shapes:
-            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before, lead), shape)
+            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before, lead, depth + 1), shape)
     return apply(node.op, *inputs, **node.attrs)
 
 
