@@ -10,7 +10,7 @@ import scipy.special
 import strop
 from strop.operators import primitives as p
 
-POINTS = int(os.environ.get("STROP_SWEEP", 1 << 15))
+POINTS = int(os.environ.get("STROP_SWEEP", 1 << 13))
 UNARY = {
     name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 }

@@ -42,7 +42,7 @@ def sweep(fn: Function, extent: Dim, axis: int, lanes: int, block: int, masked: 
 
 def vector_pieces(count: int, axis: int, lanes: int, joined: bool = True) -> list[tuple[int, Lanes]]:
     """A known count as runs of whole vectors, each a power of two of them, and then part of a vector."""
-    whole = portable.pieces(count // lanes) if joined else [(start, 1) for start in range(count // lanes)]
+    whole = portable.pieces(count // lanes) if joined and lanes > 1 else [(start, 1) for start in range(count // lanes)]
     runs = [(start * lanes, Lanes(axis, size * lanes)) for start, size in whole]
     if rest := count % lanes:
         runs.append((count - rest, Lanes(axis, next_power(rest), None if rest == next_power(rest) else rest)))
