@@ -68,7 +68,7 @@ class Draft:
     def around(self, scale):
         """A scale near this one: sometimes far off, and sometimes a power of two, which makes ties common."""
         octaves = self.rng.uniform(-1, 1) * (7 if self.chance(0.15) and not self.tame else 1.5)
-        power = np.clip(np.log2(scale) + octaves, -40, 30)
+        power = np.clip(np.log2(scale) + octaves, -28, 30)  # LiteRT refuses a RELU6 on less
         return np.float32(2.0 ** (np.round(power) if self.chance(0.2) else power))
 
     def typed(self, dtype, reach=4.0, shape=()):
@@ -142,6 +142,8 @@ def draw(seed, name=None, dtype=None, depth=None, tame=False):
     for _ in range((depth or draft.pick(1, 1, 2, 3, 5)) - 1):
         floating = x.dtype.kind == "f"
         if x.dtype == np.float16 or not 0 < x.size < 20000 or (floating and not abs(sample).max() < 50):
+            break
+        if x.dtype == np.int16 and x.quantization.zero_point.any():
             break
         name = choose(x)
         if name is None or draft.kernels != "reference" or draft.slack or draft.unsure is not None:

@@ -24,7 +24,7 @@ def quantize_input(x: Value, asymmetric: bool, axes: Iterable[int] = (-1,)) -> t
     high = p.cast(p.maximum(p.reduce(x, "max", axes), 0), np.float64)
     scale = p.where(p.equal(low, high), 1.0, (high - low) / 255)
     zero, scale = _bytes(127 - high / scale), p.cast(scale, np.float32)
-    return centered(_bytes(x * (1 / scale) + p.cast(zero, np.float32)), zero), scale
+    return centered(_bytes(x * (1 / scale), offset=p.cast(zero, np.float32)), zero), scale
 
 
 def signed(weights: Value) -> Value:
@@ -56,5 +56,6 @@ def dense(weights: Sequence[Value], bias: Value | None, asymmetric: bool) -> Fun
     return layer
 
 
-def _bytes(x: Value, low: int = -128) -> Value:
-    return p.cast(p.cast(round_half_away(p.clamp(x, low, 127)), np.int32), np.int8)
+def _bytes(x: Value, low: int = -128, offset: Value | None = None) -> Value:
+    steps = round_half_away(x) if offset is None else round_half_away(x) + offset
+    return p.cast(p.cast(p.clamp(steps, low, 127), np.int32), np.int8)
