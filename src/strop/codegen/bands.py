@@ -17,7 +17,7 @@ from strop.kernels.step import Buffer, Step, View
 from strop.simd.target import Target
 
 LONGEST = 32  # steps in a chain
-CALL_CYCLES = 150  # of one step on one band: the call, and a partly used tile
+CALL_CYCLES = 300  # of one step on one band: the call, and a partly used tile
 SPILL_CYCLES = 1 / 14  # for each byte that is written and read back past the second-level cache
 
 

@@ -38,7 +38,7 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
             options.append(Packing(ListedMatrix(linked.product, kernel.lanes, vectors), linked, []))
         costs = [_listed_cycles(target, option, pixels) for option in options]
         depth = int(ceil_div(weights.shape[-1], kernel.product.group))
-        if min(costs) < 0.92 * kernel.depth_cycles(target, pixels, weights.shape[-3]) * depth:
+        if min(costs) < 0.95 * kernel.depth_cycles(target, pixels, weights.shape[-3]) * depth:
             return _listed(options[costs.index(min(costs))])
     return Packing(kernel, operands, [_blocked(kernel, _narrowed(target, operands.weights, pixels))])
 

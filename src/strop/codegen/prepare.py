@@ -75,8 +75,13 @@ def _pad(x: Value, fill: Value, pads: Any) -> Value:
     return p.pad(x, pads, fill)
 
 
-def _pad_image(x: Value, fill: Any, pads: Any) -> Value:
-    return _pad(x, p.reshape(p.as_values(x, fill)[1], ()), ((0, 0), *pads, (0, 0)))
+def _pad_image(x: Value, fill: Any, pads: Any, gap: int = 0) -> Value:
+    """`gap` leaves so many elements unused after each pixel."""
+    padded = _pad(x, p.reshape(p.as_values(x, fill)[1], ()), ((0, 0), *pads, (0, 0)))
+    if not gap or padded.op != "pad" or not padded.producer:
+        return padded
+    wide = TensorType(x.dtype, (*padded.shape[:3], padded.shape[3] + gap))
+    return record("pad", padded.producer.inputs, [wide], padded.producer.attrs)[0][..., : padded.shape[3]]
 
 
 def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: Any) -> Value:
@@ -105,6 +110,7 @@ def _convolve(
     # The taps of one row are a single run of memory, unless they are dilated or other groups lie between.
     joined = groups == 1 and (geometry["dilations"][1] == 1 or width == 1)
     taps = (height, width * depth) if joined else (height * width, depth)
+    pointwise = height == width == 1 and geometry["pads"] == NO_PADS and geometry["strides"] == (1, 1)
     grouped = p.reshape(weights, (groups, channels // groups, *taps))
     packing = pack(target, dtype, x, grouped, product(type.shape[:-1]), offsets=groups == 1)
     source = _pad_image(packing.operands.source, packing.operands.fill, geometry["pads"])
@@ -113,11 +119,7 @@ def _convolve(
 
     def sums() -> Value:
         each = p.reduce(p.cast(x, dtype), "sum", [-1])
-        return (
-            each
-            if type.shape[:-1] == x.shape[:-1] and height * width == 1
-            else _window(each, "sum", (height, width), **geometry)
-        )
+        return each if pointwise else _window(each, "sum", (height, width), **geometry)
 
     return packing.operands.corrected(total, lambda each: p.reshape(each, (-1,)), sums)
 
@@ -136,7 +138,9 @@ def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geome
     attrs = (
         {"kernel": kernel, "size": (height, width), "macs": type.size * height * width} | geometry | {"pads": NO_PADS}
     )
-    source = _pad_image(source, operands.fill, geometry["pads"])
+    # Pixels a multiple of 512 bytes apart would compete for a few sets of the cache.
+    crowded = channels * source.dtype.itemsize % 512 == 0
+    source = _pad_image(source, operands.fill, geometry["pads"], 64 // source.dtype.itemsize * crowded)
     total = record(
         "depthwise", [source, packed], [TensorType(kind.total, type.shape)], attrs | {"bound": operands.bound}
     )[0]

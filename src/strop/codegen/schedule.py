@@ -166,7 +166,7 @@ class _Scheduler:
 
     def _pad(self, node: Node, x: Value, fill: Value) -> None:
         self._concat(node)
-        view, shape = self.home(node.output), list(node.output.shape)
+        view, shape = self.home(node.output), list(node.output.shape)  # the last axis may have a gap left unfilled
         for axis, (before, after) in enumerate(node.attrs["pads"]):
             for start, count in ((0, before), (before + x.shape[axis], after)):
                 self.fill(view.moved(axis, start), (*shape[:axis], count, *shape[axis + 1 :]), fill)

@@ -68,18 +68,18 @@ def convolve(
             for (before, after), tiles, dim in zip(pads, (down, across), (height, width))
         ],
     )
-    tiles = TensorType(x.dtype, (images, down, across, size + 2, size + 2, ins))
+    tiles = TensorType(x.dtype, (size + 2, size + 2, images, down, across, ins))
     spread = record("tiles_in", [padded], [tiles], {"kernel": Transform(inwards), "size": size})[0]
     integer = type.dtype.kind == "i"
     both = (np.kron(filters, filters) * (4 if integer else 1)).astype(np.float32)
     assert weights.data is not None
     spread_weights = both @ weights.data.transpose(1, 2, 3, 0).reshape(9, -1).astype(np.float32)
     packed = p.constant(spread_weights.astype(x.dtype).reshape(points, int(ins), -1))
-    by_point = p.transpose(p.reshape(spread, (images * down * across, points, ins)), (1, 0, 2))
+    by_point = p.reshape(spread, (points, images * down * across, ins))
     products = contract(
         TensorType(type.dtype, (points, images * down * across, outs)), by_point, packed, macs=type.size * 9 * ins
     )
-    gathered = p.reshape(p.transpose(products, (1, 0, 2)), (*tiles.shape[:-1], outs))
+    gathered = p.reshape(products, (*tiles.shape[:-1], outs))
     whole = TensorType(type.dtype, (images, down * size, across * size, outs))
     total = record("tiles_out", [gathered], [whole], {"kernel": Transform(outwards), "size": size})[0]
     return p.take_slice(total >> 2 if integer else total, (0, 0, 0, 0), type.shape)

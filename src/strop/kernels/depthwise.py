@@ -28,7 +28,7 @@ MOST_COLUMNS = 32  # of taps; wider filters go to the general kernel
 class Depthwise(Kernel):
     product: Product
     lanes: int
-    fixed_axes = 2
+    fixed_axes = 3
 
     def describe(self, step: Step, target: Target) -> str:
         taps = "x".join(map(str, step.inner))
@@ -41,13 +41,24 @@ class Depthwise(Kernel):
         return self.lanes if axis == len(step.space) - 1 else 1
 
     def generate(self, at: Cursor) -> None:
+        """Down a strip of columns and channels, so that each input row is still in cache for the taps below it."""
         fn, step = at.fn, at.step
-        column, channel = len(step.space) - 2, len(step.space) - 1
-        for row in at.nest(range(column)):
+        row, column, channel = range(len(step.space) - 3, len(step.space))
+        chunk = self._chunk(step, fn.target)
+        for image in at.nest(range(row)):
             for start, count in tiles(fn, step.space[column], self._columns(step, fn.target)):
-                for first, lanes in sweep(fn, int(step.space[channel]), channel, self.lanes, self.lanes, True):
-                    corner = row.moved(column, start).moved(channel, first)
-                    self._tile([corner.moved(column, i) for i in range(count)], lanes)
+                for base in fn.loop(int(step.space[channel]), step=chunk):
+                    for here in image.at([(column, start), (channel, base)]).nest([row]):
+                        for first, lanes in sweep(fn, chunk, channel, self.lanes, self.lanes, True):
+                            self._tile([here.moved(channel, first).moved(column, i) for i in range(count)], lanes)
+
+    def _chunk(self, step: Step, target: Target) -> int:
+        """The most channels, dividing all of them, whose inputs for one tile leave room in the first-level cache."""
+        channels, (height, width) = int(step.space[-1]), map(int, step.inner)
+        each = (height + 1) * (self._columns(step, target) + width) * step.views[SOURCE].dtype.itemsize
+        most = max(target.l1_bytes * 5 // 8 // each, 4 * self.lanes)
+        sizes = [size for size in range(4 * self.lanes, most + 1, self.lanes) if channels % size == 0]
+        return channels if channels <= most else max(sizes, default=channels)
 
     def _columns(self, step: Step, target: Target) -> int:
         size = max(min(target.registers - min(int(step.inner[1]), 5) - 2 - self.product.spare, target.most_columns), 1)
@@ -60,7 +71,7 @@ class Depthwise(Kernel):
         tail = Tail(at, column, [(0, lanes)], lanes.width)
         (start,) = tail.start(at, self.product.total)
         totals = [at.fn.var(start) for _ in pixels]
-        if height <= 3 or group > 1:
+        if height * int(at.step.inner[1]) <= 25 or group > 1:
             for top in range(0, height, group):
                 self._rows(at.moved(column + 2, top), totals, lanes, min(group, height - top))
         else:
@@ -77,7 +88,9 @@ class Depthwise(Kernel):
             uses.setdefault(offset, []).append((pixel, tap))
         sums = [total.get() for total in totals]
         weights: dict[int, Vec] = {}
-        for offset in sorted(uses, key=estimate):
+        order = sorted(uses, key=estimate)
+        for i in range(len(order)):
+            offset = order[i // 2 + i % 2 * -(-len(order) // 2)]  # from two places in turn, to use other sums
             source = self._source(at, lanes, offset, rows)
             for pixel, tap in uses[offset]:
                 if tap not in weights:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.kernels.accumulate import SOURCE, WEIGHTS, load_source, load_weights
+from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor
-from strop.kernels.matrix import Matrix
+from strop.kernels.matrix import Ahead, Matrix
 from strop.kernels.step import Step
 from strop.simd import Var
 from strop.simd.target import Target
@@ -27,25 +27,15 @@ class ListedMatrix(Matrix):
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_listed"
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]]) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, kind, places = rows[0].fn, self.product, rows[0].places
-        stride, vector = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)), self.lanes * kind.group
+        stride = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)) if kind.group == 1 else 1
         for entry in fn.loop(places[LISTS].load().to(fn.target.index)):
+            ahead.advance(self.step_weights * 5 // 4)  # lists are stored with room to spare
             listed = places[LISTS] + entry * kind.links
-            offsets = [(listed + (1 + link)).load().to(fn.target.index) for link in range(kind.links)]
-            offsets = offsets if kind.group > 1 else [offset * stride for offset in offsets]
-            packed = places[WEIGHTS] + entry * (kind.links * self.vectors * vector)
-            weights = [
-                [
-                    load_weights(packed + (link * self.vectors + j) * vector, kind, self.lanes)
-                    for link in range(kind.links)
-                ]
-                for j in range(len(totals[0]))
-            ]
-            for row, sums in zip(rows, totals):
-                sources = [load_source(row.places[SOURCE] + offset, kind, self.lanes) for offset in offsets]
-                for total, vectors in zip(sums, weights):
-                    total.set(fn.target.dot_linked(kind, total.get(), sources, vectors))
+            offsets = [(listed + (1 + link)).load().to(fn.target.index) * stride for link in range(kind.links)]
+            sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
+            self.accumulate(totals, sources, places[WEIGHTS] + entry * self.step_weights)
 
     def pack(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[lists, depth, block, group] to weights [lists, entries, links, block, group] and the lists."""

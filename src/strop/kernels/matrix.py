@@ -15,12 +15,13 @@ from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
 from strop.kernels.tiling import next_power, tile_sizes, tiles, vector_pieces
-from strop.simd import Index, Var, Vec
+from strop.simd import Index, Pointer, Var, Vec
 from strop.simd.function import floor_div, index_min
 from strop.simd.target import Product, Target
 
 MOST_VECTORS = 8
 MOST_ROWS = 14
+MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Matrix(Kernel):
     @property
     def block(self) -> int:
         return self.lanes * self.vectors
+
+    @property
+    def step_weights(self) -> int:
+        return self.block * self.product.group * self.product.links
 
     @staticmethod
     def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
@@ -70,21 +75,22 @@ class Matrix(Kernel):
         last, pixels = len(step.space) - 1, _pixel_axis(step)
         channels = fn.size(step.space[last])
         whole = floor_div(channels, self.block) * self.block
-        block_bytes = (
-            estimate(product(step.inner)) * self.product.group * self.block * step.views[WEIGHTS].dtype.itemsize
-        )
+        block_bytes = estimate(product(step.inner)) * self.step_weights * step.views[WEIGHTS].dtype.itemsize
         span = self.block * max(1, fn.target.l2_bytes // 4 // max(block_bytes, 1))
         shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
         for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
             for first in fn.loop(channels, step=span, runs=True):
                 stop = index_min(first + span, whole)
+                ahead = Ahead(
+                    batch.moved(last, index_min(first + span, channels)), shared, pixels, self._rows(step, fn.target)
+                )
                 for image in batch.nest(shared):
                     for rows in self._pixel_tiles(image, pixels):
                         for start in fn.loop(stop, first, self.block, runs=step.space[last] % self.block == 0):
-                            self._tile([row.moved(last, start) for row in rows], pixels, self.block)
+                            self._tile([row.moved(last, start) for row in rows], pixels, self.block, ahead)
                         if step.space[last] % self.block != 0:
                             with fn.when(first + span > whole), fn.when(whole < channels):
-                                self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole)
+                                self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, ahead)
 
     def _rows(self, step: Step, target: Target) -> int:
         axis = _pixel_axis(step)
@@ -98,15 +104,17 @@ class Matrix(Kernel):
             yield [at]
             return
         extent, size = at.step.space[axis], self._rows(at.step, at.fn.target)
-        if isinstance(extent, int) or at_least(extent, size):
-            for start, count in tiles(at.fn, extent, size):
-                yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
-        else:  # there may be fewer pixels than a tile has: the last is then repeated
-            length = at.fn.size(extent)
-            for start in at.fn.loop(length, step=size, runs=True):
-                yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(size)]
+        for start, count in tiles(at.fn, extent, size, short=False):
+            yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
+        if (
+            not isinstance(extent, int) and size > 1 and not at_least(extent, size)
+        ):  # fewer pixels than a tile: the last repeats
+            length, few = at.fn.index(at.fn.size(extent)), (size + 1) // 2
+            with at.fn.when(length < size):
+                for start in at.fn.loop(length, step=few, runs=True):
+                    yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(few)]
 
-    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index) -> None:
+    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, ahead: Ahead) -> None:
         fn, step = rows[0].fn, rows[0].step
         last, depth = len(step.space) - 1, len(step.extents) - 1
         if isinstance(channels, int):
@@ -118,42 +126,57 @@ class Matrix(Kernel):
         start = tail.start(rows[0], self.product.total)
         totals = [[fn.var(vector) for vector in start] for _ in rows]
         for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
-            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals)
+            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, ahead)
         tail.store(rows, [[total.get() for total in row] for row in totals])
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]]) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, extent, depth = rows[0].fn, rows[0].step.inner[-1], len(rows[0].step.extents) - 1
         unroll = self._unroll(extent, len(rows) * len(totals[0]))
-        for k in fn.loop(fn.size(extent), step=unroll, runs=at_least(extent, 1)):
-            self._accumulate([row.moved(depth, k) for row in rows], totals, depth, unroll)
+        for first in fn.loop(fn.size(extent), step=unroll, runs=at_least(extent, 1)):
+            ahead.advance(unroll * self.step_weights)
+            for k in range(unroll):
+                places = [row.moved(depth, first).moved(depth, k).places for row in rows]
+                self.accumulate(totals, [[place[SOURCE]] for place in places], places[0][WEIGHTS])
 
     def _unroll(self, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
             return 1
-        return (
-            depth
-            if depth * size <= 60
-            else next(n for n in (4, 2, 3, 1) if depth % n == 0 and (n * size <= 36 or n == 1))
-        )
+        # LLVM regroups a longer chain of separate integer additions, and then spills.
+        choices = (2,) if self.product.spare else (depth,) if depth * size <= 60 else (4, 2, 3)
+        return next((n for n in choices if depth % n == 0 and (n * size <= 36 or n == depth)), 1)
 
-    def _accumulate(self, rows: Sequence[Cursor], totals: list[list[Var]], depth: int, steps: int) -> None:
-        kind, target = self.product, rows[0].fn.target
-        sums = [[total.get() for total in row] for row in totals]
-        cells = [(i, j) for i in range(len(rows)) for j in range(len(sums[0]))]
-        if len(sums[0]) > len(rows):  # keep the shorter side of the tile in registers
+    def accumulate(self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Pointer) -> None:
+        """One step, or linked steps, given each row's inputs."""
+        kind, size = self.product, self.lanes * self.product.group
+        cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]
+        if len(totals[0]) > len(totals):  # keep the shorter side of the tile in registers
             cells.sort(key=lambda cell: cell[1])
-        for k in range(steps):
-            places = [row.moved(depth, k).places for row in rows]
-            sources: dict[int, Vec] = {}
-            weights: dict[int, Vec] = {}
-            for i, j in cells:
-                if j not in weights:
-                    weights[j] = load_weights(places[0][WEIGHTS] + j * self.lanes * kind.group, kind, self.lanes)
-                if i not in sources:
-                    sources[i] = load_source(places[i][SOURCE], kind, self.lanes)
-                sums[i][j] = target.dot(kind, sums[i][j], sources[i], weights[j])
+        inputs: dict[int, list[Vec]] = {}
+        weights: dict[int, list[Vec]] = {}
         for i, j in cells:
-            totals[i][j].set(sums[i][j])
+            if j not in weights:
+                places = [packed + (link * self.vectors + j) * size for link in range(kind.links)]
+                weights[j] = [load_weights(place, kind, self.lanes) for place in places]
+            if i not in inputs:
+                inputs[i] = [load_source(place, kind, self.lanes) for place in sources[i]]
+            totals[i][j].set(packed.fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
+
+
+class Ahead:
+    """Fetches the weights that come next, which may be the next layer's, a little in each step of every tile."""
+
+    def __init__(self, following: Cursor, shared: Sequence[int], pixels: int | None, rows: int) -> None:
+        step, self.start = following.step, following.places[WEIGHTS]
+        tiles = 1 if pixels is None else -(-estimate(step.space[pixels]) // rows)
+        self.tiles = tiles * estimate(product(step.space[axis] for axis in shared))
+        self.done = following.fn.var(0)
+        buffer = step.views[WEIGHTS].buffer
+        self.wanted = 1 < self.tiles <= MOST_TILES and buffer is not None and buffer.region == "weights"
+
+    def advance(self, weights: int) -> None:
+        if self.wanted:
+            self.start.fn.target.prefetch(self.start + self.done.get())
+            self.done.set(self.done.get() + -(-weights // self.tiles))
 
 
 def _pixel_axis(step: Step) -> int | None:
@@ -163,7 +186,7 @@ def _pixel_axis(step: Step) -> int | None:
 
 
 def _fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
-    return rows * vectors + min(rows, vectors) * kind.links + 1 + kind.spare <= target.registers
+    return rows * vectors + (min(rows, vectors) + 1) * kind.links + kind.spare <= target.registers
 
 
 def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
@@ -183,5 +206,5 @@ def _cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
 def _best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
     sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or _fits(target, kind, rows, vectors)]
     if pixels is None:
-        return min(sizes[-1], 8)  # each may need an address register of its own
+        return min(sizes[-1], 8)  # more would waste too much of the last tile
     return tile_sizes(pixels, min(sizes, key=lambda rows: _cover_cycles(kind, pixels, rows, vectors)))[0][0]

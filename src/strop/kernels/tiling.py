@@ -57,9 +57,9 @@ def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
     return [(size, count)] if smaller <= WASTE * extent else [(size, count - smaller), (size - 1, smaller)]
 
 
-def tiles(fn: Function, extent: Dim, size: int) -> Iterator[tuple[Index, int]]:
+def tiles(fn: Function, extent: Dim, size: int, short: bool = True) -> Iterator[tuple[Index, int]]:
     """Cover an axis with (start, size) tiles. The last may be moved back over its neighbour, which is harmless as
-    long as a step does not read what it writes."""
+    long as a step does not read what it writes. Without `short`, a varying axis is skipped when it is shorter than a tile."""
     if isinstance(extent, int):
         done = 0
         for each, count in tile_sizes(extent, size):
@@ -72,7 +72,7 @@ def tiles(fn: Function, extent: Dim, size: int) -> Iterator[tuple[Index, int]]:
     with fn.when(at_least(extent, size) or size == 1 or length >= size):
         for start in fn.loop(length, step=size, runs=True):
             yield index_min(start, length - size), size
-    if not at_least(extent, size) and size > 1:
+    if short and not at_least(extent, size) and size > 1:
         with fn.when(length < size):
             for start in fn.loop(length, runs=True):
                 yield start, 1

@@ -131,7 +131,7 @@ class _TimedProgram:
     @functools.cached_property
     def listing(self) -> dict[str, str]:
         text = llvm.compile_assembly(str(self.generated.module), self.target)
-        return dict(re.findall(r"^_?(\w+):\n(.*?)^\.?Lfunc_end", text, re.MULTILINE | re.DOTALL))
+        return dict(re.findall(r"^(\w+):[^\n]*\n(.*?)^\.?Lfunc_end", text, re.MULTILINE | re.DOTALL))
 
     def assembly(self, kernels: Sequence[str]) -> str:
         return "\n".join(f"{kernel}:\n{self.listing.get(kernel, '')}" for kernel in kernels)

@@ -43,6 +43,7 @@ class Module:
 
     def __str__(self) -> str:
         attributes = f'nounwind noinline "no-builtins" "min-legal-vector-width"="{8 * self.target.vector_bytes}"'
+        attributes += f' "tune-cpu"="{self.target.tuning}"' * bool(self.target.tuning)
         return "\n".join([*self.definitions, f"attributes #0 = {{ {attributes} }}\n"])
 
 

@@ -15,9 +15,9 @@ from strop.simd.target import Product, Target, integer_product
 from strop.simd.vector import BOOL, F32, I32, Index, Vec, in_pieces, join, select, spread
 
 # The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
-WORDS = integer_product("int16", "int16", 2, latency=1, spare=1)
+WORDS = integer_product("int16", "int16", 2, cycles=0.62, latency=1, spare=1)
 # It cannot saturate where the weights of a 16-bit sum add up to 128 at most, since 255 * 128 < 2**15.
-SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.5, latency=1, spare=3, links=2, limit=128)
+SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.68, latency=1, spare=2, links=2, limit=128)
 BYTES = integer_product("uint8", "int8", 4)
 FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
 EXTENDED_PRECISION = 0x100  # in the x87 control word
@@ -53,6 +53,10 @@ class X86(Target):
         return _dot(WORDS, total.part(0, lanes), (first + second).bits(I32), ones).part(0, total.lanes)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
+        if b.number == 0 and a.dtype == F32 and a.lanes >= 4:  # LLVM would compare and mask
+            lanes = min(1 << a.lanes.bit_length() - 1, self.lanes(F32))
+            name, extra = {4: ("sse.{}.ps", ""), 8: ("avx.{}.ps.256", ""), 16: ("avx512.{}.ps.512", ", i32 4")}[lanes]
+            return in_pieces(lanes, lambda x, y: y.intrinsic("x86." + name.format(kind), x, extra=extra), a, b)
         result = super().extreme(kind, a, b, True)
         if b_is_number:
             return result
@@ -188,7 +192,7 @@ def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
 SSE2 = X86("sse2", "x86_64-unknown-linux-gnu", "x86-64", "+sse,+sse2", vector_bytes=16, products=(WORDS,))
 SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16)
 SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", linked_product=SMALL_BYTES)
-AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32)
+AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32, tuning="haswell")  # older models load ahead, and spill
 AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True, has_half=True)
 AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, WORDS), l2_bytes=1 << 20)
 AVX512F = _extend(
