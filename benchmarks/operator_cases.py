@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+import strop
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from tflite_models import build, const, op, tensor
 
@@ -37,7 +39,11 @@ def tflite_case(name: str, dtype: str, side: int, c: int) -> bytes:
     x, y = value((1, side, side, c)), value((1, side, side, c))
     unit = partial(value, scale=1 / 256, zero_point=-128)
     result = TFLITE[name](x=x, y=y, out=value(), unit=unit(), trained=trained, side=side, c=c)
-    return build([v for v in (x, y) if any(v is used for used in result.producer.inputs)], [result])
+    inputs = [v for v in (x, y) if any(v is used for used in result.producer.inputs)]
+    # LiteRT hands a node to XNNPACK only if the file declares its result's shape.
+    shape = strop.load(build(inputs, [result]), device="reference").outputs[0].shape
+    result.type = strop.TensorType(result.dtype, shape, result.quantization)
+    return build(inputs, [result])
 
 
 TFLITE: dict[str, Callable] = {

@@ -11,9 +11,9 @@ import numpy as np
 from strop.codegen.bands import Chain, parts_of
 from strop.codegen.schedule import Branch, Item, Loop, views_of
 from strop.ir import Dim, symbol
-from strop.memory import ALIGNMENT, aligned_bytes
 from strop.ir.dims import dim_max, estimate, round_up
 from strop.kernels.step import Buffer
+from strop.memory import ALIGNMENT, aligned_bytes
 
 SLACK = 64  # a product's last group may read a few bytes past its tensor
 

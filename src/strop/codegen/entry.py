@@ -1,8 +1,8 @@
 """The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
 
 `io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
-or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every part,
-and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
+or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every
+part, and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ def _narrowed(target: Target, weights: Value, pixels: Dim) -> Value:
     narrow = {"int16": np.int8, "float32": np.float16 if target.has_half else None}.get(data.dtype.name)
     with np.errstate(all="ignore"):
         exact = narrow and all(np.array_equal(part.astype(narrow), part) for part in (data.flat[:64], data))
-    return p.cast(weights, narrow) if exact else weights
+    return p.cast(weights, narrow) if narrow and exact else weights
 
 
 def _listed_cycles(target: Target, packing: Packing, pixels: Dim) -> float:

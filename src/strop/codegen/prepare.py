@@ -42,15 +42,17 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
         return fused
     match node.op:
         case "contract":
-            return _contract(target, node.output.type, *inputs)
+            return _contract(target, node.output.type, inputs[0], inputs[1])
         case "convolve":
-            return _convolve(target, node.output.type, *inputs, **attrs)
+            return _convolve(target, node.output.type, inputs[0], inputs[1], **attrs)
         case "window":
             return _window(*inputs, **attrs)
         case "cast" if node.output.dtype == np.float32:
             return _stay_in_floats(inputs[0])
+        case "reduce" if node.output.dtype == bool:  # as bytes, which fill vector registers as they fill memory
+            return p.cast(apply("reduce", p.cast(inputs[0], np.uint8), **attrs), bool)
         case "pad":
-            return _pad(*inputs, attrs["pads"])
+            return _pad(inputs[0], inputs[1], attrs["pads"])
     return None
 
 

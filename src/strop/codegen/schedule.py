@@ -99,9 +99,8 @@ class _Scheduler:
             return
         if node.op in ("reshape", "transpose"):
             self.offer(node.inputs[0], unaliased(node, view))
-        elif node.op in ("concat", "pad", "read_state", *ANCHORS) or is_pointwise(node):
-            if is_dense(view, value.shape, value.rank - 1):
-                self.homes[value] = view
+        elif _is_placeable(node) and is_dense(view, value.shape, value.rank - 1):
+            self.homes[value] = view
 
     def home(self, value: Value) -> View:
         if value not in self.homes:
@@ -235,6 +234,11 @@ class _Scheduler:
         for value, source, destination in zip(node.outputs, following, carried):
             inner.move_view(source, destination, value.shape)
         self.items.append(Loop(str(counter), self.dense(count), flag, inner.items, stacks))
+
+
+def _is_placeable(node: Node) -> bool:
+    """Whether the node can write its result through any view with a dense last axis."""
+    return node.op in ("concat", "pad", "read_state", *ANCHORS) or is_pointwise(node)
 
 
 def _fresh(value: Value) -> View:

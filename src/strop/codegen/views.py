@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from strop.ir import Dim, Node, Shape, Value
 from strop.ir.dims import axis_groups, product
@@ -37,7 +38,7 @@ def reshaped(view: View, old: Shape, new: Shape) -> View | None:
     groups = axis_groups(old, new)
     strides: list[Dim] = [0] * len(new)
     for olds, news in groups or ():
-        if any(view.strides[outer] != view.strides[inner] * old[inner] for outer, inner in zip(olds, olds[1:])):
+        if any(view.strides[outer] != view.strides[inner] * old[inner] for outer, inner in pairwise(olds)):
             return None
         for i, axis in enumerate(news):
             strides[axis] = view.strides[olds[-1]] * product(new[later] for later in news[i + 1 :])

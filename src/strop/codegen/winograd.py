@@ -125,5 +125,8 @@ def _matrices(size: int) -> tuple[Any, np.ndarray, Any]:
         [point**k / np.prod(np.subtract(point, roots)) for k in range(3)] for point, roots in zip(points, others)
     ]
     outwards = [[*[point**i for point in points], i == size - 1] for i in range(size)]
-    inwards, outwards = (tuple(tuple(round(float(x)) for x in row) for row in matrix) for matrix in (inwards, outwards))
-    return inwards, np.array([*filters, [0, 0, 1]]), outwards
+    return _whole_numbers(inwards), np.array([*filters, [0, 0, 1]]), _whole_numbers(outwards)
+
+
+def _whole_numbers(matrix: list[Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(round(float(x)) for x in row) for row in matrix)

@@ -80,7 +80,7 @@ class Cursor:
             elif term.op == "load":
                 known[term] = self.load(term.detail, lanes)
             elif term.op == "gather":
-                known[term] = self._gather(*term.detail, args[0], lanes)
+                known[term] = self._gather(term.detail[0], term.detail[1], args[0], lanes)
             else:
                 known[term] = compute(term, args)
         return known[term]

@@ -20,7 +20,7 @@ from strop.simd.function import floor_div, index_min
 from strop.simd.target import Product, Target
 
 MOST_VECTORS = 8
-MOST_ROWS = 14
+MOST_ROWS = 12
 MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
 
 
@@ -143,7 +143,7 @@ class Matrix(Kernel):
             return 1
         # LLVM regroups a longer chain of separate integer additions, and then spills.
         choices = (2,) if self.product.spare else (depth,) if depth * size <= 60 else (4, 2, 3)
-        return next((n for n in choices if depth % n == 0 and (n * size <= 36 or n == depth)), 1)
+        return next((n for n in choices if depth % n == 0 and (n * size <= 36 or depth * size <= 60)), 1)
 
     def accumulate(self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Pointer) -> None:
         """One step, or linked steps, given each row's inputs."""

@@ -191,7 +191,8 @@ def _span(op: str, *spans: Span) -> Span | None:
     if not all(map(math.isfinite, (a.low, a.high, b.low, b.high))):
         return None
     if op in ROUNDINGS:
-        return Span(*[float(getattr(np, op.replace("_even", ""))(bound)) for bound in (a.low, a.high)], nan)
+        whole = getattr(np, op.removesuffix("_even"))
+        return Span(float(whole(a.low)), float(whole(a.high)), nan)
     if op not in ("add", "sub", "mul"):
         return None
     corners = [x + y if op == "add" else x - y if op == "sub" else x * y for x in a[:2] for y in b[:2]]

@@ -59,7 +59,10 @@ def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
 
 def tiles(fn: Function, extent: Dim, size: int, short: bool = True) -> Iterator[tuple[Index, int]]:
     """Cover an axis with (start, size) tiles. The last may be moved back over its neighbour, which is harmless as
-    long as a step does not read what it writes. Without `short`, a varying axis is skipped when it is shorter than a tile."""
+    long as a step does not read what it writes.
+
+    Without `short`, a varying axis is skipped when it is shorter than a tile.
+    """
     if isinstance(extent, int):
         done = 0
         for each, count in tile_sizes(extent, size):

@@ -12,6 +12,8 @@ from strop.operators.primitives.reduction import Kind, identity
 from strop.operators.shapes import Axes
 from strop.operators.tape import assume_at_least
 
+LONG_ROW = 1 << 14
+
 
 def widen(x: Value) -> Value:
     """float16 as float32, so that a composition rounds once; any other type as it is."""
@@ -62,8 +64,21 @@ def is_winner(x: Value, best: Value) -> Value:
 def _position_of(x: Value, kind: Kind, axis: int, keepdims: bool, last: bool) -> Value:
     dim = x.shape[p.axis_of(axis, x.rank)]
     assume_at_least(dim, 1, f"axis {axis} of {list(x.shape)} is empty, so it has no {kind}imum")
+    if p.axis_of(axis, x.rank) == x.rank - 1 and isinstance(dim, int) and dim >= LONG_ROW:
+        block = next((size for size in range(1024, 255, -1) if dim % size == 0), None)
+        if block:
+            found = _position_by_blocks(p.reshape(x, (-1, dim // block, block)), kind, last)
+            return p.reshape(found, (*x.shape[:-1], *[1] * keepdims))
     places = p.where(is_winner(x, reduce(x, kind, axis)), shapes.positions(x, axis), 0 if last else dim)
     return reduce(places, "max" if last else "min", axis, keepdims)
+
+
+def _position_by_blocks(x: Value, kind: Kind, last: bool) -> Value:
+    """Find the winning block of each row first, so that only that block is read twice."""
+    rows, blocks, size = x.shape
+    block = _position_of(reduce(x, kind, 2, keepdims=False), kind, 1, False, last)
+    chosen = p.take(p.reshape(x, (-1, size)), p.iota(rows) * blocks + block)
+    return block * size + _position_of(chosen, kind, 1, False, last)
 
 
 def scan(x: Value, kind: Kind, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:

@@ -58,7 +58,7 @@ class _Tabulator:
             return None
         tables = {x: part.table for x, part in zip(varying, parts)}
         with np.errstate(all="ignore"):
-            table = PRIMITIVES[node.op].compute(*[tables.get(x, np.ravel(x.data)) for x in node.inputs], **node.attrs)  # type: ignore[arg-type]
+            table = PRIMITIVES[node.op].compute(*[tables.get(x, np.ravel(x.data)) for x in node.inputs], **node.attrs)
         steps = frozenset([node]).union(*[part.steps for part in parts])
         return _Function(parts[0].source, np.asarray(table, node.output.dtype), steps)
 
