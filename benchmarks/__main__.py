@@ -6,6 +6,7 @@ from pathlib import Path
 
 SCRIPTS = (
     "speed",
+    "speed --unseen --output build/benchmarks/unseen",
     "single_operators",
     "startup",
     "overhead",
@@ -19,6 +20,7 @@ SCRIPTS = (
 failed = []
 for script in SCRIPTS:
     print(f"\n## {script}\n", flush=True)
-    if subprocess.call([sys.executable, Path(__file__).with_name(f"{script}.py")]):
+    name, *options = script.split()
+    if subprocess.call([sys.executable, Path(__file__).with_name(f"{name}.py"), *options]):
         failed.append(script)
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -29,10 +29,15 @@ BIG_MODELS = ("minilm_f32", "minilm_int8", "resnet50_f32", "resnet50_int8")
 TOKENS = 64
 
 
-def big_model(name: str) -> Path:
-    """One of `BIG_MODELS`, fetched or generated into STROP_MODELS_DIR on first use."""
+def models_folder() -> Path:
     folder = Path(os.environ.get("STROP_MODELS_DIR") or user_cache_path("strop-benchmarks"))
     folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def big_model(name: str) -> Path:
+    """One of `BIG_MODELS`, fetched or generated into STROP_MODELS_DIR on first use."""
+    folder = models_folder()
     path = folder / f"{Path(name).stem}.onnx"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

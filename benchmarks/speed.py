@@ -12,6 +12,7 @@ from pathlib import Path
 from catalog import Benchmark, benchmarks
 from chart import bar_chart
 from measure import markdown
+from unseen import unseen
 
 import strop
 from strop.files import write_whole
@@ -26,6 +27,7 @@ Results = dict[int, dict[Benchmark, Result]]  # by thread count
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="parts of benchmark models' names, or other models' files")
+    parser.add_argument("--unseen", action="store_true", help="time the models of unseen.py instead")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=1, help="for each runtime on each model")
     parser.add_argument("--rounds", type=int, default=9)
@@ -35,7 +37,9 @@ def main() -> None:
 
     results: Results = {threads: {} for threads in args.threads}
     failures = []
-    for model in chosen(args.names) or parser.error(f"no benchmark model matches {args.names}"):
+    for model in (unseen(*args.names) if args.unseen else chosen(args.names)) or parser.error(
+        f"no benchmark model matches {args.names}"
+    ):
         try:
             inputs = model.inputs(strop.load(model.path).inputs)
             for threads, found in results.items():

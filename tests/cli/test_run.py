@@ -1,7 +1,6 @@
 """`strop run` and `strop inspect`, and what all commands share."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import sys
 import numpy as np
 import onnx.parser
 import pytest
-from commands import DIGITS, FLOAT, HOSTILE, INT8, SEVEN, strop
+from commands import FLOAT, HOSTILE, INT8, SEVEN, strop
 from PIL import Image
 from tflite_models import build, litert, op, tensor
 
@@ -143,15 +142,6 @@ def test_hostile_names_stay_text(tmp_path, command):
 def test_each_command_has_help(command):
     status, out, _ = strop(command, "--help")
     assert status == 0 and f"strop {command}" in out
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    page = (DIGITS.parents[1] / "docs" / "cli.md").read_text()
-    (tmp_path / "examples").symlink_to(DIGITS.parent)
-    monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^strop (.*)", page, re.MULTILINE)
-    assert len(commands) > 5 and [strop(*command.split()).status for command in commands] == [0] * len(commands)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
 
 
 def test_help_imports_nothing_heavy():

@@ -186,3 +186,21 @@ def test_weights_that_float16_holds_are_stored_in_it():
     weights = p.constant(noise(rng, (200, 99), "float16").astype("f"))
     generated = check(lambda x: x @ weights, noise(rng, (1, 200), "f"), target="narrow-words", terms=200, has_half=True)
     assert generated.weights.nbytes < 0.6 * weights.data.nbytes
+
+
+@each_target
+def test_layers_with_few_channels(target):
+    rng = np.random.default_rng(10)
+    filters = [(1, 2, 9, 1, 1), (3, 3, 5, 1, 2), (1, 1, 40, 1, 3), (2, 1, 1, 1, 1)]
+
+    def layers(x):
+        return [
+            layer(
+                rng, p.convolve, x, noise(rng, (n, h, w, 67), "f"), n, strides=strides, pads=((0, 0), (w // 2, w - 1))
+            )
+            for n, h, w, *strides in filters
+        ] + [x @ p.transpose(x[:, :, :1], (0, 1, 3, 2))]
+
+    guarded = Guarded(layers, [TensorType("f", (1, 3, "w", 67))], target)
+    for width in (1, 8, 37):
+        guarded.check(noise(rng, (1, 3, width, 67), "f"), terms=40 * 67)

@@ -54,7 +54,7 @@ def executable(code: bytes, target: Target) -> bytes:
 def _zig(code: bytes, arguments: Sequence[str], name: str = "code.o") -> bytes:
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
-        raise InputError("linking needs ziglang: pip install 'strop[export]'")
+        raise InputError("linking needs ziglang: pip install ziglang")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(code)
         command = [str(Path(package.origin).with_name("zig")), *arguments, name]

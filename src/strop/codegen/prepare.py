@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen import winograd
+from strop.codegen import narrow, winograd
 from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
 from strop.codegen.packing import pack
 from strop.ir import Dim, Graph, Node, TensorType, Value
@@ -92,8 +92,10 @@ def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: 
 
 def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | None = None) -> Value:
     pixels = product(type.shape[:-1]) if b.rank == 2 else type.shape[-2]
-    by_channel = p.transpose(b, (*range(b.rank - 2), -1, -2))[..., None, :]
-    packing = pack(target, type.dtype, a, by_channel, pixels)
+    by_channel = p.transpose(b, (*range(b.rank - 2), -1, -2))
+    if (sums := narrow.along_depth(target, a, by_channel)) is not None:
+        return sums
+    packing = pack(target, type.dtype, a, by_channel[..., None, :], pixels)
     attrs = {"kernel": packing.kernel, "macs": type.size * a.shape[-1] if macs is None else macs}
     total = record("matrix", [packing.operands.source, *packing.tables], [type], attrs)[0]
     return packing.operands.corrected(
@@ -104,15 +106,30 @@ def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | 
 def _convolve(
     target: Target, type: TensorType, x: Value, weights: Value, groups: int, dtype: Any, **geometry: Any
 ) -> Value:
-    channels, height, width, depth = map(int, weights.shape)
+    channels, _, width, depth = map(int, weights.shape)
     if depth == 1 and groups > 1 and width <= MOST_COLUMNS:
         return _depthwise(target, type, x, weights, geometry)
+    sums = narrow.along_depth(target, x, weights[:, 0, 0]) if groups == 1 and _is_pointwise(weights, geometry) else None
+    if sums is not None:
+        return sums
+    if groups == 1 and (count := narrow.pixels_per_vector(target, type, weights, geometry)) > 1:
+        wide, spanning = narrow.widened_geometry(type, count, geometry)
+        total = _direct(target, wide, x, narrow.widened(weights, count, geometry["strides"][1]), 1, spanning)
+        return p.take_slice(p.reshape(total, (*wide.shape[:2], wide.shape[2] * count, channels)), (0,) * 4, type.shape)
     if groups == 1 and (size := winograd.tile_size(target, type, x, weights, geometry)):
         return winograd.convolve(type, x, weights, geometry["pads"], size, _pad_image, partial(_contract, target))
+    return _direct(target, type, x, weights, groups, geometry)
+
+
+def _is_pointwise(weights: Value, geometry: dict[str, Any]) -> bool:
+    return weights.shape[1:3] == geometry["strides"] == (1, 1) and geometry["pads"] == NO_PADS
+
+
+def _direct(target: Target, type: TensorType, x: Value, weights: Value, groups: int, geometry: dict[str, Any]) -> Value:
+    (channels, height, width, depth), dtype = map(int, weights.shape), type.dtype
     # The taps of one row are a single run of memory, unless they are dilated or other groups lie between.
     joined = groups == 1 and (geometry["dilations"][1] == 1 or width == 1)
     taps = (height, width * depth) if joined else (height * width, depth)
-    pointwise = height == width == 1 and geometry["pads"] == NO_PADS and geometry["strides"] == (1, 1)
     grouped = p.reshape(weights, (groups, channels // groups, *taps))
     packing = pack(target, dtype, x, grouped, product(type.shape[:-1]), offsets=groups == 1)
     source = _pad_image(packing.operands.source, packing.operands.fill, geometry["pads"])
@@ -121,7 +138,7 @@ def _convolve(
 
     def sums() -> Value:
         each = p.reduce(p.cast(x, dtype), "sum", [-1])
-        return each if pointwise else _window(each, "sum", (height, width), **geometry)
+        return each if _is_pointwise(weights, geometry) else _window(each, "sum", (height, width), **geometry)
 
     return packing.operands.corrected(total, lambda each: p.reshape(each, (-1,)), sums)
 

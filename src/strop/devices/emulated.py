@@ -127,7 +127,7 @@ class Qemu:
 class Wasmtime:
     def check(self) -> None:
         if not importlib.util.find_spec("wasmtime"):
-            raise InputError("this target runs under wasmtime: pip install 'strop[export]'")
+            raise InputError("this target runs under wasmtime: pip install wasmtime")
 
     def run(self, code: bytes, image: np.ndarray) -> None:
         self.check()
