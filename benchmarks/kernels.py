@@ -11,10 +11,7 @@ from measure import arguments, markdown, selected, timed
 from operator_cases import build, op, tensor
 
 import strop
-from strop.runtime.peaks import copy_rate
-from strop.simd.targets import find_target
-from strop.tools.microkernels import find_kernels
-from strop.tools.microkernels.sweep import time_kernels
+from strop.runtime.peaks import memory_rate
 from strop.tools.peers import PEERS
 from strop.tools.text import amount, duration
 
@@ -22,27 +19,21 @@ SIZES = {"4 KB": 4 << 10, "256 KB": 256 << 10, "16 MB": 16 << 20}
 SLOPE = np.float32(0.1)
 
 
-def load_rate(size: int) -> float:
-    """Bytes read in a second by the most unrolled sum, which waits for nothing but its loads."""
-    kernel = find_kernels(f"f32-rsum-{find_target('host').name}")[-1]
-    return size / time_kernels([kernel], size // 4, 0.1)[kernel.name]
-
-
-# The TFLite operator, the quickest way in NumPy, how often each byte moves, and the rate to compare with.
+# The TFLite operator, the quickest way in NumPy, and whether it stores as much as it loads.
+# LiteRT hands a node to XNNPACK only if the file declares its result's shape.
 OPERATORS = {
     "leaky ReLU": (
-        lambda x: op("LEAKY_RELU", [x], tensor("float32", ()), alpha=float(SLOPE)),
+        lambda x: op("LEAKY_RELU", [x], tensor("float32", x.shape), alpha=float(SLOPE)),
         lambda x: np.maximum(scaled := x * SLOPE, x, out=scaled),
-        2,
-        copy_rate,
+        True,
     ),
-    "reduce-max": (lambda x: op("REDUCE_MAX", [x, [1]], tensor("float32", ())), np.maximum.reduce, 1, load_rate),
+    "reduce-max": (lambda x: op("REDUCE_MAX", [x, [1]], tensor("float32", [1])), np.maximum.reduce, False),
 }
 CASES = {f"{name}, {label}": (size, *rest) for name, rest in OPERATORS.items() for label, size in SIZES.items()}
 
 if __name__ == "__main__":
     args, rows = arguments(__doc__), []
-    for name, (size, operator, in_numpy, moves, peak) in selected(args, CASES).items():
+    for name, (size, operator, in_numpy, stores) in selected(args, CASES).items():
         x = np.random.default_rng(0).standard_normal((1, size // 4), np.float32)
         source = tensor("float32", x.shape)
         with tempfile.TemporaryDirectory() as folder:
@@ -52,8 +43,8 @@ if __name__ == "__main__":
         for results in (model.run(x), litert(x)):
             np.testing.assert_array_equal(results[0][0], in_numpy(x[0]))
         contestants = {"strop": partial(model.run, x), "NumPy": partial(in_numpy, x[0]), "LiteRT": partial(litert, x)}
-        times, bandwidth = timed(args, contestants), peak(size)
-        share = moves * size / times[0] / bandwidth
+        times, bandwidth = timed(args, contestants), memory_rate(size, stores)
+        share = (1 + stores) * size / times[0] / bandwidth
         rows.append(
             [name, *map(duration, times), f"{min(times[1:]) / times[0]:.2f}x", amount(bandwidth, "B/s"), f"{share:.0%}"]
         )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from guarded import KERNEL_TARGETS, Guarded, check, noise
 
+import strop
 from strop import TensorType
 from strop.operators import primitives as p
 from strop.operators.normalization import softmax
@@ -158,3 +159,12 @@ def test_loops_and_branches(target):
     guarded = Guarded(program, [x, np.int32(0)], target)
     for limit in (0, 40, 5000):
         guarded.check(x, np.array(limit, np.int32))
+
+
+@pytest.mark.parametrize("rows", [17, "rows"])
+def test_threads_never_sort_the_same_row(rows):
+    """Most kernels let the last thread's part overlap its neighbour's; a sort works in its output."""
+    x = np.random.default_rng(8).standard_normal((17, 4000)).astype("f")
+    model = strop.load(strop.trace(lambda x: p.top_indices(x, 4000), TensorType("f", (rows, 4000))), threads=8)
+    for _ in range(20):
+        np.testing.assert_array_equal(model.run(x)[0], np.argsort(-x, kind="stable"))

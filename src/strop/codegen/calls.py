@@ -53,7 +53,11 @@ class Caller:
         fn, extent, granule = self.fn, step.space[axis], step.kernel.granule(step, axis)
         share = round_up(ceil_div(extent, parts), granule)
         first, rest = fn.index(part) * fn.size(share), extent % share
-        if granule == 1 and (not isinstance(extent, int) or (share * parts - extent) * 16 <= extent):
+        if (
+            granule == 1
+            and step.kernel.overlaps
+            and (not isinstance(extent, int) or (share * parts - extent) * 16 <= extent)
+        ):
             self.step(step.cut(axis, FIRST, share), {"#first": index_min(first, fn.size(extent - share))})
             return
         with fn.when(first + fn.size(share) <= fn.size(extent)):

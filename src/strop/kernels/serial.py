@@ -66,6 +66,8 @@ class Sort(Kernel):
     The result is kept as a heap with its worst element on top, so most of a long row costs one comparison each.
     """
 
+    overlaps = False
+
     def generate(self, at: Cursor) -> None:
         fn = at.fn
         count, length = (fn.index(fn.size(extent)) for extent in at.step.inner)

@@ -56,6 +56,7 @@ class Kernel:
     fixed_axes = 0
     merges_inner = False
     splits = True  # whether parts of the space can run on their own
+    overlaps = True  # whether two threads may do the same part, since it only writes its results
 
     def generate(self, at: Cursor) -> None:
         raise NotImplementedError

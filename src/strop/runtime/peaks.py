@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import timeit
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,52 +15,67 @@ from strop.simd.target import Product, Target
 from strop.simd.targets import find_target
 
 F32 = np.dtype(np.float32)
-ROWS, VECTORS, DEPTH, TURNS = 6, 2, 64, 2000
+ROWS, DEPTH, TURNS = 4, 64, 2000
+UNROLL = 8
 
 
 @dataclass(frozen=True)
 class Peaks:
     float_macs: float
     integer_macs: float
-    bytes: float  # read and written, from the second-level cache
+    bytes: float  # read and written, in the second-level cache
 
 
 @functools.cache
 def peaks(target: str = "host") -> Peaks:
     chosen = find_target(target)
-    return Peaks(
-        _mac_rate(chosen, Product(F32, F32, F32)),
-        _mac_rate(chosen, chosen.products[0]),
-        copy_rate(chosen.l2_bytes // 4),
-    )
+    integer = max(_mac_rate(chosen, each) for each in (chosen.products[0], chosen.linked_product) if each)
+    return Peaks(_mac_rate(chosen, Product(F32, F32, F32)), integer, memory_rate(chosen.l2_bytes // 4, stores=True))
 
 
-def copy_rate(size: int) -> float:
-    """Bytes read and written in a second when `size` of them are copied."""
-    source, destination = aligned_bytes(size), aligned_bytes(size)
-    source[:] = 1
-    return 2 * size / _fastest(lambda: np.copyto(destination, source))
+def memory_rate(size: int, stores: bool) -> float:
+    """Bytes moved in a second by loading `size` of them over and over, and with `stores` copying them too."""
+    fn = Function(find_target("host"))
+    source, lanes, turns = fn.pointer_parameter(F32), fn.target.lanes(F32), max((8 << 20) // size, 1)
+    destination = source + (size + 2048) // 4  # half a page out of step, so that loads do not wait for stores
+    totals = [fn.var(fn.constant(0, F32, lanes)) for _ in range(UNROLL)]
+    for _ in fn.loop(turns):
+        for start in fn.loop(size // 4, step=UNROLL * lanes):
+            for i, total in enumerate(totals):
+                vector = (source + start + i * lanes).load(lanes)
+                if stores:
+                    (destination + start + i * lanes).store(vector)
+                else:
+                    total.set(total.get() + vector)
+    for i, total in enumerate(totals):
+        (destination + i * lanes).store(total.get())
+    return (1 + stores) * size * turns / _seconds(fn, 2 * size + 4096)
 
 
 def _mac_rate(target: Target, product: Product) -> float:
     """A register tile over operands that stay in the first-level cache."""
-    fn, lanes = Function(target), target.lanes(product.total)
-    memory = fn.pointer_parameter(product.total)
-    totals = [[fn.var(fn.constant(0, product.total, lanes)) for _ in range(VECTORS)] for _ in range(ROWS)]
+    fn, lanes, links = Function(target), target.lanes(product.total), range(product.links)
+    memory, vectors = fn.pointer_parameter(product.total), 2 if product.spare else 3
+    totals = [[fn.var(fn.constant(0, product.total, lanes)) for _ in range(vectors)] for _ in range(ROWS)]
     for _, k in fn.nest([TURNS, DEPTH]):
-        weights = [(memory + k * lanes + j * DEPTH * lanes).load(lanes) for j in range(VECTORS)]
+        step = memory + k * lanes
+        weights = [
+            [(step + (j + link * vectors) * DEPTH * lanes).load(lanes) for link in links] for j in range(vectors)
+        ]
         for i, row in enumerate(totals):
-            source = (memory + k * lanes + (i + 1)).load().splat(lanes)
+            sources = [(step + (1 + i + link * ROWS)).load().splat(lanes) for link in links]
             for total, vector in zip(row, weights):
-                total.set(target.dot(product, total.get(), source, vector))
+                total.set(target.dot_linked(product, total.get(), sources, vector))
     for i, total in enumerate(total for row in totals for total in row):
         (memory + i * lanes).store(total.get())
-    module = Module(target)
+    return TURNS * DEPTH * ROWS * vectors * lanes * product.group * product.links / _seconds(fn, 1 << 16)
+
+
+def _seconds(fn: Function, size: int) -> float:
+    """The fastest of many calls of `fn` on a block of zeros."""
+    module = Module(fn.target)
     module.add(fn, "spin", public=True)
-    library = llvm.Library(llvm.compile_object(str(module), target), ["spin"])
-    spin, block = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]), aligned_bytes(1 << 14, zeroed=True)
-    return TURNS * DEPTH * ROWS * VECTORS * lanes * product.group / _fastest(lambda: spin(block.ctypes.data))
-
-
-def _fastest(action: Callable[[], object]) -> float:
-    return min(timeit.repeat(action, number=1, repeat=100))
+    library = llvm.Library(llvm.compile_object(str(module), fn.target), ["spin"])
+    spin, block = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]), aligned_bytes(size)
+    block[:] = 0
+    return min(timeit.repeat(functools.partial(spin, block.ctypes.data), number=1, repeat=100))

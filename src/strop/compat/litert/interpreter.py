@@ -115,7 +115,7 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copies `value`."""
         old = self._arrays.get(tensor_index)
-        if old is not None and type(value) is np.ndarray and value.dtype == old.dtype and value.shape == old.shape:
+        if old is not None and type(value) is np.ndarray and value.dtype is old.dtype and value.shape == old.shape:
             self._arrays[tensor_index] = value.copy()
         else:
             self._main.set(tensor_index, value)
