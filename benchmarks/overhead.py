@@ -9,10 +9,10 @@ import numpy as np
 from ai_edge_litert import interpreter as litert
 from measure import arguments, markdown, timed
 from operator_cases import onnx_case, tflite_case
-from strop.compat.litert import Interpreter
-from strop.compat.onnxruntime import InferenceSession
 
 import strop
+from strop.compat.litert import Interpreter
+from strop.compat.onnxruntime import InferenceSession
 from strop.tools.text import duration
 
 
