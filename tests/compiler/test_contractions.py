@@ -204,3 +204,11 @@ def test_layers_with_few_channels(target):
     guarded = Guarded(layers, [TensorType("f", (1, 3, "w", 67))], target)
     for width in (1, 8, 37):
         guarded.check(noise(rng, (1, 3, width, 67), "f"), terms=40 * 67)
+
+
+def test_a_large_bias_does_not_cost_the_products_their_precision():
+    weights = p.constant(np.full((1000, 8), 0.03, "f"))
+    (y,) = Guarded(lambda x: x @ weights + np.full(8, 2**20, "f"), [TensorType("f", (1, 1000))], "narrow-words").run(
+        [np.ones((1, 1000), "f")], True
+    )
+    np.testing.assert_array_equal(y, 2**20 + 30)

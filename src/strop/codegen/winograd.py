@@ -21,7 +21,8 @@ from strop.operators.registry import apply, record
 from strop.passes.rewrite import made_by
 from strop.simd.target import Target
 
-POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}  # of interpolation, with infinity
+# Points of interpolation, besides infinity. The second set rounds far less than the usual 1 and 2.
+POINTS: dict[int, tuple[float, ...]] = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 WEIGHT_BYTES_PER_CYCLE = 4  # transformed weights are larger, and a large model's come from main memory
 
 
@@ -125,8 +126,8 @@ def _matrices(size: int) -> tuple[Any, np.ndarray, Any]:
         [point**k / np.prod(np.subtract(point, roots)) for k in range(3)] for point, roots in zip(points, others)
     ]
     outwards = [[*[point**i for point in points], i == size - 1] for i in range(size)]
-    return _whole_numbers(inwards), np.array([*filters, [0, 0, 1]]), _whole_numbers(outwards)
+    return _numbers(inwards), np.array([*filters, [0, 0, 1]]), _numbers(outwards)
 
 
-def _whole_numbers(matrix: list[Any]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(round(float(x)) for x in row) for row in matrix)
+def _numbers(matrix: list[Any]) -> tuple[tuple[float, ...], ...]:
+    return tuple(tuple(map(float, row)) for row in matrix)

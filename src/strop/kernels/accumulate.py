@@ -56,9 +56,14 @@ class Tail:
 
 
 def _bias_addition(result: Term, varying: frozenset[int]) -> Term | None:
-    """The term `total + bias`, if the total has no other use and the bias is the same for all pixels of a tile."""
-    users = [term for term in result.walk() for arg in term.args if arg.op == "total"]
-    return users[0] if len(users) == 1 and users[0].op == "add" and _other(users[0]).reads.isdisjoint(varying) else None
+    """The term `total + bias`, if the total has no other use and the bias is the same for all pixels of a tile.
+
+    Only for exact sums: a float sum that starts from a large bias rounds each product at the bias's size.
+    """
+    uses = [(term, arg) for term in result.walk() for arg in term.args if arg.op == "total"]
+    if len(uses) != 1 or uses[0][0].op != "add" or uses[0][1].span.nan:
+        return None
+    return uses[0][0] if _other(uses[0][0]).reads.isdisjoint(varying) else None
 
 
 def _other(addition: Term) -> Term:
