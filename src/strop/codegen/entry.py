@@ -23,7 +23,7 @@ from strop.kernels.step import Step
 from strop.simd import Function, Index, Module, Pointer, Vec
 
 REGIONS = ("weights", "arena", "state", "io")
-PART_CYCLES = 5000  # the least work that is worth another thread
+PART_CYCLES = 12000  # the least work that is worth another thread
 POLL_CYCLES = 50_000_000  # of work in loops, between asking whether to stop
 
 

@@ -16,7 +16,7 @@ from strop.simd.target import Target
 
 FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored as narrow as they can be
 SAMPLE = 12  # lists from which their length is judged
-LIST_CYCLES = 6  # what a list's unknown length costs a tile
+LIST_CYCLES = 12  # what a list's unknown length costs a tile
 
 
 @dataclass

@@ -19,7 +19,7 @@ from strop.simd import Var
 from strop.simd.target import Target
 
 LISTS = 3  # the view with, for each block and tap, the number of entries and then the offsets of their steps
-ROUNDS = 6  # of looking for partners
+ROUNDS = 16  # of looking for partners
 
 
 @dataclass(frozen=True)
