@@ -8,6 +8,7 @@ SCRIPTS = (
     "speed",
     "speed --unseen --output build/benchmarks/unseen",
     "single_operators",
+    "forms",
     "startup",
     "overhead",
     "dynamic_shapes",

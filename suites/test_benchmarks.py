@@ -31,7 +31,18 @@ def test_speed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["single_operators", "startup", "overhead", "dynamic_shapes ppocr", "array_ops", "scaling", "server"]
+    "command",
+    [
+        "forms BlazeFace TOSA",
+        "kernels 4",
+        "single_operators",
+        "startup",
+        "overhead",
+        "dynamic_shapes ppocr",
+        "array_ops",
+        "scaling",
+        "server",
+    ],
 )
 def test_script(command):
     assert run(*command.split(), "--quick").count("\n|") >= 2

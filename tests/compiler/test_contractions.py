@@ -124,7 +124,7 @@ def test_chains_over_bands_of_rows(dtype, seed):
         return p.window(block(x, 4, 3, 1), "max", (3, 3), (2, 2), pads=((0, 1), (1, 1)))
 
     shape = ("n", "h", "w", 3) if seed < 2 else (2, 83, 61, 3)
-    target = next(name for name in KERNEL_TARGETS if name != "scalar")
+    target = "narrow-words"
     guarded = Guarded(
         network, [TensorType(dtype, shape)], target, threads=seed % 3 + 1, l2_bytes=(900 if seed < 2 else 150) << 10
     )
