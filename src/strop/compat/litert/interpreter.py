@@ -73,7 +73,7 @@ class Interpreter:
             for i in range(len(self._metadata["subgraphs"]))
         ]
         self._main = self._subgraphs[0]
-        self._arrays = self._main.arrays
+        self._arrays, self._shapes = self._main.arrays, self._main.shapes
 
     def _describe(self) -> dict[str, Any]:
         """A sound file that cannot be compiled as declared fails later, in `allocate_tensors`."""
@@ -115,7 +115,12 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copies `value`."""
         old = self._arrays.get(tensor_index)
-        if old is not None and type(value) is np.ndarray and value.dtype is old.dtype and value.shape == old.shape:
+        if (
+            old is not None
+            and type(value) is np.ndarray
+            and value.dtype is old.dtype
+            and value.shape == self._shapes.get(tensor_index)
+        ):
             self._arrays[tensor_index] = value.copy()
         else:
             self._main.set(tensor_index, value)

@@ -86,9 +86,11 @@ class Subgraph:
             results = model.run(*inputs)
         except StropError as error:
             raise RuntimeError(str(error)) from error
-        for position, index in enumerate(self.outputs):
-            arrays[index] = results[position]
-        self.ran, self.inner = inputs, {}
+        for index in self.outputs:
+            arrays[index] = results.pop(0)
+        self.ran = inputs
+        if self.inner:
+            self.inner = {}
 
     def set(self, index: int, value: Any) -> None:
         index, array = self.checked(index), np.asarray(value)
