@@ -8,12 +8,13 @@ LISTED = set(PASSING.read_text().split())
 IN_PYTHON = ("test_image_decoder_", "test_training_dropout")
 # Where the exact result is 0, which strop gives, the expected data holds float32 noise above the case's tolerance.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
+RANDOM = "test_bernoulli"  # these expect one draw of NumPy's, which ONNX says that no runtime need repeat
 
 
 def allowed(name):
     if name in LISTED:
         return {"native", "fallback"} if name.startswith(IN_PYTHON) else {"native"}
-    return {"wrong", "native"} if name in NOISY else {"native", "fallback", "refused"}
+    return {"wrong", "native"} if name in NOISY or name.startswith(RANDOM) else {"native", "fallback", "refused"}
 
 
 def test_the_list_covers_the_suite():

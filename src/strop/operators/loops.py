@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.ir import Graph, NeedsFacts, TensorType, Value
+from strop.ir import NeedsFacts, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.replay import compute
 from strop.operators.tape import Context, current, recording
@@ -60,4 +60,4 @@ def _has_state(body: Body, values: Sequence[Value]) -> bool:
     with recording(Context(outer.rounding, outer.facts, shared=dict(outer.shared))) as tape:
         with suppress(NeedsFacts):
             body(*[x if x.data is not None else Value(x.type) for x in values])
-        return any(node.op in ("read_state", "write_state") for node in Graph([], [], tape.nodes).walk())
+        return bool(tape.variables())

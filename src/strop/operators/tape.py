@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from strop import limits
 from strop.errors import ModelError
-from strop.ir import Dim, Expr, Graph, Node, Value
+from strop.ir import Dim, Expr, Graph, Node, Value, Variable
 from strop.ir.check import check_count
 from strop.ir.dims import at_least, bounds
 
@@ -58,6 +58,11 @@ class Tape:
     def graph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
         """The recorded nodes that the outputs need, or that have effects."""
         return Graph(list(inputs), list(outputs), live_nodes(self.nodes, outputs))
+
+    def variables(self) -> list[Variable]:
+        """Those that the recorded nodes read or write."""
+        nodes = Graph([], [], self.nodes).walk()
+        return list(dict.fromkeys(node.attrs["variable"] for node in nodes if node.op in ("read_state", "write_state")))
 
 
 _current: ContextVar[Tape | None] = ContextVar("tape", default=None)

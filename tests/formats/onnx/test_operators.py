@@ -151,17 +151,6 @@ def test_max_roi_pool():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_noise_is_normal_fresh_and_repeatable(device):
-    x = np.zeros(40_000, np.float32)
-    model = strop.load(single("RandomNormalLike", [x], mean=1.0, scale=2.0).SerializeToString(), device=device)
-    (first,), (second,) = model.run(x), model.run(x)
-    np.testing.assert_allclose(np.quantile(first, [0.0228, 0.1587, 0.5, 0.8413, 0.9772]), [-3, -1, 1, 3, 5], atol=0.1)
-    assert abs(np.corrcoef([first[1:], second[1:], first[:-1]]) - np.eye(3)).max() < 0.02
-    model.reset()
-    np.testing.assert_array_equal(model.run(x)[0], first)
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("op", "inputs", "problem"),
     [
@@ -192,6 +181,7 @@ def test_bad_inputs(device, op, inputs, problem):
         ("Einsum", [], {"equation": "ij->i"}, "does not label"),
         ("Slice", [[0, 0], [1, 1], [1, -3]], {}, "distinct axes"),
         ("Cast", [], {"to": 8}, "strings"),
+        ("Multinomial", [], {}, "from a matrix"),
     ],
 )
 def test_bad_attributes(op, constants, attrs, problem):

@@ -81,12 +81,15 @@ class _Loop:
 
         if len(self.body.outputs) == 1 + len(carried):
             return p.loop_while(running, self.step, carried, limit)
-        with recording(current().context, self.depth + 1):
+        with recording(current().context, self.depth + 1) as trial:
             again = self.step(*[Value(value.type) for value in (limit, *carried)])[0]
         if again.data:
             trips = p.where(running, limit, 0)
         else:  # stacks need their length first, so the loop runs once to find it
+            positions = {variable: p.read_state(variable) for variable in trial.variables()}
             trips = p.loop_while(running, counting, [p.constant(0, np.int64), *carried], limit)[0]
+            for variable, position in positions.items():  # the second run must draw the same random numbers
+                p.write_state(variable, position)
         return p.repeat(p.size_from(trips), lambda *values: self.step(*values)[1:], carried)
 
     def unrolled(self, running: Value, limit: int, carried: list[Value]) -> list[Value]:

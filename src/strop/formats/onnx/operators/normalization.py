@@ -1,17 +1,16 @@
-"""Softmax, the normalisations and the losses."""
+"""Softmax and the normalisations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, exact_operator, operator
+from strop.formats.onnx.operators.define import exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
-from strop.operators import indexing, normalization, reductions, shapes
+from strop.operators import normalization, reductions, shapes
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
 from strop.operators.narrow_types import convert, widen
@@ -130,22 +129,3 @@ def LpNormalization(x: Value, *, axis: int = -1, **attrs: int) -> Value:
 @operator
 def LRN(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return shapes.channels_first(normalization.lrn(shapes.channels_last(x), size, bias, alpha / size, beta))
-
-
-@operator
-def NegativeLogLikelihoodLoss(
-    x: Value, target: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
-) -> Value:
-    counted = p.full(target.shape, True, bool) if ignore_index is None else p.not_equal(target, ignore_index)
-    target = p.where(counted, target, 0)
-    weight = p.where(counted, p.constant(1, x.dtype) if weights is None else indexing.gather(weights, target), 0)
-    losses = p.where(counted, -indexing.gather_elements(x, target[:, None], 1)[:, 0] * weight, 0)
-    total = p.reduce(losses, "sum", keepdims=False)
-    mean = total / p.reduce(weight, "sum", keepdims=False)
-    return choice("reduction", reduction, {"none": losses, "sum": total, "mean": mean})
-
-
-@operator
-def SoftmaxCrossEntropyLoss(scores: Value, labels: Value, weights: Value | None = None, **attrs: Any) -> list[Value]:
-    logs = normalization.log_softmax(scores, 1)
-    return [NegativeLogLikelihoodLoss(logs, labels, weights, **attrs), logs]

@@ -1,67 +1,36 @@
-"""Dropout, noise, and the steps of the optimisers."""
+"""Losses, and the steps of the optimisers."""
 
 from __future__ import annotations
 
-import math
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from strop.formats.onnx.operators.define import choice, define, exact_operator
-from strop.formats.onnx.tensors import dtype_of
-from strop.ir import Shape, TensorType, Value, Variable
-from strop.ir.dims import product
+from strop.formats.onnx.operators.define import choice, define, operator
+from strop.ir import Value
+from strop.operators import indexing, normalization
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert, widen
-from strop.operators.tape import current
 
 optimizer = partial(define, domain="ai.onnx.preview.training")
 
 
-@exact_operator
-def Dropout(
-    x: Value, ratio: Any = None, training: Value | None = None, *, seed: int | None = None, opset: int
-) -> list[Value]:
-    if training is None or not p.static(training) or not (rate := 0.5 if ratio is None else float(p.static(ratio))):
-        return [x, p.full(x.shape, 1, bool if opset >= 10 else x.dtype)]
-    (kept,) = p.host(partial(_dropout_mask, rate, seed), [x], [TensorType(bool, x.shape)])
-    return [convert(p.where(kept, widen(x) * (1 / (1 - rate)), 0), x.dtype), kept]
+@operator
+def NegativeLogLikelihoodLoss(
+    x: Value, target: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> Value:
+    counted = p.full(target.shape, True, bool) if ignore_index is None else p.not_equal(target, ignore_index)
+    target = p.where(counted, target, 0)
+    weight = p.where(counted, p.constant(1, x.dtype) if weights is None else indexing.gather(weights, target), 0)
+    losses = p.where(counted, -indexing.gather_elements(x, target[:, None], 1)[:, 0] * weight, 0)
+    total = p.reduce(losses, "sum", keepdims=False)
+    mean = total / p.reduce(weight, "sum", keepdims=False)
+    return choice("reduction", reduction, {"none": losses, "sum": total, "mean": mean})
 
 
-def _dropout_mask(rate: float, seed: int | None, x: np.ndarray) -> np.ndarray:
-    """NumPy's generator, seeded afresh for each run, as in ONNX's reference."""
-    return np.random.RandomState(None if seed is None else seed % 2**32).uniform(size=x.shape) >= rate
-
-
-@exact_operator
-def RandomNormal(*, shape: Shape, dtype: int = 1, **distribution: float) -> Value:
-    return convert(_normal(shape, **distribution), dtype_of(dtype))
-
-
-@exact_operator
-def RandomNormalLike(x: Value, *, dtype: int | None = None, **distribution: float) -> Value:
-    return convert(_normal(x.shape, **distribution), x.dtype if dtype is None else dtype_of(dtype))
-
-
-def _normal(shape: Shape, mean: float = 0.0, scale: float = 1.0, seed: float | None = None) -> Value:
-    """Box-Muller on hashed positions. The key is state, so each run differs and `reset` starts over."""
-    name = current().context.fresh_name()
-    key = Variable(f"noise{name}", np.array(zlib.crc32(str(name if seed is None else seed).encode()), np.uint32))
-    first = p.read_state(key)
-    p.write_state(key, first + 2)
-    places = _hash(p.iota(product(shape), np.uint32))
-    u, v = ((p.cast(_hash(places + _hash(first + i)) >> 9, np.float32) + 0.5) * 2.0**-23 for i in (0, 1))
-    return p.reshape(p.sqrt(p.log(u) * -2) * p.cos(v * math.tau) * scale + mean, shape)
-
-
-def _hash(x: Value) -> Value:
-    """The finaliser of MurmurHash3."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ x >> shift) * factor
-    return x ^ x >> 16
+@operator
+def SoftmaxCrossEntropyLoss(scores: Value, labels: Value, weights: Value | None = None, **attrs: Any) -> list[Value]:
+    logs = normalization.log_softmax(scores, 1)
+    return [NegativeLogLikelihoodLoss(logs, labels, weights, **attrs), logs]
 
 
 def _each(update: Callable[..., Sequence[Value]], tensors: Sequence[Value], kinds: int) -> list[Value]:
