@@ -160,6 +160,6 @@ def test_loops_branches_and_state():
 
 def test_what_cannot_be_written_is_named_and_leaves_no_file(tmp_path):
     graph = strop.trace(lambda x: ops.exp(x, name="growth"), tensor(np.float64, [4]).type)
-    with pytest.raises(strop.ModelError, match=r"growth.*exp of float64"):
+    with pytest.raises(strop.ModelError, match=r"exp of float64.*growth"):
         strop.save(graph, tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())

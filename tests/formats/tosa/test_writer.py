@@ -5,7 +5,7 @@ import pytest
 from tosa_programs import PROGRAMS, assert_same, real, traced
 
 import strop
-from strop import ModelError, TensorType
+from strop import ModelError, TensorType, ops
 from strop.formats import tosa
 from strop.operators import primitives as p
 from strop.operators.indexing import nonzero
@@ -56,3 +56,12 @@ def test_names_survive(text):
 def test_what_tosa_lacks_is_refused(function, spec, message):
     with pytest.raises(ModelError, match=message):
         tosa.write(strop.trace(function, spec), text=True)
+
+
+def test_a_refusal_names_the_first_layer_once_even_in_a_branch():
+    def branch(x):
+        return ops.asin(ops.atan(x, name="first"), name="second")
+
+    graph = strop.trace(lambda x: ops.cond(x[0] > 0, branch, abs, x), real(2))
+    with pytest.raises(ModelError, match=r"^TOSA cannot express atan of float32\[2\], in layer 'first'$"):
+        tosa.write(graph, text=True)

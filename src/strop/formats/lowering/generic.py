@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from strop.formats.lowering.rules import Rules
-from strop.ir import Node, Value
+from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.primitives.reduction import identity
@@ -144,9 +144,11 @@ def contract(node: Node, a: Value, b: Value) -> Value:
     return p.reduce(a[..., None] * b[..., None, :, :], "sum", [-2], keepdims=False)
 
 
-def as_while(node: Node, op: str, test: str, body: str) -> list[Value]:
+def as_while(
+    node: Node, operands: Sequence[Value], op: str, test: str, body: str, rewrite: Callable[[Graph], Graph]
+) -> list[Value]:
     """A loop as an `op` that carries everything: the counter, stacked results, and what it uses from outside."""
-    count, running, *rest = node.inputs
+    count, running, *rest = operands
     carried, stacks = node.attrs["carried"], node.outputs[node.attrs["carried"] :]
 
     def step(i: Value, limit: Value, _: Value, *values: Value) -> list[Value]:
@@ -159,8 +161,8 @@ def as_while(node: Node, op: str, test: str, body: str) -> list[Value]:
 
     inputs = [p.constant(0, np.int64), count, running, *rest, *[p.full(x.shape, 0, x.dtype) for x in stacks]]
     graphs = {
-        test: trace(lambda i, limit, again, *_: again & (i < limit), *inputs),
-        body: trace(step, *inputs),
+        test: rewrite(trace(lambda i, limit, again, *_: again & (i < limit), *inputs)),
+        body: rewrite(trace(step, *inputs)),
     }
     results = record(op, inputs, [value.type for value in inputs], graphs)[3:]
     return [*results[:carried], *results[len(rest) :]]

@@ -1,7 +1,8 @@
 """Rules for lowering, and helpers for looking at the nodes before the one in hand.
 
 A rule is given a primitive node and its inputs. It returns the same result made of the format's operators and simpler
-primitives, or `None` to leave the node to the next rule.
+primitives, or `None` to leave the node to the next rule. One that takes in later nodes returns a dict, which says what
+stands for each of their results.
 """
 
 from __future__ import annotations

@@ -50,7 +50,7 @@ def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
             if whole
             else replace(node, inputs=inputs, outputs=outputs)
         )
-    return Graph(graph.inputs, [values.get(x, x) for x in graph.outputs], nodes)
+    return replace(graph, outputs=[values.get(x, x) for x in graph.outputs], nodes=nodes)
 
 
 @decomposition(WHOLE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from strop.formats.lowering.driver import rewritten
 from strop.formats.lowering.generic import as_while
 from strop.formats.tflite.records import new_handle
 from strop.formats.tflite.translation.emit import as_builtins, copy, emit, emit_all, rule
@@ -10,15 +11,9 @@ from strop.operators import primitives as p
 from strop.operators.tape import current, recording
 
 
-@rule("check")
-def check(node: Node, holds: Value) -> list[Value]:
-    return []  # the format has no assertions
-
-
 def _handle(variable: Variable) -> Value:
     node = Node("tflite.VAR_HANDLE", [], [new_handle()], {"container": None, "shared_name": variable.name})
     current().append(node)
-    current().context.shared.setdefault("written variables", {})[variable.name] = variable
     return node.output
 
 
@@ -32,9 +27,9 @@ def write_state(node: Node, x: Value) -> list[Value]:
     return emit_all("ASSIGN_VARIABLE", [_handle(node.attrs["variable"]), x], [])
 
 
-def initialiser() -> list[Node]:
-    """The node that gives the variables met so far their first values, if there are any."""
-    variables = list(current().context.shared.get("written variables", {}).values())
+def initialiser(primitives: Graph) -> list[Node]:
+    """The node that gives a graph's variables their first values, if there are any."""
+    variables = dict.fromkeys(node.attrs["variable"] for node in primitives.walk() if "variable" in node.attrs)
     with recording() as tape:
         for variable in variables:
             emit_all("ASSIGN_VARIABLE", [_handle(variable), p.constant(variable.initial)], [])
@@ -58,8 +53,5 @@ def if_(node: Node, *inputs: Value) -> list[Value]:
 
 @rule("loop")
 def loop(node: Node, *inputs: Value) -> list[Value]:
-    node.inputs = list(inputs)
-    results = as_while(node, "tflite.WHILE", "cond_subgraph", "body_subgraph")
-    attrs = current().nodes[-1].attrs
-    attrs.update({name: _as_subgraph(graph) for name, graph in attrs.items()})
-    return results
+    operands = list(map(rewritten, inputs))  # so that the subgraphs' inputs have the same quantisation
+    return as_while(node, operands, "tflite.WHILE", "cond_subgraph", "body_subgraph", _as_subgraph)

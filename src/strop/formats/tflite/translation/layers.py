@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.lowering.driver import only_user, rewritten
+from strop.formats.lowering.rules import per_channel
 from strop.formats.tflite.translation.elementwise import plain_cast
-from strop.formats.tflite.translation.emit import emit, only_user, rewritten, rule
+from strop.formats.tflite.translation.emit import emit, rule
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.primitives.reduction import identity
@@ -37,10 +39,10 @@ class _Tail:
     def per_channel(self, op: str, scalar: bool = False) -> Any:
         """The constant operand of the next node, if that is an `op` with one number, or one for each channel."""
         node = only_user(self.value)
-        data = node.inputs[1].data if node and node.op == op else None
-        if data is None or data.size != (1 if scalar or not data.ndim else data.shape[-1]) or not self.skip(op):
+        data = per_channel(node.inputs[1], self.value) if node and node.op == op else None
+        if data is None or (scalar and data.size > 1) or not self.skip(op):
             return None
-        return data.item() if scalar else np.broadcast_to(data.ravel(), int(self.value.shape[-1]))
+        return data.item() if scalar else np.broadcast_to(data, int(self.value.shape[-1]))
 
 
 @rule("convolve", "contract")
@@ -168,7 +170,7 @@ def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value | None:
             )
         side = int(bounds[1] >= min(bounds[0], 16))  # weights by choice, since their parts are constants
         if (bits := bounds[side].bit_length() // 2) < 2:
-            raise ModelError("no builtin computes so long a sum of integer products")
+            raise ModelError("so long a sum of integer products")
         parts = [(operands[side] >> bits, (bounds[side] >> bits) + 1), (operands[side] & 2**bits - 1, 2**bits)]
         high, low = (
             total([operands[0], part], [bounds[0], bound]) if side else total([part, operands[1]], [bound, bounds[1]])
@@ -196,6 +198,7 @@ def window(node: Node, x: Value) -> Value | None:
     geometry = {key: node.attrs[key] for key in ("strides", "dilations", "pads")}
     if kind == "sum" and x.dtype == np.float32:
         return p.convolve(x, p.full((int(x.shape[3]), *size, 1), 1, x.dtype), groups=int(x.shape[3]), **geometry)
+    x = rewritten(x)  # with the quantisation that has moved along with it
     if kind == "max" and dilations == (1, 1) and (x.dtype == np.float32 or x.quantization):
         x, options = _window_options(node, x, size, identity(kind, x.dtype))
         type = TensorType(x.dtype, node.output.shape, x.quantization)

@@ -9,13 +9,13 @@ import numpy as np
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import PRIMITIVES, apply, record
-from strop.operators.tape import current, recording
+from strop.operators.tape import recording
 
 
 def sink_transposes(graph: Graph) -> Graph:
     """Move each transpose past the elementwise nodes after it, and merge it with the next that it meets."""
     values: dict[Value, Value] = {}
-    with recording(current().context) as tape:
+    with recording() as tape:
         for node in graph.nodes:
             tape.context.layer = node.name
             values.update(zip(node.outputs, _sunk(node, [values.get(x, x) for x in node.inputs])))

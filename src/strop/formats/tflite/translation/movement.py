@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.tflite.translation.emit import bind_size, emit, marked, reshaped, rule, size_value
+from strop.formats.lowering.driver import rewritten
+from strop.formats.tflite.translation.emit import emit, marked, reshaped, rule, size_value
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
@@ -19,9 +20,8 @@ COMBINERS = {
 
 
 def _moved(node: Node, x: Value) -> TensorType:
-    return TensorType(
-        x.dtype, node.output.shape, x.quantization if x.quantization and x.quantization.per_tensor else None
-    )
+    own = rewritten(x).quantization
+    return TensorType(x.dtype, node.output.shape, own if own and own.per_tensor else None)
 
 
 @rule("annotate")
@@ -106,9 +106,3 @@ def iota(node: Node) -> Value:
 def dims(node: Node) -> Value:
     sizes = [size_value(dim) for dim in node.attrs["dims"]]
     return p.cast(p.reshape(shapes.stack(sizes), node.output.shape), node.output.dtype)
-
-
-@rule("bind")
-def bind(node: Node, x: Value) -> list[Value]:
-    bind_size(node.attrs["name"], emit("CAST", [x], TensorType(np.int32, ())))
-    return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.formats.lowering.generic import as_while
-from strop.formats.tosa.lowering.rules import emit, rule, stored
+from strop.formats.tosa.lowering.rules import TOSA, emit, rule, stored
 from strop.ir import Node, Value, Variable
 from strop.operators import primitives as p
 from strop.operators.registry import record
@@ -34,10 +34,10 @@ def write_state(node: Node, x: Value) -> list[Value]:
 
 @rule("if")
 def branch(node: Node, *inputs: Value) -> list[Value]:
-    graphs = {"then_graph": node.attrs["if_true"], "else_graph": node.attrs["if_false"]}
+    graphs = {"then_graph": TOSA.rewrite(node.attrs["if_true"]), "else_graph": TOSA.rewrite(node.attrs["if_false"])}
     return record("tosa.cond_if", inputs, [value.type for value in node.outputs], graphs)
 
 
 @rule("loop")
-def loop(node: Node, *_: Value) -> list[Value]:
-    return as_while(node, "tosa.while_loop", "cond_graph", "body_graph")
+def loop(node: Node, *inputs: Value) -> list[Value]:
+    return as_while(node, inputs, "tosa.while_loop", "cond_graph", "body_graph", TOSA.rewrite)

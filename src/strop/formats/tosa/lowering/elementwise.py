@@ -6,16 +6,12 @@ import numpy as np
 
 from strop.formats.lowering.rules import operands, peel, uniform
 from strop.formats.tosa.lowering import layers, quantized  # noqa: F401 - their rules come first
-from strop.formats.tosa.lowering.rules import emit, rule, single, stored
+from strop.formats.tosa.lowering.rules import emit, emit_for, rule, single, stored
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 
 SAME = ("add", "sub", "maximum", "minimum", "equal", "floor", "ceil", "exp", "log", "sigmoid", "erf", "sin", "cos")
 DIRECT = {name: name for name in (*SAME, "tanh")} | {"absolute": "abs", "leading_zeros": "clz"}
-
-
-def _like(node: Node, op: str, *inputs: Value, **attrs: object) -> Value:
-    return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
 
 
 def _is_plain(x: Value) -> bool:
@@ -31,33 +27,35 @@ def clamp(node: Node, x: Value, bound: Value) -> Value | None:
     least, most = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     inner, high = peel(node.output, "minimum", most)
     inner, low = peel(inner, "maximum", least)
-    return _like(node, "clamp", inner, min_val=low, max_val=high) if inner is not node.output and low <= high else None
+    return (
+        emit_for(node, "clamp", inner, min_val=low, max_val=high) if inner is not node.output and low <= high else None
+    )
 
 
 @rule(*DIRECT)
 def direct(node: Node, *inputs: Value) -> Value | None:
     fits = _is_plain(inputs[0]) and (node.op, inputs[0].dtype) != ("leading_zeros", np.int64)
-    return _like(node, DIRECT[node.op], *inputs) if fits else None
+    return emit_for(node, DIRECT[node.op], *inputs) if fits else None
 
 
 @rule("less", "less_equal")
 def compare(node: Node, a: Value, b: Value) -> Value | None:
-    return _like(node, "greater" if node.op == "less" else "greater_equal", b, a) if _is_plain(a) else None
+    return emit_for(node, "greater" if node.op == "less" else "greater_equal", b, a) if _is_plain(a) else None
 
 
 @rule("bit_and", "bit_or", "bit_xor", "bit_not")
 def bitwise(node: Node, *inputs: Value) -> Value:
-    return _like(node, node.op.replace("bit", "logical" if node.output.dtype == bool else "bitwise"), *inputs)
+    return emit_for(node, node.op.replace("bit", "logical" if node.output.dtype == bool else "bitwise"), *inputs)
 
 
 @rule("where")
 def where(node: Node, *inputs: Value) -> Value:
-    return _like(node, "select", *inputs)
+    return emit_for(node, "select", *inputs)
 
 
 @rule("neg")
 def neg(node: Node, x: Value) -> Value | None:
-    return _like(node, "negate", x, single(0, x.dtype), single(0, x.dtype)) if _is_plain(x) else None
+    return emit_for(node, "negate", x, single(0, x.dtype), single(0, x.dtype)) if _is_plain(x) else None
 
 
 @rule("mul", "mul_shift")
@@ -72,7 +70,7 @@ def mul(node: Node, a: Value, b: Value, shift: Value | None = None) -> Value | N
 @rule("div")
 def div(node: Node, a: Value, b: Value) -> Value | None:
     if a.dtype.kind != "f":
-        return _like(node, "intdiv", a, b) if _is_plain(a) else None
+        return emit_for(node, "intdiv", a, b) if _is_plain(a) else None
     if b.data is not None:
         return a * (1 / b)
     (square,) = operands(b, "sqrt") or [None]
@@ -88,14 +86,14 @@ def shift(node: Node, x: Value, count: Value) -> Value | None:
     inside = (count >= 0) & (count <= 31)
     count = p.where(inside, count, 31)
     if node.op == "shift_right":
-        return _like(node, "arithmetic_right_shift", x, count, round=False)
-    shifted = _like(node, "logical_left_shift", x, count)
+        return emit_for(node, "arithmetic_right_shift", x, count, round=False)
+    shifted = emit_for(node, "logical_left_shift", x, count)
     return shifted if uniform(inside) else p.where(inside, shifted, 0)
 
 
 @rule("sqrt")
 def sqrt(node: Node, x: Value) -> Value:
-    return _like(node, "reciprocal", _like(node, "rsqrt", x))
+    return emit_for(node, "reciprocal", emit_for(node, "rsqrt", x))
 
 
 @rule("power")
@@ -103,8 +101,8 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
     """TOSA's `pow` takes no negative base."""
     whole = p.equal(exponent, p.floor(exponent))
     if uniform(whole) is False:
-        return _like(node, "pow", base, exponent)
-    size, odd = _like(node, "pow", abs(base), exponent), p.floor(exponent * 0.5) < exponent * 0.5
+        return emit_for(node, "pow", base, exponent)
+    size, odd = emit_for(node, "pow", abs(base), exponent), p.floor(exponent * 0.5) < exponent * 0.5
     return p.where(base < 0, size * p.where(whole, p.where(odd, p.constant(-1, base.dtype), 1), np.nan), size)
 
 
@@ -123,7 +121,7 @@ def cast(node: Node, x: Value) -> Value | None:
         return p.cast(signed & int(np.iinfo(x.dtype).max), dtype) if x.dtype.itemsize < 4 else None
     if x.dtype == bool and dtype.kind == "f":
         return p.cast(p.cast(x, np.int8), dtype)
-    return x if stored(x.dtype) == stored(dtype) else _like(node, "cast", x)
+    return x if stored(x.dtype) == stored(dtype) else emit_for(node, "cast", x)
 
 
 def _cast_float(node: Node, x: Value, dtype: np.dtype) -> Value | None:
@@ -133,4 +131,4 @@ def _cast_float(node: Node, x: Value, dtype: np.dtype) -> Value | None:
     if dtype.kind == "u":
         return p.cast(p.clamp(p.cast(x, np.int32), 0, np.iinfo(dtype).max), dtype) if dtype.itemsize < 4 else None
     (unrounded,) = operands(x, "round_even") or [x if x.op in ("floor", "ceil", "trunc") else p.trunc(x)]
-    return _like(node, "cast", unrounded)
+    return emit_for(node, "cast", unrounded)

@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.formats.lowering.rules import operands, per_channel
 from strop.formats.tosa.lowering.quantized import as_bytes, flip
-from strop.formats.tosa.lowering.rules import emit, rule, single
+from strop.formats.tosa.lowering.rules import emit, emit_for, rule, single
 from strop.formats.tosa.types import accumulator
 from strop.ir import Node, Value
 from strop.operators import primitives as p
@@ -101,5 +101,5 @@ def window(node: Node, x: Value) -> Value | None:
     poolable = x.dtype.kind == "f" or x.dtype in (np.int8, np.int16)
     if kind == "max" and poolable and dilations == (1, 1) and all(max(pair) < taps for pair, taps in zip(pads, size)):
         x, pad = _exact(node, x, size)
-        return emit("max_pool2d", [x], x.dtype, node.output.shape, kernel=list(size), stride=list(strides), pad=pad)
+        return emit_for(node, "max_pool2d", x, kernel=list(size), stride=list(strides), pad=pad)
     return None

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from strop.formats.lowering.rules import operands, peel
 from strop.formats.tosa.lowering.quantized import as_bytes
-from strop.formats.tosa.lowering.rules import emit, rule
+from strop.formats.tosa.lowering.rules import emit, emit_for, rule
 from strop.formats.tosa.types import shape_constant
 from strop.ir import Node, Value
 from strop.ir.dims import product
@@ -16,15 +14,11 @@ from strop.operators import primitives as p
 from strop.operators import shapes
 
 
-def _moved(node: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
-    return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
-
-
 @rule("reshape")
 def reshape(node: Node, x: Value) -> Value:
     while inner := operands(x, "reshape") or operands(x, "annotate"):
         (x,) = inner
-    return x if x.shape == node.output.shape else _moved(node, "reshape", x, shape_constant(node.output.shape))
+    return x if x.shape == node.output.shape else emit_for(node, "reshape", x, shape_constant(node.output.shape))
 
 
 @rule("transpose")
@@ -32,14 +26,14 @@ def transpose(node: Node, x: Value) -> Value:
     order = node.attrs["order"]
     if x.producer and x.op == "transpose":
         return p.transpose(x.producer.inputs[0], [x.producer.attrs["order"][axis] for axis in order])
-    return _moved(node, "transpose", x, perms=list(order))
+    return emit_for(node, "transpose", x, perms=list(order))
 
 
 @rule("broadcast_to")
 def broadcast_to(node: Node, x: Value) -> Value:
     x = p.reshape(x, (1,) * (node.output.rank - x.rank) + x.shape)
     copies = [new // old for new, old in zip(node.output.shape, x.shape)]
-    return x if x.shape == node.output.shape else _moved(node, "tile", x, shape_constant(copies))
+    return x if x.shape == node.output.shape else emit_for(node, "tile", x, shape_constant(copies))
 
 
 @rule("slice")
@@ -49,7 +43,7 @@ def take_slice(node: Node, x: Value) -> Value:
     if axis is None and x.producer and x.op == "slice" and set(x.producer.attrs["steps"]) == {1}:
         return p.take_slice(x.producer.inputs[0], np.add(starts, x.producer.attrs["starts"]), sizes)
     if axis is None:
-        return _moved(node, "slice", x, shape_constant(starts), shape_constant(sizes))
+        return emit_for(node, "slice", x, shape_constant(starts), shape_constant(sizes))
     start, size, step = starts[axis], sizes[axis], steps[axis]
     if step < 0:
         x = shapes.slice_axis(
@@ -66,12 +60,12 @@ def take_slice(node: Node, x: Value) -> Value:
 
 @rule("pad")
 def pad(node: Node, x: Value, fill: Value) -> Value:
-    return _moved(node, "pad", x, shape_constant(node.attrs["pads"]), p.reshape(fill, [1]))
+    return emit_for(node, "pad", x, shape_constant(node.attrs["pads"]), p.reshape(fill, [1]))
 
 
 @rule("concat")
 def concat(node: Node, *parts: Value) -> Value:
-    return _moved(node, "concat", *[part for part in parts if part.size], axis=node.attrs["axis"])
+    return emit_for(node, "concat", *[part for part in parts if part.size], axis=node.attrs["axis"])
 
 
 @rule("gather")
@@ -83,7 +77,7 @@ def table(node: Node, entries: Value, indices: Value) -> Value | None:
     if (found := as_bytes(source)) is None:
         return None
     every = entries.data.take(np.arange(-128, 128) - found[1] + offset, mode="clip")
-    return _moved(node, "table", found[0], p.constant(every))
+    return emit_for(node, "table", found[0], p.constant(every))
 
 
 @rule("gather")

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
+from strop.formats.lowering.driver import Format
 from strop.formats.lowering.rules import Rules
-from strop.ir import TensorType, Value
+from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.registry import record
 
-RULES = Rules()
-rule = RULES.rule
+TOSA = Format("TOSA", ("tosa.",), Rules(), open_sizes=False)
+rule = TOSA.rules.rule
 
 STORED = {"uint8": "int8", "uint16": "int16", "uint32": "int32", "int64": "int32"}
 TYPES = ("bool", "int8", "int16", "int32", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -30,6 +31,11 @@ def stored(dtype: np.dtype) -> np.dtype:
 
 def emit(op: str, inputs: Sequence[Value], dtype: DTypeLike, shape: Any, **attrs: Any) -> Value:
     return record(f"tosa.{op}", inputs, [TensorType(dtype, shape)], attrs)[0]
+
+
+def emit_for(node: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
+    """An operator with the result type of `node`."""
+    return emit(op, inputs, node.output.dtype, node.output.shape, **attrs)
 
 
 def single(number: Any, dtype: DTypeLike) -> Value:
