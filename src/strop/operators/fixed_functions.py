@@ -95,6 +95,11 @@ def log(x: Value, integer_bits: int) -> Value:
     return multiply_by_power(whole + high_mul(divide_by_power(numerator, 6), inverse), 1)
 
 
+def interpolate(table: Value, index: Value, x: Value, bits: int) -> Value:
+    """The line from `table[index]` to the next entry, at the fraction in the low `bits` of `x`, with `bits` more."""
+    return p.take(table << bits, index) + p.take(table[1:] - table[:-1], index) * (x & 2**bits - 1)
+
+
 def _twice_reciprocal(x: Value, width: int = 31) -> Value:
     """2 / (1 + x) with two integer bits, for `x` in [0, 1), by three Newton steps."""
     half, point = (x >> 1) + 2 ** (width - 1), width - 2

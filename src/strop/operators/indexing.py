@@ -15,7 +15,7 @@ from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.primitives.reduction import Kind, identity
-from strop.operators.tape import assume_at_least, assume_equal
+from strop.operators.tape import assume_at_least, assume_equal, assume_shape
 
 Combine = Literal["set", "sum", "prod", "max", "min"]
 
@@ -70,6 +70,21 @@ def _batch(first: Shape, second: Shape, count: int) -> Dim:
     return product(assume_equal(a, b, problem) for a, b in zip(first[:count], second))
 
 
+def slice_at_run_time(x: Value, axis: int, item: slice) -> Value:
+    """Python's slice along one axis, whose bounds may be scalar values. New bounds need no compiling."""
+    dim = x.shape[axis]
+    low, high = (0, dim) if item.step > 0 else (-1, dim - 1)
+
+    def position(index: Any, default: Dim) -> Value:
+        if index is None:
+            return p.constant(default, np.int32)
+        index = p.cast(p.as_values(index)[0], np.int64)
+        return p.cast(p.clamp(p.where(index < 0, index + dim, index), low, high), np.int32)
+
+    first, last = (low, high) if item.step > 0 else (high, low)
+    return p.take(x, shapes.arange(position(item.start, first), position(item.stop, last), item.step), axis)
+
+
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0, negative: bool = False) -> Value:
     """The last axis of `indices` holds coordinates in the leading axes of `x`, after its batch axes."""
     rows, end = _rows(x, indices, batch_dims, negative)
@@ -86,9 +101,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, kind: Combine = "set", 
 
 
 def _same_shape(updates: Value, shape: Shape) -> None:
-    problem = f"expected updates of shape {list(shape)}, not {list(updates.shape)}"
-    for dim, wanted in zip((updates.rank, *updates.shape), (len(shape), *shape)):
-        assume_equal(dim, wanted, problem)
+    assume_shape(updates.shape, shape, f"expected updates of shape {list(shape)}, not {list(updates.shape)}")
 
 
 def _rows(x: Value, indices: Value, batch_dims: int, negative: bool) -> tuple[Value, int]:

@@ -39,6 +39,14 @@ def rfft(x: Value) -> Complex:
     return fft(x, count=int(x.shape[-1]) // 2 + 1)
 
 
+def fft_columns(real: Value, imaginary: Value) -> Complex:
+    """Along the axis before the last: the second pass of a transform in two dimensions."""
+    if real.shape[-2] == 1:
+        return real, imaginary
+    a, b = fft(_flip(real), _flip(imaginary))
+    return _flip(a), _flip(b)
+
+
 def irfft(real: Value, imaginary: Value, length: int) -> Value:
     """The real signal of `length` whose `rfft` is given. Missing bins are zero."""
     real, imaginary = (fit(part, length // 2 + 1) for part in (real, imaginary))
@@ -46,9 +54,9 @@ def irfft(real: Value, imaginary: Value, length: int) -> Value:
     return fft(p.concat([real, real[mirror]], -1), p.concat([imaginary, -imaginary[mirror]], -1), inverse=True)[0]
 
 
-def fit(x: Value, length: Dim) -> Value:
-    """The last axis cut, or padded with zeros, to `length`."""
-    return slice_axis(pad_axis(x, -1, 0, dim_max(length - x.shape[-1], 0)), -1, 0, length)
+def fit(x: Value, length: Dim, axis: int = -1) -> Value:
+    """An axis cut, or padded with zeros, to `length`."""
+    return slice_axis(pad_axis(x, axis, 0, dim_max(length - x.shape[axis], 0)), axis, 0, length)
 
 
 def frames(x: Value, length: int, step: int) -> Value:

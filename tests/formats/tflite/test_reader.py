@@ -134,7 +134,7 @@ def test_weights_in_another_file(tmp_path):
         (tmp_path / "model/weights.bin").write_bytes(b"head" + (weights * scale).tobytes())
         assert_same(strop.load(stored_in("weights.bin")).run(*inputs), [inputs[0] @ weights.T * scale])
     (tmp_path / "outside.bin").write_bytes(bytes(64))
-    with pytest.raises(ModelError, match="not a file in the model's folder"):
+    with pytest.raises(ModelError, match="outside the model's folder"):
         strop.load(stored_in("../outside.bin"))
 
 

@@ -47,8 +47,7 @@ def read_model(data: bytes, folder: Path | None = None) -> Graph:
             value.type = symbols.type(info)
     graph.metadata = {
         "format": "onnx",
-        "files": list(reader.storage.files),
-        "files_digest": reader.storage.digest.hexdigest(),
+        **reader.storage.folder.metadata(),
         "ir_version": model.ir_version,
         "opsets": scope.opsets,
         "producer_name": model.producer_name,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.folder import Folder
 from strop.formats.onnx.protobuf import Message
+from strop.formats.packed import unpack_bits
 from strop.ir import TensorType
 from strop.ir.check import check_type
 
@@ -65,9 +65,7 @@ class Storage:
     """Reads tensors from the model's bytes, or from files inside its folder."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.files: dict[str, memoryview] = {}
-        self.digest = hashlib.sha256()  # of all the data read from those files, for the code cache's key
+        self.folder = Folder(folder)
 
     def dense(self, tensor: Message) -> np.ndarray:
         try:
@@ -104,27 +102,15 @@ class Storage:
             raise ModelError(f"{len(octets)} bytes are not {count} elements of {dtype.name}")
         if dtype == bool:
             return octets != 0
-        return (_unpack(octets, bits)[:count] if bits < 8 else octets).view(dtype)
+        return (unpack_bits(octets, bits)[:count] if bits < 8 else octets).view(dtype)
 
     def _external(self, entries: dict[str, str], size: int) -> memoryview:
         location = entries.get("location", "")
-        if self.folder is None:
-            raise ModelError(f"its data is in the file {location!r}; load the model by its path, not from bytes")
         try:
-            path = Path(os.path.realpath(self.folder / location))
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
-            if not path.is_relative_to(os.path.realpath(self.folder)):
-                raise ModelError(f"its data file {location!r} lies outside the model's folder")
-            if not path.is_file():
-                raise ModelError(f"its data file {location!r} is missing from {self.folder}")
-            if str(path) not in self.files:
-                self.files[str(path)] = memoryview(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             raise ModelError(f"cannot read its data from {location!r}: {error}") from error
-        if not 0 <= offset <= offset + length <= len(self.files[str(path)]):
-            raise ModelError(f"{length} bytes at offset {offset} do not lie in {location!r}")
-        self.digest.update(data := self.files[str(path)][offset : offset + length])
-        return data
+        return self.folder.read(location, offset, length)
 
 
 def _listed(tensor: Message, dtype: np.dtype) -> np.ndarray:
@@ -135,11 +121,3 @@ def _listed(tensor: Message, dtype: np.dtype) -> np.ndarray:
         return np.asarray(tensor.double_data, np.float64)
     numbers = tensor.int32_data or tensor.int64_data or tensor.uint64_data
     return np.array(numbers, np.int64).astype(f"u{dtype.itemsize}")
-
-
-def _unpack(octets: np.ndarray, bits: int) -> np.ndarray:
-    """A byte for each field of `bits` bits, lowest first."""
-    if 8 % bits == 0:
-        return (octets[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1).ravel()
-    stream = np.unpackbits(octets, count=8 * len(octets) // bits * bits, bitorder="little")
-    return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").ravel()

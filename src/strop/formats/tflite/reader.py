@@ -13,8 +13,10 @@ import numpy as np
 from strop import limits
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
+from strop.formats.folder import Folder
 from strop.formats.tflite import metadata, storage
 from strop.formats.tflite.batches import has_fixed_batch
+from strop.formats.tflite.buffers import Buffers
 from strop.formats.tflite.operators.registry import USERS
 from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick, variable_name
 from strop.formats.tflite.schema import dialect
@@ -38,16 +40,14 @@ def read(data: bytes, folder: Path | None = None) -> Graph:
 
 class _File:
     def __init__(self, data: bytes, folder: Path | None) -> None:
-        self.data, self.folder = data, folder
+        self.data, self.folder = data, Folder(folder)
         self.dialect = dialect("circle" if data[4:8] == b"CIR0" else "tflite")
         self.model = self.dialect.schema.read(data, "Model")
+        self.buffers = Buffers(data, self.model, self.folder)
         self.subgraphs: tuple[Table, ...] = self.model["subgraphs"] or ()
         self.operators = [self.operator_name(code) for code in self.model["operator_codes"] or ()]
         self.graphs: dict[int, FileGraph] = {}
         self.open: list[int] = []
-        self.decoded: dict[Any, np.ndarray] = {}
-        self.expanded = 0
-        self.external: dict[str, memoryview] = {}
         # Old files never set has_rank, so there an empty shape is a scalar's.
         self.marks_ranks = any(tensor["has_rank"] for graph in self.subgraphs for tensor in graph["tensors"] or ())
 
@@ -61,7 +61,7 @@ class _File:
         self.roots = {0, *[signature["subgraph"] for signature in signatures.values()]}
         main = self.subgraph(0)
         entered = {key: self.subgraph(signature["subgraph"]) for key, signature in signatures.items()}
-        attachments = {item["name"] or "": self.buffer(item["buffer"]) for item in self.model["metadata"] or ()}
+        attachments = {m["name"] or "": self.buffers.numbered(m["buffer"]) for m in self.model["metadata"] or ()}
         archive = metadata.find_archive(self.data)
         described = {
             "format": self.dialect.name,
@@ -70,10 +70,11 @@ class _File:
             "remedies": remedies,
             "fixed_batch": has_fixed_batch(main),
             "subgraphs": [self.describe(subgraph) for subgraph in self.subgraphs],
+            **self.folder.metadata(),
             **metadata.describe_use(attachments.get("TFLITE_METADATA"), archive, [x.name for x in main.inputs]),
         }
         nodes = [node for graph in self.graphs.values() for node in graph.nodes]
-        if self.external or any(node.op in USERS or _is_unseeded(node) for node in nodes):
+        if any(node.op in USERS or _is_unseeded(node) for node in nodes):
             described["cacheable"] = False  # the file's bytes do not settle the code
         entries: dict[str, Graph] = {key: replace(graph, metadata=described) for key, graph in entered.items()}
         return replace(main, metadata=described, entries=entries, attachments=attachments, archive=archive)
@@ -129,54 +130,6 @@ class _File:
             self.open.pop()
         return self.graphs[index]
 
-    def buffer(self, index: int) -> memoryview:
-        if index == 0 and not self.model["buffers"]:
-            return memoryview(b"")
-        buffer = pick(self.model["buffers"], index, "buffer")
-        return self.inline_or_past(buffer["data"], buffer["offset"], buffer["size"])
-
-    def inline_or_past(self, inline: memoryview | None, offset: int, size: int) -> memoryview:
-        """Large files keep bytes after the flatbuffer. An offset of 1 is a placeholder."""
-        return _span(memoryview(self.data), offset, size) if offset > 1 else inline or memoryview(b"")
-
-    def external_buffer(self, number: int) -> memoryview:
-        """Bytes in a file beside the model."""
-        buffer = next((item for item in self.model["external_buffers"] or () if item["id"] == number), None)
-        if buffer is None or buffer["packing"]:
-            raise ModelError(f"external buffer {number} is not described, or is packed in an unknown way")
-        name = pick(self.model["external_buffer_groups"], buffer["group"], "external buffer group")["name"] or ""
-        if self.folder is None:
-            raise ModelError(f"its data is in the file {name!r}, so load the model by its path")
-        if name not in self.external:
-            try:
-                path = (self.folder / name).resolve()
-                if not (path.is_relative_to(self.folder.resolve()) and path.is_file()):
-                    raise ModelError(f"its data is in {name!r}, which is not a file in the model's folder")
-                self.external[name] = memoryview(path.read_bytes())
-            except (OSError, ValueError) as error:
-                raise ModelError(f"cannot read {name!r}: {error}") from error
-        return _span(self.external[name], buffer["offset"], buffer["length"])
-
-    def constant(self, tensor: Table, type: TensorType) -> tuple[np.ndarray | None, memoryview]:
-        """A tensor's elements, if the file gives them, and the bytes that held them."""
-        external = tensor.get("external_buffer")
-        stored = self.external_buffer(external) if external else self.buffer(tensor["buffer"])
-        if not stored and type.size and not tensor["sparsity"]:
-            return None, stored
-        key = (tensor["buffer"], external, tensor["type"], type.shape, id(tensor) if tensor["sparsity"] else 0)
-        if key not in self.decoded:
-            if tensor["sparsity"] or tensor["type"] in (*storage.WIDENED, "BOOL"):
-                self.allocate(type)
-            self.decoded[key] = storage.decode(stored, tensor, tensor["shape"] or ())
-        return self.decoded[key], stored
-
-    def allocate(self, type: TensorType) -> None:
-        self.expanded += int(type.nbytes)
-        if self.expanded > limits.max_arena_bytes:
-            raise ModelError(
-                f"the constants expand to more than strop.limits.max_arena_bytes ({limits.max_arena_bytes})"
-            )
-
 
 class _Subgraph:
     def __init__(self, file: _File, index: int) -> None:
@@ -205,8 +158,8 @@ class _Subgraph:
             if dtype.kind in "iu" and table["quantization"]:
                 type = TensorType(dtype, shape, self.quantization(table["quantization"], shape))
             if not table["is_variable"]:
-                return FileTensor(type, index, table, *self.file.constant(table, type))
-            self.file.allocate(type)
+                return FileTensor(type, index, table, *self.file.buffers.constant(table, type))
+            self.file.buffers.allocate(type)
         except ModelError as error:
             raise ModelError(f"tensor {index} {table['name']!r}: {error}") from error
         zero = type.quantization.zero_point.flat[0] if type.quantization and dtype == np.int8 else 0
@@ -242,10 +195,10 @@ class _Subgraph:
         def per_block(index: int) -> np.ndarray:
             table = pick(self.table["tensors"], index, "tensor")
             check_type(type := TensorType(storage.dtype_of(table["type"]), table["shape"] or ()), f"tensor {index}")
-            data = self.file.constant(table, type)[0]
+            data = self.file.buffers.constant(table, type)[0]
             if data is None or data.size != math.prod(counts) or data.dtype.kind == "c":
                 raise ModelError(f"tensor {index} is not a constant with one number for each of its {counts} blocks")
-            self.file.allocate(TensorType(np.int64, [counts[i] if i == axis else n for i, n in enumerate(shape)]))
+            self.file.buffers.allocate(TensorType(np.int64, (*shape[:axis], counts[axis], *shape[axis + 1 :])))
             places = [np.arange(n) if i == axis else np.arange(shape[i]) // block[i] for i, n in enumerate(counts)]
             return data.reshape(counts)[np.ix_(*places)]
 
@@ -316,7 +269,7 @@ class _Subgraph:
     def options(self, op: str, operator: Table) -> dict[str, Any]:
         if op.startswith(CUSTOM):
             offset, size = operator["large_custom_options_offset"], operator["large_custom_options_size"]
-            return {"custom_options": bytes(self.file.inline_or_past(operator["custom_options"], offset, size))}
+            return {"custom_options": bytes(self.file.buffers.inline_or_past(operator["custom_options"], offset, size))}
         if op not in self.file.dialect.options:
             return {}
         field, table = self.file.dialect.options[op]
@@ -334,9 +287,3 @@ class _Subgraph:
 
 def _is_unseeded(node: Node) -> bool:
     return node.attrs.get("seed") == node.attrs.get("seed2") == 0
-
-
-def _span(data: memoryview, offset: int, size: int) -> memoryview:
-    if offset + size > len(data):
-        raise ModelError(f"bytes {offset} to {offset + size} are needed, but the file is cut off at {len(data)}")
-    return data[offset : offset + size]

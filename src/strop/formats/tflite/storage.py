@@ -9,15 +9,12 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
+from strop.formats.packed import unpack_bits
+from strop.operators import ggml
+from strop.operators.replay import compute
 
 PACKED = {"INT4": 4, "UINT4": 4, "INT2": 2}  # bits per element, lowest first
-GGML_BLOCK = 32
-GGML = {
-    "GGML_Q4_0": [("scale", "<f2"), ("codes", "u1", 16)],
-    "GGML_Q4_1": [("scale", "<f2"), ("least", "<f2"), ("codes", "u1", 16)],
-    "GGML_Q8_0": [("scale", "<f2"), ("codes", "i1", 32)],
-    "GGML_Q8_1": [("scale", "<f2"), ("sum", "<f2"), ("codes", "i1", 32)],
-}
+GGML = {f"GGML_{name.upper()}": ggml.FORMATS[name] for name in ("q4_0", "q4_1", "q8_0", "q8_1")}
 # A resource is a number that stands for a variable.
 WIDENED = {"INT4": "int8", "INT2": "int8", "UINT4": "uint8", "RESOURCE": "int32"} | dict.fromkeys(GGML, "float32")
 UNSUPPORTED = ("STRING", "VARIANT", "MXINT8", "MXFP4")
@@ -47,38 +44,30 @@ def decode(stored: memoryview, tensor: Table, shape: tuple[int, ...]) -> np.ndar
     return dense.reshape(shape)
 
 
-def pack(data: np.ndarray, bits: int) -> bytes:
-    codes = data.astype(np.int8).view(np.uint8).ravel() & (1 << bits) - 1
-    codes = np.pad(codes, (0, -codes.size % (8 // bits))).reshape(-1, 8 // bits)
-    return np.bitwise_or.reduce(codes << np.arange(0, 8, bits, dtype=np.uint8), axis=1).tobytes()
+def span_of(type: str) -> tuple[int, int]:
+    """The least and the greatest number of a `PACKED` type."""
+    least = 0 if type.startswith("U") else -(1 << PACKED[type] - 1)
+    return least, least + (1 << PACKED[type]) - 1
 
 
 def _elements(stored: memoryview, type: str, count: int) -> np.ndarray:
     dtype = dtype_of(type)
     if type in PACKED:
-        bits = PACKED[type]
-        packed = _view(stored, np.dtype(np.uint8), -(-count * bits // 8))
-        highest = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-        return highest.view(dtype).ravel()[:count] >> 8 - bits
+        return unpack_bits(_octets(stored, -(-count * PACKED[type] // 8)), PACKED[type], dtype.kind == "i")[:count]
     if type in GGML:
-        if count % GGML_BLOCK:
-            raise ModelError(f"{count} elements do not fill {type} blocks of {GGML_BLOCK}")
-        return _ggml(_view(stored, np.dtype(GGML[type]), count // GGML_BLOCK), type)
-    return _view(stored, np.dtype(np.uint8), count) != 0 if dtype == bool else _view(stored, dtype, count)
+        weights, size, decoder = GGML[type]
+        if count % weights:
+            raise ModelError(f"{count} elements do not fill {type} blocks of {weights}")
+        blocks = _octets(stored, count // weights * size).reshape(-1, size)
+        return compute(lambda x: [decoder(x)], blocks)[0].ravel()
+    octets = _octets(stored, count * dtype.itemsize)
+    return octets != 0 if dtype == bool else octets.view(dtype)
 
 
-def _view(stored: memoryview, dtype: np.dtype, count: int) -> np.ndarray:
-    if len(stored) < count * dtype.itemsize:
-        raise ModelError(f"its shape needs {count * dtype.itemsize} bytes, but its buffer has {len(stored)}")
-    return np.frombuffer(stored, dtype, count)
-
-
-def _ggml(blocks: np.ndarray, type: str) -> np.ndarray:
-    codes = blocks["codes"]
-    steps = (np.hstack([codes & 15, codes >> 4]) if codes.dtype == np.uint8 else codes).astype(np.float32)
-    with np.errstate(all="ignore"):
-        values = (steps - 8 if type == "GGML_Q4_0" else steps) * blocks["scale"][:, None]
-        return (values + blocks["least"][:, None] if type == "GGML_Q4_1" else values).ravel()
+def _octets(stored: memoryview, count: int) -> np.ndarray:
+    if len(stored) < count:
+        raise ModelError(f"its shape needs {count} bytes, but its buffer has {len(stored)}")
+    return np.frombuffer(stored, np.uint8, count)
 
 
 def _positions(sparsity: Table, shape: tuple[int, ...], most: int) -> np.ndarray:

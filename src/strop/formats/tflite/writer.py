@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
+from strop.formats.packed import pack_bits
 from strop.formats.tflite import storage
 from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileTensor, stored_type
 from strop.formats.tflite.schema import dialect
@@ -201,7 +202,7 @@ class _Subgraph:
             table["quantization"] = self.quantization(value.quantization)
         if "buffer" not in kept and value.data is not None and not variable:
             bits = storage.PACKED.get(str(table["type"]))
-            table["buffer"] = self.file.buffer(storage.pack(value.data, bits) if bits else value.data.tobytes())
+            table["buffer"] = self.file.buffer(pack_bits(value.data, bits) if bits else value.data.tobytes())
         return table | kept
 
     def type_name(self, value: Value) -> str:

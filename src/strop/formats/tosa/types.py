@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.packed import pack_bits, unpack_bits
 from strop.ir import Quantization, TensorType, Value
 from strop.ir.check import check_type
 
@@ -81,7 +82,7 @@ def unpack(raw: Any, element: str, count: int, nibbles: bool = False) -> np.ndar
     """The first `count` elements of little-endian data. With `nibbles`, an `i4` takes half a byte, not a whole one."""
     data, dtype = np.frombuffer(raw, np.uint8), dtype_of(element)
     if element == "i4" and nibbles:
-        data = np.stack([data, data >> 4], 1).ravel()
+        data = unpack_bits(data, 4)
     size = count * width_of(element)
     if data.size < size:
         raise ModelError(f"{len(raw)} bytes are too few for {count} elements of {element}")
@@ -94,12 +95,13 @@ def unpack(raw: Any, element: str, count: int, nibbles: bool = False) -> np.ndar
 
 
 def pack(data: np.ndarray, element: str, nibbles: bool = False) -> bytes:
+    if element == "i4" and nibbles:
+        return pack_bits(data, 4)
     raw: np.ndarray = np.ascontiguousarray(data).ravel().view(np.uint8)
     if element == "i48":
         raw = raw.reshape(-1, 8)[:, :6]
     elif element == "i4":
         raw = raw & 15
-        raw = raw[::2] | np.pad(raw[1::2], (0, raw.size % 2)) << 4 if nibbles else raw
     return raw.tobytes()
 
 

@@ -7,22 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import exact_operator
+from strop.formats.onnx.operators.define import choice, exact_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
-from strop.ir.dims import ceil_div
+from strop.ir.dims import ceil_div, product
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.ggml import FORMATS, bit_fields
+from strop.operators.narrow_types import convert
 from strop.operators.signal import fit
 from strop.operators.tape import assume_equal
-
-
-def bit_fields(words: Value, bits: int) -> Value:
-    """Each word along the last axis as its fields of `bits`, the lowest first."""
-    count, rest = divmod(8 * words.dtype.itemsize, bits)
-    if rest or count < 1:
-        raise ModelError(f"{words.dtype.name} does not divide into fields of {bits} bits")
-    return _merged(words[..., None] >> p.iota(count, words.dtype) * bits & 2**bits - 1)
 
 
 @exact_operator
@@ -42,6 +36,13 @@ def Unpack(x: Value, count: Value, *, axis: int = -1, **code: int) -> Value:
     groups = _numbers(shapes.slice_axis(bit_fields(words, 1), -1, 0, length), _binary(width))
     digits = _merged(p.rem(p.div(groups[..., None], np.array(powers)), code.get("radix") or 2**width))
     return shapes.moveaxis(p.cast(shapes.slice_axis(digits, -1, 0, size), np.uint8), -1, axis)
+
+
+@exact_operator
+def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
+    count, size, decode = choice("format", format, {f"gguf:{name}": each for name, each in FORMATS.items()})
+    assume_equal(shape[-1] % count, 0, f"rows of {shape[-1]} do not divide into blocks of {count}")
+    return convert(p.reshape(decode(p.reshape(x, (product(shape) // count, size))), shape), dtype_of(output_dtype))
 
 
 def _code(bits: int = 0, radix: int = 0, group_size: int = 0) -> tuple[list[int], int]:

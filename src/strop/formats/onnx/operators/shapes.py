@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, dims, exact_operator, ints, operator
+from strop.formats.onnx.operators.define import choice, dims, distinct_axes, exact_operator, ints, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, dim_max, dim_min
@@ -96,40 +96,24 @@ def Split(x: Value, split: Any = (), *, axis: int = 0, num_outputs: int | None =
     return shapes.split(x, [ceil_div(x.shape[p.axis_of(axis, x.rank)], num_outputs)] * (num_outputs - 1) + [-1], axis)
 
 
-def _axes(x: Value, axes: Any, count: int) -> list[int]:
-    """The `count` distinct axes that an optional input names; by default the first ones."""
-    chosen = [p.axis_of(axis, x.rank) for axis in (range(count) if axes is None else ints(axes))]
-    if not len(chosen) == len(set(chosen)) == count:
-        raise ModelError(f"expected {count} distinct axes, not {chosen}")
-    return chosen
-
-
 @exact_operator
 def Slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Value | None = None) -> Value:
     starts, ends = (bound if isinstance(bound, Value) else p.constant(bound, np.int64) for bound in (starts, ends))
-    chosen = _axes(x, axes, int(starts.size))
+    chosen = distinct_axes(x, axes, int(starts.size))
     strides = [1] * len(chosen) if steps is None else ints(steps)
     if set(strides) == {1} and (p.known(starts) is None or p.known(ends) is None):
         for axis, start, end in zip(chosen, shapes.unstack(starts), shapes.unstack(ends), strict=True):
-            x = _slice_at_run_time(x, axis, start, end)
+            x = indexing.slice_at_run_time(x, axis, slice(start, end, 1))
         return x
     ranges = {axis: slice(*rest) for axis, *rest in zip(chosen, dims(starts), dims(ends), strides, strict=True)}
     return x[tuple(ranges.get(axis, slice(None)) for axis in range(x.rank))]
-
-
-def _slice_at_run_time(x: Value, axis: int, *bounds: Value) -> Value:
-    """The length becomes a symbol, so that new bounds need no compiling."""
-    dim = x.shape[axis]
-    start, end = (p.clamp(p.where(bound < 0, bound + dim, bound), 0, dim) for bound in bounds)
-    count = p.size_from(p.maximum(end - start, 0))
-    return p.take(x, p.iota(count) + p.cast(start, np.int32), axis)
 
 
 @exact_operator
 def Pad(x: Value, pads: Any, value: Any = None, axes: Value | None = None, *, mode: Any = "constant") -> Value:
     amounts = dims(pads)
     count = x.rank if axes is None else len(amounts) // 2
-    pairs = dict(zip(_axes(x, axes, count), zip(amounts[:count], amounts[count:], strict=True), strict=True))
+    pairs = dict(zip(distinct_axes(x, axes, count), zip(amounts[:count], amounts[count:], strict=True), strict=True))
     choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
     fill = 0 if value is None or getattr(value, "size", 1) == 0 else value
     margins = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
@@ -143,7 +127,7 @@ def Pad(x: Value, pads: Any, value: Any = None, axes: Value | None = None, *, mo
 def CenterCropPad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     sizes = dims(shape)
     pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    for axis, size in zip(_axes(x, axes, len(sizes)), sizes):
+    for axis, size in zip(distinct_axes(x, axes, len(sizes)), sizes):
         extra = size - x.shape[axis]
         before = extra // 2 if extra >= 0 else -(-extra // 2)
         pads[axis] = (before, extra - before)

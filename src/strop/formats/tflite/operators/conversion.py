@@ -9,7 +9,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.records import stored_type
-from strop.formats.tflite.storage import PACKED
+from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, TensorType, Value
 from strop.operators import narrow_types, shapes, signal
 from strop.operators import primitives as p
@@ -26,8 +26,7 @@ def cast(node: Node, x: Value) -> Value:
     if dtype == np.complex64 and x.dtype != dtype:
         return join_complex(narrow_types.convert(x, np.float32), p.full(x.shape, 0, np.float32))
     if stored in PACKED:
-        least = 0 if dtype.kind == "u" else -(1 << PACKED[stored] - 1)
-        x = p.clamp(narrow_types.convert(x, np.float32), least, least + (1 << PACKED[stored]) - 1)
+        x = p.clamp(narrow_types.convert(x, np.float32), *span_of(stored))
     return narrow_types.convert(x, dtype)
 
 
@@ -76,8 +75,7 @@ def magnitude(node: Node, x: Value) -> Value:
 def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
     height, width = p.static(lengths).tolist()
     rows = signal.rfft(signal.fit(x, width))
-    a, b = (signal.fit(shapes.moveaxis(part, -2, -1), height) for part in rows)
-    return join_complex(*[shapes.moveaxis(part, -1, -2) for part in (signal.fft(a, b) if height != 1 else (a, b))])
+    return join_complex(*signal.fft_columns(*[signal.fit(part, height, -2) for part in rows]))
 
 
 def join_complex(real: Value, imaginary: Value) -> Value:

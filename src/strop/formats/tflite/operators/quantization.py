@@ -21,23 +21,22 @@ from strop.formats.tflite.operators.layers import (
     zero_of,
 )
 from strop.formats.tflite.records import stored_type
+from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, Value
 from strop.operators import fixed_point, quantized
 from strop.operators import primitives as p
 from strop.operators.activations import round_half_away
 from strop.operators.tape import rounding
 
-NARROW = {"INT4": (-8, 7), "UINT4": (0, 15), "INT2": (-2, 1)}  # held in bytes
-
 
 @typed("QUANTIZE", FLOATS, QUANTIZED, "uint16 int32")
 def quantize(node: Node, x: Value) -> Value:
-    output = node.output
+    output, stored = node.output, stored_type(node.output)
     if x.dtype.kind != "f":
         return _requantized(x, output)
     scale, zero_point = quantized.parameters(x, output.quantization)
     steps = x * (1 / scale) if rounding() == "fast" else round_half_away(x / scale)
-    return quantized.round_into(steps, zero_point, output.dtype, *NARROW.get(stored_type(output), (None, None)))
+    return quantized.round_into(steps, zero_point, output.dtype, *(span_of(stored) if stored in PACKED else ()))
 
 
 def _requantized(x: Value, output: Value) -> Value:

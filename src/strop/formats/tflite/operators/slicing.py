@@ -73,22 +73,9 @@ def _subscript(x: Value, key: list[Any]) -> Value:
         if isinstance(item, Value):
             x, key[i] = indexing.gather(x, item[None], axis, negative=True), 0
         elif isinstance(item, slice) and (isinstance(item.start, Value) or isinstance(item.stop, Value)):
-            x, key[i] = p.take(x, _positions(item, x.shape[axis]), axis), slice(None)
+            x, key[i] = indexing.slice_at_run_time(x, axis, item), slice(None)
         axis += spare if item is ... else item is not None
     return x[tuple(key)]
-
-
-def _positions(item: slice, dim: Dim) -> Value:
-    """`range(dim)[item]`."""
-    ends = (0, dim) if item.step > 0 else (dim - 1, -1)
-
-    def position(index: Any, default: Dim) -> Value:
-        if index is None:
-            return p.constant(default, np.int32)
-        index = p.cast(p.as_values(index)[0], np.int64)
-        return p.cast(p.clamp(p.where(index < 0, index + dim, index), *ends[:: 1 if item.step > 0 else -1]), np.int32)
-
-    return shapes.arange(position(item.start, ends[0]), position(item.stop, ends[1]), item.step)
 
 
 @builtin("DYNAMIC_UPDATE_SLICE")

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.formats.tflite.operators.layers import scale_of, zero_of
 from strop.ir import Value
-from strop.operators import activations
+from strop.operators import activations, fixed_functions
 from strop.operators import primitives as p
 from strop.operators.fixed_point import round_half_away
 from strop.operators.quantized import dequantize, saturate
@@ -59,8 +59,7 @@ def segment_table(function: Function, scale: np.floating, zero_point: int, outpu
 
 def interpolate(table: np.ndarray, x: Value) -> Value:
     """A `segment_table` at int32 lanes that hold int16 values."""
-    index = (x >> 7) + SEGMENTS // 2
-    return p.take(table, index) + ((p.take(np.diff(table), index) * (x & 127) + 64) >> 7)
+    return (fixed_functions.interpolate(p.constant(table), (x >> 7) + SEGMENTS // 2, x, 7) + 64) >> 7
 
 
 def sigmoid16(x: Value) -> Value:
@@ -76,9 +75,8 @@ def tanh16(x: Value) -> Value:
 
 
 def _upper_half(x: Value, bits: int, limit: int) -> Value:
-    table, index = _sigmoid_table(), x >> bits
-    line = p.take(table << bits, index) + p.take(np.diff(table), index) * (x & (2**bits - 1))
-    return p.where(index >= 255, limit, line)
+    index = x >> bits
+    return p.where(index >= 255, limit, fixed_functions.interpolate(p.constant(_sigmoid_table()), index, x, bits))
 
 
 @cache

@@ -15,7 +15,7 @@ from strop.operators import shapes
 from strop.operators.convolution import convolve, convolve_transposed
 from strop.operators.quantized import centered, saturate
 from strop.operators.reductions import widen
-from strop.operators.signal import fft, rfft
+from strop.operators.signal import fft, fft_columns, rfft
 
 
 def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tuple[Value, Value, Any]:
@@ -99,18 +99,14 @@ def resize(node: Node, x: Value, scale: Value, offset: Value, border: Value) -> 
     return _rounded(node, x)
 
 
-def _along_columns(real: Value, imaginary: Value) -> list[Value]:
-    return [shapes.moveaxis(part, 2, 1) for part in fft(shapes.moveaxis(real, 1, 2), shapes.moveaxis(imaginary, 1, 2))]
-
-
 @operator("fft2d")
 def fft2d(node: Node, real: Value, imaginary: Value) -> list[Value]:
     # Exchanging the parts before and after gives the inverse transform, unscaled as TOSA's is.
     order = -1 if node.attrs["inverse"] else 1
     real, imaginary = (real, imaginary)[::order]
-    return _along_columns(*fft(real, imaginary))[::order]
+    return list(fft_columns(*fft(real, imaginary)))[::order]
 
 
 @operator("rfft2d")
 def rfft2d(node: Node, x: Value) -> list[Value]:
-    return _along_columns(*rfft(x))
+    return list(fft_columns(*rfft(x)))

@@ -9,6 +9,7 @@ from strop.formats.tosa.operators.common import operator, scalar
 from strop.formats.tosa.operators.elementwise import unsigned
 from strop.ir import Node, Value
 from strop.operators import primitives as p
+from strop.operators.fixed_functions import interpolate
 from strop.operators.fixed_point import divide_by_power, scale_once
 from strop.operators.quantized import centered, saturate
 
@@ -56,5 +57,4 @@ def table(node: Node, x: Value, entries: Value) -> Value:
     wide = p.cast(x, np.int32)
     if x.dtype == np.int8:
         return p.take(entries, wide + 128)
-    index, entries = (wide >> 7) + 256, p.cast(entries, np.int32)
-    return p.take(entries << 7, index) + p.take(entries[1:] - entries[:-1], index) * (wide & 127)
+    return interpolate(p.cast(entries, np.int32), (wide >> 7) + 256, wide, 7)

@@ -6,12 +6,12 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import microsoft_operator
-from strop.formats.onnx.operators.packing import bit_fields
 from strop.formats.onnx.operators.quantization import spread
 from strop.ir import Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.ggml import bit_fields
 from strop.operators.indexing import gather
 from strop.operators.narrow_types import widen
 from strop.operators.normalization import affine

@@ -1,19 +1,14 @@
-"""GGUF's blocks of quantised weights. Each decoder takes [blocks, bytes] and gives a row of float32 for each block."""
+"""GGML's blocks of quantised weights. Each decoder takes [blocks, bytes] and gives a row of float32 for each block."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from strop.formats.onnx.operators.define import choice, exact_operator
-from strop.formats.onnx.operators.packing import bit_fields
-from strop.formats.onnx.tensors import dtype_of
+from strop.errors import ModelError
 from strop.ir import Value
-from strop.ir.dims import product
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert
-from strop.operators.tape import assume_equal
 
 Decoder = Callable[[Value], Value]
 
@@ -22,11 +17,13 @@ DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 HALVED_POWERS = np.float32(2.0 ** np.arange(-128, 128))
 
 
-@exact_operator
-def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
-    count, size, decode = choice("format", format, FORMATS)
-    assume_equal(shape[-1] % count, 0, f"rows of {shape[-1]} do not divide into blocks of {count}")
-    return convert(p.reshape(decode(p.reshape(x, (product(shape) // count, size))), shape), dtype_of(output_dtype))
+def bit_fields(words: Value, bits: int) -> Value:
+    """Each word along the last axis as its fields of `bits`, the lowest first."""
+    count, rest = divmod(8 * words.dtype.itemsize, bits)
+    if rest or count < 1:
+        raise ModelError(f"{words.dtype.name} does not divide into fields of {bits} bits")
+    fields = words[..., None] >> p.iota(count, words.dtype) * bits & 2**bits - 1
+    return p.reshape(fields, (*words.shape[:-1], words.shape[-1] * count))
 
 
 def _float(blocks: Value, start: int, size: int = 2) -> Value:
@@ -90,18 +87,18 @@ def _q6_k(b: Value) -> Value:
 
 # The weights and the bytes in a block, and its decoder.
 FORMATS: dict[str, tuple[int, int, Decoder]] = {
-    "gguf:q4_0": (32, 18, lambda b: _float(b, 0) * _real(_fours(b), 8)),
-    "gguf:q4_1": (32, 20, lambda b: _float(b, 0) * _real(_fours(b)) + _float(b, 2)),
-    "gguf:q5_0": (32, 22, lambda b: _float(b, 0) * _real(_fives(b), 16)),
-    "gguf:q5_1": (32, 24, lambda b: _float(b, 0) * _real(_fives(b)) + _float(b, 2)),
-    "gguf:q8_0": (32, 34, lambda b: _float(b, 0) * _signed(b[:, 2:])),
-    "gguf:q8_1": (32, 36, lambda b: _float(b, 0) * _signed(b[:, 4:])),
-    "gguf:iq4_nl": (32, 18, lambda b: _float(b, 0) * p.take(NONLINEAR, _fours(b))),
-    "gguf:mxfp4": (32, 17, lambda b: p.take(HALVED_POWERS, b[:, :1]) * p.take(DOUBLED_FP4, _fours(b))),
-    "gguf:q2_k": (256, 84, _q2_k),
-    "gguf:q3_k": (256, 110, _q3_k),
-    "gguf:q4_k": (256, 144, _q4_k),
-    "gguf:q5_k": (256, 176, lambda b: _q4_k(b, _planes(b[:, 16:48], 1, 32) << 4)),
-    "gguf:q6_k": (256, 210, _q6_k),
-    "gguf:q8_k": (256, 292, lambda b: _float(b, 0, 4) * _signed(b[:, 4:260])),
+    "q4_0": (32, 18, lambda b: _float(b, 0) * _real(_fours(b), 8)),
+    "q4_1": (32, 20, lambda b: _float(b, 0) * _real(_fours(b)) + _float(b, 2)),
+    "q5_0": (32, 22, lambda b: _float(b, 0) * _real(_fives(b), 16)),
+    "q5_1": (32, 24, lambda b: _float(b, 0) * _real(_fives(b)) + _float(b, 2)),
+    "q8_0": (32, 34, lambda b: _float(b, 0) * _signed(b[:, 2:])),
+    "q8_1": (32, 36, lambda b: _float(b, 0) * _signed(b[:, 4:])),
+    "iq4_nl": (32, 18, lambda b: _float(b, 0) * p.take(NONLINEAR, _fours(b))),
+    "mxfp4": (32, 17, lambda b: p.take(HALVED_POWERS, b[:, :1]) * p.take(DOUBLED_FP4, _fours(b))),
+    "q2_k": (256, 84, _q2_k),
+    "q3_k": (256, 110, _q3_k),
+    "q4_k": (256, 144, _q4_k),
+    "q5_k": (256, 176, lambda b: _q4_k(b, _planes(b[:, 16:48], 1, 32) << 4)),
+    "q6_k": (256, 210, _q6_k),
+    "q8_k": (256, 292, lambda b: _float(b, 0, 4) * _signed(b[:, 4:260])),
 }
