@@ -1,9 +1,9 @@
-"""Small ONNX models for tests, and comparing them with ONNX Runtime."""
+"""ONNX models of one node or from text, and their comparison with ONNX Runtime."""
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
+from ort_oracle import session
 
 import strop
 
@@ -36,13 +36,11 @@ def single(op, inputs, constants=(), opset=18, outputs=1, symbolic=(), **attrs):
 
 def assert_agrees(model, *runs, devices=DEVICES, native=True):
     """Each run is a list of inputs."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    oracle = session(model.SerializeToString())
     for device in devices:
         loaded = strop.load(model.SerializeToString(), device=device)
         for inputs in runs:
             feeds = {spec.name: np.asarray(x, spec.dtype) for spec, x in zip(loaded.inputs, inputs, strict=True)}
-            for got, expected in zip(loaded.run(feeds), session.run(None, feeds), strict=True):
+            for got, expected in zip(loaded.run(feeds), oracle.run(None, feeds), strict=True):
                 np.testing.assert_allclose(got, expected, rtol=1e-4, atol=2e-5, strict=True)
         assert device == "reference" or loaded.native == native

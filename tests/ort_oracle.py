@@ -1,4 +1,4 @@
-"""Small ONNX models, and their comparison with ONNX Runtime."""
+"""ONNX models built node by node, and their comparison with ONNX Runtime."""
 
 import numpy as np
 import onnxruntime

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention and rotary embedding, on [batch, heads, positions, depth].
+"""The parts of scaled dot-product attention, and rotary embedding, on [batch, heads, positions, depth].
 
 Keys and values may have fewer heads than queries: then each serves a group of neighbouring query heads.
 """
@@ -12,17 +12,7 @@ from strop.errors import ModelError
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.normalization import softmax
 from strop.operators.tape import assume_equal
-
-
-def attention(
-    query: Value, key: Value, value: Value, mask: Value | None = None, scale: float | None = None, softcap: float = 0
-) -> Value:
-    """`mask` is added to the scores, or is true where a key may be seen. A query that sees no key gives zeros."""
-    logits = capped(scores(query, key, scale), softcap)
-    bias = None if mask is None else as_bias(mask, logits)
-    return unless_blind(weigh(softmax(biased(logits, bias)), value), bias)
 
 
 def scores(query: Value, key: Value, scale: float | None = None) -> Value:
@@ -44,7 +34,7 @@ def capped(logits: Value, softcap: float) -> Value:
 
 
 def as_bias(mask: Value, like: Value, hidden: float = -math.inf) -> Value:
-    """A mask as something to add to scores of the type of `like`."""
+    """A mask as something to add to scores of the type of `like`. A bool is true where a key may be seen."""
     return p.where(mask, p.constant(0, like.dtype), hidden) if mask.dtype == bool else p.cast(mask, like.dtype)
 
 

@@ -83,9 +83,7 @@ def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, i
             return high if index > 0 else low
         return dim_min(index, high) if at_least(index, 0) or index >= 0 else dim_max(index + dim, low)
 
-    first, last = (
-        (position(start, low), position(stop, high)) if step > 0 else (position(start, high), position(stop, low))
-    )
+    first, last = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
     count = dim_max(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
     return first, count, step if count not in (0, 1) else 1
 

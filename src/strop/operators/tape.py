@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from strop import limits
 from strop.errors import ModelError
-from strop.ir import Dim, Expr, Graph, Node, Value, Variable
+from strop.ir import Dim, Expr, Graph, Node, Shape, Value, Variable
 from strop.ir.check import check_count
 from strop.ir.dims import at_least, bounds
 
@@ -124,3 +124,11 @@ def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:
     assume_at_least(a, b, problem)
     assume_at_least(b, a, problem)
     return min(a, b, key=lambda dim: (isinstance(dim, Expr), len(str(dim)), str(dim)))
+
+
+def assume_shape(shape: Shape, wanted: Shape, problem: str) -> None:
+    """Go on as if the shapes were equal."""
+    if len(shape) != len(wanted):
+        raise ModelError(problem)
+    for a, b in zip(shape, wanted):
+        assume_equal(a, b, problem)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx_models import DEVICES, assert_agrees, floats, parse, single
+from scipy.special import softmax
 
 import strop
 from strop import InputError, ModelError, formats
@@ -130,6 +131,17 @@ def test_einsum(equation, shapes):
     inputs = [floats(*shape) for shape in shapes]
     (got,) = strop.load(single("Einsum", inputs, equation=equation).SerializeToString()).run(*inputs)
     np.testing.assert_allclose(got, np.einsum(equation, *inputs), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_grouped_attention_in_which_a_query_sees_nothing(device):
+    q, k, v = inputs = [floats(2, 6, 5, 8), floats(2, 2, 4, 8), floats(2, 2, 4, 3)]
+    model = single("Attention", inputs, [np.tri(5, 4, -1, bool)], opset=23, softcap=2.0)
+    (result,) = strop.load(model.SerializeToString(), device=device).run(*inputs)
+    scores = 2 * np.tanh(q[:, :, 1:] @ k.repeat(3, 1).mT / 8**0.5 / 2)
+    expected = softmax(np.where(np.tri(4), scores, -np.inf), -1) @ v.repeat(3, 1)
+    np.testing.assert_allclose(result[:, :, 1:], expected, atol=1e-5)
+    assert not result[:, :, 0].any()
 
 
 def test_determinants_pivot():

@@ -55,7 +55,7 @@ class Message:
     def __init__(self, fields: dict[str, Any]) -> None:
         self.__dict__ = fields
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Any:  # tells type checkers that there are fields
         raise AttributeError(name)
 
 

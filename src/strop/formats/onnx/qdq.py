@@ -17,6 +17,7 @@ from strop.errors import ModelError
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators import quantized
+from strop.operators.overloads import matmul
 from strop.operators.tape import current
 
 
@@ -71,11 +72,11 @@ def steps(stored: Value, scale: Value | None, zero: Value | None = None) -> Step
     """Integers with the file's parameters, of which either may be left out."""
     if stored.dtype.kind not in "iu":
         raise ModelError(f"expected quantised integers, not {stored.type}")
-    scale = p.constant(1, np.float32) if scale is None else p.cast(scalar_if_single(scale), np.float32)
-    return Steps(stored, scale, p.constant(0, stored.dtype) if zero is None else scalar_if_single(zero))
+    scale = p.constant(1, np.float32) if scale is None else p.cast(_scalar_if_single(scale), np.float32)
+    return Steps(stored, scale, p.constant(0, stored.dtype) if zero is None else _scalar_if_single(zero))
 
 
-def scalar_if_single(x: Value) -> Value:
+def _scalar_if_single(x: Value) -> Value:
     return p.reshape(x, ()) if x.size == 1 else x
 
 
@@ -85,8 +86,12 @@ def remember(x: Value, *terms: Steps) -> Value:
     return x
 
 
+def _terms(x: Value | None) -> tuple[Steps, ...]:
+    return current().context.shared.get(("steps", x), ())
+
+
 def recall(x: Value | None) -> Steps | None:
-    terms = current().context.shared.get(("steps", x), ())
+    terms = _terms(x)
     return terms[0] if len(terms) == 1 else None
 
 
@@ -98,8 +103,8 @@ def recall_bytes(x: Value | None) -> Steps | None:
 
 def quantize(x: Value, scale: Value, zero: Value) -> Value:
     """`x` as integers of the type of `zero`, from its own integers where it has them."""
-    scale, zero = p.cast(scalar_if_single(scale), np.float32), scalar_if_single(zero)
-    terms: tuple[Steps, ...] = current().context.shared.get(("steps", x), ())
+    scale, zero = p.cast(_scalar_if_single(scale), np.float32), _scalar_if_single(zero)
+    terms = _terms(x)
     if len(terms) == 1 and terms[0].means(scale, zero, zero.dtype):
         return terms[0].stored
     if not terms or (len(terms) == 1 and terms[0].is_bytes):
@@ -118,10 +123,7 @@ def quantize_dynamically(x: Value) -> Steps:
 
 def multiply(a: Steps, b: Steps) -> Steps:
     """`np.matmul`, in int32. `a` may have a scale for each row, and `b` one for each column."""
-    x, y = a.centered(), b.centered()
-    total = p.contract(x[None] if x.rank == 1 else x, y[:, None] if y.rank == 1 else y)
-    kept = [dim for dim, operand in zip(total.shape[-2:], (x, y)) if operand.rank > 1]
-    return steps(p.reshape(total, (*total.shape[:-2], *kept)), a.scale * b.scale)
+    return steps(matmul(a.centered(), b.centered(), narrow=False), a.scale * b.scale)
 
 
 def add(a: Value, b: Value) -> Value:

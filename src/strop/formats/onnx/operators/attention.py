@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, define, operator
+from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Graph, Value
 from strop.ir.dims import dim_max
@@ -89,20 +89,19 @@ def FlexAttention(
     softmax_precision: int = 0,
 ) -> Value:
     work = np.dtype(np.float64 if query.dtype == np.float64 else np.float32)
+    shown = dtype_of(softmax_precision) if softmax_precision else work
 
     def modified(x: Value, graph: Graph | None, branch: int) -> Value:
         if graph is None:
             return x
-        (result,) = call(
-            graph, [convert(x, dtype_of(softmax_precision) if softmax_precision else work), *outer], branch
-        )
+        (result,) = call(graph, [convert(x, shown), *outer], branch)
         return p.reshape(convert(result, work), x.shape)
 
     logits = modified(a.scores(convert(query, work), convert(key, work), scale), score_mod, 0)
     return convert(a.weigh(modified(softmax(logits), prob_mod, 1), convert(value, work)), value.dtype)
 
 
-@partial(define, widen=False)
+@exact_operator
 def LinearAttention(
     query: Value,
     key: Value,

@@ -70,6 +70,14 @@ def ints(operand: Any) -> list[int]:
     return [int(dim) for dim in dims(operand)]
 
 
+def distinct_axes(x: Value, axes: Any, count: int) -> list[int]:
+    """The `count` distinct axes that an optional input names; by default the first ones."""
+    chosen = [p.axis_of(axis, x.rank) for axis in (range(count) if axes is None else ints(axes))]
+    if not len(chosen) == len(set(chosen)) == count:
+        raise ModelError(f"expected {count} distinct axes, not {chosen}")
+    return chosen
+
+
 def choice(name: str, chosen: str, options: dict[str, Any]) -> Any:
     """What a string attribute selects."""
     if chosen not in options:

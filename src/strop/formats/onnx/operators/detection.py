@@ -49,9 +49,8 @@ def NonMaxSuppression(
 
     chosen = shapes.ravel(p.repeat(batch * classes, one_class, [])[0])
     slots = indexing.true_positions(chosen >= 0)
-    return p.cast(
-        shapes.stack([slots // limit // classes, slots // limit % classes, p.take(chosen, slots)], 1), np.int64
-    )
+    rows = slots // limit
+    return p.cast(shapes.stack([rows // classes, rows % classes, p.take(chosen, slots)], 1), np.int64)
 
 
 @operator

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,9 @@ BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 for name, function in (UNARY | BINARY).items():
     define(function, name)
-for name, function in {"Max": p.maximum, "Min": p.minimum, "Sum": p.add}.items():
-    define(partial(lambda combine, *operands: reduce(combine, operands), function), name)
+define(lambda *operands: reduce(p.maximum, operands), "Max")
+define(lambda *operands: reduce(p.minimum, operands), "Min")
+define(lambda *operands: reduce(p.add, operands), "Sum")
 
 
 @operator

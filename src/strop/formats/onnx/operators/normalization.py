@@ -16,13 +16,13 @@ from strop.operators.activations import rsqrt
 from strop.operators.narrow_types import convert, widen
 
 
-def _from(axis: int, x: Value) -> range:
+def axes_from(axis: int, x: Value) -> range:
     return range(p.axis_of(axis, x.rank), x.rank)
 
 
 def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
     """Before opset 13, every axis from `axis` on."""
-    return _from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
+    return axes_from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
 
 
 @exact_operator
@@ -97,19 +97,17 @@ def LayerNormalization(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     dtype = np.float64 if x.dtype == np.float64 else np.float32
-    wide, axes = convert(x, dtype), _from(axis, x)
+    wide, axes = convert(x, dtype), axes_from(axis, x)
     mean, variance = normalization.moments(wide, axes)
     bias = None if bias is None else convert(bias, dtype)
     result = normalization.layer_norm(wide, convert(scale, dtype), bias, axes, epsilon)
-    return [
-        convert(result, x.dtype),
-        *[convert(each, dtype_of(stash_type)) for each in (mean, rsqrt(variance + epsilon))],
-    ]
+    stash = dtype_of(stash_type)
+    return [convert(result, x.dtype), convert(mean, stash), convert(rsqrt(variance + epsilon), stash)]
 
 
 @operator
 def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    return normalization.rms_norm(x, scale, _from(axis, x), epsilon)
+    return normalization.rms_norm(x, scale, axes_from(axis, x), epsilon)
 
 
 @operator

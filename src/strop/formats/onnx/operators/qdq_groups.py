@@ -69,10 +69,8 @@ def general_product(plain: Plain, node: Node, a: Value, b: Value, bias: Value | 
     left, right, attrs = qdq.recall_bytes(a), qdq.recall(b), node.attrs
     if not (left and right and right.is_bytes and a.rank == b.rank == 2):
         return None
-    if not right.scales_only(0 if attrs.get("transB") else 1) or (attrs.get("alpha", 1), attrs.get("beta", 1)) != (
-        1,
-        1,
-    ):
+    scaled = attrs.get("alpha", 1) != 1 or attrs.get("beta", 1) != 1
+    if scaled or not right.scales_only(0 if attrs.get("transB") else 1):
         return None
     total = qdq.multiply(left.transposed(attrs.get("transA")), right.transposed(attrs.get("transB")))
     if (whole := qdq.whole_bias(bias, total.scale)) is not None:

@@ -17,7 +17,7 @@ from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
 from strop.operators.quantized import round_into
-from strop.operators.tape import assume_equal
+from strop.operators.tape import assume_shape
 
 
 @exact_operator
@@ -63,15 +63,14 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     if parameter.size == 1:
         return p.reshape(parameter, ())
     axis = p.axis_of(axis, x.rank)
-    wanted = (*x.shape[:axis], ceil_div(x.shape[axis], block_size), *x.shape[axis + 1 :]) if block_size else None
-    wanted = wanted or (x.shape[axis],)
+    if block_size < 0:
+        raise ModelError(f"block_size cannot be {block_size}")
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    wanted = (*before, ceil_div(length, block_size), *after) if block_size else (length,)
     problem = f"{x.type} needs quantisation parameters of {list(wanted)}, not {list(parameter.shape)}"
-    if parameter.rank != len(wanted) or block_size < 0:
-        raise ModelError(problem)
-    for given, dim in zip(parameter.shape, wanted):
-        assume_equal(given, dim, problem)
+    assume_shape(parameter.shape, wanted, problem)
     if block_size:
-        return p.take(parameter, p.div(p.iota(x.shape[axis]), block_size), axis)
+        return p.take(parameter, p.div(p.iota(length), block_size), axis)
     return shapes.along(parameter, axis, x.rank)
 
 
@@ -83,7 +82,7 @@ def DynamicQuantizeLinear(x: Value) -> list[Value]:
 
 @exact_operator
 def MatMulInteger(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return qdq.multiply(by_row(a, None, a_zero), qdq.steps(b, None, b_zero)).stored
+    return qdq.multiply(_by_row(a, None, a_zero), qdq.steps(b, None, b_zero)).stored
 
 
 @exact_operator
@@ -92,11 +91,11 @@ def QLinearMatMul(
 ) -> Value:
     if a.dtype.kind not in "iu" or b.dtype.kind not in "iu":
         raise ModelError(f"multiplies only integers, not {a.dtype.name} and {b.dtype.name}")
-    total = qdq.multiply(by_row(a, widen(a_scale), a_zero), qdq.steps(b, widen(b_scale), b_zero))
+    total = qdq.multiply(_by_row(a, widen(a_scale), a_zero), qdq.steps(b, widen(b_scale), b_zero))
     return qdq.quantize(total.real(), widen(scale), zero)
 
 
-def by_row(x: Value, scale: Value | None, zero: Value | None) -> qdq.Steps:
+def _by_row(x: Value, scale: Value | None, zero: Value | None) -> qdq.Steps:
     """A left operand, whose parameters belong to rows if they are vectors."""
     return qdq.steps(x, *[each[:, None] if each is not None and each.rank == 1 else each for each in (scale, zero)])
 

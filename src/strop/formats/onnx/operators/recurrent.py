@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from strop.errors import ModelError
+from strop.formats.onnx.operators.activations import named
 from strop.formats.onnx.operators.define import choice, operator
-from strop.formats.onnx.operators.named_activations import named
-from strop.ir import Dim, Value
+from strop.ir import Dim, Shape, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.recurrent import Cell, Function, LstmCell, clipped, gru_cell, linear, over_time, rnn_cell
-from strop.operators.tape import assume_equal
+from strop.operators.tape import assume_shape
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # whether each runs backwards
 
@@ -145,10 +144,6 @@ def _joint(bias: Value | None, direction: int) -> Value | None:
     return None if bias is None else p.add(*shapes.split(bias[direction], 2))
 
 
-def _exactly(state: Value, shape: Sequence[Dim]) -> Value:
-    problem = f"needs an initial state of {list(shape)}, not {list(state.shape)}"
-    if state.rank != len(shape):
-        raise ModelError(problem)
-    for dim, wanted in zip(state.shape, shape):
-        assume_equal(dim, wanted, problem)
+def _exactly(state: Value, shape: Shape) -> Value:
+    assume_shape(state.shape, shape, f"needs an initial state of {list(shape)}, not {list(state.shape)}")
     return p.reshape(state, shape)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, dims, operator
+from strop.formats.onnx.operators.define import choice, dims, distinct_axes, operator
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators.resize import Sampling, Target, real, resize
 
 EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
+POLICIES = {"stretch": None, "not_larger": p.minimum, "not_smaller": p.maximum}
 
 
 @operator
@@ -37,9 +39,7 @@ def Resize(
 ) -> Value:
     if opset < 11:
         return Upsample(x, roi, mode=mode)
-    chosen = [p.axis_of(axis, x.rank) for axis in (range(x.rank) if axes is None else axes)]
-    if len(set(chosen)) < len(chosen):
-        raise ModelError(f"axes {chosen} repeat")
+    chosen = distinct_axes(x, axes, x.rank if axes is None else len(axes))
     lengths = [x.shape[axis] for axis in chosen]
     if sizes is not None and sizes.size != 0:
         targets = _from_sizes(lengths, dims(sizes), keep_aspect_ratio_policy)
@@ -83,9 +83,7 @@ def _scaled(length: Dim, scale: np.float32) -> Dim:
 
 
 def _from_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list[Dim | Target]:
-    pick = choice(
-        "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": p.minimum, "not_smaller": p.maximum}
-    )
+    pick = choice("keep_aspect_ratio_policy", policy, POLICIES)
     scales = [real(size) / real(length) for size, length in zip(sizes, lengths, strict=True)]
     if pick is None:
         return [size if size == length else Target(size, scale) for size, length, scale in zip(sizes, lengths, scales)]
@@ -96,8 +94,4 @@ def _from_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> li
 def _cropped(target: Dim | Target, start: Value, end: Value) -> Dim | Target:
     if start.data == 0 and end.data == 1:
         return target
-    return (
-        Target(target.size, target.scale, (start, end))
-        if isinstance(target, Target)
-        else Target(target, None, (start, end))
-    )
+    return replace(target if isinstance(target, Target) else Target(target), crop=(start, end))

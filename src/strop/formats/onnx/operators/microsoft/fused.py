@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from strop.formats.onnx.operators.activations import Swish, named
 from strop.formats.onnx.operators.convolution import Conv
 from strop.formats.onnx.operators.define import microsoft_operator, operator
 from strop.formats.onnx.operators.linear import Gemm
-from strop.formats.onnx.operators.named_activations import named
+from strop.formats.onnx.operators.normalization import axes_from
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators import shapes
@@ -37,7 +38,7 @@ def FastGelu(x: Value, bias: Value | None = None) -> Value:
 
 @microsoft_operator
 def QuickGelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return x * p.sigmoid(x * alpha)
+    return Swish(x, alpha=alpha)
 
 
 @microsoft_operator
@@ -89,7 +90,7 @@ microsoft_operator(FusedMatMul, "TransposeMatMul")
 def SimplifiedLayerNormalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
-    axes = range(p.axis_of(axis, x.rank), x.rank)
+    axes = axes_from(axis, x)
     return [rms_norm(x, scale, axes, epsilon), rsqrt(mean(x * x, axes) + epsilon)]
 
 

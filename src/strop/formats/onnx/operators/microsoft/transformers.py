@@ -12,7 +12,7 @@ from strop.errors import ModelError
 from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import attention as standard
 from strop.formats.onnx.operators.define import microsoft_operator
-from strop.ir import Value
+from strop.ir import Dim, Value
 from strop.ir.dims import dim_max, is_equal
 from strop.operators import attention as a
 from strop.operators import primitives as p
@@ -138,7 +138,8 @@ def GroupQueryAttention(
 def RotaryEmbedding(
     x: Value, places: Value, cos: Value, sin: Value, *, num_heads: int = 0, scale: float = 1, **attrs: int
 ) -> Value:
-    _only_defaults({"is_packed_batching": attrs.pop("is_packed_batching", 0)}, is_packed_batching=0)
+    if attrs.pop("is_packed_batching", 0):
+        raise ModelError("the attribute is_packed_batching is not supported")
     if places.rank < 2:  # only the first position
         places = (p.reshape(places, ()) + p.iota(x.shape[-2], places.dtype))[None]
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
@@ -193,7 +194,7 @@ def _attend(
     return a.merge_heads(a.weigh(softmax(logits), value)), logits
 
 
-def _visible(mask: Value, batch: Any, keys: Any) -> Value:
+def _visible(mask: Value, batch: Dim, keys: Dim) -> Value:
     """Which keys a mask shows. A vector has each row's end, and then perhaps each row's start."""
     if mask.rank in (2, 3):
         return (mask[:, None, None] if mask.rank == 2 else mask[:, None]) > 0
@@ -205,7 +206,7 @@ def _visible(mask: Value, batch: Any, keys: Any) -> Value:
     return (p.iota(keys) < ends) & (p.iota(keys) >= starts)
 
 
-def _written(past: Value | None, new: Value, starts: Value, length: Any) -> Value:
+def _written(past: Value | None, new: Value, starts: Value, length: Dim) -> Value:
     """A cache of `length`: each row's past up to its start, then `new`, then zeros."""
     index = p.iota(length)[:, None] - starts
     shape = (*new.shape[:2], length, new.shape[3])
