@@ -71,6 +71,11 @@ def each(names):
 PROGRAMS = {
     "float unary": (each(UNARY), [np.concatenate([real(20), np.float32([0.5, 1.5, -2.5, 1e-6, 0])])]),
     "positive unary": (each("sqrt log log1p acosh"), [abs(real(9)) + 1]),
+    "asinh of large numbers": (p.asinh, [np.float32([4095, -4097, 1e30])]),
+    "remainders at the extremes": (
+        lambda x, i: [p.rem(x, np.float32([np.inf, 2])), p.rem(i, i[:, None] | 1), p.rem(i, -(2**31))],
+        [np.float32([-1.5, 7]), np.int32([-(2**31), 2**31 - 1, -8, 6, 0])],
+    ),
     "atanh": (p.atanh, [real(9) / 4]),
     "float binary": (each(f"{BINARY} div"), [real(2, 3, 4), real(3, 1)]),
     "float16": (each("add mul maximum"), [real(3, 4).astype(np.float16), real(4).astype(np.float16)]),
@@ -159,6 +164,12 @@ PROGRAMS = {
     "uint8 layers": (
         twice(layer(np.uint8, (3, 3, 3, 3), fixed_point.scale_twice, (120, 131, 100), pads=PADS)),
         [whole(np.uint8, 1, 9, 9, 3)],
+    ),
+    "channels first": (
+        lambda x: p.convolve(
+            p.transpose(centered(x, 131), (0, 2, 3, 1)), centered(p.constant(TABLE.reshape(4, 4, 4, 4)), 0)
+        ),
+        [np.arange(144, dtype=np.uint8).reshape(1, 4, 6, 6)],
     ),
     "fast rounding": (lambda x: requantize_float(x, 0.25, -3, np.int8), [whole(np.int32, 99)]),
     "float64 scale": (in_float64(0.0123456789), [np.arange(-12000, 12000, dtype=np.int32)]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -47,7 +48,9 @@ def widened(node: Node, *inputs: Value) -> Value | None:
 def rem(node: Node, a: Value, b: Value) -> Value:
     if a.dtype == np.int64:
         return p.cast(p.rem(p.cast(a, np.int32), p.cast(b, np.int32)), np.int64)
-    return a - (p.trunc(p.div(a, b)) if a.dtype.kind == "f" else p.div(a, b)) * b
+    if a.dtype.kind != "f":
+        return a - p.div(a, b) * b
+    return p.where(abs(a) < abs(b), a, a - p.trunc(a / b) * b)  # an infinite `b` would give NaN
 
 
 def _round_even(x: Value) -> Value:
@@ -67,7 +70,8 @@ def _expm1(x: Value) -> Value:
 
 
 def _asinh(x: Value) -> Value:
-    size = p.log1p(abs(x) + x * x / (1 + p.sqrt(1 + x * x)))
+    large = float(2 ** (np.finfo(x.dtype).nmant // 2 + 1))  # from here on 1 is lost beside a square, which may overflow
+    size = p.where(abs(x) < large, p.log1p(abs(x) + x * x / (1 + p.sqrt(1 + x * x))), p.log(abs(x)) + math.log(2))
     return p.where(x < 0, -size, size)
 
 

@@ -83,8 +83,11 @@ def absolute(node: Node, x: Value) -> Value | None:
 def remainder(node: Node, a: Value, b: Value) -> Value | None:
     if a.dtype.name not in NUMBERS:
         return None
-    rest = emit("FLOOR_MOD", [abs(a), abs(b)], node.output.type)
-    return p.where(a < 0, -rest, rest)
+    if a.dtype.kind == "f":
+        rest = emit("FLOOR_MOD", [abs(a), abs(b)], node.output.type)
+        return p.where(a < 0, -rest, rest)
+    rest = emit("FLOOR_MOD", [a, abs(b)], node.output.type)  # the least integer has no absolute value
+    return p.where(p.where(a < 0, rest > 0, rest < 0), rest - abs(b), rest)
 
 
 @rule("where")

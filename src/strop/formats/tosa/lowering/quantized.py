@@ -14,6 +14,7 @@ from strop.operators import fixed_point
 from strop.operators import primitives as p
 from strop.operators.activations import round_half_away
 from strop.operators.quantized import saturate
+from strop.operators.registry import apply
 
 ROUNDING_STEPS = ("add", "shift_right")
 
@@ -41,6 +42,9 @@ def as_bytes(x: Value) -> tuple[Value, int] | None:
         return (p.constant(x.data.astype(np.int64) + zero, np.int8), zero) if fits else None
     if x.dtype.kind not in "iu":
         return None
+    if x.producer and x.op in ("transpose", "reshape") and x.dtype.itemsize > 1:  # move the bytes instead
+        found = as_bytes(x.producer.inputs[0])
+        return found and (apply(x.producer.op, found[0], **x.producer.attrs), found[1])
     source, zero = peel(_unwidened(x), "sub", 0)
     if source.dtype.itemsize == 1 or source.dtype.kind == "u":  # the subtraction would wrap
         source, zero = x, 0
