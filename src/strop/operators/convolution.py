@@ -57,6 +57,13 @@ def transposed_pads(
     return tuple((before, total - before) for before, total in zip(befores, totals))
 
 
+def outputs_first(weights: Value, groups: int) -> Value:
+    """A transposed convolution's channels-first weights, [in, out / groups, *kernel], in the order used here."""
+    inputs, outputs, *kernel = weights.shape
+    grouped = shapes.moveaxis(p.reshape(weights, (groups, inputs // groups, outputs, *kernel)), 1, -1)
+    return p.reshape(grouped, (groups * outputs, *kernel, inputs // groups))
+
+
 def convolve_transposed(
     x: Value,
     weights: Value,

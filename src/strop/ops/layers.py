@@ -96,13 +96,13 @@ def _convolution(name: str, axes: int, doc: str, limits: Limits = LINEAR) -> Pub
         def product(x: Value, weights: Value) -> Value:
             x, weights = image(x, layout, axes), image(weights, layout, axes)
             if depthwise and not first:
-                weights = _swap_ends(weights)
+                weights = p.transpose(weights, [-1, *range(1, weights.rank - 1), 0])
             count = int(x.shape[-1] if depthwise else groups or x.shape[-1] // weights.shape[-1])
             if not transposed:
                 if output_padding:
                     raise ModelError("only a transposed convolution takes output_padding")
                 return convolution.convolve(x, weights, stride, dilation, padding, count)
-            weights = _outputs_first(weights, count) if first else weights
+            weights = convolution.outputs_first(shapes.channels_first(weights), count) if first else weights
             return convolution.convolve_transposed(x, weights, stride, dilation, padding, count, output_padding)
 
         if transposed and first:
@@ -113,18 +113,6 @@ def _convolution(name: str, axes: int, doc: str, limits: Limits = LINEAR) -> Pub
         return p.annotate(laid_out(result, layout), result.quantization)
 
     return operator(NUMBER, "raw", name=name, doc=doc)(body)
-
-
-def _swap_ends(weights: Value) -> Value:
-    return p.transpose(weights, [-1, *range(1, weights.rank - 1), 0])
-
-
-def _outputs_first(weights: Value, groups: int) -> Value:
-    """[in, *kernel, out / groups] as [out, *kernel, in / groups]."""
-    inputs, *kernel, outputs = weights.shape
-    grouped = p.reshape(weights, (groups, inputs // groups, *kernel, outputs))
-    swapped = p.transpose(grouped, [0, -1, *range(2, weights.rank), 1])
-    return p.reshape(swapped, (groups * outputs, *kernel, inputs // groups))
 
 
 conv1d = _convolution("conv1d", 1, "A convolution of [N, C, W] with weights [out, C / groups, kw].")

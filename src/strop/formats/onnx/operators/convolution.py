@@ -67,9 +67,8 @@ def ConvTranspose(
     strides: Steps = 1,
 ) -> Value:
     check_kernel(weights, kernel_shape)
-    (channels, each, *kernel), extent = map(int, weights.shape), x.shape[2:]
-    grouped = shapes.moveaxis(p.reshape(weights, (group, channels // group, each, *kernel)), 1, -1)
-    weights, crops = p.reshape(grouped, (group * each, *kernel, channels // group)), padding(auto_pad, pads)
+    kernel, extent = [int(taps) for taps in weights.shape[2:]], x.shape[2:]
+    weights, crops = convolution.outputs_first(weights, group), padding(auto_pad, pads)
     if output_shape or auto_pad in SAME:
         same = [dim * stride for dim, stride in zip(extent, per_axis(strides, len(extent)))]
         wanted: Sequence[Dim] = output_shape[-len(extent) :] or same
