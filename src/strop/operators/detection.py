@@ -10,14 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from strop.errors import ModelError
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.activations import round_half_away
 from strop.operators.indexing import checked
 from strop.operators.reductions import argmax, widen
-from strop.operators.tape import assume_equal
+from strop.operators.tape import assume_shape
 
 
 class Kept(NamedTuple):
@@ -55,9 +54,8 @@ def non_max_suppression(
     def keep_best(_: Value, live: Value, indices: Value, kept: Value, count: Value) -> list[Value]:
         best = argmax(live, 0)
         overlap = _overlap(sides, [p.take(side, best) for side in sides])
-        dropped = (overlap >= iou_threshold if inclusive else overlap > iou_threshold) | p.equal(
-            p.iota(live.size), best
-        )
+        too_close = overlap >= iou_threshold if inclusive else overlap > iou_threshold
+        dropped = too_close | p.equal(p.iota(live.size), best)
         rest = live if sigma is None else live * p.exp(overlap * overlap * _decay(p.as_values(live, sigma)[1]))
         rest = p.where(~dropped & (rest > score_threshold), rest, -np.inf)
         slot = p.equal(p.iota(most), count)
@@ -69,10 +67,8 @@ def non_max_suppression(
 
 def _check_rows(boxes: Value, each: Value) -> None:
     problem = f"expected [n, 4] boxes and [n] numbers for them, not {list(boxes.shape)} and {list(each.shape)}"
-    if boxes.rank != 2 or each.rank != 1:
-        raise ModelError(problem)
-    assume_equal(boxes.shape[0], each.size, problem)
-    assume_equal(boxes.shape[1], 4, problem)
+    assume_shape(each.shape, (each.size,), problem)
+    assume_shape(boxes.shape, (each.size, 4), problem)
 
 
 def _any_left(live: Value) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
-from strop.operators.tape import assume_equal
+from strop.operators.tape import assume_equal, assume_shape
 
 Function = Callable[[Value], Value]
 Cell = Callable[..., Sequence[Value]]  # (projected input, *state) to the next state; the first is also the output
@@ -27,8 +27,8 @@ def over_time(
         time = count - 1 - i if reverse else i
         new = list(cell(x[0] if count == 1 else p.take(x, time), *old))
         for before, after in zip(old, new):
-            for a, b in zip(before.shape, after.shape, strict=True):
-                assume_equal(a, b, f"a state of {list(before.shape)} does not suit a layer of {list(after.shape)}")
+            problem = f"a state of {list(before.shape)} does not suit a layer of {list(after.shape)}"
+            assume_shape(before.shape, after.shape, problem)
         output = new[0]
         if lengths is not None:
             live = (p.cast(time, lengths.dtype) < lengths)[:, None]

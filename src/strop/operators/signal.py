@@ -41,9 +41,8 @@ def rfft(x: Value) -> Complex:
 
 def fft_columns(real: Value, imaginary: Value) -> Complex:
     """Along the axis before the last: the second pass of a transform in two dimensions."""
-    if real.shape[-2] == 1:
-        return real, imaginary
-    a, b = fft(_flip(real), _flip(imaginary))
+    a, b = _flip(real), _flip(imaginary)
+    a, b = (a, b) if a.shape[-1] == 1 else fft(a, b)
     return _flip(a), _flip(b)
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import random_layers  # noqa: F401
-import random_recurrent  # noqa: F401
+import random_recurrent
 from random_models import LAYERS, Draft, check, check_micro, draw, like
 from tflite_models import DEVICES, assert_same, build, compare, const, op, random_like, tensor
 
@@ -169,6 +169,39 @@ def test_diagonal_recurrent_weights(rng):
     options = {"fused_activation_function": "TANH", "diagonal_recurrent_tensors": True}
     y = op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, tensor(np.float32), (18, 19), **options)
     compare(build([x], [y]), [random_like(x, rng)], [random_like(x, rng)])
+
+
+def lstm_with_8_bit_gates(seed, coupled=True):
+    d = Draft(np.random.default_rng(seed), tame=True)
+    x, cells, units = d.feed(d.typed(np.int8, shape=d.shape(2))), d.channels() + 3, d.channels()
+    tensors = random_recurrent.lstm_tensors(d, x, np.int8, cells, units, coupled)[:15]
+    tensors += [random_recurrent.weights(d, np.int8, units, cells), random_recurrent.bias(d, x, units)]
+    tensors[7].data[:] = 0  # LiteRT loses the state's product in the output gate
+    state = [d.typed(np.int8, 1, [x.shape[0], units]), tensor(np.int16, [x.shape[0], cells], 2**-15)]
+    norms = random_recurrent.per_gate(coupled, lambda: random_recurrent.weights(d, np.int16, cells))
+    options = {"fused_activation_function": "TANH", "cell_clip": d.pick(0.0, 0.3, 10.0), "proj_clip": d.pick(0.0, 0.7)}
+    options["intermediates"] = [d.typed(np.int8, shape=[0]).type for _ in range(12)]
+    d.outputs = [op("LSTM", [x, *tensors, *state, *norms], like(state[0]), (18, 19), **options)]
+    return d
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_lstm_with_8_bit_gates(seed):
+    draft = lstm_with_8_bit_gates(seed)
+    compare(draft.data(), *draft.calls, devices=DEVICES if seed < 2 else ["reference"])
+
+
+def test_8_bit_gates_have_no_input_gate():
+    with pytest.raises(strop.ModelError, match="no input gate"):
+        strop.load(lstm_with_8_bit_gates(0, coupled=False).data(), device="reference")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_embeddings_with_a_scale_for_each_row_or_column(rng, axis):
+    ids, steps, scales = tensor(np.int32, [3]), rng.integers(-99, 99, [3, 3]), np.float32([0.5, 2, 8])
+    y = op("EMBEDDING_LOOKUP", [ids, const(steps, np.int8, scale=scales, axis=axis)], tensor(np.float32))
+    expected = np.float32(steps * np.expand_dims(scales, 1 - axis))[[2, 0, 2]]
+    assert_same(results(ids, y, np.int32([2, 0, 2])), [expected] * len(DEVICES))
 
 
 @pytest.mark.parametrize("rounding", ["fast", "reference"])

@@ -88,6 +88,16 @@ def test_a_growing_loop_with_a_known_count_is_unrolled():
     assert strop.load(data).native
 
 
+def test_an_unrolled_loop_draws_new_numbers_on_each_trip():
+    def pair():
+        return op("RANDOM_UNIFORM", [[2]], tensor(F, [2]), seed=3, seed2=4)
+
+    x, stream = tensor(F, [2]), litert(build([], [pair()]))
+    results = loop(lambda _, x: [op("CONCATENATION", [x, pair()], tensor(F))], [op("RANK", [x], tensor(I)), x], 4)
+    expected = np.concatenate([np.ones(2, F), *stream(), *stream(), *stream()])
+    assert_same(strop.load(build([x], results[1:])).run(np.ones(2, F)), [expected])
+
+
 @pytest.mark.parametrize("name", ["STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM"])
 def test_windows_and_scatters_with_a_body(name):
     body = function(lambda a, b: [binary(name, a, b)], (F, [1]), (F, [1]))

@@ -17,7 +17,7 @@ from strop.formats.folder import Folder
 from strop.formats.tflite import metadata, storage
 from strop.formats.tflite.batches import has_fixed_batch
 from strop.formats.tflite.buffers import Buffers
-from strop.formats.tflite.operators.registry import USERS
+from strop.formats.tflite.operators.user_defined import USERS
 from strop.formats.tflite.records import CUSTOM, VARIABLE, FileGraph, FileNode, FileTensor, pick, variable_name
 from strop.formats.tflite.schema import dialect
 from strop.ir import Graph, Node, Quantization, TensorType, Value, Variable, symbol

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.operators import tables
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
-    activate,
+from strop.formats.tflite.operators.layers import activate
+from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import (
     is_quantized,
     output_range,
     product_scale,
@@ -23,7 +21,6 @@ from strop.formats.tflite.operators.layers import (
     scale_of,
     steps_of,
     store,
-    typed,
     zero_of,
 )
 from strop.formats.tflite.operators.tables import Function
@@ -97,7 +94,7 @@ def logistic(node: Node, x: Value) -> Value:
         return p.cast(tables.sigmoid16(table_steps(steps_of(x), scale_of(x), [-12])), np.int16)
     if rounding() == "micro":
         return tables.tabulate(x, partial(_fixed_curve, fixed_functions.logistic, 8, node.output))
-    return tables.real_function(x, node.output, lambda real: 1 / (1 + p.exp(-real)))
+    return tables.real_function(x, node.output, tables.stepwise_sigmoid)
 
 
 @typed("TANH", FLOATS, QUANTIZED)

@@ -10,12 +10,9 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators.conversion import join_complex, split_complex
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
-    activate,
-    fused,
+from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import (
     is_quantized,
     product_scale,
     requantize,
@@ -23,7 +20,6 @@ from strop.formats.tflite.operators.layers import (
     scale_of,
     steps_of,
     store,
-    typed,
 )
 from strop.ir import Node, Value
 from strop.operators import fixed_functions
@@ -53,11 +49,12 @@ def add_or_subtract(combine: Binary, node: Node, a: Value, b: Value) -> Value:
 def _on_one_scale(a: Value, b: Value, bits: int) -> tuple[Value, Value, float]:
     """Both operands as int32 with `bits` more precision, and what one of their units is worth."""
     common = 2 * float(max(scale_of(a), scale_of(b)))
-    left, right = (
-        steps_of(x) << bits - 1 if ratio == 0.5 and bits else rescale(steps_of(x) << bits, ratio)
-        for x, ratio in ((x, float(scale_of(x)) / common) for x in (a, b))
-    )
-    return left, right, common / 2**bits
+
+    def scaled(x: Value) -> Value:
+        share = float(scale_of(x)) / common
+        return steps_of(x) << bits - 1 if share == 0.5 and bits else rescale(steps_of(x) << bits, share)
+
+    return scaled(a), scaled(b), common / 2**bits
 
 
 def _power_of_two_shifts(node: Node, a: Value, b: Value) -> list[int]:

@@ -10,12 +10,9 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.operators import indexing, normalization, quantized, recurrent, shapes
 from strop.operators import primitives as p
+from strop.operators.promotion import real
 
 TYPES = "float32 int8 uint8 int16"
-
-
-def _real(x: Value) -> Value:
-    return quantized.dequantize(x) if x.quantization else x
 
 
 def _stored(x: Value, node: Node) -> Value:
@@ -28,24 +25,24 @@ def _stored(x: Value, node: Node) -> Value:
 def instance_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
     """Rank 4 is channels-last, and rank 3 is [batch, channels, width]."""
     axis = 1 if x.rank == 3 else x.rank - 1
-    scale, bias = (shapes.along(_real(vector), axis, x.rank) for vector in (scale, bias))
+    scale, bias = (shapes.along(real(vector), axis, x.rank) for vector in (scale, bias))
     others = [i for i in range(1, x.rank) if i != axis]
-    return _stored(normalization.layer_norm(_real(x), scale, bias, others, node.attrs["epsilon"]), node)
+    return _stored(normalization.layer_norm(real(x), scale, bias, others, node.attrs["epsilon"]), node)
 
 
 @builtin("circle.RMS_NORM", types=TYPES)
 def rms_norm(node: Node, x: Value, scale: Value) -> Value:
-    return _stored(normalization.rms_norm(_real(x), _real(scale), -1, node.attrs["epsilon"]), node)
+    return _stored(normalization.rms_norm(real(x), real(scale), -1, node.attrs["epsilon"]), node)
 
 
 @builtin("circle.ROPE", types=TYPES)
 def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
     """The tables have an entry for each feature, not each pair."""
-    x = _real(x)
+    x = real(x)
     neox = node.attrs["mode"] == "GPT_NEOX"
     a, b = shapes.split(x, 2, -1) if neox else (x[..., ::2], x[..., 1::2])
     turned = p.reshape(shapes.stack([-b, a], -2 if neox else -1), x.shape)
-    return _stored(x * _real(cos) + turned * _real(sin), node)
+    return _stored(x * real(cos) + turned * real(sin), node)
 
 
 @builtin("circle.GRU", types="float32")
@@ -53,9 +50,9 @@ def gru(
     node: Node, x: Value, feed: Value, feed_bias: Value | None, recur: Value, bias: Value | None, state: Value
 ) -> Value:
     """`x` is [time, batch, features]. As in ONE's interpreter, the weights that it calls hidden_hidden take `x`."""
-    projected = recurrent.linear(_real(feed), feed_bias)(x)
+    projected = recurrent.linear(real(feed), feed_bias)(x)
     first = p.broadcast_to(p.reshape(state, (-1, recur.shape[1])), (x.shape[1], recur.shape[1]))
-    every, last = recurrent.over_time(recurrent.gru_cell(recurrent.linear(_real(recur), bias)), projected, [first])
+    every, last = recurrent.over_time(recurrent.gru_cell(recurrent.linear(real(recur), bias)), projected, [first])
     return every if node.attrs["return_sequences"] else last[None]
 
 

@@ -63,11 +63,8 @@ def magnitude(node: Node, x: Value) -> Value:
     a, b = map(abs, split_complex(x))
     # Scaled by a power of two, so that squares neither overflow nor vanish.
     larger, shift = p.maximum(a, b), 2.0 ** (np.finfo(a.dtype).maxexp * 5 // 8)
-    scale = p.where(
-        larger > shift**0.75,
-        p.constant(1 / shift, a.dtype),
-        p.where(larger < shift**-0.75, p.constant(shift, a.dtype), 1),
-    )
+    down, up = (p.constant(factor, a.dtype) for factor in (1 / shift, shift))
+    scale = p.where(larger > shift**0.75, down, p.where(larger < shift**-0.75, up, 1))
     return p.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
 
 

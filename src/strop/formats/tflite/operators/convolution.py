@@ -10,19 +10,9 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators import hybrid
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    QUANTIZED,
-    accumulate,
-    activate,
-    biased,
-    fused,
-    product_scale,
-    requantize,
-    scales_of,
-    sums_wide,
-    typed,
-)
+from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, sums_wide
+from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import product_scale, requantize, scales_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.convolution import convolve, convolve_transposed
@@ -102,6 +92,5 @@ def _layer(
     if weights.dtype.kind == "f":
         return activate(biased(product(x, weights), bias), fused(node))
     steps, scale = hybrid.quantize_input(x, asymmetric, range(1, x.rank))
-    return activate(
-        hybrid.restore(product(steps, hybrid.signed(weights)), scale, scales_of(weights), bias), fused(node)
-    )
+    total = product(steps, hybrid.signed(weights))
+    return activate(hybrid.restore(total, scale, scales_of(weights), bias), fused(node))

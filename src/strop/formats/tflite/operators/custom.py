@@ -8,7 +8,8 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import activate, biased
-from strop.formats.tflite.operators.registry import builtin, flex_options
+from strop.formats.tflite.operators.registry import builtin
+from strop.formats.tflite.operators.user_defined import flex_options
 from strop.ir import Node, Value
 from strop.ir.dims import dim_max, dim_min, is_static
 from strop.operators import pooling, shapes, windows

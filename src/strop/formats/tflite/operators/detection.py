@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.registry import builtin, flex_options
+from strop.formats.tflite.operators.registry import builtin
+from strop.formats.tflite.operators.user_defined import flex_options
 from strop.ir import Node, Value
 from strop.operators import indexing, quantized, shapes
 from strop.operators import primitives as p

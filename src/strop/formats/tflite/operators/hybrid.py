@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from strop.formats.tflite.operators.layers import biased, scales_of
+from strop.formats.tflite.operators.layers import biased
+from strop.formats.tflite.operators.scaling import scales_of
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators.activations import round_half_away

@@ -13,8 +13,8 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators import tables
-from strop.formats.tflite.operators.layers import accumulate, biased, rescaled, scale_of, zero_of
-from strop.formats.tflite.operators.matrices import times_transposed
+from strop.formats.tflite.operators.layers import accumulate, biased, times_transposed
+from strop.formats.tflite.operators.scaling import rescaled, scale_of, zero_of
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import fixed_functions
 from strop.operators import primitives as p
@@ -53,20 +53,14 @@ def integer_layer(node: Node, weights: Weights, x: Value, hidden: Value, memory:
     """The input's share of the gates at every time, and the cell."""
     inner = [Value(type) for type in node.attrs.get("intermediates", ())]
     if len(inner) != 5 or memory.dtype != np.int16:
-        raise ModelError("an integer LSTM needs an int16 cell state and five intermediate tensors")
+        raise ModelError("an integer LSTM needs an int16 cell state, and 5 or 12 intermediate tensors")
     scales = {gate: scale_of(inner["ifco".index(gate)]) if weights.norms else GATE_SCALE for gate in weights.gates}
-    cell = _Cell(
-        node,
-        weights,
-        scales,
-        Value(hidden.type),
-        Value(TensorType(x.dtype, (), inner[4].quantization)),
-        scale_of(memory),
-    )
-    return saturate(_gate_sums(x, weights.input, weights.early_bias, scales), np.int16), cell
+    product = Value(TensorType(x.dtype, (), inner[4].quantization))
+    cell = _Cell(node, weights, scales, Value(hidden.type), product, scale_of(memory))
+    return saturate(gate_sums(x, weights.input, weights.early_bias, scales), np.int16), cell
 
 
-def _gate_sums(x: Value, matrices: dict[str, Value], bias: Value | None, scales: dict[str, np.float32]) -> Value:
+def gate_sums(x: Value, matrices: dict[str, Value], bias: Value | None, scales: dict[str, np.float32]) -> Value:
     """One product for all gates, each on its own scale."""
     stacked = p.annotate(p.concat([*matrices.values()], 0), Quantization(1))
     real = np.float64 if rounding() == "micro" else np.float32
@@ -94,14 +88,14 @@ class _Cell:
         return power
 
     def __call__(self, fed: Value, hidden: Value, memory: Value) -> list[Value]:
-        back = _gate_sums(p.annotate(hidden, self.state.quantization), self.weights.recurrent, None, self.scales)
-        total = _short(p.cast(fed, np.int32) + (_short(back) if rounding() == "micro" else back))
+        back = gate_sums(p.annotate(hidden, self.state.quantization), self.weights.recurrent, None, self.scales)
+        total = short(p.cast(fed, np.int32) + (short(back) if rounding() == "micro" else back))
         sums = dict(zip(self.weights.gates, split(total, len(self.weights.gates), -1)))
         memory = p.cast(memory, np.int32)
         forget = self._gate("f", sums, memory)
         admit = self._gate("i", sums, memory) if "i" in sums else 32767 - forget
-        memory = _short(_share(forget * memory, 15) + _share(admit * self._gate("c", sums, memory), 30 + self.power))
-        memory = clipped(memory, _limit(self.node.attrs["cell_clip"], self.memory_scale, 32767))
+        memory = short(_share(forget * memory, 15) + _share(admit * self._gate("c", sums, memory), 30 + self.power))
+        memory = clipped(memory, clip_steps(self.node.attrs["cell_clip"], self.memory_scale, 32767))
         output = self._gate("o", sums, memory) * _curve("tanh", memory, 15 + self.power)
         return [self._output(output), p.cast(memory, np.int16)]
 
@@ -109,7 +103,7 @@ class _Cell:
         total = sums[gate]
         if (peephole := self.weights.peepholes.get(gate)) is not None:
             scale = np.float32(2.0**self.power) * scale_of(peephole) / self.scales[gate]
-            total = _short(total + rescale(p.cast(peephole, np.int32) * memory, scale))
+            total = short(total + rescale(p.cast(peephole, np.int32) * memory, scale))
         if self.weights.norms:
             total = _layer_norm(total, self.weights.norms[gate], self.weights.biases[gate])
         return _curve("tanh" if gate == "c" else "logistic", total, 3)
@@ -124,20 +118,20 @@ class _Cell:
         inner = centered(saturate(steps - zero, np.int8), -zero)  # LiteRT stores this with the zero point negated
         total = biased(times_transposed(inner, centered(projection, 0)), self.weights.projection_bias)
         steps = rescale(total, scale_of(projection) * scale_of(self.product) / scale_of(self.state))
-        limit = _limit(self.node.attrs["proj_clip"], scale_of(self.node.output), 127)
+        limit = clip_steps(self.node.attrs["proj_clip"], scale_of(self.node.output), 127)
         return clipped(saturate(steps + zero_of(self.state), dtype), limit)
 
 
-def _limit(clip: float, scale: np.float32, most: int) -> int:
+def clip_steps(clip: float, scale: np.float32, most: int) -> int:
     return int(np.clip(np.float32(clip) / scale, 0, most))
 
 
-def _short(x: Value) -> Value:
+def short(x: Value) -> Value:
     return p.clamp(x, -32768, 32767)
 
 
 def _share(product: Value, shift: int) -> Value:
-    return _short(rescale(product, 2.0**-shift)) if rounding() == "micro" else divide_by_power(product, shift)
+    return short(rescale(product, 2.0**-shift)) if rounding() == "micro" else divide_by_power(product, shift)
 
 
 def _curve(name: str, x: Value, integer_bits: int) -> Value:
@@ -164,17 +158,17 @@ def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
     inverse, right = fixed_functions.inverse_sqrt(p.where(variance < 1, guard, variance))
     normal = divide_by_power(high_mul(1024 * x - p.cast(mean, np.int32), inverse), right)
     multiplier, shift = quantize_multiplier(scale_of(gains))
-    return _short(scale_twice(divide_by_power(normal * p.cast(gains, np.int32) + bias, 10), multiplier, shift + 12))
+    return short(scale_twice(divide_by_power(normal * p.cast(gains, np.int32) + bias, 10), multiplier, shift + 12))
 
 
 def basic_integer_step(joined: Value, weights: Value, bias: Value, memory: Value) -> list[Value]:
     """The uint8 cell with one matrix: its output, its Q4.11 memory, and its gates before their activations."""
     total = biased(times_transposed(centered(joined, 128), centered(weights)), bias)
-    sums = _short(rescale(total, 4096 * scale_of(bias), ties_up=True))
+    sums = short(rescale(total, 4096 * scale_of(bias), ties_up=True))
     admit, candidate, forget, show = (
         _curve(name, part, 3) for name, part in zip(("logistic", "tanh", "logistic", "logistic"), split(sums, 4, -1))
     )
     added = divide_by_power(multiply(admit, candidate, 15), 4)
-    memory = _short(added + multiply(forget, p.cast(memory, np.int32), 15))
+    memory = short(added + multiply(forget, p.cast(memory, np.int32), 15))
     output = multiply(show, _curve("tanh", multiply_by_power(memory, 1, 15), 3), 15)
     return [saturate(divide_by_power(output, 8) + 128, np.uint8), p.cast(memory, np.int16), p.cast(sums, np.int16)]

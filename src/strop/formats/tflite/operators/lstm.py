@@ -1,4 +1,4 @@
-"""LSTMs: one step or a sequence, one way or both, float or dynamic-range."""
+"""LSTMs: one step or a sequence, one way or both, float, dynamic-range or integer."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators import hybrid
+from strop.formats.tflite.operators.byte_lstm import byte_layer
 from strop.formats.tflite.operators.integer_lstm import Weights, basic_integer_step, integer_layer
-from strop.formats.tflite.operators.layers import activate, fused, typed
-from strop.formats.tflite.operators.recurrent import both_ways, dense, keep, one_way, recall, run_cell
+from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.recurrent import Direction, both_ways, dense, keep, one_way, recall, run_cell
+from strop.formats.tflite.operators.registry import typed
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.normalization import layer_norm
@@ -28,16 +30,11 @@ def lstm(node: Node, *inputs: Any) -> Any:
 
 @typed("BIDIRECTIONAL_SEQUENCE_LSTM", "float32")
 def bidirectional_lstm(node: Node, *inputs: Any) -> list[Value]:
-    directions = [
-        partial(
-            _direction,
-            node,
-            _weights(inputs[first : first + 17], (), inputs[aux : aux + 4]),
-            {position: inputs[position] for position in (state, state + 1)},
-        )
-        for first, state, aux in ((1, 35, 40), (18, 37, 44))
-    ]
-    return both_ways(node, directions, inputs[0], inputs[39], inputs[41])
+    def direction(first: int, state: int, aux: int) -> Direction:
+        weights = _weights(inputs[first : first + 17], (), inputs[aux : aux + 4])
+        return partial(_direction, node, weights, {i: inputs[i] for i in (state, state + 1)})
+
+    return both_ways(node, [direction(1, 35, 40), direction(18, 37, 44)], inputs[0], inputs[39], inputs[41])
 
 
 def _weights(tensors: Sequence[Any], norms: Sequence[Any], aux: Sequence[Any]) -> Weights:
@@ -54,7 +51,8 @@ def _weights(tensors: Sequence[Any], norms: Sequence[Any], aux: Sequence[Any]) -
 
 def _direction(node: Node, weights: Weights, state: dict[int, Value], x: Value, aux: Any, reverse: bool) -> Value:
     if x.dtype.kind != "f":
-        fed, cell = integer_layer(node, weights, x, *state.values())
+        layer = byte_layer if len(node.attrs.get("intermediates", ())) == 12 else integer_layer
+        fed, cell = layer(node, weights, x, *state.values())
         return run_cell(node, cell, fed, state, reverse)
     fed = dense(node, [*weights.input.values()], weights.early_bias)(x)
     fed = fed if aux is None else fed + dense(node, [*weights.aux.values()])(aux)

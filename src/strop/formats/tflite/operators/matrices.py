@@ -8,27 +8,15 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators import hybrid
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
-    accumulate,
-    activate,
-    biased,
-    fused,
-    product_scale,
-    requantize,
-    scales_of,
-    store,
-    sums_wide,
-    typed,
-)
+from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, sums_wide, times_transposed
+from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import product_scale, requantize, scales_of, store
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.activations import round_half_away
 from strop.operators.indexing import checked
-from strop.operators.quantized import dequantize
-from strop.operators.shapes import along, moveaxis
+from strop.operators.quantized import dequantize, parameters
+from strop.operators.shapes import moveaxis
 from strop.operators.tape import rounding
 
 
@@ -51,10 +39,6 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
     return result if len(node.outputs) == 1 else [result, rows]  # shuffled weights come with a scratch output
 
 
-def times_transposed(x: Value, weights: Value, dtype: Any = None) -> Value:
-    return p.contract(x, p.transpose(weights, (1, 0)), dtype)
-
-
 def _quantized(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
     wide = weights.dtype == np.int16 or sums_wide(node, x, bias)
     total = accumulate(times_transposed, x, weights, bias, wide)
@@ -71,10 +55,8 @@ def _unshuffled(weights: Value, layout: str) -> Value:
     """Weights that are stored in tiles. Those in bytes also have their top bits flipped."""
     if layout == "DEFAULT":
         return weights
-    (units, depth), (height, width) = (
-        weights.shape,
-        {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}[layout],
-    )
+    units, depth = weights.shape
+    height, width = {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}[layout]
     tiles = p.transpose(p.reshape(weights, (units // height, depth // width, height, width)), (0, 2, 1, 3))
     plain = p.reshape(tiles, weights.shape)
     return plain if plain.dtype.kind == "f" else p.annotate(plain ^ 0x80, weights.quantization)
@@ -108,5 +90,5 @@ def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
     if quantization and quantization.block_size:
         blocks = p.iota(table.shape[1]) // quantization.block_size
         return steps * p.take(p.take(quantization.scale, ids), blocks, 1)
-    scales = scales_of(table)
-    return steps * (along(p.take(scales, ids), 0, rows.rank) if scales.ndim else scales)
+    scales = parameters(table)[0]
+    return steps * (p.take(scales, ids) if scales.ndim == table.rank else scales)

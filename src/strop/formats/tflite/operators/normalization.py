@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from strop.formats.tflite.operators import tables
-from strop.formats.tflite.operators.layers import FLOATS, QUANTIZED, activate, fused, scale_of, steps_of, typed
+from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import scale_of, steps_of
 from strop.ir import Node, Value
 from strop.ir.dims import bounds
 from strop.operators import fixed_functions, normalization

@@ -4,17 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    QUANTIZED,
-    activate,
-    fused,
-    output_range,
-    scale_of,
-    steps_of,
-    store,
-    typed,
-)
+from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import output_range, scale_of, steps_of, store
 from strop.ir import Node, Value
 from strop.operators import pooling
 from strop.operators import primitives as p

@@ -5,21 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
-    activate,
-    fused,
-    is_quantized,
-    ratio,
-    requantize,
-    scale_of,
-    steps_of,
-    store,
-    typed,
-    zero_of,
-)
+from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import is_quantized, ratio, requantize, scale_of, steps_of, store, zero_of
 from strop.formats.tflite.records import stored_type
 from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, Value

@@ -37,7 +37,9 @@ def _generator(node: Node) -> Generator:
     # LiteRT keeps 32 bits of each seed.
     seeds = np.array([node.attrs["seed"], node.attrs["seed2"]], np.int64).astype(np.int32).astype(np.uint64)
     key, stream = (seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64)).tolist()
-    return Generator(f"{node.name}{current().context.fresh_name()}", key, stream)
+    # An unrolled loop meets the node again, and must go on with the same generator.
+    context = current().context
+    return context.shared.setdefault(("generator", node), Generator(f"{node.name}{context.fresh_name()}", key, stream))
 
 
 @builtin("RANDOM_UNIFORM", types="float32")

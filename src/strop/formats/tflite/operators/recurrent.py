@@ -9,18 +9,9 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.operators import hybrid
-from strop.formats.tflite.operators.layers import (
-    accumulate,
-    activate,
-    biased,
-    fused,
-    product_scale,
-    requantize,
-    steps_of,
-    typed,
-    zero_of,
-)
-from strop.formats.tflite.operators.matrices import times_transposed
+from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, times_transposed
+from strop.formats.tflite.operators.registry import typed
+from strop.formats.tflite.operators.scaling import product_scale, requantize, steps_of, zero_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.fixed_point import rescale

@@ -7,10 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from strop.formats.tflite.operators.layers import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
+from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
+from strop.formats.tflite.operators.scaling import (
     is_quantized,
     ratio,
     requantize,
@@ -18,7 +16,6 @@ from strop.formats.tflite.operators.layers import (
     scale_of,
     steps_of,
     store,
-    typed,
     zero_of,
 )
 from strop.ir import Dim, Node, Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import FLOATS, QUANTIZED, typed
+from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
 from strop.operators.resize import Sampling, Target, positions, real, resize, tensorflow_sampling

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Graph, Node, Shape, Value
-from strop.ir.dims import dim_max, product
+from strop.ir.dims import dim_max
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.indexing import Combine
@@ -148,16 +147,13 @@ def _places(
     window_axes: Sequence[int],
 ) -> Value:
     """The flat position of every element of every slice, or -1 outside. A slice's own axes go to `window_axes`."""
-    coordinates = []
-    for axis, size in enumerate(sizes):
-        steps = shapes.along(p.iota(size), axis, len(sizes))
-        coordinates.append(steps + starts[axis][(..., *[None] * len(sizes))] if axis in starts else steps)
-    inside = reduce(
-        p.bit_and, [(at >= 0) & (at < dim) for at, dim in zip(coordinates, shape, strict=True)], p.constant(True)
-    )
-    flat = sum((at * product(shape[axis + 1 :]) for axis, at in enumerate(coordinates)), p.constant(0, np.int32))
-    places = shapes.squeeze(
-        p.broadcast_to(p.where(inside, flat, -1), (*batch, *sizes)), [len(batch) + i for i in dropped]
-    )
+    flat, inside = p.constant(0, np.int32), p.constant(True)
+    for axis, (size, dim) in enumerate(zip(sizes, shape, strict=True)):
+        at = shapes.along(p.iota(size), axis, len(sizes))
+        if axis in starts:
+            at = at + starts[axis][(..., *[None] * len(sizes))]
+        flat, inside = flat * dim + at, inside & (at >= 0) & (at < dim)
+    places = p.broadcast_to(p.where(inside, flat, -1), (*batch, *sizes))
+    places = shapes.squeeze(places, [len(batch) + axis for axis in dropped])
     batch_axes = [axis for axis in range(places.rank) if axis not in window_axes]
     return p.transpose(places, np.argsort([*batch_axes, *window_axes]))

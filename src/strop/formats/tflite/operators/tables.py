@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from strop.formats.tflite.operators.layers import scale_of, zero_of
+from strop.formats.tflite.operators.scaling import scale_of, zero_of
 from strop.ir import Value
 from strop.operators import activations, fixed_functions
 from strop.operators import primitives as p
@@ -62,6 +62,11 @@ def interpolate(table: np.ndarray, x: Value) -> Value:
     return (fixed_functions.interpolate(p.constant(table), (x >> 7) + SEGMENTS // 2, x, 7) + 64) >> 7
 
 
+def stepwise_sigmoid(x: Value) -> Value:
+    """Rounded where LiteRT rounds."""
+    return 1 / (1 + p.exp(-x))
+
+
 def sigmoid16(x: Value) -> Value:
     """The logistic function in Q0.15, of int32 lanes in units of 1 / (3 * 4096)."""
     upper = _upper_half(abs(x), 9, 0x7FFF << 10)
@@ -76,7 +81,8 @@ def tanh16(x: Value) -> Value:
 
 def _upper_half(x: Value, bits: int, limit: int) -> Value:
     index = x >> bits
-    return p.where(index >= 255, limit, fixed_functions.interpolate(p.constant(_sigmoid_table()), index, x, bits))
+    line = fixed_functions.interpolate(p.constant(_sigmoid_table()), index, x, bits)
+    return p.where(index >= 255, limit, line)
 
 
 @cache
