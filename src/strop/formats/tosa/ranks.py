@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from strop.errors import ModelError
 from strop.formats.tosa.types import TosaType, element_of, shape_constant
-from strop.ir import Graph, Node, Shape, TensorType, Value
+from strop.ir import Graph, Node, Quantization, Shape, TensorType, Value
+from strop.ir.dims import is_static
 
 BINARY = (
     "add sub mul intdiv int_div div pow maximum minimum equal greater greater_equal arithmetic_right_shift "
@@ -29,13 +31,9 @@ def leading_ones(types: Sequence[TensorType]) -> list[int]:
     """How many axes each operand lacks. Raises `ModelError` if the shapes do not broadcast."""
     if not all(type.ranked for type in types):
         return [0] * len(types)
-    for i, first in enumerate(types):
-        for second in types[:i]:
-            if any(
-                len({dim for dim in pair if isinstance(dim, int)} - {1}) > 1
-                for pair in zip(first.shape[::-1], second.shape[::-1])
-            ):
-                raise ModelError(f"shapes {list(second.shape)} and {list(first.shape)} do not broadcast")
+    for first, second in combinations([type.shape for type in types], 2):
+        if any(a != b and 1 not in (a, b) and is_static((a, b)) for a, b in zip(first[::-1], second[::-1])):
+            raise ModelError(f"shapes {list(first)} and {list(second)} do not broadcast")
     return [max(len(other.shape) for other in types) - len(type.shape) for type in types]
 
 
@@ -77,7 +75,7 @@ def equalize_ranks(graph: Graph, operators: Mapping[str, Broadcasting] = TOSA) -
 def _raised(x: Value, missing: int) -> Value:
     shape, marks = (1,) * missing + x.shape, x.quantization
     if marks and not marks.per_tensor:
-        marks = type(marks)(marks.scale, marks.zero_point, marks.axis % x.rank + missing)
+        marks = Quantization(marks.scale, marks.zero_point, marks.axis % x.rank + missing)
     raised = (
         TosaType(element_of(x.type), shape, marks)
         if isinstance(x.type, TosaType)

@@ -11,8 +11,9 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.formats.tosa.types import ELEMENTS, TosaType, is_float, unpack, width_of
+from strop.formats.tosa.types import ELEMENTS, TosaType, dtype_of, is_float, unpack, width_of
 from strop.ir import Quantization, Value, symbol
+from strop.operators.replay import MALFORMED
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Scanner:
         """Give a line and column to the errors of a block that does no scanning."""
         try:
             yield
-        except (ModelError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (ModelError, *MALFORMED) as error:
             self.fail(str(error) if isinstance(error, ModelError) else f"invalid operands or values: {error}", position)
 
     @contextmanager
@@ -240,7 +241,7 @@ def _from_literals(body: str, type: TosaType) -> np.ndarray:
 
 
 def _elements(literals: list[str], element: str) -> np.ndarray:
-    dtype = TosaType(element, ()).dtype
+    dtype = dtype_of(element)
     if is_float(element):  # in hexadecimal, a float is given by its bits
         numbers = [unpack(int(x, 16).to_bytes(8, "little"), element, 1)[0] if "x" in x else float(x) for x in literals]
         with np.errstate(over="ignore"):

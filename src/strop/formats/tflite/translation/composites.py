@@ -34,7 +34,7 @@ SIMPLE = {
     "ops.softmax": "SOFTMAX",
 }
 POOLS = ("ops.avgpool2d", "ops.global_avgpool2d")
-FLOAT_ONLY, UNIT_RANGE = ("ELU", "GELU"), ("LOGISTIC", "SOFTMAX")
+FUSING = ("ADD", "SUB", "MUL", "RELU", "RELU6")  # on floats these stay primitives, which can join the layer before
 
 
 def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
@@ -81,28 +81,26 @@ def _from_library(node: Node, inputs: list[Value], type: TensorType) -> Value | 
         real, stored = types if type.quantization else types[::-1]
         name = "QUANTIZE" if type.quantization else "DEQUANTIZE"
         return emit(name, inputs, type) if real.dtype == np.float32 and _is_byte(stored) else None
+    floats = all(each.dtype == np.float32 for each in types)
     quantized = all(_is_byte(each) and each.dtype == type.dtype for each in types)
     if node.op in POOLS:
-        return (
-            _pool(node, x, type)
-            if x.dtype == type.dtype == np.float32 or (quantized and x.quantization == type.quantization)
-            else None
-        )
+        return _pool(node, x, type) if floats or (quantized and x.quantization == type.quantization) else None
     name = SIMPLE[node.op]
-    if not quantized and (
-        len(inputs) > 1 or name.startswith("RELU") or any(each.dtype != np.float32 for each in types)
-    ):
-        return None  # as primitives, these can join the layer before them
-    if quantized and (
-        name in FLOAT_ONLY or (name in UNIT_RANGE and type.quantization != Quantization(1 / 256, np.iinfo(x.dtype).min))
-    ):
+    if not (_has_byte_kernel(name, type) if quantized else floats and name not in FUSING):
         return None
-    if name != "SOFTMAX":
-        return emit(name, inputs, type)
-    last = shapes.moveaxis(x, node.attrs["axis"], -1)
-    return shapes.moveaxis(
-        emit(name, [last], TensorType(x.dtype, last.shape, type.quantization), beta=1.0), -1, node.attrs["axis"]
-    )
+    return _softmax(x, node.attrs["axis"], type) if name == "SOFTMAX" else emit(name, inputs, type)
+
+
+def _has_byte_kernel(name: str, result: TensorType) -> bool:
+    if name in ("LOGISTIC", "SOFTMAX"):
+        return result.quantization == Quantization(1 / 256, np.iinfo(result.dtype).min)
+    return name not in ("ELU", "GELU")
+
+
+def _softmax(x: Value, axis: int, type: TensorType) -> Value:
+    last = shapes.moveaxis(x, axis, -1)
+    result = emit("SOFTMAX", [last], TensorType(x.dtype, last.shape, type.quantization), beta=1.0)
+    return shapes.moveaxis(result, -1, axis)
 
 
 def _is_byte(type: TensorType) -> bool:

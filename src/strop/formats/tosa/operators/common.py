@@ -1,9 +1,11 @@
-"""How a function becomes a TOSA operator."""
+"""How a function becomes a TOSA operator, and the conventions that the families share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Node, TensorType, Value
@@ -48,6 +50,19 @@ def _fits(result: Value, type: TensorType) -> bool:
 
 def ignores_nan(node: Node, x: Value) -> bool:
     return x.dtype.kind == "f" and node.attrs.get("nan_mode") == "IGNORE"
+
+
+def reduce_extreme(node: Node, x: Value, kind: str, reduce: Callable[[Value], Value]) -> Value:
+    """The result of `reduce`, which takes maxima or minima, under the node's rule for NaN."""
+    if not ignores_nan(node, x):
+        return reduce(x)
+    worst, number = -np.inf if kind == "max" else np.inf, p.equal(x, x)
+    found = reduce(p.where(number, p.constant(0, x.dtype), worst))
+    return p.where(p.equal(found, 0), reduce(p.where(number, x, worst)), np.nan)
+
+
+def unsigned(x: Value) -> Value:
+    return p.bitcast(x, f"u{x.dtype.itemsize}")
 
 
 def scalar(x: Value) -> Value:

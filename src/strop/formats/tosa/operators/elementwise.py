@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from strop.formats.tosa.operators.common import ignores_nan, operator, scalar
+from strop.formats.tosa.operators.common import ignores_nan, operator, reduce_extreme, scalar, unsigned
 from strop.ir import Node, Value
 from strop.operators import primitives as p
+from strop.operators.activations import rsqrt
 from strop.operators.indexing import checked_divisor
 from strop.operators.narrow_types import convert, widen
 from strop.operators.quantized import saturate
@@ -48,7 +49,7 @@ PLAIN: dict[str, Callable[..., Value]] = {
     "mul_shape": p.mul,
     "pow": p.power,
     "reciprocal": lambda x: p.div(1, x),
-    "rsqrt": lambda x: p.div(1, p.sqrt(x)),
+    "rsqrt": rsqrt,
     "select": p.where,
     "sigmoid": p.sigmoid,
     "sin": p.sin,
@@ -57,10 +58,6 @@ PLAIN: dict[str, Callable[..., Value]] = {
     "tanh": p.tanh,
 }
 REDUCTIONS: dict[str, Any] = {"all": "min", "any": "max", "max": "max", "min": "min", "product": "prod", "sum": "sum"}
-
-
-def unsigned(x: Value) -> Value:
-    return p.bitcast(x, f"u{x.dtype.itemsize}")
 
 
 @operator(*PLAIN)
@@ -112,15 +109,6 @@ def cast(node: Node, x: Value) -> Value:
     if x.dtype.kind == "f" and dtype.kind in "iu":
         x = p.round_even(x)
     return convert(unsigned(x) if node.attrs.get("input_unsigned") else x, dtype)
-
-
-def reduce_extreme(node: Node, x: Value, kind: str, reduce: Callable[[Value], Value]) -> Value:
-    """The result of `reduce`, which takes maxima or minima, under the node's rule for NaN."""
-    if not ignores_nan(node, x):
-        return reduce(x)
-    worst, number = -np.inf if kind == "max" else np.inf, p.equal(x, x)
-    found = reduce(p.where(number, p.constant(0, x.dtype), worst))
-    return p.where(p.equal(found, 0), reduce(p.where(number, x, worst)), np.nan)
 
 
 @operator(*[f"reduce_{name}" for name in REDUCTIONS])

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tosa.operators.common import operator, pairs, scalar
-from strop.formats.tosa.operators.elementwise import reduce_extreme
+from strop.formats.tosa.operators.common import operator, pairs, reduce_extreme, scalar
 from strop.ir import Node, Value
+from strop.operators import pooling, shapes
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.convolution import convolve, convolve_transposed
 from strop.operators.quantized import centered, saturate
 from strop.operators.reductions import widen
 from strop.operators.signal import fft, fft_columns, rfft
+from strop.operators.windows import sliding
 
 
 def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tuple[Value, Value, Any]:
@@ -65,9 +65,8 @@ def max_pool(node: Node, x: Value) -> Value:
 
 @operator("avg_pool2d")
 def average_pool(node: Node, x: Value, input_zero: Value, output_zero: Value) -> Value:
-    counts = _pool(node, p.full((1, *x.shape[1:3], 1), 1, np.int32), "sum")
-    if counts.data is not None and counts.data.size and np.ptp(counts.data) == 0:
-        counts = p.constant(counts.data.flat[0])
+    window = sliding(x.shape[1:3], node.attrs["kernel"], node.attrs["stride"], pads=pairs(node.attrs["pad"]))
+    counts = pooling.counts(window)
     if x.dtype.kind == "f":
         return _rounded(node, _pool(node, widen(x), "sum") / p.cast(counts, np.float32))
     # The specification divides by multiplying with a 31-bit reciprocal, rounded up.

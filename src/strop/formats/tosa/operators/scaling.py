@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tosa.operators.common import operator, scalar
-from strop.formats.tosa.operators.elementwise import unsigned
+from strop.formats.tosa.operators.common import operator, scalar, unsigned
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.fixed_functions import interpolate
