@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import strop
-from strop.cli import console
+from strop.cli import console, options
 
 COMMANDS = ("run", "inspect", "bench", "profile", "verify", "compile", "opt", "kernels")
 
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"strop.cli.{name}"), name))
+        command = getattr(importlib.import_module(f"strop.cli.{name}"), name)
+        app.command(name)(options.with_groups(command))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where: console.complain(f"warning: {message}")
         try:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def bench(
-    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="The models to time.")],
+    paths: Annotated[list[Path], Argument(metavar="MODEL", help="The models to time.")],
     against: Annotated[str, Option(metavar="PEERS", help="The runtimes to time.")] = "litert,onnxruntime,openvino",
     seconds: Annotated[
         float, Option(min=0, max=3600, metavar="S", help="How long to time each runtime on each model.")
@@ -24,22 +24,15 @@ def bench(
     check: Annotated[bool, Option(help="Verify the outputs first.")] = True,
     inputs: o.Inputs = None,
     seed: o.Seed = 0,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    sample_rate: o.SampleRate = None,
-    threads: o.Threads = None,
-    rounding: o.Rounding = None,
-    target: o.Target = None,
-    device: o.Device = None,
-    shapes: o.Shapes = None,
+    *,
+    reader: o.Reader,
+    options: o.LoadOptions,
     as_json: o.Json = False,
 ) -> None:
     """Check models' outputs, then time strop and its peers."""
     from strop.runtime.model import load
     from strop.tools.bench import bench, mean_ratios
 
-    options = o.load_options(threads, rounding, target, device, shapes)
-    reader = o.input_reader(mean, std, sample_rate)
     peers = against.replace(",", " ").split()
     results = []
     for path in console.track("Timing", paths, len(paths)):
@@ -52,13 +45,17 @@ def bench(
         console.say_json({"models": [result.as_dict() for result in results], "geometric_means": means})
     elif means and len(results) > 1:
         console.say("Geometric means")
-        console.say_table([[name, f"strop is {ratio:.2f}x as fast"] for name, ratio in means.items()], indent="  ")
+        console.say_table(list(_in_words(means).items()), indent="  ")
     if any(result.agrees is False for result in results):
         raise Exit(1)
 
 
+def _in_words(ratios: dict[str, float]) -> dict[str, str]:
+    return {name: f"strop is {ratio:.2f}x as fast" for name, ratio in ratios.items()}
+
+
 def _show(result: Result) -> None:
     console.say(f"{result.model}, {result.threads} thread(s): {'FAILED: ' * (result.agrees is False)}{result.check}")
-    ratios = {name: f"strop is {ratio:.2f}x as fast" for name, ratio in result.ratios.items()}
+    ratios = _in_words(result.ratios)
     rows = [[name, duration(seconds), ratios.get(name, "")] for name, seconds in result.seconds.items()]
     console.say_table(rows + [[name, "-", reason] for name, reason in result.passed_over.items()], "<>", indent="  ")

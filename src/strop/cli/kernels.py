@@ -21,10 +21,10 @@ Action = StrEnum("Action", "list test bench show")
 
 
 def kernels(
-    action: Annotated[Action, Argument(metavar="list|test|bench|show", help="show prints the assembly.")],
+    action: Annotated[Action, Argument(metavar="ACTION", help="show prints the assembly.")],
     names: Annotated[
         list[str] | None,
-        Argument(metavar="NAME...", help="Kernels (f32-rmax-avx-u32-acc4), families (f32-rmax) or YAML files."),
+        Argument(metavar="NAME", help="Kernels (f32-rmax-avx-u32-acc4), families (f32-rmax) or YAML files."),
     ] = None,
     length: Annotated[int, Option(min=1, max=1 << 26, metavar="N", help="For bench: elements in an array.")] = 4096,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="For bench: how long to time each.")] = 0.1,
@@ -45,11 +45,8 @@ def kernels(
         _test(found, as_json)
     elif action == "bench":
         _bench(found, length, seconds, as_json)
-    elif as_json:
-        console.say_json([{"name": kernel.name, "assembly": kernel.assembly} for kernel in found])
     else:
-        for kernel in found:
-            console.say(f"# {kernel.name}", *kernel.assembly.expandtabs().splitlines(), "")
+        _show(found, as_json)
 
 
 def _report(rows: list[dict[str, Any]], as_json: bool) -> None:
@@ -67,6 +64,15 @@ def _parameters(kernel: Microkernel) -> dict[str, Any]:
         "accumulators": kernel.loops.accumulators if kernel.family.reduction else None,
         "strategy": kernel.loops.strategy or None,
     }
+
+
+def _show(found: list[Microkernel], as_json: bool) -> None:
+    rows = [{"name": each.name, "assembly": each.assembly} for each in console.track("Compiling", found, len(found))]
+    if as_json:
+        console.say_json(rows)
+        return
+    for row in rows:
+        console.say(f"# {row['name']}", *row["assembly"].expandtabs().splitlines(), "")
 
 
 def _test(found: list[Microkernel], as_json: bool) -> None:

@@ -39,15 +39,15 @@ def opt(
     if more and len(names or ()) != 1:
         raise InputError(f"unexpected argument {more[0]!r}; passes follow one --pass, or have one each")
     passes = [name for group in (*(names or ()), *(more or ())) for name in group.split(",")]
-    rewriter, steps = Rewriter(path, passes, **o.load_options(rounding=rounding, shapes=shapes)), []
-    for name in rewriter.run():
-        steps.append(
-            {"pass": name, "nodes": len(rewriter.graph.nodes)} | ({"graph": str(rewriter)} if print_each else {})
-        )
-        if print_each and not as_json:
-            console.say(f"// after {name}", *str(rewriter).splitlines())
-    if output:
-        rewriter.save(output)
+    with console.working(f"Rewriting {path.name}"):
+        rewriter, steps = Rewriter(path, passes, **o.load_options(rounding=rounding, shapes=shapes)), []
+        for name in rewriter.run():
+            text = {"graph": str(rewriter)} if print_each else {}
+            steps.append({"pass": name, "nodes": len(rewriter.graph.nodes)} | text)
+            if text and not as_json:
+                console.say(f"// after {name}", *text["graph"].splitlines())
+        if output:
+            rewriter.save(output)
     if as_json:
         console.say_json({"passes": steps} | ({"output": str(output)} if output else {"graph": str(rewriter)}))
     elif not (output or (print_each and steps)):

@@ -1,10 +1,9 @@
-"""The arguments and options that commands share."""
+"""The arguments and options that commands share. Annotations here are read at run time, so they are not postponed."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -16,7 +15,12 @@ if TYPE_CHECKING:
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A TFLite, Circle, ONNX or TOSA file.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use. Default: every core available.")]
 Rounding = Annotated[str | None, Option(metavar="fast|reference|micro", help="Integer rounding. Default: fast.")]
-Target = Annotated[str | None, Option(metavar="NAME", help="The instruction set, such as avx2. Default: host.")]
+Target = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The instruction set, such as avx2, or neon and neondot for 64-bit Arm. Default: host."
+    ),
+]
 Device = Annotated[str | None, Option(metavar="NAME", help="native (the default), reference, or a registered device.")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fix an input's shape.")]
 Pins = Annotated[
@@ -39,12 +43,12 @@ SampleRate = Annotated[
 
 
 def load_options(
-    threads: int | None = None,
-    rounding: str | None = None,
-    target: str | None = None,
-    device: str | None = None,
-    shapes: Sequence[str] | None = None,
-    pins: Sequence[str] | None = None,
+    threads: Threads = None,
+    rounding: Rounding = None,
+    target: Target = None,
+    device: Device = None,
+    shapes: Shapes = None,
+    pins: Pins = None,
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
     options = {"threads": threads, "rounding": rounding, "target": target, "device": device}
@@ -52,7 +56,7 @@ def load_options(
     return {name: option for name, option in (options | tables).items() if option}
 
 
-def input_reader(mean: str | None, std: str | None, sample_rate: int | None) -> InputReader:
+def input_reader(mean: Mean = None, std: Std = None, sample_rate: SampleRate = None) -> "InputReader":
     from strop.tools.images import Scaling
     from strop.tools.inputs import InputReader
 
@@ -61,6 +65,33 @@ def input_reader(mean: str | None, std: str | None, sample_rate: int | None) -> 
     except ValueError as error:
         raise InputError(f"--mean and --std take a number, or one for each channel, with commas: {error}") from error
     return InputReader(scaling if mean or std else None, sample_rate)
+
+
+# Groups: a command's parameter of such a type stands for the function's options, and gets its result.
+LoadOptions = Annotated[dict[str, Any], load_options]
+Reader = Annotated["InputReader", input_reader]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as Typer needs it, with each group spelled out as options."""
+    parameters: list[inspect.Parameter] = []
+    groups = {}
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        if parameter.annotation in (LoadOptions, Reader):
+            groups[name] = get_args(parameter.annotation)[1]
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    def call(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{option: given.pop(option) for option in inspect.signature(group).parameters})
+        command(**given)
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    vars(call).update(__signature__=signature)
+    call.__doc__ = command.__doc__
+    return call
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

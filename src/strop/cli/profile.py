@@ -19,14 +19,9 @@ def profile(
     html: o.Html = None,
     inputs: o.Inputs = None,
     seed: o.Seed = 0,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    sample_rate: o.SampleRate = None,
-    threads: o.Threads = None,
-    rounding: o.Rounding = None,
-    target: o.Target = None,
-    device: o.Device = None,
-    shapes: o.Shapes = None,
+    *,
+    reader: o.Reader,
+    options: o.LoadOptions,
     as_json: o.Json = False,
 ) -> None:
     """Time each fused layer, against this machine's peaks."""
@@ -37,8 +32,8 @@ def profile(
     from strop.tools.report import profile_page
 
     with console.working(f"Profiling {path.name}"):
-        model = load(path, **o.load_options(threads, rounding, target, device, shapes))
-        measured = model.profile(*o.input_reader(mean, std, sample_rate).read_or_seed(model, inputs, seed))
+        model = load(path, **options)
+        measured = model.profile(*reader.read_or_seed(model, inputs, seed))
         report = describe_profile(path.name, measured, peaks(model.options.target), model.options.threads)
         if trace:
             write_whole(trace, to_json(chrome_trace(report)))
@@ -58,16 +53,22 @@ def profile(
 
 
 def _row(layer: dict[str, Any]) -> list[str]:
-    others = [name for name in layer["fused"] if name != layer["name"]]
+    names = list(dict.fromkeys([layer["name"], *layer["fused"]]))
     return [
         duration(layer["seconds"]),
         f"{layer['share']:.1%}",
         f"{layer['macs_per_second'] / 1e9:.1f}" if layer["macs"] else "-",
         f"{layer['of_peak']:.0%}",
         layer["limit"],
-        layer["kernel"],
-        " + ".join(map(_short, [layer["name"], *others])),
+        _joined(layer["kernel"].split(" + "), 40),
+        _joined(list(map(_short, names)), 80),
     ]
+
+
+def _joined(names: list[str], width: int) -> str:
+    """All the names if they fit, else the first and a count of the rest."""
+    text = " + ".join(names)
+    return text if len(text) <= width or len(names) == 1 else f"{names[0]} (+{len(names) - 1})"
 
 
 def _short(name: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -19,7 +19,7 @@ def run(
     path: o.ModelFile,
     inputs: Annotated[
         list[Path] | None,
-        Argument(metavar="INPUT...", help="A .npy, image or WAV file for each input, one .npz for all, or a folder."),
+        Argument(metavar="INPUT", help="A .npy, image or WAV file for each input, one .npz for all, or a folder."),
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="PATH", help="Write the outputs to this .npz file, or folder.")
@@ -29,25 +29,17 @@ def run(
     ] = None,
     top: Annotated[int, Option(min=1, metavar="N", help="How many classes to show.")] = 5,
     ray: Annotated[bool, Option("--ray", help="Spread a folder over the Ray cluster at RAY_ADDRESS.")] = False,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    sample_rate: o.SampleRate = None,
-    threads: o.Threads = None,
-    rounding: o.Rounding = None,
-    target: o.Target = None,
-    device: o.Device = None,
-    shapes: o.Shapes = None,
-    pins: o.Pins = None,
+    *,
+    reader: o.Reader,
+    options: o.LoadOptions,
     as_json: o.Json = False,
 ) -> None:
     """Run a model on input files, or on each file in a folder."""
     from strop.runtime.model import load
     from strop.tools.datasets import FolderJob
     from strop.tools.inputs import read_lines
-    from strop.tools.outputs import check_labels, save_outputs, summarize
+    from strop.tools.outputs import check_labels, save_outputs, summarize, summary_lines
 
-    options = o.load_options(threads, rounding, target, device, shapes, pins)
-    reader = o.input_reader(mean, std, sample_rate)
     names = read_lines(labels) if labels else []
     with console.working(f"Compiling {path.name}"):
         model = load(path, **options)
@@ -65,16 +57,13 @@ def run(
     summaries = summarize(model, results, names, top)
     if as_json:
         console.say_json({"outputs": summaries})
-        return
-    for summary in summaries:
-        console.say(f"{summary['name']}: {summary['dtype']}{summary['shape']}")
-        if "top" in summary:
-            console.say_table([[f"{best['score']:.4g}", _class(best)] for best in summary["top"]], indent="  ")
-        else:
-            console.say(f"  {_gist(summary)}")
+    else:
+        console.say(*summary_lines(summaries))
 
 
 def _run_folder(job: FolderJob, ray: bool, as_json: bool) -> None:
+    from strop.tools.outputs import gist
+
     names, failures = job.files(), 0
     results = job.run_on_ray(names) if ray else map(job.run, names)
     for result in console.track(f"Running {job.model_path.name}", results, len(names)):
@@ -84,19 +73,7 @@ def _run_folder(job: FolderJob, ray: bool, as_json: bool) -> None:
         if as_json:
             console.say_json(result)
         elif "outputs" in result:
-            console.say(f"{result['file']}: {'; '.join(map(_gist, result['outputs']))}")
+            console.say(f"{result['file']}: {gist(result['outputs'])}")
     if failures:
         console.complain(f"{failures} of {len(names)} files could not be used")
         raise Exit(2)
-
-
-def _class(best: dict[str, Any]) -> str:
-    return best["label"] or f"class {best['index']}"
-
-
-def _gist(summary: dict[str, Any]) -> str:
-    if "top" in summary:
-        return f"{_class(summary['top'][0])} ({summary['top'][0]['score']:.4g})"
-    if "values" in summary:
-        return " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in summary["values"])
-    return ", ".join(f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max"))

@@ -15,7 +15,7 @@ from strop.cli import options as o
 
 
 def verify(
-    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Models, or .lst files of addeval(Name) lines.")],
+    paths: Annotated[list[Path], Argument(metavar="MODEL", help="Models, or .lst files of addeval(Name) lines.")],
     against: Annotated[
         str | None,
         Option(metavar="ORACLE", help="litert, micro, onnxruntime, reference or FILE.npz. Default: the format's own."),
@@ -26,14 +26,9 @@ def verify(
     html: o.Html = None,
     inputs: o.Inputs = None,
     seed: o.Seed = 0,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    sample_rate: o.SampleRate = None,
-    threads: o.Threads = None,
-    rounding: o.Rounding = None,
-    target: o.Target = None,
-    device: o.Device = None,
-    shapes: o.Shapes = None,
+    *,
+    reader: o.Reader,
+    options: o.LoadOptions,
     as_json: o.Json = False,
 ) -> None:
     """Compare strop with an oracle, and find the layer that departs."""
@@ -45,8 +40,6 @@ def verify(
     from strop.tools.value_tests import read_list
     from strop.tools.verify import Verdict, verify
 
-    options = o.load_options(threads, rounding, target, device, shapes)
-    reader = o.input_reader(mean, std, sample_rate)
     files = inputs or ([Path(str(against))] if is_stored(against) else None)
 
     def verify_model(path: Path) -> Verdict:

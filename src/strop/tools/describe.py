@@ -33,6 +33,8 @@ def describe_model(path: Path, graph: bool = False, partitions: bool = False, **
         "file_bytes": path.stat().st_size,
         "inputs": list(map(_tensor, model.inputs)),
         "outputs": list(map(_tensor, model.outputs)),
+        "labels": len(model.metadata.get("labels", ())),
+        "normalization": model.metadata.get("normalization", {}),
         "operators": dict(Counter(node.op for node in model.graph.walk()).most_common()),
         "macs": sized.macs if known and not isinstance(sized.macs, Expr) else None,
         "arena_bytes": sized.arena_bytes,

@@ -10,12 +10,11 @@ from strop.runtime.peaks import Peaks
 from strop.runtime.profile import Layer, Profile
 
 LAYER_FIELDS = ("name", "fused", "kernel", "seconds", "macs", "bytes", "integer", "region", "reads", "writes")
-PEAK_FIELDS = ("float_macs", "integer_macs", "bytes")
 
 
 def describe_profile(name: str, profile: Profile, peaks: Peaks, threads: int = 1) -> dict[str, Any]:
     """`profile` is what `Model.profile` gives; `peaks` are one core's."""
-    limits = {field: rate * threads for field, rate in _fields(peaks, PEAK_FIELDS).items()}
+    limits = {field: rate * threads for field, rate in vars(peaks).items()}
     total = sum(layer.seconds for layer in profile.layers)
     return {
         "model": name,
@@ -23,7 +22,7 @@ def describe_profile(name: str, profile: Profile, peaks: Peaks, threads: int = 1
         "seconds": profile.seconds,
         "arena_bytes": profile.arena_bytes,
         "peaks": limits,
-        "layers": [_fields(layer, LAYER_FIELDS) | _rates(layer, limits, total) for layer in profile.layers],
+        "layers": [_describe(layer, limits, total) for layer in profile.layers],
         "buffers": list(map(asdict, profile.buffers)),
     }
 
@@ -39,11 +38,7 @@ def chrome_trace(report: dict[str, Any]) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
-def _fields(source: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in names}
-
-
-def _rates(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, Any]:
+def _describe(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, Any]:
     """A layer's limit is whichever of arithmetic and memory traffic would take longer at the peak rate."""
     seconds = layer.seconds or 1e-9
     floors = {
@@ -51,5 +46,9 @@ def _rates(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, Any
         "memory": layer.bytes / peaks["bytes"],
     }
     limit = max(floors, key=floors.__getitem__)
-    share = layer.seconds / (total or 1)
-    return {"share": share, "macs_per_second": layer.macs / seconds, "limit": limit, "of_peak": floors[limit] / seconds}
+    return {name: getattr(layer, name) for name in LAYER_FIELDS} | {
+        "share": layer.seconds / (total or 1),
+        "macs_per_second": layer.macs / seconds,
+        "limit": limit,
+        "of_peak": floors[limit] / seconds,
+    }

@@ -82,5 +82,6 @@ class Rewriter:
                 "the model's shapes depend on its inputs; give their sizes with --shape, if that fixes them"
             )
         for new, old in zip(lowered.graph.outputs, self.graph.outputs):
-            new.name = new.name or old.name if new.producer else new.name
+            if new.producer and not new.name:
+                new.name = old.name
         self.graph, self.text, self.decomposed = lowered.graph, None, True
