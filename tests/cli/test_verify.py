@@ -1,16 +1,20 @@
 """`strop verify` passes what is right, and names the layer in what is wrong."""
 
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import onnx.parser
 import pytest
 from commands import FLOAT, INT8, SEVEN, strop
+from onnx_models import single
 from tflite_models import build, op, tensor
 
 from strop import load
+from strop.devices import registry
 from strop.operators.registry import DECOMPOSITIONS
+from strop.operators.replay import call, compute
 from strop.tools.compare import difference
 from strop.tools.verify import verify
 
@@ -27,6 +31,7 @@ net (float[batch, 4] x) => (float[batch, 2] y)
     y = Tanh(real)
 }
 """
+ZEROS = np.uint8(3), np.int8(-1)
 
 
 @pytest.fixture
@@ -75,6 +80,23 @@ def test_quantised_onnx_groups_are_layers(spoil, tmp_path):
     verdict = verify(path, calls)
     assert [(x.alone.name, x.alone.passed) for x in verdict.layers] == [("xq", True), ("productq", True), ("y", False)]
     assert "depart from onnxruntime is onnx.Tanh 'y'" in verdict.message
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_onnxruntime_as_an_oracle_does_not_saturate(tmp_path, external):
+    model = single("MatMulInteger", [x := np.full((4, 64), 255, np.uint8)], [np.full((64, 32), 127, np.int8), *ZEROS])
+    onnx.save(model, path := tmp_path / "a.onnx", save_as_external_data=external)
+    assert verify(path, [[x]]).message == "agrees with onnxruntime exactly in each of 1 layers"
+
+
+def test_a_custom_device_is_not_its_own_oracle(monkeypatch):
+    def negated(region):
+        return lambda *arrays: [-y for y in compute(lambda *x: call(region, x), *arrays)]
+
+    device = SimpleNamespace(name="faulty", priority=-1, takes=lambda node: True, compile=negated)
+    monkeypatch.setitem(registry._registered, "faulty", device)
+    status, out, _ = strop("verify", FLOAT, "--against", "reference", "--pin", "conv2=faulty")
+    assert status == 1 and "depart from the reference device is tflite.CONV_2D 'conv2'" in out
 
 
 def test_against_stored_tensors(tmp_path):

@@ -98,9 +98,11 @@ def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str
     against = against or {"tflite": tflite, "onnx": "onnxruntime"}.get(format_of(path), "reference")
     runtimes = [name for name, peer in PEERS.items() if peer.variants]
     if against == "reference":
-        return DeviceOracle("the reference device", graph, options | {"device": "reference", "target": "host"})
+        alone = {"device": "reference", "target": "host", "devices": (), "pin": None}  # no device judges itself
+        return DeviceOracle("the reference device", graph, options | alone)
     if against in runtimes:
         return RuntimeOracle(against, PEERS[against], path, graph)
     if is_stored(against):
         return StoredOracle(against, graph)
-    raise InputError(f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file")
+    hint = "; examples/find_bad_layer.py compares a quantised model with its original" * bool(Path(against).suffix)
+    raise InputError(f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file{hint}")

@@ -75,20 +75,22 @@ def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, variant or "ORT_ENABLE_ALL")
-    source: Any = str(path)
-    wanted = None
-    if tensors:
-        import onnx
-
-        proto = onnx.load(source, format="protobuf")
-        declared = [output.name for output in proto.graph.output]
-        wanted = declared + [value.name for value in tensors]
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in declared)
-        source = proto.SerializeToString()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
+    source = _onnx_for_oracle(path, tensors) if variant else str(path)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    names = [argument.name for argument in session.get_inputs()]
-    wanted = wanted or [output.name for output in session.get_outputs()]
+    names, wanted = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
     return lambda *arrays: session.run(wanted, dict(zip(names, arrays)))
+
+
+def _onnx_for_oracle(path: Path, tensors: Sequence[Value]) -> bytes:
+    import onnx
+
+    from strop.tools.unsaturated import make_weights_unsigned
+
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    make_weights_unsigned(proto.graph, path.parent)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in tensors)
+    return proto.SerializeToString()
 
 
 def _openvino(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:

@@ -82,7 +82,7 @@ def verify(
             if by_layer:
                 raise
     problems = [f"output {wrong.name!r} differs from {judge.name}: {wrong}"] if wrong else []
-    if (by_layer or wrong) and (departure := _first_departure(layers, accumulated=bool(wrong) and not by_layer)):
+    if (by_layer or wrong) and (departure := _first_departure(layers, accumulated=not by_layer)):
         problems.append(f"the first layer to depart from {oracle.name} is {departure}")
     elif wrong and layers:
         problems.append("each layer agrees on its own, so the difference builds up over the network")
