@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from strop.compat.litert.details import operator_details
-from strop.compat.litert.subgraph import Sizes, Subgraph
+from strop.compat.litert.subgraph import Memory, Sizes, Subgraph
 from strop.errors import ModelError
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
@@ -62,15 +62,15 @@ class Interpreter:
         self._resized = lru_cache(SHAPES_KEPT)(self._load_resized)
         self._model: Model | None = None
         try:
-            self._metadata = self._describe()
+            metadata = self._describe()
         except ModelError as error:
             raise ValueError(str(error)) from error
-        if self._metadata.get("format") not in ("tflite", "circle"):
+        if metadata.get("format") not in ("tflite", "circle"):
             raise ValueError("The model is not a TFLite or Circle file; use strop.load for other formats")
-        self._signatures = self._metadata["signatures"]
+        self._signatures, self._memory = metadata["signatures"], Memory(metadata["subgraphs"])
         self._subgraphs = [
-            Subgraph(self._metadata, i, partial(self._open, i), experimental_preserve_all_tensors)
-            for i in range(len(self._metadata["subgraphs"]))
+            Subgraph(i, declared, self._memory, partial(self._open, i), experimental_preserve_all_tensors)
+            for i, declared in enumerate(metadata["subgraphs"])
         ]
         self._main = self._subgraphs[0]
         self._arrays, self._shapes = self._main.arrays, self._main.shapes
@@ -140,7 +140,7 @@ class Interpreter:
     def reset_all_variables(self) -> None:
         """As in LiteRT, this is for the state of recurrent layers: a model with only resource variables keeps them."""
         for subgraph in self._subgraphs:
-            if subgraph.model and subgraph.has_variable_tensors:
+            if subgraph.model and self._memory.variable_tensors:
                 subgraph.model.reset()
 
     def num_subgraphs(self) -> int:

@@ -20,20 +20,26 @@ Open = Callable[[tuple[Sizes, ...]], Model]
 REMEMBERING = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
 
+class Memory:
+    """What a file keeps between runs, in any of its subgraphs."""
+
+    def __init__(self, subgraphs: list[dict[str, Any]]) -> None:
+        self.variable_tensors = any(tensor["is_variable"] for graph in subgraphs for tensor in graph["tensors"])
+        operators = (op for graph in subgraphs for op, _, _ in graph["operators"])
+        self.anything = self.variable_tensors or any(op.endswith(REMEMBERING) for op in operators)
+
+
 class Subgraph:
     """`arrays` holds the inputs and outputs by index, and is empty until `allocate`.
 
     An array that a run has used is never changed afterwards, so that inner tensors can be computed on request.
     """
 
-    def __init__(self, metadata: dict[str, Any], index: int, open: Open, preserve: bool) -> None:
+    def __init__(self, index: int, declared: dict[str, Any], memory: Memory, open: Open, preserve: bool) -> None:
         """`open` gives the model, for any input shapes that its declaration does not allow."""
-        self.index, self.open, self.preserve = index, open, preserve
-        self.declared = metadata["subgraphs"][index]
-        self.tensors, self.inputs, self.outputs = (self.declared[key] for key in ("tensors", "inputs", "outputs"))
-        self.has_variable_tensors = any(t["is_variable"] for graph in metadata["subgraphs"] for t in graph["tensors"])
-        operators = [op for graph in metadata["subgraphs"] for op, _, _ in graph["operators"]]
-        self.stateful = self.has_variable_tensors or any(op.endswith(REMEMBERING) for op in operators)
+        self.index, self.declared, self.memory, self.open, self.preserve = index, declared, memory, open, preserve
+        self.tensors, self.inputs, self.outputs = (declared[key] for key in ("tensors", "inputs", "outputs"))
+        self.computed = dict.fromkeys(i for _, _, outputs in declared["operators"] for i in outputs)
         self.shapes: dict[int, Sizes] = {i: self.tensors[i]["shape"] for i in self.inputs}
         self.arrays: dict[int, np.ndarray] = {}
         self.model: Model | None = None
@@ -68,7 +74,7 @@ class Subgraph:
             model = self.open(tuple(self.shapes.values()))
         except StropError as error:
             raise RuntimeError(str(error)) from error
-        if self.has_variable_tensors:
+        if self.memory.variable_tensors:
             model.reset()
         self.model, self.ran, self.inferred = model, None, None
         self.arrays.update({i: np.zeros(self.shapes[i], spec.dtype) for i, spec in zip(self.inputs, model.inputs)})
@@ -118,20 +124,19 @@ class Subgraph:
             if any(self.arrays[index] is used for used in self.ran or ()):
                 self.arrays[index] = self.arrays[index].copy()
             return self.arrays[index]
-        computed = [i for _, _, outputs in self.declared["operators"] for i in outputs]
         variable = self.tensors[index]["is_variable"]
-        if not (variable or index in computed or index in self.inputs):
+        if not (variable or index in self.computed or index in self.inputs):
             return self._constant(index)
         if self.model is None:
             raise ValueError("Tensor data is null. Run allocate_tensors() first")
-        if variable and index not in computed:
+        if variable and index not in self.computed:
             return self.model._state.array(self._variable(index))
         if self.ran is None:
             return np.zeros(self.shape(index), numpy_type(self.tensors[index]))
-        if self.stateful and not self.preserve:
+        if self.memory.anything and not self.preserve:
             raise ValueError("Inner tensors of a model with state need experimental_preserve_all_tensors=True")
         if index not in self.inner:
-            wanted = computed if self.preserve else [index]
+            wanted = list(self.computed) if self.preserve else [index]
             results = (self.before or self.model).copy().run(*self.ran, tensors=wanted)
             self.inner.update(zip(wanted, results[len(self.outputs) :]))
         return self.inner[index]
@@ -160,7 +165,7 @@ class Subgraph:
             return self.arrays[index].shape
         known = self._output_shapes()
         if index not in known and self.model and any(self.shapes[i] != self.tensors[i]["shape"] for i in self.inputs):
-            known = self.inferred = self.inferred or self._infer(self.model)
+            known = self.inferred = self._infer(self.model) if self.inferred is None else self.inferred
         return known.get(index, self.tensors[index]["shape"])
 
     def _output_shapes(self) -> dict[int, Any]:
