@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from strop.codegen import link
 from strop.codegen.generate import Generated, generate
@@ -59,26 +60,28 @@ def compile(
     path, machine = Path(output), _choose_target(target, triple, cpu)
     _check_suffix(path, machine)
     prefix = _choose_prefix(prefix, path)
-    graph: Graph = load(model, device="reference", shapes=shapes, rounding=rounding).graph
+    graph = load(model, device="reference", devices=(), shapes=shapes, rounding=rounding).graph
     generated = generate(lower_whole(graph, rounding, shapes or {}), machine, name=f"{prefix}_entry")
     contract = _contract(prefix, graph, generated)
-    _add_run(generated, prefix)
-    _add_reset(generated, prefix)
+    _add_run(generated, contract)
+    if contract.state_bytes:
+        _add_reset(generated, prefix)
     code = _package(llvm.compile_object(str(generated.module), machine), path.suffix, prefix)
-    suffix, text = (
-        (".mjs", javascript_loader(contract, path.name)) if path.suffix == ".wasm" else (".h", c_header(contract))
-    )
-    with ExitStack() as files:
-        files.enter_context(whole_file(path)).write(code)
-        files.enter_context(whole_file(path.with_suffix(suffix))).write(text.encode())
-    return Export(path, path.with_suffix(suffix), contract)
+    wasm = path.suffix == ".wasm"
+    header = path.with_suffix(".mjs" if wasm else ".h")
+    with whole_file(path) as code_file, whole_file(header) as header_file:
+        code_file.write(code)
+        header_file.write((javascript_loader(contract, path.name) if wasm else c_header(contract)).encode())
+    return Export(path, header, contract)
 
 
 def _choose_target(target: str | None, triple: str | None, cpu: str | None) -> Target:
     if not (triple or cpu):
         return find_target(target or "host")
-    if not triple or target not in (None, "scalar"):
-        raise InputError("a CPU needs a triple, and a triple goes with the target 'scalar' only")
+    if not triple:
+        raise InputError("a CPU needs a triple, as in --triple thumbv7em-none-eabi --cpu cortex-m4")
+    if target not in (None, "scalar"):
+        raise InputError(f"a triple gives scalar code, so it cannot go with the target {target!r}")
     return find_target(f"{triple}:{cpu or ''}")
 
 
@@ -91,9 +94,8 @@ def _check_suffix(path: Path, target: Target) -> None:
 
 def _choose_prefix(prefix: str | None, path: Path) -> str:
     if prefix is None:
-        prefix = re.sub(
-            r"\W", "_", path.stem.removeprefix("lib") if path.suffix in (".a", ".so") else path.stem, flags=re.ASCII
-        )
+        stem = path.stem.removeprefix("lib") if path.suffix in (".a", ".so") else path.stem
+        prefix = re.sub(r"\W", "_", stem, flags=re.ASCII)
         return prefix if prefix[:1].isalpha() else f"model_{prefix}"
     if not re.fullmatch(r"[A-Za-z]\w*", prefix, re.ASCII):
         raise InputError(f"the prefix must be a letter followed by letters, digits and underscores, not {prefix!r}")
@@ -107,16 +109,16 @@ def _contract(prefix: str, graph: Graph, generated: Generated) -> Contract:
         for values, types in ((graph.inputs, interface.inputs), (graph.outputs, interface.outputs))
     )
     sizes = interface.arena_bytes({}), state_offsets(interface.variables)[-1], generated.weights.nbytes
-    if sum(sizes) + sum(int(spec.type.nbytes) for spec in inputs + outputs) >= 1 << 8 * target.index.itemsize - 1:
+    if sum(sizes) + sum(int(spec.type.nbytes) for spec in inputs + outputs) > np.iinfo(target.index).max:
         raise InputError(f"the model's tensors do not fit the addresses of {target.name}")
     return Contract(prefix, target.name, inputs, outputs, *sizes, interface.problems)
 
 
-def _add_run(generated: Generated, prefix: str) -> None:
+def _add_run(generated: Generated, contract: Contract) -> None:
     """`int32 run(arena, [state,] inputs..., outputs...)`."""
-    module, interface = generated.module, generated.interface
-    fn, count = Function(module.target, "i32"), len(interface.inputs + interface.outputs)
-    arena, state = fn.pointer_parameter(), fn.pointer_parameter() if interface.variables else "ptr null"
+    module, prefix = generated.module, contract.prefix
+    fn, count = Function(module.target, "i32"), len(contract.inputs) + len(contract.outputs)
+    arena, state = fn.pointer_parameter(), fn.pointer_parameter() if contract.state_bytes else "ptr null"
     io = fn.stack(module.target.index, count)
     for i in range(count):
         io.store_pointer(i, fn.pointer_parameter())
@@ -126,14 +128,14 @@ def _add_run(generated: Generated, prefix: str) -> None:
 
 
 def _add_reset(generated: Generated, prefix: str) -> None:
-    """`void reset(state)`, for a model that has any."""
-    if variables := generated.interface.variables:
-        fn, initial = Function(generated.module.target), State().block(variables)
-        state = fn.pointer_parameter()
-        source = Pointer(fn, link.embed(generated.module, f"{prefix}_initial", initial), state.dtype)
-        for i in fn.loop(initial.size):
-            (state + i).store((source + i).load())
-        generated.module.add(fn, f"{prefix}_reset", public=True)
+    """`void reset(state)`."""
+    module = generated.module
+    fn, initial = Function(module.target), State().block(generated.interface.variables)
+    state = fn.pointer_parameter()
+    source = Pointer(fn, link.embed(module, f"{prefix}_initial", initial), state.dtype)
+    for i in fn.loop(initial.size):
+        (state + i).store((source + i).load())
+    module.add(fn, f"{prefix}_reset", public=True)
 
 
 def _package(code: bytes, suffix: str, prefix: str) -> bytes:

@@ -15,9 +15,8 @@ PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01234567
 
 def c_header(contract: Contract) -> str:
     name, upper = contract.prefix, contract.prefix.upper()
-    inputs, outputs = (
-        {f"{side[:-1]}{i}": spec for i, spec in enumerate(getattr(contract, side))} for side in ("inputs", "outputs")
-    )
+    inputs = {f"input{i}": spec for i, spec in enumerate(contract.inputs)}
+    outputs = {f"output{i}": spec for i, spec in enumerate(contract.outputs)}
     parameters = ["void *arena", *["void *state"] * bool(contract.state_bytes)]
     parameters += [f"const {_c_type(spec.dtype)} *{label}" for label, spec in inputs.items()]
     parameters += [f"{_c_type(spec.dtype)} *{label}" for label, spec in outputs.items()]

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from strop.errors import InputError, ModelError
 from strop.ir import Graph
 from strop.ir.dims import is_static
-from strop.operators.primitives.effects import input_fact
+from strop.ir.facts import input_fact, shape_fact
 from strop.operators.tape import Rounding
-from strop.passes.decompose import decompose, shape_fact
+from strop.passes.decompose import decompose
 
 REASONS = {"bind": "a shape there depends on the data", "host": "it runs in Python"}
 
