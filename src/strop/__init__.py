@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from strop.runtime.model import Model, load
 
 __version__ = "0.1.0"
+__all__ = [
+    "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError", "TensorType",
+    "compile", "custom_operator", "load", "ops", "save", "trace",
+]  # fmt: skip
 
 # Imported on first use, so that `strop --help` and a cached load pay only for what they need.
 _HOMES = {
@@ -30,6 +34,10 @@ _HOMES = {
     "save": "strop.formats",
     "trace": "strop.operators.tracing",
 }
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

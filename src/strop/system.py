@@ -1,4 +1,4 @@
-"""All that is particular to Linux: how many cores this process may use, whether a file is private, and fork."""
+"""All that is particular to Linux: the cores that this process may use, private files, guard pages and fork."""
 
 from __future__ import annotations
 
@@ -29,6 +29,24 @@ def user_tag() -> str:
 def at_fork(**hooks: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+def run_forked(function: Callable[[], object]) -> int | None:
+    """Call `function` in a child that may crash, and give its exit status."""
+    import multiprocessing
+
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def forbid_access(address: int, size: int) -> None:
+    """Make these pages fault when they are touched."""
+    import ctypes
+
+    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), 0):
+        raise OSError("the system refused a guard page")
 
 
 def _cpu_groups() -> list[Path]:

@@ -16,6 +16,12 @@ from strop.compat.onnxruntime.session import PROVIDER, InferenceSession, ModelMe
 from strop.compat.onnxruntime.values import IOBinding, OrtValue
 
 __version__ = "1.22.0"  # scripts compare this with ONNX Runtime's releases to see what they may call
+__all__ = [
+    "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",
+    "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "capi", "disable_telemetry_events",
+    "enable_telemetry_events", "get_all_providers", "get_available_providers", "get_device", "get_version_string",
+    "install", "preload_dlls", "set_default_logger_severity", "set_default_logger_verbosity",
+]  # fmt: skip
 
 
 def install() -> None:

@@ -2,3 +2,5 @@
 
 from strop.tools.microkernels.catalogue import find_kernels
 from strop.tools.microkernels.kernel import Microkernel
+
+__all__ = ["Microkernel", "find_kernels"]

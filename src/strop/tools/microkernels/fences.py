@@ -9,12 +9,12 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import mmap
-import multiprocessing
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strop import system
 from strop.codegen.generate import Generated
 from strop.codegen.harness import PAGE, SYSTEM_CALLS, link_harness
 from strop.devices.emulated import EmulatedProgram, Qemu, Wasmtime
@@ -42,8 +42,7 @@ def fenced(data: np.ndarray, at_end: bool) -> np.ndarray:
     size = -(-max(data.nbytes, 1) // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for offset in (0, page + size):
-        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0):
-            raise StropError("the system refused a guard page")
+        system.forbid_access(memory.ctypes.data + offset, page)
     copy: np.ndarray = np.ndarray(data.shape, data.dtype, memory, page + (size - data.nbytes) * at_end)
     copy[...] = data
     return copy
@@ -73,11 +72,8 @@ def _run_in_child(driver: Generated, table: np.ndarray, before: np.ndarray) -> n
         faulthandler.disable()  # the parent reports a fault
         entry(None, arena.ctypes.data, None, io.ctypes.data, None, None)
 
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    child.join()
-    if child.exitcode:
-        raise StropError(f"the kernel ended with status {child.exitcode}")
+    if status := system.run_forked(run):
+        raise StropError(f"the kernel ended with status {status}")
     return after
 
 
