@@ -79,6 +79,7 @@ def test_quantised_inputs_take_raw_or_scaled_pixels(saved):
         (spec("float32", 1, 6, 8, 3), None, "--mean and --std"),
         (spec("float32", 1, 6, 8, 3), Scaling([0, 0], [1]), "1 or 3"),
         (spec("float32", 1, 6, 8, 3), Scaling([0], [0]), "no std may be 0"),
+        (spec("float32", 1, 6, 8, 3), Scaling([0.5], [0.2, 0.4, 0.5]), "--mean 127.5 --std 51,102,127.5"),
         (spec("uint8", 1, 640), None, r"is an image, but input 'x' is uint8\[1, 640\]"),
     ],
 )
@@ -101,12 +102,19 @@ def test_wav_formats_rates_and_stereo(tmp_path, rate, dtype, scale, zero):
     np.testing.assert_allclose(read_wav(tmp_path / "a.wav"), tone(16000), atol=0.012 if dtype == "u1" else 1e-4)
 
 
-def test_extensible_24_bit_wav_with_an_odd_chunk_and_no_length(tmp_path):
+def test_a_long_recording_has_no_seams_and_no_aliases(tmp_path):
+    def wave(hertz, rate):
+        return 0.4 * np.sin(2 * np.pi * hertz * np.arange(int(20.123 * rate)) / rate)
+
+    wavfile.write(tmp_path / "a.wav", 44100, np.float32(wave(440.37, 44100) + wave(9000.5, 44100)))
+    np.testing.assert_allclose(read_wav(tmp_path / "a.wav")[800:320_000], wave(440.37, 16000)[800:320_000], atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [b"\xff" * 4, bytes(4)])
+def test_extensible_24_bit_wav_with_an_odd_chunk_and_no_length(tmp_path, length):
     data = b"".join(int(sample * 2**23).to_bytes(3, "little", signed=True) for sample in tone(16000))
     layout = struct.pack("<HHIIHHHHIH14x", 0xFFFE, 1, 16000, 48000, 3, 24, 22, 24, 4, 1)
-    (tmp_path / "a.wav").write_bytes(
-        b"RIFF\0\0\0\0WAVEfmt (\0\0\0%bLIST\1\0\0\0a\0data\xff\xff\xff\xff%b" % (layout, data)
-    )
+    (tmp_path / "a.wav").write_bytes(b"RIFF\0\0\0\0WAVEfmt (\0\0\0%bLIST\1\0\0\0a\0data%b%b" % (layout, length, data))
     np.testing.assert_allclose(read_wav(tmp_path / "a.wav"), tone(16000), atol=1e-6)
 
 

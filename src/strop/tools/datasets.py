@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,8 +14,12 @@ from typing import Any
 
 from strop.errors import InputError, StropError
 from strop.runtime.model import Model, load
+from strop.tools.images import ScalingError
 from strop.tools.inputs import InputReader
 from strop.tools.outputs import save_outputs, summarize
+
+# Beside Pillow's. HEIC is here so that a phone's photos get an error with a remedy, and are not passed over.
+SUFFIXES = {"", ".npy", ".npz", ".wav", ".heic"}
 
 
 @dataclass
@@ -34,16 +39,20 @@ class FolderJob:
         return load(self.model_path, **self.options)
 
     def files(self) -> list[str]:
-        """The inputs' names, relative to the folder. Hidden files and this job's own results are left out."""
-        results = self.output and self.output.resolve()
-        if results == self.folder.resolve():
-            raise InputError("the results need a folder of their own, apart from the inputs")
-        names = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file()]
-        hidden = results and Path(os.path.relpath(results, self.folder.resolve()))
-        names = [name for name in names if hidden not in name.parents and not any(p[0] == "." for p in name.parts)]
-        if not names:
-            raise InputError(f"{self.folder} holds no files")
-        return sorted(map(str, names))
+        """The inputs' names, relative to the folder. Files of other types are left out, with a warning."""
+        from PIL import Image
+
+        names, images = self._visible_files(), Image.registered_extensions()
+        strays = {name.suffix.lower() for name in names} - SUFFIXES - set(images)
+        inputs = [name for name in names if name.suffix.lower() not in strays]
+        if strays:
+            kinds = ", ".join(sorted(strays))
+            warnings.warn(f"skipping {len(names) - len(inputs)} file(s) of other types: {kinds}", stacklevel=2)
+        if not inputs:
+            raise InputError(f"{self.folder} holds no images, WAV files or arrays")
+        if image := next((name for name in inputs if name.suffix.lower() in images), None):
+            self._check_scaling(image)
+        return sorted(map(str, inputs))
 
     def run(self, name: str) -> dict[str, Any]:
         """`file` and either `outputs`, as `summarize` gives them, or `error`. Every file starts from a fresh state."""
@@ -52,7 +61,7 @@ class FolderJob:
         try:
             outputs = model.run(*self.reader.read(model, [self.folder / name]))
         except (StropError, OSError) as error:
-            return {"file": name, "error": str(error)}
+            return {"file": name, "error": str(error).removeprefix(f"{self.folder / name}: ")}
         if self.output:
             (self.output / name).parent.mkdir(parents=True, exist_ok=True)
             save_outputs(self.output / f"{name}.npz", model, outputs)
@@ -80,6 +89,24 @@ class FolderJob:
         rows = ray.data.from_items([{"name": os.fsencode(name)} for name in names])
         results = rows.map(_Worker, fn_constructor_args=[job], num_cpus=threads)
         return (json.loads(row["result"]) for row in results.iter_rows())
+
+    def _visible_files(self) -> list[Path]:
+        """All but hidden files and this job's own results."""
+        results = self.output and self.output.resolve()
+        if results == self.folder.resolve():
+            raise InputError("the results need a folder of their own, apart from the inputs")
+        names = [path.relative_to(self.folder) for path in sorted(self.folder.rglob("*")) if path.is_file()]
+        own = results and Path(os.path.relpath(results, self.folder.resolve()))
+        return [name for name in names if own not in name.parents and not any(part[0] == "." for part in name.parts)]
+
+    def _check_scaling(self, image: Path) -> None:
+        """Stop at once for a mistake that every image would repeat. This one's own faults come up in its turn."""
+        try:
+            self.reader.read(self.model, [self.folder / image])
+        except ScalingError:
+            raise
+        except (StropError, OSError):
+            pass
 
 
 @dataclass

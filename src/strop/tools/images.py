@@ -11,6 +11,7 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir import Expr, Shape
 from strop.runtime.binding import Spec
+from strop.tools.outputs import stored_values
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,7 +27,11 @@ class Scaling(NamedTuple):
     std: Sequence[float]
 
 
-def image_layout(shape: Shape) -> str | None:
+class ScalingError(InputError):
+    """The scaling is missing or wrong, so no other image would do better."""
+
+
+def _layout(shape: Shape) -> str | None:
     """The axes of an input that could hold an image, as one of `LAYOUTS`."""
     for layout in LAYOUTS:
         dims = dict(zip(layout, shape))
@@ -39,10 +44,12 @@ def read_image(path: Path | BinaryIO, spec: Spec, scaling: Scaling | None = None
     """The image upright, in the input's size, layout and type. Without `scaling`, 8-bit inputs get the raw pixels."""
     from PIL import Image
 
-    layout = image_layout(spec.shape)
+    layout = _layout(spec.shape)
     image = _open(path)
     if layout is None:
-        raise InputError(f"{path} is an image, but input {spec.name!r} is {spec.type}")
+        raise InputError(f"{path}: it is an image, but input {spec.name!r} is {spec.type}")
+    if image.mode == "F":
+        raise InputError(f"{path}: a floating-point image has no fixed range; save it as 8 or 16 bits, or as .npy")
     dims = dict(zip(layout, spec.shape))
     image = _convert(image, MODES[int(dims.get("c", 1))])
     image = image.resize(_size(image.size, (dims["w"], dims["h"])), Image.Resampling.BILINEAR)
@@ -57,7 +64,9 @@ def _open(path: Path | BinaryIO) -> Image:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image)
     except UnidentifiedImageError as error:
-        raise InputError(f"{path} is not a .npy, .npz, WAV or image file") from error
+        raise InputError(
+            f"{path}: not a .npy, .npz, WAV or image file that strop reads; save HEIC as JPEG, and MP3 or M4A as WAV"
+        ) from error
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InputError(f"{path}: cannot read the image: {error}") from error
 
@@ -65,8 +74,6 @@ def _open(path: Path | BinaryIO) -> Image:
 def _convert(image: Image, mode: str) -> Image:
     from PIL import Image
 
-    if image.mode == "F":
-        raise InputError("a floating-point image has no fixed range; save it as 8 or 16 bits, or as .npy")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
         image = Image.fromarray(np.clip(np.round(np.asarray(image) / 257), 0, 255).astype(np.uint8))
     if image.has_transparency_data and mode != "RGBA":
@@ -82,24 +89,21 @@ def _size(have: tuple[int, int], wanted: Shape) -> tuple[int, int]:
 
 
 def _scale(pixels: np.ndarray, spec: Spec, scaling: Scaling | None) -> np.ndarray:
-    floating = spec.dtype.kind not in "iu"
-    if scaling is None:
-        if floating:
-            raise InputError(
-                f"input {spec.name!r} takes {spec.dtype.name}, and the model does not say how pixels are scaled: "
-                "pass --mean and --std, as in --mean 127.5 --std 127.5 for values from -1 to 1"
-            )
+    if scaling:
+        _check_scaling(scaling, channels=pixels.shape[-1])
+        mean, std = (np.asarray(numbers, np.float32) for numbers in scaling)
+        return stored_values((pixels - mean) / std, spec)
+    if spec.dtype.kind in "iu":
         return (pixels.astype(np.int32) - 128 * (spec.dtype == np.int8)).astype(spec.dtype)
-    channels = pixels.shape[-1]
-    if (
-        not {len(scaling.mean), len(scaling.std)} <= {1, channels}
-        or 0 in scaling.std
-        or not np.isfinite(np.r_[scaling]).all()
-    ):
-        raise InputError(f"the mean and std each take 1 or {channels} finite values, and no std may be 0")
-    real = (pixels - np.asarray(scaling.mean, np.float32)) / np.asarray(scaling.std, np.float32)
-    if floating:
-        return real.astype(spec.dtype)
-    if spec.quantization:
-        real = real / spec.quantization.scale.flat[0] + spec.quantization.zero_point.flat[0]
-    return np.clip(np.round(real), np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max).astype(spec.dtype)
+    raise ScalingError(
+        f"input {spec.name!r} takes {spec.dtype.name}, and the model does not say how pixels are scaled: "
+        "pass --mean and --std, as in --mean 127.5 --std 127.5 for values from -1 to 1"
+    )
+
+
+def _check_scaling(scaling: Scaling, channels: int) -> None:
+    if not set(map(len, scaling)) <= {1, channels} or 0 in scaling.std or not np.isfinite(np.r_[scaling]).all():
+        raise ScalingError(f"the mean and std each take 1 or {channels} finite values, and no std may be 0")
+    if max(map(abs, scaling.std)) < 1:  # torchvision's figures, which are for pixels from 0 to 1
+        mean, std = (",".join(f"{255 * number:g}" for number in numbers) for numbers in scaling)
+        raise ScalingError(f"pixels run from 0 to 255 here, not from 0 to 1: pass --mean {mean} --std {std}")

@@ -27,13 +27,14 @@ class InputReader:
     scaling: Scaling | None = None
     sample_rate: int | None = None
 
-    def read(self, model: Model, paths: Sequence[Path]) -> list[np.ndarray]:
+    def read(self, model: Model, files: Sequence[str | Path]) -> list[np.ndarray]:
         """One file for each input, or one `.npz` with them all."""
+        paths = list(map(Path, files))
         names = [spec.name for spec in model.inputs]
         if len(paths) == 1 and _magic(paths[0]).startswith(b"PK"):
             return arrange(model.inputs, pick(read_arrays(paths[0]), names, "in", paths[0]))
         if len(paths) != len(names):
-            raise InputError(f"the model takes {len(names)} input(s) {names}: give a file for each, or one .npz")
+            raise InputError(f"the model takes {len(names)} input(s) {names}: give a file each, one .npz, or a folder")
         return arrange(model.inputs, [self._one(model, spec, path) for spec, path in zip(model.inputs, paths)])
 
     def read_or_seed(self, model: Model, paths: Sequence[Path] | None, seed: int = 0) -> list[np.ndarray]:
@@ -53,9 +54,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
         try:
             loaded = np.load(file)
-            return (
-                {"arr_0": loaded} if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
-            )
+            if isinstance(loaded, np.ndarray):
+                return {"arr_0": loaded}
+            return {name: np.asarray(member) for name, member in loaded.items()}
         except Exception as error:  # from NumPy, zipfile, zlib or the header's parser
             raise InputError(f"{path}: cannot read its arrays: {error}") from error
 

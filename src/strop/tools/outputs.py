@@ -14,8 +14,13 @@ from strop.files import whole_file
 from strop.ir import Expr, Quantization
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
+from strop.tools.text import table
 
 MOST_VALUES = 16  # an output this small is listed in full
+BACKGROUND = ("background", "???")  # a first label, for a class that many models leave out
+DETECTOR = "tflite.custom.TFLite_Detection_PostProcess"
+
+Summary = dict[str, Any]
 
 
 def real_values(array: np.ndarray, quantization: Quantization | None) -> np.ndarray:
@@ -25,18 +30,53 @@ def real_values(array: np.ndarray, quantization: Quantization | None) -> np.ndar
     return array
 
 
+def stored_values(real: np.ndarray, spec: Spec) -> np.ndarray:
+    """Real numbers in the tensor's type: the inverse of `real_values`."""
+    if spec.dtype.kind not in "iu":
+        return real.astype(spec.dtype)
+    if spec.quantization:
+        real = real / spec.quantization.scale.flat[0] + spec.quantization.zero_point.flat[0]
+    return np.clip(np.round(real), np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max).astype(spec.dtype)
+
+
 def check_labels(model: Model, labels: Sequence[str]) -> None:
     counts = [spec.shape[-1] for spec in model.outputs if spec.shape]
-    if not any(isinstance(count, Expr) or _class_names(labels, count) for count in counts):
+    if not any(isinstance(count, Expr) or _class_names(labels, count) for count in counts) and not _detector(model):
         raise InputError(f"there are {len(labels)} labels, one a line, but the model's outputs have {counts} classes")
 
 
-def summarize(
-    model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str] = (), top: int = 5
-) -> list[dict[str, Any]]:
-    """Plain data about each output: its type, its range, and its top classes if it is one row of scores."""
+def summarize(model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str] = (), top: int = 5) -> list[Summary]:
+    """Plain data about each output: its type and its values or range, with a classifier's or detector's `top` finds."""
     labels = labels or model.metadata.get("labels", ())
-    return [_summary(spec, array, labels, top) for spec, array in zip(model.outputs, outputs)]
+    reals = [_real_numbers(array, spec) for spec, array in zip(model.outputs, outputs)]
+    summaries = [
+        {"name": spec.name, "dtype": array.dtype.name, "shape": list(array.shape)} | _contents(real.ravel())
+        for spec, array, real in zip(model.outputs, outputs, reals)
+    ]
+    if places := _detector(model):
+        summaries[places[0]]["top"] = _objects(*(reals[place].ravel() for place in places), labels)[:top]
+        return summaries
+    for summary, real in zip(summaries, reals):
+        names = _class_names(labels, real.size)
+        if real.size > 1 and real.size in real.shape and (names or _could_be_scores(real, alone=len(reals) == 1)):
+            order = np.argsort(-real.ravel().astype(float), kind="stable")[:top]
+            summary["top"] = [_found(i, real.flat[i].item(), names) for i in order.tolist()]
+    return summaries
+
+
+def summary_lines(summaries: Sequence[Summary]) -> list[str]:
+    """A heading for each output, and under it what it holds."""
+    lines = []
+    for summary in summaries:
+        rows = [[f"{found['score']:.4g}", _name(found), _place(found)] for found in summary.get("top", [])]
+        lines.append(f"{summary['name']}: {summary['dtype']}{summary['shape']}")
+        lines += [f"  {line}" for line in table(rows) or [_gist(summary)]]
+    return lines
+
+
+def gist(summaries: Sequence[Summary]) -> str:
+    """One line: the classes or objects found, or else each output's numbers."""
+    return "; ".join(map(_gist, [summary for summary in summaries if "top" in summary] or summaries))
 
 
 def save_outputs(path: Path, model: Model, outputs: Sequence[np.ndarray]) -> None:
@@ -50,25 +90,63 @@ def save_outputs(path: Path, model: Model, outputs: Sequence[np.ndarray]) -> Non
                 np.save(member, array)
 
 
-def _summary(spec: Spec, array: np.ndarray, labels: Sequence[str], top: int) -> dict[str, Any]:
-    summary: dict[str, Any] = {"name": spec.name, "dtype": array.dtype.name, "shape": list(array.shape)}
-    real = real_values(abs(array) if array.dtype.kind == "c" else array, spec.quantization).ravel()
-    real = real.astype(np.float32) if real.dtype.kind == "V" else real
-    names = _class_names(labels, real.size)
+def _real_numbers(array: np.ndarray, spec: Spec) -> np.ndarray:
+    real = real_values(abs(array) if array.dtype.kind == "c" else array, spec.quantization)
+    return real.astype(np.float32) if real.dtype.kind == "V" else real  # the kind of ml_dtypes' narrow types
+
+
+def _contents(real: np.ndarray) -> Summary:
     if real.size <= MOST_VALUES:
-        summary["values"] = real.tolist()
-    else:
-        with np.errstate(all="ignore"):
-            summary |= {"min": real.min().item(), "max": real.max().item(), "mean": real.mean(dtype=float).item()}
-    if real.size > 1 and real.size in array.shape and (names or array.ndim <= 2):
-        summary["top"] = [
-            {"index": i, "label": names[i] if names else None, "score": real[i].item()}
-            for i in np.argsort(-real.astype(float), kind="stable")[:top].tolist()
-        ]
-    return summary
+        return {"values": real.tolist()}
+    with np.errstate(all="ignore"):
+        return {"min": real.min().item(), "max": real.max().item(), "mean": real.mean(dtype=float).item()}
+
+
+def _could_be_scores(row: np.ndarray, alone: bool) -> bool:
+    """Beside other outputs, a row is more often landmarks or state, so it must look like probabilities."""
+    return row.ndim <= 2 and (alone or bool((row >= 0).all() and abs(row.sum(dtype=float) - 1) < 0.1))
 
 
 def _class_names(labels: Sequence[str], count: int) -> Sequence[str]:
-    if len(labels) == count + 1 and labels[0].lower() == "background":  # a class that many models leave out
-        return labels[1:]
-    return labels if len(labels) == count else ()
+    return next((names for names in (labels, _foreground(labels)) if len(names) == count), ())
+
+
+def _foreground(labels: Sequence[str]) -> Sequence[str]:
+    return labels[1:] if labels and labels[0].lower() in BACKGROUND else labels
+
+
+def _detector(model: Model) -> list[int]:
+    """Which outputs hold a detector's boxes, classes, scores and count. Converters order them as they please."""
+    if len(model.outputs) != 4:  # spares other models the parsing of their graph
+        return []
+    outputs = model.graph.outputs
+    ends = [node for node in model.graph.nodes if node.op == DETECTOR and set(node.outputs) == set(outputs)]
+    return [outputs.index(value) for node in ends for value in node.outputs]
+
+
+def _objects(
+    boxes: np.ndarray, classes: np.ndarray, scores: np.ndarray, count: np.ndarray, labels: Sequence[str]
+) -> list[Summary]:
+    rows = zip(boxes.reshape(-1, 4).tolist(), classes, scores[: int(count[0])].tolist())
+    return [_found(int(index), score, _foreground(labels)) | {"box": box} for box, index, score in rows]
+
+
+def _found(index: int, score: float, names: Sequence[str]) -> Summary:
+    return {"index": index, "label": names[index] if index < len(names) else None, "score": score}
+
+
+def _name(found: Summary) -> str:
+    return found["label"] or f"class {found['index']}"
+
+
+def _place(found: Summary) -> str:
+    return "x {1:.2f} to {3:.2f}, y {0:.2f} to {2:.2f}".format(*found["box"]) if "box" in found else ""
+
+
+def _gist(summary: Summary) -> str:
+    if "top" in summary:
+        shown = [found for i, found in enumerate(summary["top"]) if i == 0 or "box" in found]
+        return ", ".join(f"{_name(found)} ({found['score']:.4g})" for found in shown) or "nothing found"
+    if "values" in summary:
+        return " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in summary["values"])
+    return ", ".join(f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max"))
