@@ -42,7 +42,7 @@ def while_loop(running: Value, body: Body, carried: Sequence[Value], fixed: Sequ
 def _in_python(running: Value, body: Body, carried: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
     rounding, count = current().context.rounding, len(carried)
     if _has_state(body, [*carried, *fixed]):
-        raise ModelError("a loop whose tensors change shape cannot use variables")
+        raise ModelError("a loop whose tensors change shape cannot use variables or random numbers")
 
     def loop(again: np.ndarray, *arrays: np.ndarray) -> Sequence[Any]:
         values = list(arrays[:count])
