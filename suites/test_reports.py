@@ -91,5 +91,5 @@ def test_a_large_verdict_with_hostile_names(show):
 
     page = show(verify_page([Verdict(HOSTILE, False, HOSTILE, layers=list(map(layer, range(NODES))))]))
     assert page.locator("circle").count() == NODES and page.locator("circle.red").count() == 2
-    assert page.locator("tr.red td").nth(1).text_content() == f"1500 {HOSTILE}"
+    assert page.locator("tr.red td").first.text_content() == f"1500 {HOSTILE}"
     expect(page.locator("tr.red").first).to_be_in_viewport()

@@ -17,6 +17,12 @@ const svg = (tag, attributes = {}, ...children) =>
 const section = (title, note, ...children) =>
   html("section", {}, html("h2", {}, title), html("p", {}, note), ...children);
 const key = (colour, text) => html("span", { class: `key ${colour}` }, text);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const pair = (...sections) => html("div", { class: "pair" }, sections);
+// TensorFlow's converter names a node after all that it merged into it, with semicolons between.
+const short = (name) => (name.length > 100 ? name.split(";")[0] : name);
+// Layers' names differ at the end, so a narrow cell cuts the start.
+const nameCell = (name, title = name) => html("td", { class: "name", title }, html("bdi", {}, short(name)));
 const tip = (text) => svg("title", {}, text);
 const largest = (numbers, least = 0) => numbers.reduce((a, b) => Math.max(a, b), least);
 const smallest = (numbers, most) => numbers.reduce((a, b) => Math.min(a, b), most);

@@ -3,13 +3,10 @@ const ROW = 24; // pixels, as in page.css
 const LANE = 7;
 const MOST_LANES = 14;
 const marks = layers.map(() => []);
-const details = section("Kernel", "Click a layer, here or in a chart, to see its kernel's assembly.");
-details.id = "kernel";
+const details = html("section", { id: "kernel" });
 
 const colour = (layer) => (!layer.macs ? "grey" : layer.integer ? "blue" : "orange");
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-// TensorFlow's converter names a node after all that it merged into it, with semicolons between.
-const short = (name) => (name.length > 100 ? name.split(";")[0] : name);
 const caption = (layer) => `${short(layer.name)}\n${layer.kernel}\n${amount(layer.seconds, "s")}`;
 const fusedNames = (layer) => layer.fused.filter((name) => name !== layer.name);
 
@@ -17,11 +14,10 @@ function choose(position) {
   const layer = layers[position];
   for (const mark of document.querySelectorAll(".chosen")) mark.classList.remove("chosen");
   for (const mark of marks[position]) mark.classList.add("chosen");
-  rows[position].scrollIntoView({ block: "nearest" });
   const work = `${amount(layer.macs, "MAC")}, ${amount(layer.bytes, "B")} read and written`;
   details.replaceChildren(
     html("h2", { title: layer.name }, short(layer.name)),
-    html("p", {}, `${layer.kernel}, in region ${layer.region}: ${amount(layer.seconds, "s")}, ${work}, ${percent(layer.of_peak)} of the ${layer.limit} peak`),
+    html("p", {}, `Layer ${position}, ${layer.kernel}, in region ${layer.region}: ${amount(layer.seconds, "s")}, ${work}, ${percent(layer.of_peak)} of the ${layer.limit} peak`),
     html("p", {}, fusedNames(layer).length ? `Fused with it: ${fusedNames(layer).map(short).join(", ")}` : ""),
     html("pre", {}, data.listings[data.listing_of[position]]),
   );
@@ -29,7 +25,10 @@ function choose(position) {
 
 function choosable(position, element) {
   element.classList.add("pick");
-  element.addEventListener("click", () => choose(position));
+  element.addEventListener("click", () => {
+    choose(position);
+    rows[position].scrollIntoView({ block: "nearest" });
+  });
   marks[position]?.push(element);
   return element;
 }
@@ -39,10 +38,11 @@ const layerMark = (position, tag, geometry) =>
 
 function figures() {
   const macs = layers.reduce((sum, layer) => sum + layer.macs, 0);
+  const regions = new Set(layers.map((layer) => layer.region)).size;
   const entries = {
-    [`a call, on ${data.threads} thread(s)`]: amount(data.seconds, "s"),
+    [`a call, on ${counted(data.threads, "thread")}`]: amount(data.seconds, "s"),
     "fused layers": layers.length,
-    "region(s)": new Set(layers.map((layer) => layer.region)).size,
+    [regions === 1 ? "region" : "regions"]: regions,
     "of arithmetic": amount(macs, "MAC"),
     overall: amount(macs / data.seconds, "MAC/s"),
     arena: amount(data.arena_bytes, "B"),
@@ -121,12 +121,13 @@ function edges() {
 
 const rows = layers.map((layer, i) => {
   const fused = fusedNames(layer);
-  const numbers = [layer.region, amount(layer.seconds, "s"), percent(layer.share), percent(layer.of_peak)];
+  const numbers = [fused.length + 1, layer.region, amount(layer.seconds, "s"), percent(layer.share), percent(layer.of_peak)];
   const row = html(
     "tr",
     { class: i && layers[i - 1].region !== layer.region ? "region" : "", tabindex: 0, focus: () => choose(i) },
     html("td"),
-    html("td", { title: [layer.name, ...fused].join("\n") }, html("span", { class: "green" }, fused.length ? `[${fused.length + 1}] ` : ""), layer.name),
+    html("td", { class: "number grey" }, `${i}`),
+    nameCell(layer.name, [layer.name, ...fused].join("\n")),
     html("td", { title: layer.kernel }, layer.kernel),
     numbers.map((number) => html("td", { class: "number" }, `${number}`)),
   );
@@ -146,13 +147,15 @@ function graph() {
     "tr",
     {},
     html("th", { style: `width: ${drawing.getAttribute("width")}px` }),
+    html("th", { class: "number", style: "width: 48px" }, "#"),
     html("th", {}, "layer"),
-    html("th", { style: "width: 28%" }, "kernel"),
-    ["region", "time", "share", "of peak"].map((title) => html("th", { class: "number" }, title)),
+    html("th", { style: "width: 21%" }, "kernel"),
+    ["nodes", "region"].map((title) => html("th", { class: "number", style: "width: 60px" }, title)),
+    ["time", "share", "of peak"].map((title) => html("th", { class: "number" }, title)),
   );
   return section(
     "Graph",
-    "A row is one fused group, with [n] of the model's nodes in it. A rule marks the start of a region.",
+    "A row is a fused group of nodes, and a rule starts a region. Click a row or a mark for its assembly.",
     html("input", { type: "search", placeholder: "Find a layer or a kernel", input: search }),
     html("div", { class: "scroll" }, html("table", {}, head, rows), drawing),
   );
@@ -160,12 +163,12 @@ function graph() {
 
 document.body.append(
   figures(),
-  section("Time per layer", [key("blue", "integer"), key("orange", "float"), key("grey", "no multiply-accumulates")], timeChart()),
-  html(
-    "div",
-    { class: "pair" },
+  section("Time per layer", [key("blue", "computed in integers"), key("orange", "computed in floats"), key("grey", "no multiply-accumulates")], timeChart()),
+  pair(
     section("Roofline", "Lines are this machine's measured peaks. Larger dots take more of the time.", roofline()),
-    section("Arena over time", "Each box is a buffer, from the layer that writes it to the last that reads it.", arenaChart()),
+    section("Arena over time", "A box is a buffer, for as long as it is in use. Threads' scratch lies above.", arenaChart()),
   ),
   html("div", { class: "pair wide" }, graph(), details),
 );
+const times = layers.map((layer) => layer.seconds);
+if (layers.length) choose(times.indexOf(largest(times)));
