@@ -3,6 +3,7 @@
     python examples/detect_folder.py ssd_mobilenet_v1_uint8.tflite photos/
 
 The model ends in TFLite_Detection_PostProcess. Its input scaling and labels come from its metadata.
+`strop run MODEL FOLDER` does the same job; this shows how to do it in a program of your own.
 """
 
 import argparse
@@ -29,5 +30,5 @@ for photo in sorted(args.folder.iterdir()):
         continue
     for (top, left, bottom, right), number, score in zip(boxes, classes.astype(int), scores[: int(count)]):
         if score >= args.threshold:
-            place = f"x {left:.2f} to {right:.2f}, y {top:.2f} to {bottom:.2f}"
+            place = f"x {left:z.2f} to {right:z.2f}, y {top:z.2f} to {bottom:z.2f}"
             print(f"{photo.name}: {labels.get(number, number)} ({score:.2f}) at {place}")

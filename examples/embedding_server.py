@@ -55,6 +55,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-with ThreadingHTTPServer(("127.0.0.1", args.port), Handler) as server:
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # the default of 5 drops connections in a burst
+
+
+with Server(("127.0.0.1", args.port), Handler) as server:
     print(f"Serving on http://127.0.0.1:{server.server_port}", flush=True)
     server.serve_forever()

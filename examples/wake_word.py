@@ -15,7 +15,7 @@ from pymicro_features import MicroFrontend
 
 import strop
 from strop.tools.audio import read_wav
-from strop.tools.outputs import real_values
+from strop.tools.outputs import real_values, stored_values
 
 RATE, STEP = 16000, 160  # the front end gives a row of features for each 10 ms
 
@@ -34,8 +34,7 @@ for end in range(STEP, len(samples) + 1, STEP):
     if row := frontend.process_samples(samples[end - STEP : end].tobytes()).features:
         rows.append(row)
     if len(rows) == features.shape[1]:
-        stored = np.round(np.array([rows]) / features.quantization.scale) + features.quantization.zero_point
-        (output,) = model.run(np.int8(np.clip(stored, -128, 127)))
+        (output,) = model.run(stored_values(np.array([rows]), features))
         rows.clear()
         recent.append(real_values(output, probability.quantization).item())
         if np.mean(recent) >= args.threshold and not heard:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 import numpy as np
+import onnx.parser
 import pytest
 from catalog import MINILM
 from commands import DIGITS, FLOAT, INT8, SEVEN, strop
@@ -42,6 +43,12 @@ def test_run_puts_macaw_first(shared):
     model, samples = shared / "models/mobilenet_v2_224_uint8.tflite", shared / "models/samples"
     out = strop("run", model, samples / "parrot.jpg", "--labels", samples / "imagenet_labels.txt").out
     assert out.splitlines()[1].endswith("macaw")
+
+
+def test_run_names_a_detectors_objects(shared):
+    status, out, err = strop("run", shared / "models/ssd_mobilenet_v1_uint8.tflite", shared / "models/samples")
+    assert "cat.jpg: cat (0.7" in out and "parrot.jpg: bird (0.8" in out
+    assert status == 2 and "other types: .txt" in err and "yes_1000ms.wav" in err
 
 
 def test_training(tmp_path):
@@ -99,3 +106,16 @@ def test_finding_a_bad_layer_then_exporting(tmp_path):
     done = example("find_bad_layer.py", FLOAT, INT8, *options)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "arm.o").read_bytes()[18] == 183  # ELF's number for AArch64
+
+
+def test_finding_a_bad_layer_between_onnx_quantizers(tmp_path):
+    header = '<ir_version: 9, opset_import: ["": 19]> g (float[8] x) => (float[8] y) <float step = {0.001}>'
+    bodies = {
+        "float": "{ a = Abs(x) b = Exp(a) y = Neg(b) }",
+        "clipped": "{ a = Abs(x) b = Exp(a) q = QuantizeLinear(b, step) d = DequantizeLinear(q, step) y = Neg(d) }",
+    }
+    for name, body in bodies.items():
+        onnx.save(onnx.parser.parse_model(header + body), tmp_path / f"{name}.onnx")
+    np.save(tmp_path / "x.npy", np.linspace(-1, 1, 8))
+    done = example("find_bad_layer.py", *(tmp_path / name for name in ("float.onnx", "clipped.onnx", "x.npy")))
+    assert "0.00%  a" in done.stdout and "goes wrong at 'b'" in done.stderr

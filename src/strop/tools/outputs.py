@@ -54,7 +54,7 @@ def summarize(model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str]
         for spec, array, real in zip(model.outputs, outputs, reals)
     ]
     if places := _detector(model):
-        summaries[places[0]]["top"] = _objects(*(reals[place].ravel() for place in places), labels)[:top]
+        summaries[places[0]]["top"] = _objects([reals[place] for place in places], labels)[:top]
         return summaries
     for summary, real in zip(summaries, reals):
         names = _class_names(labels, real.size)
@@ -124,9 +124,8 @@ def _detector(model: Model) -> list[int]:
     return [outputs.index(value) for node in ends for value in node.outputs]
 
 
-def _objects(
-    boxes: np.ndarray, classes: np.ndarray, scores: np.ndarray, count: np.ndarray, labels: Sequence[str]
-) -> list[Summary]:
+def _objects(outputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[Summary]:
+    boxes, classes, scores, count = map(np.ravel, outputs)
     rows = zip(boxes.reshape(-1, 4).tolist(), classes, scores[: int(count[0])].tolist())
     return [_found(int(index), score, _foreground(labels)) | {"box": box} for box, index, score in rows]
 
@@ -140,7 +139,7 @@ def _name(found: Summary) -> str:
 
 
 def _place(found: Summary) -> str:
-    return "x {1:.2f} to {3:.2f}, y {0:.2f} to {2:.2f}".format(*found["box"]) if "box" in found else ""
+    return "x {1:z.2f} to {3:z.2f}, y {0:z.2f} to {2:z.2f}".format(*found["box"]) if "box" in found else ""
 
 
 def _gist(summary: Summary) -> str:
