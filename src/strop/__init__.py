@@ -34,6 +34,11 @@ _HOMES = {
     "save": "strop.formats",
     "trace": "strop.operators.tracing",
 }
+_MODULES = ("devices", "limits", "ops")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_MODULES})
 
 
 def __dir__() -> list[str]:
@@ -41,7 +46,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("devices", "limits", "ops"):
+    if name in _MODULES:
         return importlib.import_module(f"strop.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'strop' has no attribute {name!r}")

@@ -116,8 +116,8 @@ def _convolve(
         wide, spanning = narrow.widened_geometry(type, count, geometry)
         total = _direct(target, wide, x, narrow.widened(weights, count, geometry["strides"][1]), 1, spanning)
         return p.take_slice(p.reshape(total, (*wide.shape[:2], wide.shape[2] * count, channels)), (0,) * 4, type.shape)
-    if groups == 1 and (size := winograd.tile_size(target, type, x, weights, geometry)):
-        return winograd.convolve(type, x, weights, geometry["pads"], size, _pad_image, partial(_contract, target))
+    if groups == 1 and (form := winograd.choose(target, type, x, weights, geometry)):
+        return winograd.convolve(form, type, x, weights, geometry["pads"], _pad_image, partial(_contract, target))
     return _direct(target, type, x, weights, groups, geometry)
 
 

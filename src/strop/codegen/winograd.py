@@ -1,12 +1,13 @@
 """3x3 convolutions by Winograd's minimal filtering: transform tiles, multiply matrices, transform back.
 
-A tile of 4x4 results takes 36 products for each pair of channels where the direct way takes 144. On integers the 2x2
-form (16 for 36) is exact.
+A tile of 4x4 results takes 36 products for each pair of channels where the direct way takes 144, and one of 2x2 takes
+16 for 36. On integers the transforms are scaled to whole numbers and sums may wrap; the result is still exact.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,69 +22,107 @@ from strop.operators.registry import apply, record
 from strop.passes.rewrite import made_by
 from strop.simd.target import Target
 
-# Points of interpolation, besides infinity. The second set rounds far less than the usual 1 and 2.
-POINTS: dict[int, tuple[float, ...]] = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 WEIGHT_BYTES_PER_CYCLE = 4  # transformed weights are larger, and a large model's come from main memory
 
 
-def tile_size(target: Target, type: TensorType, x: Value, weights: Value, geometry: dict[str, Any]) -> int | None:
-    """The side of the tiles that make this convolution cheapest, or `None` for the direct way."""
+@dataclass(frozen=True)
+class Form:
+    """Toom and Cook's construction. `gains` scale the filter's transform at the finite points, and at infinity."""
+
+    points: tuple[float, ...]
+    gains: tuple[int, int] = (1, 1)
+
+    @property
+    def size(self) -> int:
+        return len(self.points) - 1
+
+    @property
+    def inwards(self) -> Transform:
+        return _transform([[*polyfromroots(roots), 0] for roots in self._others()] + [polyfromroots(self.points)])
+
+    @property
+    def outwards(self) -> Transform:
+        last = self.gains[0] // self.gains[1]
+        return _transform([[*[x**i for x in self.points], last * (i == self.size - 1)] for i in range(self.size)])
+
+    def spread(self, weights: np.ndarray) -> np.ndarray:
+        """[out, 3, 3, in] to [point, in, out]."""
+        rows = [
+            [self.gains[0] * x**k / np.prod(np.subtract(x, roots)) for k in range(3)]
+            for x, roots in zip(self.points, self._others())
+        ] + [[0, 0, self.gains[1]]]
+        flat = weights.transpose(1, 2, 3, 0).reshape(9, -1).astype(np.float32)
+        return (np.kron(rows, rows).astype(np.float32) @ flat).reshape(-1, weights.shape[3], len(weights))
+
+    @property
+    def shift(self) -> int:
+        """The powers of two in what the result was scaled by."""
+        return 2 * (self.gains[0] & -self.gains[0]).bit_length() - 2
+
+    def unscaled(self, total: Value) -> Value:
+        """An odd factor has an inverse modulo 2**32, so only the powers of two cost range."""
+        if total.dtype.kind == "f":
+            return total
+        return (total * np.uint32(pow(self.gains[0] ** 2 >> self.shift, -1, 2**32)).view(np.int32)) >> self.shift
+
+    def is_exact(self, weights: np.ndarray) -> bool:
+        """On centred bytes: whether the transformed weights fit 16 bits, and the scaled result 32."""
+        sizes = np.abs(weights.astype(np.int32))
+        growth = (self.gains[0] * (3 if self.size == 2 else 1) / 2) ** 2
+        return bool(sizes.max() * growth < 2**15 and 255 * int(sizes.sum((1, 2, 3)).max()) << self.shift < 2**31)
+
+    def _others(self) -> list[list[float]]:
+        return [[other for other in self.points if other != x] for x in self.points]
+
+
+FLOAT_FORMS = [Form((0, 1, -1)), Form((0, 0.625, -0.625, 1.5, -1.5))]  # these round far less than the usual 1 and 2
+WORD_FORMS = [Form((0, 1, -1), (2, 2)), Form((0, 1, -1, 2, -2), (24, 8))]
+
+
+def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry: dict[str, Any]) -> Form | None:
+    """The form that makes this convolution cheapest, or `None` for the direct way."""
     plain = weights.shape[1:3] == (3, 3) and geometry["strides"] == geometry["dilations"] == (1, 1)
     if not plain or weights.data is None or not target.vector_bytes:
         return None
     if type.dtype == np.float32 and np.isfinite(weights.data).all():
-        sizes, rate = [2, 4], 2.0 * target.lanes(type.dtype)
-    elif type.dtype == np.int32 and x.dtype == np.int16 and target.products[0].group == 2 and _fits(x, weights.data):
-        sizes, rate = [2], 3.0 * target.lanes(type.dtype)
+        forms, rate = FLOAT_FORMS, 2.0 * target.lanes(type.dtype)
+    elif type.dtype == np.int32 and x.dtype == np.int16 and target.products[0].group == 2 and bytes_under(x):
+        forms, rate = [form for form in WORD_FORMS if form.is_exact(weights.data)], 3.0 * target.lanes(type.dtype)
     else:
         return None
     (images, height, width, outs), ins = map(estimate, type.shape), int(weights.shape[3])
-
-    def cycles(tiles: int, points: int, moved: float) -> float:
-        loading = points * ins * outs * x.dtype.itemsize / WEIGHT_BYTES_PER_CYCLE
-        return max(tiles * points * ins * outs / rate, loading) + loading / 4 + tiles * points * moved
-
     moved = 5 * (-(-ins // target.lanes(x.dtype)) + -(-outs // target.lanes(type.dtype)))
-    costs = {size: cycles(images * -(-height // size) * -(-width // size), (size + 2) ** 2, moved) for size in sizes}
-    best = min(costs, key=costs.__getitem__)
-    return best if costs[best] < 0.85 * cycles(images * height * width, 9, 0) else None
+
+    def cycles(form: Form | None) -> float:
+        size, points = (form.size, (form.size + 2) ** 2) if form else (1, 9)
+        tiles = images * -(-height // size) * -(-width // size)
+        loading = points * ins * outs * x.dtype.itemsize / WEIGHT_BYTES_PER_CYCLE
+        products = max(tiles * points * ins * outs / rate, loading) + loading / 4
+        return products + tiles * points * moved if form else 0.85 * products
+
+    return min([None, *forms], key=cycles)
 
 
 def convolve(
-    type: TensorType,
-    x: Value,
-    weights: Value,
-    pads: Any,
-    size: int,
-    pad: Callable[..., Value],
-    contract: Callable[..., Value],
+    form: Form, type: TensorType, x: Value, weights: Value, pads: Any, pad: Callable, contract: Callable
 ) -> Value:
-    (images, height, width, outs), ins, points = type.shape, weights.shape[3], (size + 2) ** 2
-    down, across = ceil_div(height, size), ceil_div(width, size)
-    inwards, filters, outwards = _matrices(size)
-    padded = pad(
-        x,
-        0,
-        [
-            (before, after + tiles * size - dim)
-            for (before, after), tiles, dim in zip(pads, (down, across), (height, width))
-        ],
-    )
-    tiles = TensorType(x.dtype, (size + 2, size + 2, images, down, across, ins))
-    spread = record("tiles_in", [padded], [tiles], {"kernel": Transform(inwards), "size": size})[0]
-    integer = type.dtype.kind == "i"
-    both = (np.kron(filters, filters) * (4 if integer else 1)).astype(np.float32)
-    assert weights.data is not None
-    spread_weights = both @ weights.data.transpose(1, 2, 3, 0).reshape(9, -1).astype(np.float32)
-    packed = p.constant(spread_weights.astype(x.dtype).reshape(points, int(ins), -1))
-    by_point = p.reshape(spread, (points, images * down * across, ins))
+    (images, height, width, outs), ins, size = type.shape, x.shape[3], form.size
+    down, across, side = ceil_div(height, size), ceil_div(width, size), size + 2
+    spare = (down * size - height, across * size - width)
+    padded = pad(x, 0, [(before, after + more) for (before, after), more in zip(pads, spare)])
+    tiles = TensorType(x.dtype, (side, side, images, down, across, ins))
+    spread = record("tiles_in", [padded], [tiles], {"kernel": form.inwards, "size": size})[0]
+    by_point = (side * side, images * down * across)
     products = contract(
-        TensorType(type.dtype, (points, images * down * across, outs)), by_point, packed, macs=type.size * 9 * ins
+        TensorType(type.dtype, (*by_point, outs)),
+        p.reshape(spread, (*by_point, ins)),
+        p.constant(form.spread(p.static(weights)).astype(x.dtype)),
+        macs=type.size * 9 * ins,
     )
     gathered = p.reshape(products, (*tiles.shape[:-1], outs))
     whole = TensorType(type.dtype, (images, down * size, across * size, outs))
-    total = record("tiles_out", [gathered], [whole], {"kernel": Transform(outwards), "size": size})[0]
-    return p.take_slice(total >> 2 if integer else total, (0, 0, 0, 0), type.shape)
+    total = record("tiles_out", [gathered], [whole], {"kernel": form.outwards, "size": size})[0]
+    return p.take_slice(form.unscaled(total), (0, 0, 0, 0), type.shape)
 
 
 # f(crop(tiles), c) -> crop(f(tiles, c)) for `c` the same at every pixel, so that the tail fuses
@@ -111,23 +150,5 @@ def _from_tiles(x: Value) -> bool:
     return x.op == "tiles_out"
 
 
-def _fits(x: Value, weights: np.ndarray) -> bool:
-    """Whether transformed operands fit 16 bits, and four times any result 32."""
-    sizes = np.abs(weights.astype(np.int32))
-    return bool(bytes_under(x) and sizes.max() <= 255 and 4 * 255 * int(sizes.sum((1, 2, 3)).max()) < 2**31)
-
-
-def _matrices(size: int) -> tuple[Any, np.ndarray, Any]:
-    """Toom and Cook's construction: the transforms of the input, the filter and the result."""
-    points = POINTS[size]
-    others = [[other for other in points if other != point] for point in points]
-    inwards = [[*polyfromroots(roots), 0] for roots in others] + [polyfromroots(points)]
-    filters = [
-        [point**k / np.prod(np.subtract(point, roots)) for k in range(3)] for point, roots in zip(points, others)
-    ]
-    outwards = [[*[point**i for point in points], i == size - 1] for i in range(size)]
-    return _numbers(inwards), np.array([*filters, [0, 0, 1]]), _numbers(outwards)
-
-
-def _numbers(matrix: list[Any]) -> tuple[tuple[float, ...], ...]:
-    return tuple(tuple(map(float, row)) for row in matrix)
+def _transform(matrix: list[Any]) -> Transform:
+    return Transform(tuple(tuple(map(float, row)) for row in matrix))

@@ -47,7 +47,9 @@ def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, in
     for spec, array in zip(specs, arrays):
         fixed = [(dim, size) for dim, size in zip(spec.shape, array.shape) if not isinstance(dim, Expr)]
         if spec.ranked and (array.ndim != len(spec.shape) or any(dim != size for dim, size in fixed)):
-            raise InputError(f"input {spec.name!r}: expected {spec.type}, got {TensorType(array.dtype, array.shape)}")
+            remedy = "; add a batch axis with x[None]" * (array.ndim + 1 == len(spec.shape))
+            given = TensorType(array.dtype, array.shape)
+            raise InputError(f"input {spec.name!r}: expected {spec.type}, got {given}{remedy}")
         for dim, size in zip(spec.shape, array.shape):
             if isinstance(dim, Expr):
                 agree &= sizes.setdefault(str(dim), size) == size
@@ -81,13 +83,15 @@ def _check_cast(spec: Spec, array: np.ndarray, typed: bool) -> None:
     given, wanted = array.dtype, spec.dtype
     if given == wanted.newbyteorder() or array.size == 0 or (given.kind == wanted.kind and given.kind in "fc"):
         return
+    if given.kind in "USO":
+        raise InputError(f"input {spec.name!r}: expected an array of {wanted.name}, got text or objects")
     problem = f"input {spec.name!r}: expected {wanted.name}, got {given.name}"
     if spec.quantization and wanted.kind in "iu" and (typed or given.kind == "f"):
         scale, zero = spec.quantization.scale.flat[0], spec.quantization.zero_point.flat[0]
         span = np.iinfo(wanted)
         raise InputError(
-            f"{problem}. It is quantised: pass np.clip(np.round(x / {scale:.9g}) + {zero}, {span.min}, {span.max})"
-            f".astype(np.{wanted.name}) for real values x"
+            f"{problem}. It is quantised: pass np.clip(np.round(x / {scale:.9g}) {'-' if zero < 0 else '+'} "
+            f"{abs(int(zero))}, {span.min}, {span.max}).astype(np.{wanted.name}) for real values x"
         )
     if given.kind in "iub" and wanted.kind in "iub":
         if not np.array_equal(array.astype(wanted), array):

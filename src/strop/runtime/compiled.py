@@ -135,7 +135,7 @@ def _find(graph: Graph, wanted: tuple[str | int, ...]) -> list[Value]:
     known = {key: value for value in reversed(values) for key in (value.name, value.index)}
     for key in wanted:
         if key is None or key not in known:
-            raise InputError(f"the model computes no tensor {key!r}")
+            raise InputError(f"the model computes no tensor {key!r}; `strop inspect --graph` lists them")
         if isinstance(key, str) and len(twins := [value.index for value in values if value.name == key]) > 1:
             raise InputError(f"several tensors are called {key!r}; ask by index: {twins}")
     return [known[key] for key in wanted]

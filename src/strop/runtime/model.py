@@ -56,7 +56,7 @@ class Model:
         ]
 
     def _start(self, state: State) -> None:
-        self._state = state
+        self.state = state
         self._call: Call = _decline
         self._calls: dict[Any, Call] = {}
         self._parts: dict[Any, Model] = {}
@@ -73,8 +73,8 @@ class Model:
 
     def reset(self) -> None:
         """Return streaming state to how it began."""
-        with self._state.lock:
-            self._state.restore({})
+        with self.state.lock:
+            self.state.restore({})
 
     def copy(self) -> Model:
         """Another stream through the same code and weights, which goes on from the present state."""
@@ -87,7 +87,7 @@ class Model:
     def entry(self, signature: str) -> Model:
         """Another of the file's signatures. It shares this model's state."""
         if (part := self._parts.get(signature)) is None:
-            part = self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self._state)
+            part = self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self.state)
         return part
 
     def profile(self, *inputs: Any) -> Profile:
@@ -118,6 +118,10 @@ class Model:
         """Multiply-accumulates in one call: a number, or an expression of the inputs' dimensions."""
         return sum(interface.macs for interface in self._plan.interfaces)
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{s.name!r}: {s.type}" for s in specs) for specs in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"
+
     def __copy__(self) -> Model:
         return self.copy()
 
@@ -134,11 +138,11 @@ class Model:
         )
 
     def __setstate__(self, snapshot: Any) -> None:
-        self._state.restore(snapshot)
+        self.state.restore(snapshot)
 
     def _snapshot(self) -> Any:
-        with self._state.lock:
-            return self._state.snapshot()
+        with self.state.lock:
+            return self.state.snapshot()
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in arrays])
@@ -179,11 +183,11 @@ class Model:
     def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | set[str]:
         if not plan.stateful:
             return plan.run(arrays, found, State())
-        with self._state.lock:
-            before = self._state.snapshot()
-            result = plan.run(arrays, found, self._state)
+        with self.state.lock:
+            before = self.state.snapshot()
+            result = plan.run(arrays, found, self.state)
             if not isinstance(result, list):
-                self._state.restore(before)
+                self.state.restore(before)
             return result
 
     def _bind(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any], facts: dict[str, Any]) -> None:
@@ -192,9 +196,9 @@ class Model:
         if len(plan.stages) > 1 or not hasattr(program, "bind"):
             return
         pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
-        with self._state.lock:
-            call = program.bind(found, self._state, pinned)
-            self._call = _in_turn(call, self._state) if plan.stateful else call
+        with self.state.lock:
+            call = program.bind(found, self.state, pinned)
+            self._call = _in_turn(call, self.state) if plan.stateful else call
             if len(self._calls) >= SHAPES_KEPT:
                 self._calls = {}
             self._calls[tuple([array.shape for array in arrays])] = self._call
@@ -218,7 +222,7 @@ class Model:
         if (part := self._parts.get(wanted)) is None:
             part = Model(self._compiled.with_part(tensors=wanted), self._shapes)
             self._parts = latest(self._parts | {wanted: part}, limits.max_specializations)
-        with self._state.lock:
+        with self.state.lock:
             part.__setstate__(self._snapshot())
             inner = part.run(*inputs)
             return self.run(*inputs) + inner
@@ -246,6 +250,8 @@ def load(
     """
     if device not in ("native", "reference"):
         devices, device = [device], "native"
+    elif device == "reference" and devices is None and not pin:
+        devices = ()
     options = Options(system.usable_cores() if threads is None else threads, rounding, target, device)
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
 

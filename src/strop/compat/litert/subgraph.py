@@ -130,7 +130,7 @@ class Subgraph:
         if self.model is None:
             raise ValueError("Tensor data is null. Run allocate_tensors() first")
         if variable and index not in self.computed:
-            return self.model._state.array(self._variable(index))
+            return self.model.state.array(self._variable(index))
         if self.ran is None:
             return np.zeros(self.shape(index), numpy_type(self.tensors[index]))
         if self.memory.anything and not self.preserve:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from dataclasses import replace
 
@@ -29,7 +30,9 @@ def find_target(name: str) -> Target:
         name = next((target.name for target in TARGETS.values() if runs_here(target)), "")
         return find_target(name) if name else portable
     if name not in TARGETS:
-        raise InputError(f"unknown target {name!r}; choose from host, scalar, {', '.join(TARGETS)} or TRIPLE:CPU")
+        families = itertools.groupby(TARGETS, lambda each: architecture(TARGETS[each].triple))
+        known = "; ".join(f"{', '.join(names)} ({family})" for family, names in families)
+        raise InputError(f"unknown target {name!r}; choose from host, scalar; {known}; or TRIPLE:CPU")
     return replace(TARGETS[name], triple=llvm.host_triple()) if runs_here(TARGETS[name]) else TARGETS[name]
 
 
