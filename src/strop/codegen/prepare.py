@@ -91,7 +91,8 @@ def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: 
 
 
 def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | None = None) -> Value:
-    pixels = product(type.shape[:-1]) if b.rank == 2 else type.shape[-2]
+    own = (1,) * (len(type.shape) - b.rank) + b.shape[:-2]
+    pixels = product(dim for dim, each in zip(type.shape, own) if each == 1) * type.shape[-2]  # that share weights
     by_channel = p.transpose(b, (*range(b.rank - 2), -1, -2))
     if (sums := narrow.along_depth(target, a, by_channel)) is not None:
         return sums

@@ -98,16 +98,18 @@ class StepBuilder:
 
     def _tiles_in(self, node: Node) -> Callable[[Shape], Shape]:
         size, source, shape = node.attrs["size"], self._dense(node.inputs[0], 3), node.output.shape
-        self._start(node.attrs["kernel"], _by_tile(shape), shape[:2])
+        side = size + 2
+        self._start(node.attrs["kernel"], (*shape[:3], side, side, shape[5]), (side, side))
         *tiles, channel, row, column = windows(source.strides, (size, size), (1, 1))
         self.views.append(source.with_strides((*tiles, 0, 0, channel, row, column)))
-        return _by_tile
+        return lambda s: (*s[:3], s[3] * side, s[3], s[5])
 
     def _tiles_out(self, node: Node) -> Callable[[Shape], Shape]:
         (x,), size = node.inputs, node.attrs["size"]
-        source = self._dense(x, 5)
-        self._start(node.attrs["kernel"], _by_tile((size, size, *x.shape[2:])), x.shape[:2])
-        self.views.append(source.with_strides((*_by_tile((0, 0, *source.strides[2:])), *source.strides[:2])))
+        source, side = self._dense(x, 5), size + 2
+        self._start(node.attrs["kernel"], (*x.shape[:3], size, size, x.shape[5]), (side, side))
+        *tiles, point, _, channel = source.strides
+        self.views.append(source.with_strides((*tiles, 0, 0, channel, point * side, point)))
         return lambda s: (s[0], s[1] * size, s[2] * size, *s[1:])
 
     def _matrix(self, node: Node) -> Callable[[Shape], Shape]:
@@ -202,11 +204,6 @@ class StepBuilder:
             return terms.constant(dim, dtype)
         self.views.append(View(None, dtype, dim, (0,) * len(self.step.extents)))
         return terms.load(len(self.views) - 1, dtype)
-
-
-def _by_tile(by_point: Shape) -> Shape:
-    """(row, column, tiles..., channel) as (tiles..., row, column, channel)."""
-    return (*by_point[2:-1], *by_point[:2], by_point[-1])
 
 
 def copy_step(source: View, destination: View, shape: Shape, layer: str = "") -> Step:

@@ -110,18 +110,13 @@ def convolve(
     down, across, side = ceil_div(height, size), ceil_div(width, size), size + 2
     spare = (down * size - height, across * size - width)
     padded = pad(x, 0, [(before, after + more) for (before, after), more in zip(pads, spare)])
-    tiles = TensorType(x.dtype, (side, side, images, down, across, ins))
-    spread = record("tiles_in", [padded], [tiles], {"kernel": form.inwards, "size": size})[0]
-    by_point = (side * side, images * down * across)
-    products = contract(
-        TensorType(type.dtype, (*by_point, outs)),
-        p.reshape(spread, (*by_point, ins)),
-        p.constant(form.spread(p.static(weights)).astype(x.dtype)),
-        macs=type.size * 9 * ins,
-    )
-    gathered = p.reshape(products, (*tiles.shape[:-1], outs))
+    # A tile's points lie together, so that the three steps can share bands of rows. Each point is a one-row matrix.
+    tiles = (images, down, across, side * side, 1)
+    spread = record("tiles_in", [padded], [TensorType(x.dtype, (*tiles, ins))], {"kernel": form.inwards, "size": size})
+    packed = p.constant(form.spread(p.static(weights)).astype(x.dtype))
+    products = contract(TensorType(type.dtype, (*tiles, outs)), spread[0], packed, macs=type.size * 9 * ins)
     whole = TensorType(type.dtype, (images, down * size, across * size, outs))
-    total = record("tiles_out", [gathered], [whole], {"kernel": form.outwards, "size": size})[0]
+    total = record("tiles_out", [products], [whole], {"kernel": form.outwards, "size": size})[0]
     return p.take_slice(form.unscaled(total), (0, 0, 0, 0), type.shape)
 
 
