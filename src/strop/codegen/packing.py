@@ -72,7 +72,7 @@ def _listed_cycles(target: Target, packing: Packing, pixels: Dim) -> float:
     starts = np.unique(np.linspace(0, (channels - 1) // kernel.block, SAMPLE, dtype=int)) * kernel.block
     picks = np.add.outer(starts, np.arange(kernel.block)).ravel()
     steps = p.static(_blocked(kernel, p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]])))
-    entries = kernel.pack(steps.reshape(-1, *steps.shape[-3:]))[1][:, 0].mean()
+    entries = kernel.list_length(kernel.pack(steps.reshape(-1, *steps.shape[-3:]))[1])
     each = kernel.depth_cycles(target, pixels, channels)
     return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-estimate(pixels) // 8)
 

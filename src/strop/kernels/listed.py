@@ -15,10 +15,12 @@ from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor
 from strop.kernels.matrix import Ahead, Matrix
 from strop.kernels.step import Step
-from strop.simd import Var
+from strop.simd import Index, Var
 from strop.simd.target import Target
 
-LISTS = 3  # the view with, for each block and tap, the number of entries and then the offsets of their steps
+LISTS = 3  # the view with, for each block and tap, a header and then the offsets of the steps
+HEADER = 2  # the number of linked steps, which come first, and of all steps
+ALONE = 0.65  # the cost of a step with no partner, over that of a pair
 ROUNDS = 16  # of looking for partners
 
 
@@ -30,28 +32,36 @@ class ListedMatrix(Matrix):
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, kind, places = rows[0].fn, self.product, rows[0].places
         stride = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)) if kind.group == 1 else 1
-        for entry in fn.loop(places[LISTS].load().to(fn.target.index)):
-            ahead.advance(self.step_weights * 5 // 4)  # lists are stored with room to spare
-            listed = places[LISTS] + entry * kind.links
-            offsets = [(listed + (1 + link)).load().to(fn.target.index) * stride for link in range(kind.links)]
-            sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
-            self.accumulate(totals, sources, places[WEIGHTS] + entry * self.step_weights)
+        end: Index = 0
+        for run, links in enumerate(dict.fromkeys([kind.links, 1])):
+            begin, end = end, (places[LISTS] + run).load().to(fn.target.index)
+            for first in fn.loop(end, begin, links):
+                ahead.advance(links * self.step_weights * 9 // 8)  # lists are stored with room to spare
+                listed = places[LISTS] + first + HEADER
+                offsets = [(listed + link).load().to(fn.target.index) * stride for link in range(links)]
+                sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
+                self.accumulate(totals, sources, places[WEIGHTS] + first * self.step_weights)
 
     def pack(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[lists, depth, block, group] to weights [lists, entries, links, block, group] and the lists."""
+        """[lists, depth, block, group] to weights [lists, steps taken, block * group] and the lists."""
         kind, (count, depth) = self.product, steps.shape[:2]
         pieces, origins = _pieces(steps.reshape(count * depth, -1), kind.limit)
-        entries = _link(pieces, origins // depth, kind.limit) if kind.links > 1 else np.arange(len(pieces))[:, None]
-        entries = entries[np.argsort(origins[entries[:, 0]], kind="stable")]
-        owners = origins[entries[:, 0]] // depth
+        owners = origins // depth
+        pairs, alone = _link(pieces, owners, kind.limit) if kind.links > 1 else (origins[:0], np.arange(len(pieces)))
+        order = np.concatenate([pairs, alone])
+        order = order[np.argsort(owners[order], kind="stable")]
         lengths = np.bincount(owners, minlength=count)
-        places = np.arange(len(entries)) - (np.cumsum(lengths) - lengths)[owners]
-        longest = max(lengths.max(), 1)
-        weights = np.zeros((count, longest, kind.links, pieces.shape[1]), kind.b)
-        weights[owners, places] = np.where(entries[..., None] < 0, 0, pieces[entries])
-        offsets = np.zeros((count, longest, kind.links), np.int32)
-        offsets[owners, places] = origins[entries] % depth * kind.group
-        return weights, np.column_stack([lengths.astype(np.int32), offsets.reshape(count, -1)])
+        places = owners[order], np.arange(len(order)) - (np.cumsum(lengths) - lengths)[owners[order]]
+        weights = np.zeros((count, max(lengths.max(), 1), pieces.shape[1]), kind.b)
+        offsets = np.zeros(weights.shape[:2], np.int32)
+        weights[places], offsets[places] = pieces[order], origins[order] % depth * kind.group
+        linked = np.bincount(owners[pairs], minlength=count) if kind.links > 1 else lengths
+        return weights, np.column_stack([linked, lengths, offsets]).astype(np.int32)
+
+    def list_length(self, lists: np.ndarray) -> float:
+        """The mean cost of a list, in whole uses of the product."""
+        linked, total = lists[:, :HEADER].mean(0)
+        return linked / self.product.links + (total - linked) * ALONE
 
 
 def _pieces(steps: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
@@ -69,16 +79,17 @@ def _pieces(steps: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(pieces), np.concatenate(origins)
 
 
-def _link(pieces: np.ndarray, owners: np.ndarray, limit: int) -> np.ndarray:
-    """Pairs of pieces from one list whose sums stay within the limit; -1 for a missing partner."""
+def _link(pieces: np.ndarray, owners: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pieces that go in pairs, each from one list and with sums within the limit, and those that found no partner."""
     sides = [np.maximum(sign * pieces, 0) for sign in (1, -1)]
-    loads = np.hstack([side[:, 0::2] + side[:, 1::2] for side in sides])
+    loads = np.hstack([side[:, 0::2] + side[:, 1::2] for side in sides]).astype(np.uint8)
     rng, left, pairs = np.random.default_rng(0), np.argsort(owners, kind="stable"), []
     for _ in range(ROUNDS):
         rank = np.arange(len(left)) - np.searchsorted(owners[left], owners[left])
         at = np.flatnonzero((rank[:-1] % 2 == 0) & (rank[1:] > 0))
-        at = at[(loads[left[at]] + loads[left[at + 1]] <= limit).all(1)]
+        at = at[(loads[left[at]] <= limit - loads[left[at + 1]]).all(1)]
         pairs.append(np.column_stack([left[at], left[at + 1]]))
         left = np.delete(left, [at, at + 1])
         left = left[np.argsort(owners[left] + rng.random(len(left)))]
-    return np.vstack([*pairs, np.column_stack([left, np.full(len(left), -1)])])
+    linked = np.vstack(pairs)
+    return linked[np.argsort(linked[:, 0])].ravel(), np.sort(left)

@@ -37,7 +37,7 @@ class Matrix(Kernel):
 
     @property
     def step_weights(self) -> int:
-        return self.block * self.product.group * self.product.links
+        return self.block * self.product.group
 
     @staticmethod
     def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
@@ -155,7 +155,7 @@ class Matrix(Kernel):
         weights: dict[int, list[Vec]] = {}
         for i, j in cells:
             if j not in weights:
-                places = [packed + (link * self.vectors + j) * size for link in range(kind.links)]
+                places = [packed + (link * self.vectors + j) * size for link in range(len(sources[i]))]
                 weights[j] = [load_weights(place, kind, self.lanes) for place in places]
             if i not in inputs:
                 inputs[i] = [load_source(place, kind, self.lanes) for place in sources[i]]

@@ -68,7 +68,7 @@ class Target:
         return total
 
     def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
-        """`product.links` steps."""
+        """Up to `product.links` steps."""
         for pair in zip(a, b):
             total = self.dot(product, total, *pair)
         return total

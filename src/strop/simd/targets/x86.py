@@ -48,9 +48,9 @@ class X86(Target):
         name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
         pairs = [[each.splat(total.lanes).part(0, lanes).bits(U8) for each in pair] for pair in zip(a, b)]
         calls = [f"call <{2 * lanes} x i16> @llvm.x86.{name}({x}, {y})" for x, y in pairs]
-        first, second = (fn.pure(call, WORDS.a, 2 * lanes) for call in calls)
+        first, *others = (fn.pure(call, WORDS.a, 2 * lanes) for call in calls)
         ones = fn.constant(0x10001, I32, lanes)
-        return _dot(WORDS, total.part(0, lanes), (first + second).bits(I32), ones).part(0, total.lanes)
+        return _dot(WORDS, total.part(0, lanes), sum(others, first).bits(I32), ones).part(0, total.lanes)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         if b.number == 0 and a.dtype == F32 and a.lanes >= 4:  # LLVM would compare and mask
