@@ -14,6 +14,7 @@ from strop.ir import Dim, Node, Shape, Value
 from strop.ir.dims import bounds, ceil_div
 from strop.kernels import terms
 from strop.kernels.loops import Loops
+from strop.kernels.narrowing import narrowed
 from strop.kernels.step import Kernel, Step, View, dense_strides
 from strop.kernels.terms import Term, carrier
 
@@ -54,7 +55,7 @@ class StepBuilder:
             self.layers[anchor.name] = None
             bound = anchor.attrs.get("bound")
             frame.known[anchor.output] = terms.total(anchor.output.dtype, bound and terms.Span(-bound, bound))
-        result = frame.known.get(self.value) or self._compute(self.value, frame)
+        result = narrowed(frame.known.get(self.value) or self._compute(self.value, frame))
         macs = anchor.attrs.get("macs", 0) if anchor else 0
         return replace(self.step, views=tuple(self.views), result=result, layers=tuple(self.layers), macs=macs)
 

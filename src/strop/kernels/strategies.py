@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -30,12 +29,9 @@ def combiner(kind: str, strategy: str) -> Callable[[Vec, Vec], Vec]:
 
 def rewritten(step: Step, strategy: str) -> Step:
     """The step with each leaky ReLU of its result in the strategy's form."""
-
-    @functools.cache
-    def visit(term: Term) -> Term:
-        return _leaky(replace(term, args=tuple(map(visit, term.args))), strategy) if term.args else term
-
-    return replace(step, result=visit(step.result)) if strategy in LEAKY else step
+    if strategy not in LEAKY:
+        return step
+    return replace(step, result=terms.rewritten(step.result, lambda term: _leaky(term, strategy)))
 
 
 # where(x < 0, x * slope, x) -> where(bits(x) < 0, x * slope, x), or max(bits(x), 0) + min(bits(x), 0) * slope

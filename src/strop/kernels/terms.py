@@ -6,9 +6,10 @@ their seams, and lets the rest use instructions that are right only in range.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,17 @@ class Term:
 
 
 TOTAL = -1
+CONVERTIBLE = Span(-(2.0**31), 2.0**31 - 128, True)  # floats that int32 holds
+
+
+def rewritten(root: Term, rule: Callable[[Term], Term]) -> Term:
+    """`root` with a rule applied to each of its operations, from the leaves up."""
+
+    @functools.cache
+    def visit(term: Term) -> Term:
+        return rule(replace(term, args=tuple(map(visit, term.args)))) if term.args else term
+
+    return visit(root)
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
@@ -159,8 +171,7 @@ def _offset(x: Term, amount: int) -> Term:
 
 
 def _to_integer(x: Term, dtype: np.dtype) -> Term:
-    safe = Span(-(2.0**31), 2.0**31 - 128, True)
-    if not x.span.within(safe) or not Span(x.span.low, x.span.high).within(whole_span(dtype)):
+    if not x.span.within(CONVERTIBLE) or not Span(x.span.low, x.span.high).within(whole_span(dtype)):
         return _term("saturate", dtype, x)
     span = Span(math.floor(x.span.low), math.ceil(x.span.high))
     op, source = ("round_to_int", x.args[0]) if x.op == "round_even" and x.dtype == F32 else ("cast", x)
