@@ -117,8 +117,8 @@ def _convolve(
         wide, spanning = narrow.widened_geometry(type, count, geometry)
         total = _direct(target, wide, x, narrow.widened(weights, count, geometry["strides"][1]), 1, spanning)
         return p.take_slice(p.reshape(total, (*wide.shape[:2], wide.shape[2] * count, channels)), (0,) * 4, type.shape)
-    if groups == 1 and (form := winograd.choose(target, type, x, weights, geometry)):
-        return winograd.convolve(form, type, x, weights, geometry["pads"], _pad_image, partial(_contract, target))
+    if groups == 1 and (forms := winograd.choose(target, type, x, weights, geometry)):
+        return winograd.convolve(forms, type, x, weights, geometry, _pad_image, partial(_contract, target))
     return _direct(target, type, x, weights, groups, geometry)
 
 

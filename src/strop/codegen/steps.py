@@ -98,20 +98,19 @@ class StepBuilder:
         return tuple
 
     def _tiles_in(self, node: Node) -> Callable[[Shape], Shape]:
-        size, source, shape = node.attrs["size"], self._dense(node.inputs[0], 3), node.output.shape
-        side = size + 2
-        self._start(node.attrs["kernel"], (*shape[:3], side, side, shape[5]), (side, side))
-        *tiles, channel, row, column = windows(source.strides, (size, size), (1, 1))
+        source, shape, kernel = self._dense(node.inputs[0], 3), node.output.shape, node.attrs["kernel"]
+        self._start(kernel, (*shape[:5], *kernel.results, shape[7]), kernel.operands)
+        *tiles, row, column, channel = _by_tile(source.strides, node)
         self.views.append(source.with_strides((*tiles, 0, 0, channel, row, column)))
-        return lambda s: (*s[:3], s[3] * side, s[3], s[5])
+        return lambda s: (*s[:5], s[5] * kernel.results[1], s[5], s[7])
 
     def _tiles_out(self, node: Node) -> Callable[[Shape], Shape]:
-        (x,), size = node.inputs, node.attrs["size"]
-        source, side = self._dense(x, 5), size + 2
-        self._start(node.attrs["kernel"], (*x.shape[:3], size, size, x.shape[5]), (side, side))
+        (x,), kernel = node.inputs, node.attrs["kernel"]
+        source = self._dense(x, 7)
+        self._start(kernel, (*x.shape[:5], *kernel.results, x.shape[7]), kernel.operands)
         *tiles, point, _, channel = source.strides
-        self.views.append(source.with_strides((*tiles, 0, 0, channel, point * side, point)))
-        return lambda s: (s[0], s[1] * size, s[2] * size, *s[1:])
+        self.views.append(source.with_strides((*tiles, 0, 0, channel, point * kernel.operands[1], point)))
+        return lambda strides: _by_tile(strides, node)
 
     def _matrix(self, node: Node) -> Callable[[Shape], Shape]:
         if "size" in node.attrs:
@@ -205,6 +204,13 @@ class StepBuilder:
             return terms.constant(dim, dtype)
         self.views.append(View(None, dtype, dim, (0,) * len(self.step.extents)))
         return terms.load(len(self.views) - 1, dtype)
+
+
+def _by_tile(image_strides: Shape, node: Node) -> Shape:
+    """Strides over the five axes of Winograd's tiles, then over a tile's rows, columns and channels."""
+    image, row, column, channel = image_strides
+    (height, width), (down, across) = node.attrs["sizes"], node.attrs["dilations"]
+    return image, row * down * height, row, column * across * width, column, row * down, column * across, channel
 
 
 def copy_step(source: View, destination: View, shape: Shape, layer: str = "") -> Step:

@@ -1,16 +1,18 @@
-"""The kernel for Winograd's transforms: `M @ tile @ M.T` for a small constant matrix, a vector of channels at a time.
+"""The kernel for Winograd's transforms: `left @ tile @ right.T` for small constant matrices, a vector of channels at a time.
 
 The space is (tiles..., row, column, channel) of the result, and the inner axes are the operand tile's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from strop.ir.dims import estimate, product
 from strop.kernels.accumulate import SOURCE
-from strop.kernels.cursor import Cursor
+from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
 from strop.kernels.tiling import sweep
@@ -18,13 +20,29 @@ from strop.simd import Vec
 from strop.simd.target import Target
 
 
+Rows = tuple[tuple[float, ...], ...]
+
+
 @dataclass(frozen=True)
 class Transform(Kernel):
-    matrix: tuple[tuple[float, ...], ...]
+    left: Rows
+    right: Rows
     fixed_axes = 3
 
+    @staticmethod
+    def of(matrices: Iterable[np.ndarray]) -> Transform:
+        return Transform(*[tuple(map(tuple, matrix.tolist())) for matrix in matrices])
+
+    @property
+    def operands(self) -> tuple[int, int]:
+        return len(self.left[0]), len(self.right[0])
+
+    @property
+    def results(self) -> tuple[int, int]:
+        return len(self.left), len(self.right)
+
     def describe(self, step: Step, target: Target) -> str:
-        return f"{step.views[SOURCE].dtype.name}_winograd_{step.inner[0]}to{step.space[-2]}"
+        return "{}_winograd_{}x{}to{}x{}".format(step.views[SOURCE].dtype.name, *self.operands, *self.results)
 
     def cycles(self, step: Step, target: Target) -> float:
         return estimate(product(step.space)) / target.lanes(step.views[SOURCE].dtype) * (4 + cost(step.result) / 3)
@@ -33,32 +51,33 @@ class Transform(Kernel):
         return 1 if axis < len(step.space) - 3 else estimate(step.space[axis])
 
     def generate(self, at: Cursor) -> None:
-        fn, step, size = at.fn, at.step, len(self.matrix[0])
-        row, column, channel = range(len(step.space) - 3, len(step.space))
-        width = fn.target.lanes(step.views[SOURCE].dtype)
-        for tile in at.nest(range(row)):
+        fn, step = at.fn, at.step
+        channel, width = len(step.space) - 1, fn.target.lanes(step.views[SOURCE].dtype)
+        for tile in at.nest(range(channel - 2)):
             for first, lanes in sweep(fn, int(step.space[channel]), channel, width, width, True):
-                here = tile.moved(channel, first)
-                columns = [
-                    self._times(
-                        [here.at([(channel + 1, i), (channel + 2, j)]).load(SOURCE, lanes) for i in range(size)]
-                    )
-                    for j in range(size)
-                ]
-                known = here.hoist(step.result, here.varying(row, column), lanes)
-                for i, vectors in enumerate(zip(*columns)):
-                    for j, total in enumerate(self._times(vectors)):
-                        there = here.at([(row, i), (column, j)])
-                        there.store(there.finish(lanes, known, total), lanes)
+                self._tile(tile.moved(channel, first), lanes)
 
-    def _times(self, vectors: Sequence[Vec]) -> list[Vec]:
-        """Rows for opposite points differ only in sign at odd places, so even and odd sums are shared."""
-        results = []
-        for row in self.matrix:
-            (a, even), (b, odd) = (_combine(row[start::2], vectors[start::2]) for start in (0, 1))
-            sign, total = _combine([a, b], [even, odd])
-            results.append(total if sign > 0 else -total)
-        return results
+    def _tile(self, at: Cursor, lanes: Lanes) -> None:
+        row, column, _, source_row, source_column = range(len(at.step.space) - 3, len(at.step.extents))
+        columns = []
+        for j in range(self.operands[1]):
+            places = [at.at([(source_row, i), (source_column, j)]) for i in range(self.operands[0])]
+            columns.append(_times(self.left, [place.load(SOURCE, lanes) for place in places]))
+        known = at.hoist(at.step.result, at.varying(row, column), lanes)
+        for i, vectors in enumerate(zip(*columns)):
+            for j, total in enumerate(_times(self.right, vectors)):
+                there = at.at([(row, i), (column, j)])
+                there.store(there.finish(lanes, known, total), lanes)
+
+
+def _times(matrix: Rows, vectors: Sequence[Vec]) -> list[Vec]:
+    """Rows for opposite points differ only in sign at odd places, so even and odd sums are shared."""
+    results = []
+    for row in matrix:
+        (a, even), (b, odd) = (_combine(row[start::2], vectors[start::2] or vectors) for start in (0, 1))
+        sign, total = _combine([a, b], [even, odd])
+        results.append(total if sign > 0 else -total)
+    return results
 
 
 def _combine(factors: Sequence[float], vectors: Sequence[Vec]) -> tuple[int, Vec]:
@@ -69,11 +88,8 @@ def _combine(factors: Sequence[float], vectors: Sequence[Vec]) -> tuple[int, Vec
     (first, total), sign = terms[0], 1 if terms[0][0] > 0 else -1
     total = total if abs(first) == 1 else total * abs(first)
     for factor, vector in terms[1:]:
-        total = (
-            total + vector
-            if factor == sign
-            else total - vector
-            if factor == -sign
-            else vector.mul_add(factor * sign, total)
-        )
+        if abs(factor) == 1:
+            total = total + vector if factor == sign else total - vector
+        else:
+            total = vector.mul_add(factor * sign, total)
     return sign, total

@@ -23,6 +23,10 @@ class Spec:
     quantization: Quantization | None = None
     ranked: bool = True
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Arrays made with a pickled dtype would miss the fast call, which knows a type by identity."""
+        vars(self).update(fields, dtype=np.dtype(fields["dtype"].type))
+
     @property
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.shape, self.quantization, self.ranked)
