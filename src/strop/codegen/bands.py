@@ -1,4 +1,5 @@
-"""Fusion across layers: a chain of steps runs over a band of image rows at a time.
+"""Fusion across layers: a chain of steps runs over a band of rows at a time. Rows are those of an image, the
+samples of a signal or the queries of an attention head; the axes before them are "images", taken one by one.
 
 A tensor that only the chain uses then shrinks to a window of a few rows, which stays in cache. When the last step has
 reached row `t`, every other step and window has reached `slope * t + high` of its own rows.
@@ -11,14 +12,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from strop.codegen.schedule import Item, items_within, views_of
-from strop.ir import Dim
+from strop.ir import Dim, Shape
 from strop.ir.dims import divide, estimate, evaluate, product, symbols_of
-from strop.kernels.step import Buffer, Step, View
+from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.simd.target import Target
 
 LONGEST = 32  # steps in a chain
 CALL_CYCLES = 300  # of one step on one band: the call, and a partly used tile
 SPILL_CYCLES = 1 / 14  # for each byte that is written and read back past the second-level cache
+LAST_CACHE = 8 << 20  # bytes of a tensor beyond which it goes to main memory, at three times that cost
+RELOAD_CYCLES = 1 / 32  # for each byte of weights that every band must fetch again
+WHOLE_TILES = 24  # rows that most matrix tiles divide
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,41 @@ class Window:
         return (self.reach.slope * band + self.halo) * self.row_bytes
 
 
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A step of a chain, and the axis of its rows."""
+
+    step: Step
+    axis: int
+    reach: Reach
+
+    @property
+    def rows(self) -> Dim:
+        return self.step.space[self.axis]
+
+    @property
+    def image_axes(self) -> list[int]:
+        return [axis for axis in range(self.axis) if self.step.space[axis] != 1]
+
+    @property
+    def images(self) -> Shape:
+        return tuple(self.step.space[axis] for axis in self.image_axes)
+
+
 @dataclass
 class Chain:
-    steps: list[Step]
-    reaches: list[Reach]
+    links: list[Link]
     windows: dict[Buffer, Window]
     band: int = 1
 
     @property
     def lead(self) -> int:
         """How many rows before its first the last step must pretend to start, so that the windows fill."""
-        return max(-(-int(reach.high - reach.low) // reach.slope) for reach in self.reaches)
+        return max(-(-int(link.reach.high - link.reach.low) // link.reach.slope) for link in self.links)
 
 
 def parts_of(item: Item | Chain) -> Sequence[Item]:
-    return item.steps if isinstance(item, Chain) else [item]
+    return [link.step for link in item.links] if isinstance(item, Chain) else [item]
 
 
 def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Item | Chain]:
@@ -74,8 +98,9 @@ def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Ite
     gains, choices = [0.0], []
     for end, item in enumerate(items):
         options: list[tuple[float, int, Item | Chain]] = [(gains[end], end, item)]
-        for start, chain in _chains_ending_at(items, end, positions):
-            options.append((gains[start] + _tune(chain, target, threads), start, chain))
+        for last in _last_links(item, target):
+            for start, chain in _chains_ending_at(items, end, last, positions):
+                options.append((gains[start] + _tune(chain, target, threads), start, chain))
         best = max(options, key=lambda option: option[0])
         gains.append(best[0])
         choices.append(best[1:])
@@ -86,73 +111,92 @@ def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Ite
     return [_in_scratch(item) if isinstance(item, Chain) else item for item in reversed(result)]
 
 
+def _row_axes(item: Item) -> list[int]:
+    if not isinstance(item, Step) or not item.kernel.splits:
+        return []
+    return [axis for axis in range(len(item.space) - 1) if item.kernel.granule(item, axis) == 1]
+
+
+def _last_links(item: Item, target: Target) -> Iterator[Link]:
+    """Along the step's first axis that has rows, and along the next if one of those outgrows the cache."""
+    for axis in _row_axes(item):
+        assert isinstance(item, Step)
+        if estimate(item.space[axis]) > 1:
+            yield Link(item, axis, Reach(1, 0, 0))
+            if estimate(product(item.extents[axis + 1 :])) < target.l2_bytes:
+                return
+
+
 def _chains_ending_at(
-    items: Sequence[Item], end: int, positions: dict[Buffer | None, list[int]]
+    items: Sequence[Item], end: int, last: Link, positions: dict[Buffer | None, list[int]]
 ) -> Iterator[tuple[int, Chain]]:
-    last = items[end]
-    if not _has_rows(last):
-        return
-    assert isinstance(last, Step)
-    steps, reaches = [last], [Reach(1, 0, 0)]
+    links = [last]
     windows: dict[Buffer, Window] = {}
     for start in range(end - 1, max(end - LONGEST, -1), -1):
         step = items[start]
-        if not isinstance(step, Step) or not _has_rows(step) or step.space[0] != last.space[0]:
+        if not isinstance(step, Step) or not (buffer := step.views[0].buffer) or buffer.region != "arena":
             return
-        buffer = step.views[0].buffer
-        if buffer is None or buffer.region != "arena" or positions[buffer][-1] > end or buffer is last.views[0].buffer:
+        if positions[buffer][-1] > end or buffer is last.step.views[0].buffer:
             return
-        window, written = windows.get(buffer) or _window(buffer, steps, reaches), _rows_of(step, step.views[0])
-        if not window or not written or written[1:] != (1, 1) or any(view.buffer is buffer for view in step.views[1:]):
+        if not (window := windows.get(buffer) or _window(buffer, links)):
             return
-        if any(view.buffer in windows for view in step.views[1:]):
-            return  # it reads a part of a buffer whose other parts are written later
-        windows[buffer], reach = window, window.reach
-        steps.insert(0, step)
-        reaches.insert(0, Reach(reach.slope, reach.low - written[0], reach.high - written[0]))
+        windows[buffer] = window
+        # A step that reads a window here would read a part of it whose other parts are written later.
+        if any(view.buffer in windows for view in step.views[1:]) or not (link := _writer(step, window, last.images)):
+            return
+        links.insert(0, link)
         if all(positions[each][0] >= start for each in windows):
-            yield start, Chain(list(steps), list(reaches), dict(windows))
+            yield start, Chain(list(links), dict(windows))
 
 
-def _has_rows(item: Item) -> bool:
-    return isinstance(item, Step) and item.kernel.splits and len(item.space) >= 4
+def _writer(step: Step, window: Window, images: Shape) -> Link | None:
+    """The step as a link, if each of its rows is one row of the window."""
+    for axis in reversed(_row_axes(step)):
+        link, reach = Link(step, axis, window.reach), window.reach
+        if link.images == images and (written := _rows_of(link, step.views[0])) and written[1:] == (1, 1):
+            return replace(link, reach=Reach(reach.slope, reach.low - written[0], reach.high - written[0]))
+    return None
 
 
-def _window(buffer: Buffer, steps: Sequence[Step], reaches: Sequence[Reach]) -> Window | None:
+def _window(buffer: Buffer, links: Sequence[Link]) -> Window | None:
     """What the steps that read a buffer need of it."""
     needs = []
-    for step, reach in zip(steps, reaches):
-        gathered = {
-            term.detail[0]
-            for root in (step.result, step.summand)
-            if root
-            for term in root.walk()
-            if term.op == "gather"
-        }
-        for i, view in enumerate(step.views):
-            if view.buffer is buffer:
-                rows = _rows_of(step, view)
-                if not rows or i in gathered or symbols_of([rows[0], reach.low]):
-                    return None
-                first, stride, count = int(rows[0]), rows[1], rows[2]
-                low, following = int(reach.low) * stride + first, int(reach.high) * stride + first
-                needs.append((reach.slope * stride, low, following - stride + count, following))
+    for link in links:
+        step, reach = link.step, link.reach
+        for i in (i for i, view in enumerate(step.views) if view.buffer is buffer):
+            rows = _rows_of(link, step.views[i])
+            if not rows or _is_gathered(step, i) or symbols_of([rows[0], reach.low]):
+                return None
+            first, stride, count = int(rows[0]), rows[1], rows[2]
+            low, following = int(reach.low) * stride + first, int(reach.high) * stride + first
+            needs.append((reach.slope * stride, low, following - stride + count, following))
     if len({need[0] for need in needs}) != 1:
         return None
     slopes, lows, highs, followings = zip(*needs)
-    row_bytes = buffer.nbytes // (buffer.shape[0] * buffer.shape[1])
+    row_bytes = buffer.nbytes // product(buffer.shape[: _long_axes(buffer)[len(links[0].images)] + 1])
     return Window(Reach(slopes[0], min(lows), max(highs)), min(*followings, max(highs)), row_bytes)
 
 
-def _rows_of(step: Step, view: View) -> tuple[Dim, int, int] | None:
+def _is_gathered(step: Step, view: int) -> bool:
+    terms = [term for root in (step.result, step.summand) if root for term in root.walk()]
+    return any(term.op == "gather" and term.detail[0] == view for term in terms)
+
+
+def _long_axes(buffer: Buffer) -> list[int]:
+    return [axis for axis, dim in enumerate(buffer.shape) if dim != 1]
+
+
+def _rows_of(link: Link, view: View) -> tuple[Dim, int, int] | None:
     """(first, stride, count): row `r` of the step meets `count` rows of the buffer from `first + r * stride`."""
     assert view.buffer
-    shape = view.buffer.shape
-    row = product(shape[2:])
-    if len(shape) < 3 or row == 0 or shape[0] != step.space[0] or (shape[0] != 1 and view.strides[0] != shape[1] * row):
+    shape, axes, images = view.buffer.shape, _long_axes(view.buffer), link.image_axes
+    strides, inner = dense_strides(shape), slice(link.axis + 1, None)
+    own = [(link.step.space[axis], view.strides[axis]) for axis in images]
+    if len(axes) <= len(images) or 0 in shape or own != [(shape[axis], strides[axis]) for axis in axes[: len(images)]]:
         return None
-    (stride, uneven), (first, rest) = divide(view.strides[1], row), divide(view.offset, row)
-    span = sum((extent - 1) * each for extent, each in zip(step.extents[2:], view.strides[2:]))
+    row = strides[axes[len(images)]]
+    (stride, uneven), (first, rest) = divide(view.strides[link.axis], row), divide(view.offset, row)
+    span = sum((extent - 1) * each for extent, each in zip(link.step.extents[inner], view.strides[inner]))
     if uneven != 0 or not isinstance(stride, int) or stride < 1 or any(_sample(each, 1) < 0 for each in view.strides):
         return None
     # A window has the same height at every image width; two widths tell it from a view that wraps around rows.
@@ -167,40 +211,55 @@ def _sample(dim: Dim, scale: int) -> int:
 
 def _tune(chain: Chain, target: Target, threads: int) -> float:
     """Choose the band's height, and return the cycles that the chain should save."""
-    rows, room = estimate(chain.steps[-1].space[1]), target.l2_bytes
-    outside = {view.buffer for step in chain.steps for view in step.views if view.buffer} - set(chain.windows)
-    weights = sum(estimate(buffer.nbytes) for buffer in outside if buffer.region == "weights")
-    streamed = (
-        sum(estimate(buffer.nbytes // product(buffer.shape[:1])) for buffer in outside if buffer.region != "weights")
-        / rows
-    )
-    fixed = weights + sum(estimate(window.nbytes(0)) for window in chain.windows.values())
-    per_row = streamed + sum(estimate(window.nbytes(1) - window.nbytes(0)) for window in chain.windows.values())
-    chain.band = int(min(max((room * 0.6 - fixed) // max(per_row, 1), 1), rows))
-    if fixed + per_row > room:
+    last, room, windows = chain.links[-1], target.l2_bytes, chain.windows.values()
+    rows, images = estimate(last.rows), max(estimate(product(last.images)), 1)
+    shared, streamed = _bytes_outside(chain)
+    halos = sum(estimate(window.nbytes(0)) for window in windows)
+    per_row = streamed / max(rows, 1) + sum(estimate(window.nbytes(1) - window.nbytes(0)) for window in windows)
+    reloads = shared + halos + per_row > room
+    chain.band = int(min(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1), max(rows, 1)))
+    if halos + per_row > room:
         return -1.0
+    costs = {link: link.step.kernel.cycles(link.step.merged(), target) / images for link in chain.links if link.step.macs != 0}
+    # Where a row is a pixel or a few, a band must hold whole tiles.
+    if any(estimate(product(link.step.space[link.axis + 1 : -1])) < 4 for link in costs):
+        chain.band = max(chain.band - chain.band % WHOLE_TILES, WHOLE_TILES)
     bands = -(-rows // chain.band) + threads - 1
-    sizes = [estimate(buffer.nbytes // buffer.shape[0]) for buffer in chain.windows]
-    saved = sum(size * SPILL_CYCLES * min(max(2 * size / threads / room - 0.3, 0), 1) for size in sizes)
-    moved = sum(window.halo * estimate(window.row_bytes) for window in chain.windows.values()) / 24
+    saved = sum(_spill_cycles(estimate(buffer.nbytes), images, room * threads) for buffer in chain.windows)
+    each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloads * shared * RELOAD_CYCLES
     repeated = sum(
-        max(int(reach.high - reach.low), 0)
-        * step.kernel.cycles(step.merged(), target)
-        / estimate(product(step.space[:2]))
-        for step, reach in zip(chain.steps, chain.reaches)
-        if threads > 1 and step.macs != 0
+        max(int(link.reach.high - link.reach.low), 0) * cost / max(estimate(link.rows), 1) for link, cost in costs.items()
     )
-    return saved - bands * (moved + CALL_CYCLES * len(chain.steps)) - repeated * (threads - 1)
+    return images * (saved - bands * each_band - repeated * (threads - 1))
+
+
+def _spill_cycles(nbytes: int, images: int, room: int) -> float:
+    return nbytes / images * SPILL_CYCLES * (3 if nbytes > LAST_CACHE else min(max(2 * nbytes / room - 0.3, 0), 1))
+
+
+def _bytes_outside(chain: Chain) -> tuple[float, float]:
+    """For one image, what the chain touches besides its windows: the same for every row, and a part for each."""
+    sizes: list[dict[Buffer, float]] = [{}, {}]
+    for link in chain.links:
+        for view in link.step.views:
+            if view.buffer and view.buffer not in chain.windows:
+                images = product(link.step.space[axis] for axis in link.image_axes if view.strides[axis] != 0)
+                size = estimate(view.buffer.nbytes) / max(estimate(images), 1)
+                sizes[view.strides[link.axis] != 0][view.buffer] = size
+    return sum(sizes[0].values()), sum(sizes[1].values())
 
 
 def _in_scratch(chain: Chain) -> Chain:
     """Give each window its memory, of which every thread has its own."""
     buffers = {old: Buffer("scratch", window.nbytes(chain.band)) for old, window in chain.windows.items()}
 
-    def moved(view: View) -> View:
+    def moved(view: View, axis: int) -> View:
         if view.buffer not in buffers:
             return view
-        return View(buffers[view.buffer], view.dtype, view.offset, (0, *view.strides[1:]))
+        return View(buffers[view.buffer], view.dtype, view.offset, (*[0] * axis, *view.strides[axis:]))
 
-    steps = [replace(step, views=tuple(map(moved, step.views))) for step in chain.steps]
-    return replace(chain, steps=steps, windows={buffers[old]: window for old, window in chain.windows.items()})
+    links = [
+        replace(link, step=replace(link.step, views=tuple(moved(view, link.axis) for view in link.step.views)))
+        for link in chain.links
+    ]
+    return Chain(links, {buffers[old]: window for old, window in chain.windows.items()}, chain.band)

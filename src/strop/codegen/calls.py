@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from strop.codegen.bands import Chain
+from strop.codegen.bands import Chain, Link
 from strop.codegen.steps import copy_step
 from strop.ir import Dim, symbol
 from strop.ir.dims import at_least, ceil_div, estimate, product, round_up, symbols_of
@@ -17,7 +17,7 @@ from strop.kernels.step import Buffer, Step, View
 from strop.simd import Function, Index, Module, Pointer
 from strop.simd.function import index_max, index_min
 
-FIRST, COUNT, IMAGE = symbol("#first", least=0), symbol("#count"), symbol("#image", least=0)
+FIRST, COUNT = symbol("#first", least=0), symbol("#count")
 
 
 @dataclass
@@ -67,25 +67,29 @@ class Caller:
                 self.step(step.cut(axis, extent - rest, rest))
 
     def chain(self, chain: Chain, part: Index, parts: int) -> None:
-        fn = self.fn
-        images, rows = chain.steps[-1].space[:2]
-        share = fn.size(ceil_div(rows, parts))
+        fn, last = self.fn, chain.links[-1]
+        share = fn.size(ceil_div(last.rows, parts))
         start = part * share
-        stop = index_min(start + share, fn.size(rows))
-        for image in fn.loop(fn.size(images)):
+        stop = index_min(start + share, fn.size(last.rows))
+        for image in fn.nest([fn.size(count) for count in last.images]):
             for t in fn.loop(stop, start - chain.lead, chain.band):
                 for buffer, window in chain.windows.items():
                     self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
-                for step, reach in zip(chain.steps, chain.reaches):
-                    first = index_max(t * reach.slope + fn.size(reach.high), start * reach.slope + fn.size(reach.low))
-                    last = index_min(t + chain.band, stop) * reach.slope + fn.size(reach.high)
-                    first, last = index_max(first, 0), index_min(last, fn.size(step.space[1]))
-                    with fn.when(first < last):
-                        band = step.cut(0, IMAGE, 1).cut(1, FIRST, 1 if step.space[1] == 1 else COUNT)
-                        self.step(band, {"#image": image, "#first": first, "#count": last - first})
+                for link in chain.links:
+                    slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
+                    first = index_max(index_max(t * slope + high, start * slope + low), 0)
+                    end = index_min(index_min(t + chain.band, stop) * slope + high, fn.size(link.rows))
+                    with fn.when(first < end):
+                        self._band(link, image, first, end - first)
                 self.shifts.clear()
                 with fn.when(t + chain.band < stop):
                     self._slide(chain)
+
+    def _band(self, link: Link, image: Sequence[Index], first: Index, count: Index) -> None:
+        step, sizes = link.step.cut(link.axis, FIRST, 1 if link.rows == 1 else COUNT), {"#first": first, "#count": count}
+        for axis, index in zip(link.image_axes, image):
+            step, sizes[f"#image{axis}"] = step.cut(axis, symbol(f"#image{axis}", least=0), 1), index
+        self.step(step, sizes)
 
     def _slide(self, chain: Chain) -> None:
         """Move the rows that the next band needs to the top of each window."""

@@ -24,7 +24,7 @@ MOST_CHEAP = 4  # steps worth repeating in each user
 MOST_FUSED = 160  # nodes in one kernel
 
 
-def is_pointwise(node: Node) -> bool:
+def is_per_element(node: Node) -> bool:
     return is_elementwise(node) or node.op in ("gather", *CONVERSIONS)
 
 
@@ -41,7 +41,7 @@ def fused_values(graph: Graph) -> set[Value]:
     sizes: Counter[Hashable] = Counter()
     fused: set[Value] = set()
     for node in reversed(graph.nodes):
-        if not (is_pointwise(node) or node.op in ANCHORS):
+        if not (is_per_element(node) or node.op in ANCHORS):
             continue
         value = node.output
         frame = next(iter(frames[value]), None)
@@ -55,8 +55,8 @@ def fused_values(graph: Graph) -> set[Value]:
         else:
             frames[value] = {value}
         for operand in node.inputs:
-            frames[operand] |= frames[value] if is_pointwise(node) and node.op != "gather" else {(node, *frames[value])}
-            if node.op == "window" or (is_pointwise(node) and operand.size != value.size):
+            frames[operand] |= frames[value] if is_per_element(node) and node.op != "gather" else {(node, *frames[value])}
+            if node.op == "window" or (is_per_element(node) and operand.size != value.size):
                 repeated.add(operand)
     return fused
 
@@ -64,7 +64,7 @@ def fused_values(graph: Graph) -> set[Value]:
 def _read_from_memory(node: Node) -> list[Value]:
     if node.op == "gather":
         return node.inputs[:1]
-    return [] if is_pointwise(node) or node.op in ("reduce", "window") else node.inputs
+    return [] if is_per_element(node) or node.op in ("reduce", "window") else node.inputs
 
 
 def _cheap_values(graph: Graph, stored: set[Value]) -> set[Value]:

@@ -6,6 +6,7 @@ nodes, which fold where they are constant and otherwise fuse with their neighbou
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,15 +19,31 @@ from strop.ir import Dim, Graph, Node, TensorType, Value
 from strop.ir.dims import ceil_div, product
 from strop.kernels.depthwise import MOST_COLUMNS, Depthwise
 from strop.operators import primitives as p
-from strop.operators.primitives.contraction import NO_PADS
+from strop.operators.primitives.contraction import NO_PADS, is_pointwise
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply, record
+from strop.passes.layout import ALIASES
 from strop.passes.rewrite import is_elementwise, made_by, rewrite
 from strop.simd.target import Target
 
 
 def prepare(graph: Graph, target: Target) -> Graph:
-    return rewrite(graph, lambda _: partial(_rule, target))
+    return _packing_early(rewrite(graph, lambda _: partial(_rule, target)))
+
+
+def _packing_early(graph: Graph) -> Graph:
+    """Pack run-time weights as soon as they exist, so that doing so does not cut a chain of bands."""
+    packed: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "matrix":
+            packed.update(node.inputs[1:])
+        elif node.op in (*ALIASES, "pad", "cast") and node.output in packed:
+            packed.update(node.inputs)
+    times: dict[Node | None, int] = {}
+    for i, node in enumerate(graph.nodes):
+        early = node.op in (*ALIASES, "pad", "cast") and node.output in packed
+        times[node] = max(times.get(value.producer, -1) for value in node.inputs) if early else i
+    return replace(graph, nodes=sorted(graph.nodes, key=times.__getitem__))
 
 
 def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
@@ -110,7 +127,7 @@ def _convolve(
     channels, _, width, depth = map(int, weights.shape)
     if depth == 1 and groups > 1 and width <= MOST_COLUMNS:
         return _depthwise(target, type, x, weights, geometry)
-    sums = narrow.along_depth(target, x, weights[:, 0, 0]) if groups == 1 and _is_pointwise(weights, geometry) else None
+    sums = narrow.along_depth(target, x, weights[:, 0, 0]) if groups == 1 and is_pointwise(weights, geometry) else None
     if sums is not None:
         return sums
     if groups == 1 and (count := narrow.pixels_per_vector(target, type, weights, geometry)) > 1:
@@ -120,10 +137,6 @@ def _convolve(
     if groups == 1 and (forms := winograd.choose(target, type, x, weights, geometry)):
         return winograd.convolve(forms, type, x, weights, geometry, _pad_image, partial(_contract, target))
     return _direct(target, type, x, weights, groups, geometry)
-
-
-def _is_pointwise(weights: Value, geometry: dict[str, Any]) -> bool:
-    return weights.shape[1:3] == geometry["strides"] == (1, 1) and geometry["pads"] == NO_PADS
 
 
 def _direct(target: Target, type: TensorType, x: Value, weights: Value, groups: int, geometry: dict[str, Any]) -> Value:
@@ -139,7 +152,7 @@ def _direct(target: Target, type: TensorType, x: Value, weights: Value, groups: 
 
     def sums() -> Value:
         each = p.reduce(p.cast(x, dtype), "sum", [-1])
-        return each if _is_pointwise(weights, geometry) else _window(each, "sum", (height, width), **geometry)
+        return each if is_pointwise(weights, geometry) else _window(each, "sum", (height, width), **geometry)
 
     return packing.operands.corrected(total, lambda each: p.reshape(each, (-1,)), sums)
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from strop.codegen.fuse import ANCHORS, COUNTERS, fused_values, is_pointwise
+from strop.codegen.fuse import ANCHORS, COUNTERS, fused_values, is_per_element
 from strop.codegen.steps import StepBuilder, copy_step
 from strop.codegen.views import aliased, dense_view, is_dense, shifted, unaliased
 from strop.ir import Dim, Graph, Node, Shape, Value, Variable, symbol
@@ -146,7 +146,7 @@ class _Scheduler:
         elif node.op in COUNTERS and len(node.attrs.get("dims", ())) <= 1:
             offset, stride = (node.attrs["dims"][0], 0) if node.op == "dims" else (0, 1)
             self.views[node.output] = View(None, node.output.dtype, offset, (stride,) * node.output.rank)
-        elif node.op in ANCHORS or is_pointwise(node):
+        elif node.op in ANCHORS or is_per_element(node):
             self.views[node.output] = self.home(node.output)
             if node.output.size != 0:
                 self.add(StepBuilder(self, node.output, self.home(node.output)).build())
@@ -238,7 +238,7 @@ class _Scheduler:
 
 def _is_placeable(node: Node) -> bool:
     """Whether the node can write its result through any view with a dense last axis."""
-    return node.op in ("concat", "pad", "read_state", *ANCHORS) or is_pointwise(node)
+    return node.op in ("concat", "pad", "read_state", *ANCHORS) or is_per_element(node)
 
 
 def _fresh(value: Value) -> View:

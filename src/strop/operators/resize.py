@@ -125,7 +125,9 @@ def real(dim: Dim) -> Value:
 def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Value:
     length = x.shape[axis]
     where = positions(length, target, sampling.coordinates)
-    if sampling.method != "nearest":
+    if length == 1 and not sampling.exclude_outside:  # every tap is the one element, and the weights add up to 1
+        result = p.broadcast_to(x, (*x.shape[:axis], target.size, *x.shape[axis + 1 :]))
+    elif sampling.method != "nearest":
         result = _weighted_sum(x, axis, *_taps(where, length, target, sampling))
     elif times := _repeats(length, target, sampling):
         before, after = x.shape[: axis + 1], x.shape[axis + 1 :]

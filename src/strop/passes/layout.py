@@ -103,21 +103,23 @@ def _before_reshape(operand: Shape, before: Shape, after: Shape) -> Shape | None
 
 # reshape(transpose(x)) -> transpose(reshape(x)), if the axes that merge were neighbours in x
 def _reshape_under_transpose(x: Value, shape: Shape) -> Value:
+    """Where they were not, a copy is due anyway; that of a channels-first image is made channels-last."""
     moved = _sinkable([x], "transpose") if x.shape != shape else None
     groups = moved and axis_groups(x.shape, shape)
     if not moved or not groups:
         return _reshape(x, shape)
     base, order = moved.inputs[0], moved.attrs["order"]
     places = {axis: i for i, axis in enumerate(axis for axis, dim in enumerate(base.shape) if dim != 1)}
-    place_of_new = {}
-    for olds, news in groups:
-        first = places[order[olds[0]]]
-        if [places[order[axis]] for axis in olds] != list(range(first, first + len(olds))):
-            return _reshape(x, shape)
-        place_of_new.update(dict.fromkeys(news, first))
+    runs = [[places[order[axis]] for axis in olds] for olds, _ in groups]
+    place_of_new = {axis: min(run) for run, (_, news) in zip(runs, groups) for axis in news}
     for axis in range(len(shape)):  # a new axis of length 1 follows the one before it
         place_of_new.setdefault(axis, place_of_new.get(axis - 1, -1))
     stored = sorted(range(len(shape)), key=lambda axis: (place_of_new[axis], axis))
+    if any(run != list(range(run[0], run[0] + len(run))) for run in runs):
+        if stored != [0, 2, 3, 1]:
+            return _reshape(x, shape)
+        long = list(places)
+        base = _transpose(base, [*sorted(set(order) - set(long)), *[long[i] for run in sorted(runs, key=min) for i in run]])
     return _transpose(_reshape(base, [shape[axis] for axis in stored]), _inverse(stored))
 
 

@@ -6,7 +6,7 @@ is always zero. Code generation finds the bytes underneath again where the targe
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -53,6 +53,11 @@ def window(
 ) -> Value:
     """The sum or maximum of each window, in the type of `x`. Padding takes no part."""
     return apply("window", x, kind=kind, size=tuple(map(int, size)), **_geometry(strides, dilations, pads))
+
+
+def is_pointwise(weights: Value, geometry: Mapping[str, Any]) -> bool:
+    """Whether a convolution takes each pixel alone."""
+    return weights.shape[1:3] == geometry["strides"] == (1, 1) and geometry["pads"] == NO_PADS
 
 
 def _geometry(strides: Iterable[int], dilations: Iterable[int], pads: Iterable[Iterable[Any]]) -> dict[str, Any]:

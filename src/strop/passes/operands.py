@@ -1,0 +1,81 @@
+"""Move work on a float contraction's operand to where there is less of it. Results move by a rounding error."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from strop.ir import Graph, Node, Value
+from strop.ir.dims import estimate, product
+from strop.operators import primitives as p
+from strop.operators.primitives.contraction import is_pointwise
+from strop.operators.registry import apply
+from strop.passes.rewrite import made_by, rewrite
+
+WEIGHT_PASSES = 3  # weights that are made at run time cost so many times their size
+
+
+def lighten_operands(graph: Graph) -> Graph:
+    """Move scales and repetitions of a float contraction's operand to its weights or its result."""
+    return rewrite(graph, lambda each: functools.partial(_rule, each.users()))
+
+
+def _rule(users: dict[Value, list[Node]], node: Node, inputs: list[Value]) -> Value | None:
+    if node.op not in ("contract", "convolve") or node.output.dtype != np.float32:
+        return None
+    x, weights = inputs
+    scaled = made_by(x, "mul") if len(users[node.inputs[0]]) == 1 else None
+    if node.op == "contract":
+        return scaled and _scale_result(*scaled.inputs, weights)
+    if weights.data is None or node.attrs["groups"] != 1 or not is_pointwise(weights, node.attrs):
+        return None
+    if scaled:
+        return _scale_weights(*sorted(scaled.inputs, key=lambda each: each.shape != x.shape), weights)
+    return _before_repeating(x, weights)
+
+
+# (exp(x) * s) @ b -> (exp(x) @ b) * s, for one s in each row: a softmax in attention
+def _scale_result(powers: Value, scale: Value, b: Value) -> Value | None:
+    fits = powers.op == "exp" and scale.shape == (*powers.shape[:-1], 1)
+    return p.contract(powers, b) * scale if fits and estimate(b.shape[-1]) <= estimate(b.shape[-2]) else None
+
+
+# convolve(x * s, w) -> x @ (w * s), for one s in each channel: squeeze-and-excite
+def _scale_weights(x: Value, scale: Value, weights: Value) -> Value | None:
+    fits = scale.shape == (x.shape[0], 1, 1, weights.shape[3]) and x.shape[3] == weights.shape[3]
+    if not fits or estimate(product(x.shape[1:3])) < WEIGHT_PASSES * int(weights.shape[0]):
+        return None
+    return p.contract(x, p.transpose(weights[:, 0, 0], (1, 0)) * p.reshape(scale, (x.shape[0], 1, -1, 1)))
+
+
+# convolve(concat(repeat(a), b), w) -> repeat(convolve(a, w1)) + convolve(b, w2): pooled or upsampled features
+def _before_repeating(x: Value, weights: Value) -> Value | None:
+    joined = made_by(x, "concat")
+    parts = joined.inputs if joined and joined.attrs["axis"] == 3 else [x]
+    owners = np.repeat(np.arange(len(parts)), [int(part.shape[3]) for part in parts])
+    repeats = {i: moves for i, part in enumerate(parts) if (moves := _repetition(part))}
+    if not repeats:
+        return None
+    sums = []
+    if rest := [i for i in range(len(parts)) if i not in repeats]:
+        own = p.static(weights)[..., np.isin(owners, rest)]
+        sums.append(p.convolve(p.concat([parts[i] for i in rest], 3), p.constant(own)))
+    for i, moves in repeats.items():
+        total = p.convolve(moves[0].inputs[0], p.constant(p.static(weights)[..., owners == i]))
+        for move in moves:
+            total = apply(move.op, total, shape=(*move.output.shape[:-1], weights.shape[0]))
+        sums.append(total)
+    return functools.reduce(p.add, sums)
+
+
+def _repetition(x: Value) -> list[Node]:
+    """The moves, from the first, that make `x` by repeating the pixels of a smaller image."""
+    moves: list[Node] = []
+    source = x
+    while (move := made_by(source, "reshape", "broadcast_to")) and move.inputs[0].shape[-1:] == x.shape[-1:]:
+        moves.insert(0, move)
+        source = move.inputs[0]
+    while moves and moves[0].inputs[0].rank != 4:
+        del moves[0]
+    return moves if moves and moves[0].inputs[0].size != x.size else []
