@@ -59,10 +59,11 @@ def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool
 
 
 def _typical_sizes(graph: Graph) -> dict[str, int]:
-    """A guess from where each symbol stands: a batch of 1, an image side, a sequence, or a long vector."""
+    """A guess from each symbol's name and place: a batch of 1, an image side, a sequence, or a long vector."""
     sizes = {"#count": 4}
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape):
             guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else 64
-            sizes.update(dict.fromkeys(symbols_of([dim]), guess))
+            for name in symbols_of([dim]):
+                sizes[name] = 1 if "batch" in name.lower() else min(sizes.get(name, guess), guess)
     return sizes

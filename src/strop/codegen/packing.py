@@ -10,7 +10,7 @@ from strop.codegen.operands import Operands, listed_operands, matrix_operands
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, estimate, round_up
 from strop.kernels.listed import ListedMatrix
-from strop.kernels.matrix import Matrix
+from strop.kernels.matrix import Matrix, planned_pixels
 from strop.operators import primitives as p
 from strop.simd.target import Target
 
@@ -34,7 +34,7 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
         linked = listed_operands(target, total, x, weights)
         options = [Packing(ListedMatrix(kernel.product, kernel.lanes, kernel.vectors), operands, [])]
         if linked and kernel.lanes == target.lanes(total):
-            vectors = 1 if estimate(pixels) >= 4 or not isinstance(pixels, int) else 4
+            vectors = 1 if planned_pixels(pixels) >= 4 else 4
             options.append(Packing(ListedMatrix(linked.product, kernel.lanes, vectors), linked, []))
         costs = [_listed_cycles(target, option, pixels) for option in options]
         depth = int(ceil_div(weights.shape[-1], kernel.product.group))
@@ -56,7 +56,7 @@ def _blocked(kernel: Matrix, weights: Value) -> Value:
 def _narrowed(target: Target, weights: Value, pixels: Dim) -> Value:
     """Constant weights in a narrower type that holds them exactly, if loading them is what takes the time."""
     data = weights.data
-    if data is None or not isinstance(pixels, int) or pixels > FEW_PIXELS or data.nbytes < target.l1_bytes:
+    if data is None or estimate(pixels) > FEW_PIXELS or data.nbytes < target.l1_bytes:
         return weights
     narrow = {"int16": np.int8, "float32": np.float16 if target.has_half else None}.get(data.dtype.name)
     with np.errstate(all="ignore"):
@@ -74,7 +74,7 @@ def _listed_cycles(target: Target, packing: Packing, pixels: Dim) -> float:
     steps = p.static(_blocked(kernel, p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]])))
     entries = kernel.list_length(kernel.pack(steps.reshape(-1, *steps.shape[-3:]))[1])
     each = kernel.depth_cycles(target, pixels, channels)
-    return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-estimate(pixels) // 8)
+    return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-planned_pixels(pixels) // 8)
 
 
 def _listed(packing: Packing) -> Packing:

@@ -26,6 +26,8 @@ ROUNDS = 16  # of looking for partners
 
 @dataclass(frozen=True)
 class ListedMatrix(Matrix):
+    most_blocks = 1  # each has a list of its own
+
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_listed"
 
@@ -40,7 +42,7 @@ class ListedMatrix(Matrix):
                 listed = places[LISTS] + first + HEADER
                 offsets = [(listed + link).load().to(fn.target.index) * stride for link in range(links)]
                 sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
-                self.accumulate(totals, sources, places[WEIGHTS] + first * self.step_weights)
+                self.accumulate(totals, sources, [places[WEIGHTS] + first * self.step_weights])
 
     def pack(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[lists, depth, block, group] to weights [lists, steps taken, block * group] and the lists."""

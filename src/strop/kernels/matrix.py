@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from strop.ir.dims import Dim, at_least, estimate, product
+from strop.ir.dims import Dim, Expr, at_least, estimate, product
 from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_source, load_weights
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
@@ -21,6 +21,7 @@ from strop.simd.target import Product, Target
 
 MOST_VECTORS = 8
 MOST_ROWS = 12
+MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
 MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
 
 
@@ -39,6 +40,11 @@ class Matrix(Kernel):
     def step_weights(self) -> int:
         return self.block * self.product.group
 
+    @property
+    def most_blocks(self) -> int:
+        """In a tile of one pixel."""
+        return max(MOST_VECTORS // self.vectors, 1)
+
     @staticmethod
     def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
         """The block of channels that makes the cheapest tiles; weights are packed for it."""
@@ -50,7 +56,7 @@ class Matrix(Kernel):
 
     def depth_cycles(self, target: Target, pixels: Dim, channels: Dim) -> float:
         """For one step of depth over the whole result."""
-        rows = max(estimate(pixels), 1)
+        rows = planned_pixels(pixels)
         blocks, rest = divmod(-(-estimate(channels) // self.lanes), self.vectors)
         size = _best_rows(target, self.product, self.vectors, rows)
         each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
@@ -70,27 +76,46 @@ class Matrix(Kernel):
         return self.block if axis == len(step.space) - 1 else 1
 
     def generate(self, at: Cursor) -> None:
-        """Blocks of weights that fit the second-level cache stay there while all pixels pass."""
         fn, step = at.fn, at.step
         last, pixels = len(step.space) - 1, _pixel_axis(step)
-        channels = fn.size(step.space[last])
+        shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
+        for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
+            if pixels is None or not _may_be_single(step, pixels):
+                self._by_spans(batch, shared, pixels)
+                continue
+            single = fn.index(fn.size(step.space[pixels])).equals(1)
+            with fn.when(single):
+                for image in batch.nest(shared):
+                    self._one_pixel(image, pixels)
+            with fn.when(~single):
+                self._by_spans(batch, shared, pixels)
+
+    def _by_spans(self, at: Cursor, shared: Sequence[int], pixels: int | None) -> None:
+        """Blocks of weights that fit the second-level cache stay there while all pixels pass."""
+        fn, step, last = at.fn, at.step, len(at.step.space) - 1
+        channels, even = fn.size(step.space[last]), step.space[last] % self.block == 0
         whole = floor_div(channels, self.block) * self.block
         block_bytes = estimate(product(step.inner)) * self.step_weights * step.views[WEIGHTS].dtype.itemsize
         span = self.block * max(1, fn.target.l2_bytes // 4 // max(block_bytes, 1))
-        shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
-        for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
-            for first in fn.loop(channels, step=span, runs=True):
-                stop = index_min(first + span, whole)
-                ahead = Ahead(
-                    batch.moved(last, index_min(first + span, channels)), shared, pixels, self._rows(step, fn.target)
-                )
-                for image in batch.nest(shared):
-                    for rows in self._pixel_tiles(image, pixels):
-                        for start in fn.loop(stop, first, self.block, runs=step.space[last] % self.block == 0):
-                            self._tile([row.moved(last, start) for row in rows], pixels, self.block, ahead)
-                        if step.space[last] % self.block != 0:
-                            with fn.when(first + span > whole), fn.when(whole < channels):
-                                self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, ahead)
+        for first in fn.loop(channels, step=span, runs=True):
+            following = at.moved(last, index_min(first + span, channels))
+            ahead = Ahead(following, shared, pixels, self._rows(step, fn.target))
+            for image in at.nest(shared):
+                for rows in self._pixel_tiles(image, pixels):
+                    for start in fn.loop(index_min(first + span, whole), first, self.block, runs=even):
+                        self._tile([row.moved(last, start) for row in rows], pixels, self.block, ahead)
+                    if not even:
+                        with fn.when(first + span > whole), fn.when(whole < channels):
+                            self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, ahead)
+
+    def _one_pixel(self, at: Cursor, pixels: int) -> None:
+        """Several blocks at once, since one has too few sums to keep the multipliers busy."""
+        last, ahead = len(at.step.space) - 1, Ahead(at, (), None, 1)
+        blocks, rest = divmod(int(at.step.space[last]), self.block)
+        for start, count in tiles(at.fn, blocks, self.most_blocks) if blocks else ():
+            self._tile([at.moved(last, start * self.block)], pixels, count * self.block, ahead)
+        if rest:
+            self._tile([at.moved(last, blocks * self.block)], pixels, rest, ahead)
 
     def _rows(self, step: Step, target: Target) -> int:
         axis = _pixel_axis(step)
@@ -106,9 +131,8 @@ class Matrix(Kernel):
         extent, size = at.step.space[axis], self._rows(at.step, at.fn.target)
         for start, count in tiles(at.fn, extent, size, short=False):
             yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
-        if (
-            not isinstance(extent, int) and size > 1 and not at_least(extent, size)
-        ):  # fewer pixels than a tile: the last repeats
+        if not isinstance(extent, int) and size > 1 and not at_least(extent, size):
+            # With fewer pixels than a tile, the last repeats.
             length, few = at.fn.index(at.fn.size(extent)), (size + 1) // 2
             with at.fn.when(length < size):
                 for start in at.fn.loop(length, step=few, runs=True):
@@ -131,12 +155,14 @@ class Matrix(Kernel):
 
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, extent, depth = rows[0].fn, rows[0].step.inner[-1], len(rows[0].step.extents) - 1
-        unroll = self._unroll(extent, len(rows) * len(totals[0]))
+        unroll, last = self._unroll(extent, len(rows) * len(totals[0])), len(rows[0].step.space) - 1
+        blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
         for first in fn.loop(fn.size(extent), step=unroll, runs=at_least(extent, 1)):
             ahead.advance(unroll * self.step_weights)
             for k in range(unroll):
-                places = [row.moved(depth, first).moved(depth, k).places for row in rows]
-                self.accumulate(totals, [[place[SOURCE]] for place in places], places[0][WEIGHTS])
+                sources = [[row.moved(depth, first).moved(depth, k).places[SOURCE]] for row in rows]
+                packed = [block.moved(depth, first).moved(depth, k).places[WEIGHTS] for block in blocks]
+                self.accumulate(totals, sources, packed)
 
     def _unroll(self, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
@@ -145,8 +171,8 @@ class Matrix(Kernel):
         choices = (2,) if self.product.spare else (depth,) if depth * size <= 60 else (4, 2, 3)
         return next((n for n in choices if depth % n == 0 and (n * size <= 36 or depth * size <= 60)), 1)
 
-    def accumulate(self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Pointer) -> None:
-        """One step, or linked steps, given each row's inputs."""
+    def accumulate(self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer]) -> None:
+        """One step, or linked steps, given each row's inputs and each block's weights."""
         kind, size = self.product, self.lanes * self.product.group
         cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]
         if len(totals[0]) > len(totals):  # keep the shorter side of the tile in registers
@@ -155,11 +181,12 @@ class Matrix(Kernel):
         weights: dict[int, list[Vec]] = {}
         for i, j in cells:
             if j not in weights:
-                places = [packed + (link * self.vectors + j) * size for link in range(len(sources[i]))]
+                block, vector = divmod(j, self.vectors)
+                places = [packed[block] + (link * self.vectors + vector) * size for link in range(len(sources[i]))]
                 weights[j] = [load_weights(place, kind, self.lanes) for place in places]
             if i not in inputs:
                 inputs[i] = [load_source(place, kind, self.lanes) for place in sources[i]]
-            totals[i][j].set(packed.fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
+            totals[i][j].set(packed[0].fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
 
 
 class Ahead:
@@ -177,6 +204,17 @@ class Ahead:
         if self.wanted:
             self.start.fn.target.prefetch(self.start + self.done.get())
             self.done.set(self.done.get() + -(-weights // self.tiles))
+
+
+def planned_pixels(pixels: Dim) -> int:
+    return max(estimate(pixels), 1 if isinstance(pixels, int) else MANY_PIXELS)
+
+
+def _may_be_single(step: Step, pixels: int) -> bool:
+    """Whether the product is worth a second form for one pixel: a batch or a sequence varies, not an image."""
+    extent, weights = step.space[pixels], step.views[WEIGHTS].buffer
+    varies = isinstance(extent, Expr) and not at_least(extent, 2) and estimate(extent) < 4 * MANY_PIXELS
+    return varies and isinstance(step.space[-1], int) and weights is not None and weights.region == "weights"
 
 
 def _pixel_axis(step: Step) -> int | None:
