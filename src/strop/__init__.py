@@ -41,10 +41,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_MODULES})
 
 
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"strop.{name}")

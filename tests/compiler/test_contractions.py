@@ -7,6 +7,7 @@ from guarded import KERNEL_TARGETS, Guarded, check, noise
 from strop import TensorType
 from strop.codegen.bands import Chain
 from strop.operators import primitives as p
+from strop.operators.normalization import softmax
 from strop.operators.quantized import centered, requantize_float
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
@@ -147,6 +148,90 @@ def test_winograd_convolutions(dtype, shape):
     assert "winograd" in str(guarded.generated.module)
     for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
         guarded.check(noise(rng, each, dtype), terms=36 * 64)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "dilations", "image"),
+    [
+        ("float32", (5, 5), (1, 1), (15, 14)),
+        ("float32", (2, 3), (2, 3), (21, 25)),
+        ("float32", (7, 1), (1, 1), (30, 9)),
+        ("float32", (1, 5), (1, 4), (1, 211)),
+        ("int8", (1, 3), (1, 2), (1, 211)),
+        ("int8", (2, 2), (1, 1), (14, 16)),
+        ("uint8", (3, 3), (2, 1), (16, 14)),
+    ],
+)
+def test_winograd_on_other_filters(dtype, size, dilations, image):
+    rng = np.random.default_rng(11)
+    weights, geometry = noise(rng, (96, *size, 96), dtype), {"dilations": dilations, "pads": ((0, size[0] - 1), (1, 2))}
+    x = noise(rng, (2, *image, 96), dtype)
+    generated = check(
+        lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-words", terms=3456
+    )
+    assert "winograd" in str(generated.module)
+
+
+@pytest.mark.parametrize(("depth", "form"), [(112, "6x6to4x4"), (120, "to")])
+def test_integer_winograd_is_exact_at_the_end_of_its_range(depth, form):
+    """The largest tile leaves 26 bits for a result: 112 channels of extremes just fit, and 120 need another form."""
+    weights = np.full((64, 3, 3, depth), 127, np.int16) * np.resize(np.int16([1, -1]), (64, 1, 1, 1))
+    x = np.full((1, 18, 18, depth), 255, np.uint8)
+    x[0, 9:, ::2] = 0
+    text = str(check(lambda x: p.convolve(centered(x, 0), p.constant(weights)), x, target="narrow-words").module)
+    assert form in text and ("6x6to4x4" in text) == (depth == 112)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_attention_runs_over_bands_of_queries(threads, symbolic):
+    rng = np.random.default_rng(12)
+
+    def attention(x):
+        query, key, value = (x @ noise(rng, (8, 8), "f") / 3 for _ in range(3))
+        return softmax(query @ p.transpose(key, (0, 1, 3, 2))) @ value
+
+    shape = ("n", 2, "t", 8) if symbolic else (2, 2, 400, 8)
+    guarded = Guarded(
+        attention, [TensorType("f", shape)], "narrow-words", threads, l2_bytes=(4 if symbolic else 128) << 10
+    )
+    chains = [item for item in guarded.generated.items if isinstance(item, Chain)]
+    assert any(chain.links[-1].axis == 2 and len(chain.links) > 4 for chain in chains)
+    for shape in [(2, 2, 400, 8), (1, 2, 1, 8), (3, 2, 25, 8)][: 3 if symbolic else 1]:
+        guarded.check(noise(rng, shape, "f"), terms=999)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_signals_run_over_bands_of_samples(dtype, threads):
+    rng = np.random.default_rng(13)
+
+    def network(x):
+        for channels, taps, stride, groups in [(32, 4, 2, 1), (32, 5, 1, 32), (16, 1, 1, 1), (4, 3, 3, 1)]:
+            weights = noise(rng, (channels, 1, taps, x.shape[3] // groups), dtype)
+            geometry = {"strides": (1, stride), "pads": ((0, 0), (taps - 1, 1)), "groups": groups}
+            x = layer(rng, p.convolve, x, weights, channels, **geometry)
+        return x
+
+    generated = check(
+        network,
+        noise(rng, (2, 1, 3001, 2), dtype),
+        target="narrow-words",
+        threads=threads,
+        terms=500,
+        l2_bytes=99 << 10,
+    )
+    assert any(isinstance(item, Chain) for item in generated.items)
+
+
+@each_target
+@each_type
+def test_a_varying_batch_against_constant_weights(target, dtype):
+    rng = np.random.default_rng(14)
+    weights = noise(rng, (21, 171), dtype) // (1 if dtype == "uint8" else 8)
+    guarded = Guarded(lambda x: layer(rng, p.contract, x, weights, 171), [TensorType(dtype, ("n", 21))], target)
+    for rows in (1, 2, 13):
+        guarded.check(noise(rng, (rows, 21), dtype), terms=21)
 
 
 @each_target

@@ -8,6 +8,7 @@ import strop
 from strop import TensorType
 from strop.operators import primitives as p
 from strop.operators.normalization import softmax
+from strop.operators.quantized import dequantize, requantize_float, round_into
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
 LENGTHS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 300]
@@ -168,3 +169,16 @@ def test_threads_never_sort_the_same_row(rows):
     model = strop.load(strop.trace(lambda x: p.top_indices(x, 4000), TensorType("f", (rows, 4000))), threads=8)
     for _ in range(20):
         np.testing.assert_array_equal(model.run(x)[0], np.argsort(-x, kind="stable"))
+
+
+@pytest.mark.parametrize("target", KERNEL_TARGETS)
+def test_requantisations_clamp_where_they_narrow(target):
+    rng = np.random.default_rng(20)
+    x = np.concatenate([noise(rng, 99, "int32"), np.arange(-700, 701, dtype=np.int32)])
+    cases = [("int8", 3), ("uint8", 0), ("uint8", 9, 9, 200), ("int16", 0), ("int16", -5, -128, 127), ("uint16", 7)]
+
+    def requantised(x):
+        results = [requantize_float(x, 0.5, zero, dtype, *span) for dtype, zero, *span in cases]
+        return [*results, requantize_float(x, 3.0, 0, "int8"), round_into(dequantize(results[0], 0.7, 3), 1, "uint8")]
+
+    check(requantised, x, target=target)

@@ -4,23 +4,31 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy.special
 from guarded import noise
 
 import strop
 from strop.ir import check_graph
 from strop.operators import primitives as p
+from strop.operators.activations import gelu
+from strop.operators.normalization import softmax
 from strop.operators.quantized import dequantize, round_into
 from strop.passes import PASSES
 
 
 def after(name, function, *arrays, rtol=0):
     """The operators that are left after the pass."""
-    graph = strop.trace(function, *arrays)
-    rewritten = PASSES[name](graph)
+    return Counter(node.op for node in nodes_after([name], function, *arrays, rtol=rtol))
+
+
+def nodes_after(names, function, *arrays, rtol=0):
+    graph = rewritten = strop.trace(function, *arrays)
+    for name in names:
+        rewritten = PASSES[name](rewritten)
     check_graph(rewritten)
     for got, want in zip(*[strop.load(each, device="reference").run(*arrays) for each in (rewritten, graph)]):
         np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * np.abs(want).max(), strict=True)
-    return Counter(node.op for node in rewritten.nodes)
+    return rewritten.nodes
 
 
 def channels_first_convolution(rng, x, channels):
@@ -80,3 +88,65 @@ def test_a_long_chain_of_bytes_becomes_one_table():
         "bitcast": 1,
         "gather": 1,
     }
+
+
+def pointwise(rng, x, channels):
+    return p.convolve(x, p.constant(noise(rng, (channels, 1, 1, x.shape[3]), "f")))
+
+
+def largest(nodes, op):
+    return max(node.output.size for node in nodes if node.op == op)
+
+
+def test_squeeze_and_excite_scales_the_weights_and_not_the_image():
+    rng = np.random.default_rng(4)
+    network = lambda x: pointwise(rng, p.sigmoid(p.reduce(x, "sum", (1, 2))) * x, 4)  # noqa: E731
+    nodes = nodes_after(["lighten-operands"], network, noise(rng, (2, 9, 8, 6), "f"), rtol=1e-6)
+    assert largest(nodes, "mul") == 2 * 6 * 4
+
+
+def test_attention_divides_its_result_and_not_its_scores():
+    rng = np.random.default_rng(5)
+    arrays = noise(rng, (2, 9, 11), "f"), noise(rng, (2, 11, 3), "f")
+    assert largest(nodes_after(["lighten-operands"], lambda x, v: softmax(x) @ v, *arrays, rtol=1e-6), "mul") == 54
+
+
+def test_repeated_pixels_are_convolved_once():
+    rng = np.random.default_rng(6)
+
+    def network(x):
+        pooled = p.broadcast_to(p.reduce(x, "sum", (1, 2)), x.shape)
+        doubled = p.reshape(p.broadcast_to(x[:, ::2, None, ::2, None], (2, 2, 2, 3, 2, 5)), x.shape)
+        return pointwise(rng, p.concat([pooled, x, doubled, -x], 3), 7)
+
+    nodes = nodes_after(["lighten-operands"], network, noise(rng, (2, 4, 6, 5), "f"), rtol=1e-6)
+    operands = sorted(node.inputs[0].shape for node in nodes if node.op == "convolve")
+    assert operands == [(2, 1, 1, 5), (2, 2, 3, 5), (2, 4, 6, 10)]
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_channel_shuffles_vanish_into_weights(groups):
+    rng = np.random.default_rng(7)
+
+    def network(x):
+        x = channels_first_convolution(rng, x, 256)
+        for _ in range(2):
+            x = p.concat([x[:, :128], channels_first_convolution(rng, x[:, 128:], 128)], 1)
+            x = p.reshape(p.transpose(p.reshape(x, (2, groups, -1, 3, 5)), (0, 2, 1, 3, 4)), x.shape)
+        x = p.convolve(p.transpose(x, (0, 2, 3, 1)), p.constant(noise(rng, (256, 2, 2, 1), "f")), groups=256)
+        return pointwise(rng, p.window(x * noise(rng, 256, "f"), "max", (1, 2)), 3)
+
+    nodes = nodes_after(["sink-layout", "absorb-shuffles"], network, noise(rng, (2, 4, 3, 5), "f"), rtol=1e-6)
+    assert [node.op for node in nodes].count("transpose") == 1
+
+
+def test_the_quick_gelu_is_accurate_and_saturates_exactly():
+    x = np.concatenate([np.linspace(-7, 7, 20001), [-1e30, 1e30, np.inf, np.nan]]).astype("f")[:, None]
+    network = lambda x: gelu(x @ np.ones((1, 1), "f"))  # noqa: E731
+    assert "erf" not in after("quicken-gelu", network, x[:-4], rtol=3e-7)
+    assert "erf" in after("quicken-gelu", gelu, x[:-4])
+    exact = x.astype(float) * scipy.special.ndtr(x.astype(float))
+    for target in ("host", "scalar"):
+        (y,) = strop.load(strop.trace(network, x), target=target).run(x)
+        assert np.all(np.abs(y[:-4] - exact[:-4]) <= 3e-7 * np.abs(x[:-4]))
+        np.testing.assert_array_equal(y[-4:], exact[-4:].astype("f"))

@@ -88,7 +88,7 @@ def test_a_fork_while_other_threads_run_and_compile():
     model.run(ONES)
 
     def busy():
-        with model._state.lock:
+        with model.state.lock:
             with compiled._COMPILING:
                 held.set()
                 forked.wait(0.1)

@@ -220,7 +220,11 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     chain.band = int(min(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1), max(rows, 1)))
     if halos + per_row > room:
         return -1.0
-    costs = {link: link.step.kernel.cycles(link.step.merged(), target) / images for link in chain.links if link.step.macs != 0}
+    costs = {
+        link: link.step.kernel.cycles(link.step.merged(), target) / images
+        for link in chain.links
+        if link.step.macs != 0
+    }
     # Where a row is a pixel or a few, a band must hold whole tiles.
     if any(estimate(product(link.step.space[link.axis + 1 : -1])) < 4 for link in costs):
         chain.band = max(chain.band - chain.band % WHOLE_TILES, WHOLE_TILES)
@@ -228,7 +232,8 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     saved = sum(_spill_cycles(estimate(buffer.nbytes), images, room * threads) for buffer in chain.windows)
     each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloads * shared * RELOAD_CYCLES
     repeated = sum(
-        max(int(link.reach.high - link.reach.low), 0) * cost / max(estimate(link.rows), 1) for link, cost in costs.items()
+        max(int(link.reach.high - link.reach.low), 0) * cost / max(estimate(link.rows), 1)
+        for link, cost in costs.items()
     )
     return images * (saved - bands * each_band - repeated * (threads - 1))
 

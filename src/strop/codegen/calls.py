@@ -86,7 +86,10 @@ class Caller:
                     self._slide(chain)
 
     def _band(self, link: Link, image: Sequence[Index], first: Index, count: Index) -> None:
-        step, sizes = link.step.cut(link.axis, FIRST, 1 if link.rows == 1 else COUNT), {"#first": first, "#count": count}
+        step, sizes = (
+            link.step.cut(link.axis, FIRST, 1 if link.rows == 1 else COUNT),
+            {"#first": first, "#count": count},
+        )
         for axis, index in zip(link.image_axes, image):
             step, sizes[f"#image{axis}"] = step.cut(axis, symbol(f"#image{axis}", least=0), 1), index
         self.step(step, sizes)

@@ -55,7 +55,9 @@ def fused_values(graph: Graph) -> set[Value]:
         else:
             frames[value] = {value}
         for operand in node.inputs:
-            frames[operand] |= frames[value] if is_per_element(node) and node.op != "gather" else {(node, *frames[value])}
+            frames[operand] |= (
+                frames[value] if is_per_element(node) and node.op != "gather" else {(node, *frames[value])}
+            )
             if node.op == "window" or (is_per_element(node) and operand.size != value.size):
                 repeated.add(operand)
     return fused

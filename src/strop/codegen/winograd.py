@@ -37,7 +37,9 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
     options = [forms for forms in options if 1 in taps or max(form.side for form in forms) <= 6]
     if options and type.dtype == np.float32 and np.isfinite(data).all():
         rate = 2.0 * target.lanes(type.dtype)
-    elif options and type.dtype == np.int32 and x.dtype == np.int16 and target.products[0].group == 2 and bytes_under(x):
+    elif (
+        options and type.dtype == np.int32 and x.dtype == np.int16 and target.products[0].group == 2 and bytes_under(x)
+    ):
         sizes = np.abs(data.astype(np.int32))
         peak, total = int(sizes.max()), int(sizes.sum((1, 2, 3)).max())
         options, rate = [forms for forms in options if _is_exact(forms, peak, total)], 3.0 * target.lanes(type.dtype)

@@ -170,6 +170,8 @@ class _Layout:
     def _vectors(self, most: int) -> int:
         if self.rows is not None or self.lanes == 1 or self.axis is None or not self.is_contiguous(self.axis):
             return 1
+        if any(term.op == "gather" and term.dtype.itemsize == 1 for term in self.terms):  # shuffles take whole vectors
+            return max(self.target.lanes(np.dtype(np.uint8)) // self.lanes, most)
         unrolled = estimate(product(self.step.inner)) if self.axis < len(self.step.space) else 1
         work = self.work * (unrolled if unrolled <= UNROLLED else 1)
         return most if work <= 12 else min(most, 2) if work <= 60 else 1

@@ -171,7 +171,9 @@ class Matrix(Kernel):
         choices = (2,) if self.product.spare else (depth,) if depth * size <= 60 else (4, 2, 3)
         return next((n for n in choices if depth % n == 0 and (n * size <= 36 or depth * size <= 60)), 1)
 
-    def accumulate(self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer]) -> None:
+    def accumulate(
+        self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer]
+    ) -> None:
         """One step, or linked steps, given each row's inputs and each block's weights."""
         kind, size = self.product, self.lanes * self.product.group
         cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]

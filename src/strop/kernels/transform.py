@@ -1,4 +1,4 @@
-"""The kernel for Winograd's transforms: `left @ tile @ right.T` for small constant matrices, a vector of channels at a time.
+"""The kernel for Winograd's transforms: `left @ tile @ right.T`, a vector of channels at a time.
 
 The space is (tiles..., row, column, channel) of the result, and the inner axes are the operand tile's.
 """
@@ -18,7 +18,6 @@ from strop.kernels.step import Kernel, Step
 from strop.kernels.tiling import sweep
 from strop.simd import Vec
 from strop.simd.target import Target
-
 
 Rows = tuple[tuple[float, ...], ...]
 

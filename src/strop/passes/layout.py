@@ -119,7 +119,9 @@ def _reshape_under_transpose(x: Value, shape: Shape) -> Value:
         if stored != [0, 2, 3, 1]:
             return _reshape(x, shape)
         long = list(places)
-        base = _transpose(base, [*sorted(set(order) - set(long)), *[long[i] for run in sorted(runs, key=min) for i in run]])
+        base = _transpose(
+            base, [*sorted(set(order) - set(long)), *[long[i] for run in sorted(runs, key=min) for i in run]]
+        )
     return _transpose(_reshape(base, [shape[axis] for axis in stored]), _inverse(stored))
 
 

@@ -27,11 +27,12 @@ def _rule(users: dict[Value, list[Node]], node: Node, inputs: list[Value]) -> Va
     x, weights = inputs
     scaled = made_by(x, "mul") if len(users[node.inputs[0]]) == 1 else None
     if node.op == "contract":
-        return scaled and _scale_result(*scaled.inputs, weights)
+        return _scale_result(scaled.inputs[0], scaled.inputs[1], weights) if scaled else None
     if weights.data is None or node.attrs["groups"] != 1 or not is_pointwise(weights, node.attrs):
         return None
     if scaled:
-        return _scale_weights(*sorted(scaled.inputs, key=lambda each: each.shape != x.shape), weights)
+        image, scale = sorted(scaled.inputs, key=lambda each: each.shape != x.shape)
+        return _scale_weights(image, scale, weights)
     return _before_repeating(x, weights)
 
 

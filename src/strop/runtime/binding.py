@@ -88,7 +88,7 @@ def _check_cast(spec: Spec, array: np.ndarray, typed: bool) -> None:
     if given == wanted.newbyteorder() or array.size == 0 or (given.kind == wanted.kind and given.kind in "fc"):
         return
     if given.kind in "USO":
-        raise InputError(f"input {spec.name!r}: expected an array of {wanted.name}, got text or objects")
+        raise InputError(f"input {spec.name!r}: expected an array of {wanted.name}, got {given.type.__name__[:-1]}")
     problem = f"input {spec.name!r}: expected {wanted.name}, got {given.name}"
     if spec.quantization and wanted.kind in "iu" and (typed or given.kind == "f"):
         scale, zero = spec.quantization.scale.flat[0], spec.quantization.zero_point.flat[0]

@@ -108,6 +108,11 @@ class Model:
         return self.options.device == "native" and all(plan.native for plan in self._compiled.plans.values())
 
     @property
+    def stateful(self) -> bool:
+        """Whether a call depends on the calls before it."""
+        return self._plan.stateful
+
+    @property
     def arena_bytes(self) -> int | None:
         """Working memory for one call; `None` if it depends on the inputs, or the device has no arena."""
         sizes = [interface.arena_bytes({}) for interface in self._plan.interfaces]

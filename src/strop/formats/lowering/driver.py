@@ -57,7 +57,8 @@ class Rewrite:
 
     def __init__(self, format: Format, graph: Graph) -> None:
         self.format, self.graph = format, graph
-        self.users = graph.users() | {x: [] for x in graph.outputs}  # an output is never fused away
+        self.users = graph.users()
+        self.users.update({x: [] for x in graph.outputs})  # an output is never fused away
         self.sizes = {node.attrs["name"]: node.inputs[0] for node in graph.nodes if node.op == "bind"}
         self.replaced: dict[Value, Value] = {}
         self.nodes: list[Node] = []
