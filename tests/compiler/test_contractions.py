@@ -297,3 +297,14 @@ def test_a_large_bias_does_not_cost_the_products_their_precision():
         [np.ones((1, 1000), "f")], True
     )
     np.testing.assert_array_equal(y, 2**20 + 30)
+
+
+@each_target
+@each_type
+def test_long_depthwise_filters(target, dtype):
+    rng = np.random.default_rng(15)
+
+    def layers(x):
+        return [layer(rng, p.convolve, x, noise(rng, (9, 2, taps, 1), dtype), 9, groups=9) for taps in (16, 37)]
+
+    check(layers, noise(rng, (1, 2, 47, 9), dtype), target=target, terms=74)

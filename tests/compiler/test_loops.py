@@ -182,3 +182,11 @@ def test_requantisations_clamp_where_they_narrow(target):
         return [*results, requantize_float(x, 3.0, 0, "int8"), round_into(dequantize(results[0], 0.7, 3), 1, "uint8")]
 
     check(requantised, x, target=target)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
+@pytest.mark.parametrize("target", KERNEL_TARGETS)
+def test_transposes_under_at_and_over_a_block(target, dtype):
+    rng = np.random.default_rng(21)
+    arrays = [noise(rng, shape, dtype) for shape in [(15, 16), (16, 16), (37, 19)]]
+    check(lambda *xs: [p.transpose(x, (1, 0)) for x in xs], *arrays, target=target)

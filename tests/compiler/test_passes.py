@@ -150,3 +150,9 @@ def test_the_quick_gelu_is_accurate_and_saturates_exactly():
         (y,) = strop.load(strop.trace(network, x), target=target).run(x)
         assert np.all(np.abs(y[:-4] - exact[:-4]) <= 3e-7 * np.abs(x[:-4]))
         np.testing.assert_array_equal(y[-4:], exact[-4:].astype("f"))
+
+
+def test_a_bias_passes_the_reshape_that_cuts_wide_pixels():
+    rng = np.random.default_rng(8)
+    network = lambda x: p.reshape(-x, (2, 12, 5)) + noise(rng, 5, "f")  # noqa: E731
+    assert nodes_after(["sink-layout"], network, noise(rng, (2, 4, 15), "f"))[-1].op == "reshape"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,17 +33,15 @@ class Generated:
 
 def generate(graph: Graph, target: Target, threads: int = 1, name: str = "entry", timed: bool = False) -> Generated:
     """Code whose one public function is `name`; `codegen.entry` describes it."""
-    token = TYPICAL.set(_typical_sizes(graph))
-    try:
+    with _tuning_for(graph, sequence=64):
         return _generate(graph, target, threads, name, timed)
-    finally:
-        TYPICAL.reset(token)
 
 
 def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool) -> Generated:
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
     schedule = make_schedule(prepare(simplify(graph), target))
-    items = chain_steps(schedule.items, target, threads)
+    with _tuning_for(graph, sequence=256):  # bands cost a short sequence little, and save a long one much
+        items = chain_steps(schedule.items, target, threads)
     arena, weights = plan_arena(items, threads), pack_weights(list(schedule.constants.values()))
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
@@ -58,12 +58,17 @@ def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool
     return Generated(entry.module, weights, interface, items, entry.kernels)
 
 
-def _typical_sizes(graph: Graph) -> dict[str, int]:
-    """A guess from each symbol's name and place: a batch of 1, an image side, a sequence, or a long vector."""
+@contextmanager
+def _tuning_for(graph: Graph, sequence: int) -> Iterator[None]:
+    """Guess sizes from each symbol's name and place: a batch of 1, an image side, a sequence, or a long vector."""
     sizes = {"#count": 4}
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape):
-            guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else 64
+            guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else sequence
             for name in symbols_of([dim]):
                 sizes[name] = 1 if "batch" in name.lower() else min(sizes.get(name, guess), guess)
-    return sizes
+    token = TYPICAL.set(sizes)
+    try:
+        yield
+    finally:
+        TYPICAL.reset(token)

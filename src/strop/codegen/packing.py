@@ -12,6 +12,7 @@ from strop.ir.dims import ceil_div, estimate, round_up
 from strop.kernels.listed import ListedMatrix
 from strop.kernels.matrix import Matrix, planned_pixels
 from strop.operators import primitives as p
+from strop.operators.registry import record
 from strop.simd.target import Target
 
 FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored as narrow as they can be
@@ -40,7 +41,8 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
         depth = int(ceil_div(weights.shape[-1], kernel.product.group))
         if min(costs) < 0.95 * kernel.depth_cycles(target, pixels, weights.shape[-3]) * depth:
             return _listed(options[costs.index(min(costs))])
-    return Packing(kernel, operands, [_blocked(kernel, _narrowed(target, operands.weights, pixels))])
+    table = _blocked(kernel, _narrowed(target, operands.weights, pixels))
+    return Packing(kernel, operands, record("store", [table], [table.type], {}) if table.data is None else [table])
 
 
 def _blocked(kernel: Matrix, weights: Value) -> Value:

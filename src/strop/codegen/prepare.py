@@ -17,7 +17,7 @@ from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
 from strop.codegen.packing import pack
 from strop.ir import Dim, Graph, Node, TensorType, Value
 from strop.ir.dims import ceil_div, product
-from strop.kernels.depthwise import MOST_COLUMNS, Depthwise
+from strop.kernels.depthwise import Depthwise
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS, is_pointwise
 from strop.operators.primitives.reduction import identity
@@ -33,16 +33,13 @@ def prepare(graph: Graph, target: Target) -> Graph:
 
 def _packing_early(graph: Graph) -> Graph:
     """Pack run-time weights as soon as they exist, so that doing so does not cut a chain of bands."""
-    packed: set[Value] = set()
+    early: set[Node | None] = set()
     for node in reversed(graph.nodes):
-        if node.op == "matrix":
-            packed.update(node.inputs[1:])
-        elif node.op in (*ALIASES, "pad", "cast") and node.output in packed:
-            packed.update(node.inputs)
+        if node.op == "store" or node in early:
+            early.update([node, *[made_by(x, *ALIASES, "pad", "cast") for x in node.inputs]])
     times: dict[Node | None, int] = {}
     for i, node in enumerate(graph.nodes):
-        early = node.op in (*ALIASES, "pad", "cast") and node.output in packed
-        times[node] = max(times.get(value.producer, -1) for value in node.inputs) if early else i
+        times[node] = max(times.get(x.producer, -1) for x in node.inputs) if node in early else i
     return replace(graph, nodes=sorted(graph.nodes, key=times.__getitem__))
 
 
@@ -124,8 +121,8 @@ def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | 
 def _convolve(
     target: Target, type: TensorType, x: Value, weights: Value, groups: int, dtype: Any, **geometry: Any
 ) -> Value:
-    channels, _, width, depth = map(int, weights.shape)
-    if depth == 1 and groups > 1 and width <= MOST_COLUMNS:
+    channels, _, _, depth = map(int, weights.shape)
+    if depth == 1 and groups > 1:
         return _depthwise(target, type, x, weights, geometry)
     sums = narrow.along_depth(target, x, weights[:, 0, 0]) if groups == 1 and is_pointwise(weights, geometry) else None
     if sums is not None:

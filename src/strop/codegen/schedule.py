@@ -159,6 +159,9 @@ class _Scheduler:
         for i, dim in enumerate(node.attrs["dims"]):
             self.move_view(View(None, home.dtype, dim, ()), View(home.buffer, home.dtype, i, ()), ())
 
+    def _store(self, node: Node, x: Value) -> None:
+        self.move(x, self.home(node.output))
+
     def _concat(self, node: Node, *_: Value) -> None:
         for value, view in _parts(node, self.home(node.output)):
             self.move(value, view)

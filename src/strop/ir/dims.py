@@ -55,6 +55,8 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        if type(other) is int and other == 0:
+            return self
         terms = dict(self.terms)
         for term, factor in _terms(other).items():
             terms[term] = terms.get(term, 0) + factor
@@ -63,6 +65,8 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        if type(other) is int and other == 1:  # most products are of strides and unit axes
+            return self
         terms: dict[Term, int] = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():

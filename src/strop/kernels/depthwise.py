@@ -21,7 +21,7 @@ from strop.kernels.tiling import sweep, tile_sizes, tiles
 from strop.simd import Var, Vec
 from strop.simd.target import Product, Target
 
-MOST_COLUMNS = 32  # of taps; wider filters go to the general kernel
+MOST_TAPS = 16  # of a row, in one turn of a loop
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,16 @@ class Depthwise(Kernel):
 
     def _rows(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int) -> None:
         """Add the taps of `rows` tap rows, which share a lane."""
+        axis = len(at.step.extents) - 1
+        turns, rest = divmod(int(at.step.inner[1]), MOST_TAPS)
+        for first in at.fn.loop(turns * MOST_TAPS, step=MOST_TAPS):
+            self._taps(at.moved(axis, first), totals, lanes, rows, MOST_TAPS)
+        self._taps(at.moved(axis, turns * MOST_TAPS), totals, lanes, rows, rest)
+
+    def _taps(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int, width: int) -> None:
         kind, column = self.product, len(at.step.space) - 2
         uses: dict[Dim, list[tuple[int, int]]] = {}
-        for pixel, tap in np.ndindex(len(totals), int(at.step.inner[1])):
+        for pixel, tap in np.ndindex(len(totals), width):
             offset = pixel * at.stride(SOURCE, column) + tap * at.stride(SOURCE, column + 3)
             uses.setdefault(offset, []).append((pixel, tap))
         sums = [total.get() for total in totals]

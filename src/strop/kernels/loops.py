@@ -17,7 +17,7 @@ from strop.kernels import strategies
 from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
-from strop.kernels.tiling import next_power, sweep, tiles
+from strop.kernels.tiling import full_tiles, next_power, sweep, tiles
 from strop.operators.primitives.reduction import identity
 from strop.simd import Vec, portable, select
 from strop.simd.target import Target
@@ -79,7 +79,13 @@ class Loops(Kernel):
     def _by_rows(self, at: Cursor, layout: _Layout, axis: int, across: int) -> None:
         """Several rows at once, so that operands which lie along the other axis move as whole vectors."""
         extent = at.step.space[across]
-        for first, count in tiles(at.fn, extent, int(extent) if layout.interleaves else layout.lanes):
+        size = int(extent) if layout.interleaves else layout.lanes
+        cover = (
+            full_tiles(at.fn, extent, size)
+            if isinstance(extent, int) and extent >= size
+            else tiles(at.fn, extent, size)
+        )
+        for first, count in cover:
             for here, lanes in layout.sweep(at.moved(across, first), axis):
                 whole = lanes.count is None and lanes.width > 1
                 known: list[Known] = [{} for _ in range(count)]
@@ -160,7 +166,9 @@ class _Layout:
             self.rows = len(step.space) - 1 if self.interleaves else self.crosswise_axis(self.axis)
         extent = None if self.axis is None else step.extents[self.axis]
         if self.rows is not None:
-            self.lanes = min(self.lanes, 16 if self.interleaves else 8)
+            self.lanes = min(
+                self.lanes, 16 if self.interleaves or self.is_large_byte_transpose(self.axis, self.rows) else 8
+            )
         elif isinstance(extent, int) and not kernel.vectors:
             self.lanes = min(self.lanes, next_power(max(extent, 1)))
         vectors, accumulators = DEFAULTS.get(target.name, DEFAULTS["any"])
@@ -190,6 +198,10 @@ class _Layout:
         last, strides = len(self.step.space) - 1, self.step.views[0].strides
         short = axis < last and _is_near(self.step.space[last]) and not self.step.summand
         return short and strides[last] == 1 and strides[axis] == self.step.space[last]
+
+    def is_large_byte_transpose(self, *axes: int | None) -> bool:
+        sides = [estimate(self.step.extents[axis]) for axis in axes if axis is not None]
+        return min(sides) >= 16 and all(term.dtype.itemsize == 1 for term in self.terms)
 
     def is_crosswise(self, view: int, axis: int, across: int) -> bool:
         strides = self.step.views[view].strides

@@ -14,6 +14,8 @@ from strop.kernels.tiling import sweep
 from strop.operators.primitives.reduction import identity
 from strop.simd import Function, Index, Pointer, Vec, select
 
+FEW = 8  # results of a sort that stay in registers
+
 
 def _along(at: Cursor, axis: int) -> Iterator[tuple[Index, Lanes]]:
     dtype = at.step.views[0].dtype
@@ -63,32 +65,36 @@ class Scatter(Kernel):
 class Sort(Kernel):
     """The space is the rows and the inner axes are (results, length). View 1 is the operand.
 
-    The result is kept as a heap with its worst element on top, so most of a long row costs one comparison each.
+    The result is kept in registers, or as a heap with its worst element on top,
+    so most of a long row costs one comparison each.
     """
 
     overlaps = False
 
     def generate(self, at: Cursor) -> None:
-        fn = at.fn
-        count, length = (fn.index(fn.size(extent)) for extent in at.step.inner)
+        count, length = (at.fn.size(extent) for extent in at.step.inner)
         for row in at.nest(range(len(at.step.space))):
-            heap = _Heap(fn, row.places[0], row.places[1])
-            with fn.when(count > 0):
-                for i in fn.loop(count):
-                    (heap.slots + i).store(fn.index(i).to(np.int32))
-                for i in fn.loop(count >> 1):
-                    hole = (count >> 1) - 1 - i
-                    heap.sink(heap.item(hole), hole, count)
-                worst = fn.var(heap.key(heap.item(0)))
-                for i in fn.loop(length, count):
-                    with fn.when(heap.key(i) > worst.get()):
-                        heap.sink(i, 0, count)
-                        worst.set(heap.key(heap.item(0)))
-                for i in fn.loop(count - 1):
-                    end = count - 1 - i
-                    displaced = heap.item(end)
-                    (heap.slots + end).store(heap.slots.load())
-                    heap.sink(displaced, 0, end)
+            heap = _Heap(at.fn, row.places[0], row.places[1])
+            if isinstance(count, int) and 0 < count <= FEW and heap.values.dtype.itemsize <= 4:
+                _keep_in_registers(heap, count, length)
+            else:
+                with at.fn.when(at.fn.index(count) > 0):
+                    heap.keep(at.fn.index(count), length)
+
+
+def _keep_in_registers(heap: _Heap, count: int, length: Index) -> None:
+    """Each element is one number, its key above its inverted position, that sinks through a sorted list."""
+    fn = heap.fn
+    best = [fn.var(fn.constant(np.iinfo(np.int64).min, np.int64)) for _ in range(count)]
+    for i in fn.loop(length):
+        key = heap.key(i)
+        rank = (key.to(np.int64) - (key.dtype == np.uint32) * 2**31) << 32 | (~fn.index(i).to(np.uint32)).to(np.int64)
+        with fn.when(rank > best[-1].get()):
+            for slot in best:
+                rank, higher = rank.min(slot.get()), rank.max(slot.get())
+                slot.set(higher)
+    for i, slot in enumerate(best):
+        (heap.slots + i).store(~slot.get().to(np.int32))
 
 
 @dataclass
@@ -96,6 +102,24 @@ class _Heap:
     fn: Function
     slots: Pointer
     values: Pointer
+
+    def keep(self, count: Vec, length: Index) -> None:
+        fn = self.fn
+        for i in fn.loop(count):
+            (self.slots + i).store(fn.index(i).to(np.int32))
+        for i in fn.loop(count >> 1):
+            hole = (count >> 1) - 1 - i
+            self.sink(self.item(hole), hole, count)
+        worst = fn.var(self.key(self.item(0)))
+        for i in fn.loop(length, count):
+            with fn.when(self.key(i) > worst.get()):
+                self.sink(i, 0, count)
+                worst.set(self.key(self.item(0)))
+        for i in fn.loop(count - 1):
+            end = count - 1 - i
+            displaced = self.item(end)
+            (self.slots + end).store(self.slots.load())
+            self.sink(displaced, 0, end)
 
     def item(self, slot: Index) -> Vec:
         return (self.slots + slot).load().to(self.fn.target.index)

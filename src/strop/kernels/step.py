@@ -5,8 +5,10 @@ Slices, transposes, broadcasts, padding, concatenation and sliding windows are a
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -47,7 +49,7 @@ class View:
 
 
 def dense_strides(shape: Shape) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[::-1], operator.mul, initial=1))[-2::-1] if shape else ()
 
 
 class Kernel:

@@ -57,6 +57,12 @@ def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
     return [(size, count)] if smaller <= WASTE * extent else [(size, count - smaller), (size - 1, smaller)]
 
 
+def full_tiles(fn: Function, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    """Tiles of one size, which the extent must reach; the last is moved back over its neighbour."""
+    for start in fn.loop(extent, step=size):
+        yield (index_min(start, extent - size) if extent % size else start), size
+
+
 def tiles(fn: Function, extent: Dim, size: int, short: bool = True) -> Iterator[tuple[Index, int]]:
     """Cover an axis with (start, size) tiles. The last may be moved back over its neighbour, which is harmless as
     long as a step does not read what it writes.

@@ -94,16 +94,26 @@ def convolve_transposed(
         margins.append((ceil_div(span, step) - 1 - before // step, (before + size - 1) // step - (dim - 1)))
         kept.append((before % step, size))
     x = shapes.pad(x, [(0, 0), *[(-dim_max(-a, 0), -dim_max(-b, 0)) for a, b in margins], (0, 0)])
-    phases = convolve(
-        x,
-        _phase_weights(weights, steps, gaps, groups),
-        dilations=[gap if step == 1 else 1 for step, gap in zip(steps, gaps)],
-        pads=[(dim_max(a, 0), dim_max(b, 0)) for a, b in margins],
-        groups=groups,
-        dtype=dtype,
-    )
-    image = depth_to_space(phases, steps, "DCR" if groups == 1 else "CRD")
+    filters, border = _phase_weights(weights, steps, gaps, groups), [(dim_max(a, 0), dim_max(b, 0)) for a, b in margins]
+    if (
+        groups == 1
+        and filters.shape[1:-1] == (1, 1)
+        and border == [(0, 0)] * 2
+        and int(filters.shape[0]) >= 8 * steps[0]
+    ):
+        image = _spread_pixels(x, filters, *steps, dtype=dtype)
+    else:
+        dilations = [gap if step == 1 else 1 for step, gap in zip(steps, gaps)]
+        phases = convolve(x, filters, 1, dilations, border, groups, dtype)
+        image = depth_to_space(phases, steps, "DCR" if groups == 1 else "CRD")
     return p.take_slice(image, *zip((0, image.shape[0]), *kept, (0, image.shape[-1])))
+
+
+def _spread_pixels(x: Value, filters: Value, *steps: int, dtype: DTypeLike | None) -> Value:
+    """Where each pixel makes a block of its own, a product for each row of the block gives the image in order."""
+    by_row = p.transpose(p.reshape(filters, (steps[0], -1, filters.shape[-1])), (0, 2, 1))
+    shape = (x.shape[0], x.shape[1] * steps[0], x.shape[2] * steps[1], by_row.shape[2] // steps[1])
+    return p.reshape(p.contract(x[:, :, None], by_row, dtype), shape)
 
 
 def _kernel(x: Value, weights: Value) -> list[int]:

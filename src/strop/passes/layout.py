@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from strop.ir import Dim, Graph, Node, Shape, Value
 from strop.ir.dims import axis_groups, estimate
 from strop.operators import primitives as p
@@ -17,6 +19,7 @@ from strop.passes.rewrite import is_elementwise, made_by, rewrite
 
 PER_AXIS = ("starts", "sizes", "steps", "pads", "shape")  # attributes that have an entry for each axis
 ALIASES = ("reshape", "transpose", "slice", "broadcast_to")
+REPEATS = 64  # of a constant for each channel, where a reshape cuts wider pixels into narrower ones
 DEEPEST = 6  # moves that one node passes; more than that are not about to cancel
 
 
@@ -80,25 +83,26 @@ def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None
         return _transpose(_elementwise(node, operands, moved.inputs[0].shape, lead, depth + 1), moved.attrs["order"])
     if moved := _sinkable(whole, "reshape"):
         before, lead = moved.inputs[0].shape, inputs.index(moved.output)
-        shapes: list[Any] = [_before_reshape(x.shape, before, shape) for x in inputs]
-        if None not in shapes:
-            return _reshape(_elementwise(node, list(map(_reshape, inputs, shapes)), before, lead, depth + 1), shape)
+        moved_back: list[Any] = [_before_reshape(x, before, shape) for x in inputs]
+        if all(x is not None for x in moved_back):
+            return _reshape(_elementwise(node, moved_back, before, lead, depth + 1), shape)
     return apply(node.op, *inputs, **node.attrs)
 
 
-def _before_reshape(operand: Shape, before: Shape, after: Shape) -> Shape | None:
-    """The shape that an operand broadcast against `after` must take to broadcast against `before`."""
-    if operand == after or all(dim == 1 for dim in operand):
-        return before if operand == after else ()
-    operand = (1,) * (len(after) - len(operand)) + operand
-    groups = axis_groups(before, after)
-    result = [1 if groups else 0] * len(before)
-    for olds, news in groups or ():
-        if all(operand[axis] == after[axis] for axis in news):
-            result = [before[axis] if axis in olds else dim for axis, dim in enumerate(result)]  # type: ignore[misc]
-        elif any(operand[axis] != 1 for axis in news):
-            return None
-    return tuple(result) if groups else None
+def _before_reshape(x: Value, before: Shape, after: Shape) -> Value | None:
+    """An operand that broadcasts against `after`, made to broadcast against `before`. A small constant may repeat."""
+    if x.shape == after or x.size == 1:
+        return _reshape(x, before if x.shape == after else ())
+    own = (1,) * (len(after) - x.rank) + x.shape
+    if not (groups := axis_groups(before, after)):
+        return None
+    if x.data is not None and x.size == own[-1] != 0 and before[-1] % own[-1] == 0 and before[-1] != own[-1]:
+        repeats = before[-1] // own[-1]
+        return p.constant(np.tile(x.data.ravel(), repeats)) if isinstance(repeats, int) and repeats <= REPEATS else None
+    spanned = [(olds, news) for olds, news in groups if any(own[axis] != 1 for axis in news)]
+    if any(own[axis] != after[axis] for _, news in spanned for axis in news):
+        return None
+    return _reshape(x, [dim if any(axis in olds for olds, _ in spanned) else 1 for axis, dim in enumerate(before)])
 
 
 # reshape(transpose(x)) -> transpose(reshape(x)), if the axes that merge were neighbours in x

@@ -255,8 +255,6 @@ def load(
     """
     if device not in ("native", "reference"):
         devices, device = [device], "native"
-    elif device == "reference" and devices is None and not pin:
-        devices = ()
     options = Options(system.usable_cores() if threads is None else threads, rounding, target, device)
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
 

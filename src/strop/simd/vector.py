@@ -251,8 +251,15 @@ def fold_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
 
 
 def transposed(rows: Sequence[Vec]) -> list[Vec]:
-    """Transpose a square block by swapping ever larger sub-blocks, each swap a two-operand shuffle."""
+    """Transpose a square block by two-operand shuffles: interleave halves where they lie within 128 bits, else swap
+    ever larger sub-blocks."""
     size, result = len(rows), list(rows)
+    if size * rows[0].dtype.itemsize <= 16:
+        half = size // 2
+        zips = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
+        for _ in range(size.bit_length() - 1):
+            result = [a.shuffle(picks, b) for a, b in zip(result[:half], result[half:]) for picks in zips]
+        return result
     for step in (1 << bit for bit in range(size.bit_length() - 1)):
         low = [size + i - step if i & step else i for i in range(size)]
         for i in (i for i in range(size) if not i & step):

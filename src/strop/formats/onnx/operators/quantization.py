@@ -69,6 +69,8 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     wanted = (*before, ceil_div(length, block_size), *after) if block_size else (length,)
     problem = f"{x.type} needs quantisation parameters of {list(wanted)}, not {list(parameter.shape)}"
     assume_shape(parameter.shape, wanted, problem)
+    if block_size and x.data is not None and parameter.data is not None:  # however large, no larger than the weights
+        return p.constant(np.take(parameter.data, np.arange(int(length)) // block_size, axis))
     if block_size:
         return p.take(parameter, p.div(p.iota(length), block_size), axis)
     return shapes.along(parameter, axis, x.rank)

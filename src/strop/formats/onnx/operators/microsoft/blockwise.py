@@ -46,8 +46,10 @@ def MatMulNBits(
         zeros = p.full((N, blocks), 1 << bits - 1, np.uint8)
     elif zeros.dtype == np.uint8:
         zeros = bit_fields(p.reshape(zeros, (N, -1)), bits)[:, :blocks]
-    groups = p.div(p.iota(K), block_size) if groups is None else groups[:K]
-    scales, zeros = (gather(p.cast(p.reshape(each, (N, blocks)), x.dtype), groups, 1) for each in (scales, zeros))
+    scales, zeros = (
+        spread(each, codes, 1, block_size) if groups is None else gather(each, groups[:K], 1)
+        for each in (p.cast(p.reshape(each, (N, blocks)), x.dtype) for each in (scales, zeros))
+    )
     return affine(x @ p.transpose((p.cast(codes, x.dtype) - zeros) * scales, (1, 0)), None, bias)
 
 
