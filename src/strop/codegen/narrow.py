@@ -7,22 +7,25 @@ from typing import Any
 import numpy as np
 
 from strop.ir import TensorType, Value
-from strop.ir.dims import ceil_div, estimate
+from strop.ir.dims import ceil_div, estimate, product
+from strop.kernels.matrix import Matrix, Size
 from strop.operators import primitives as p
-from strop.simd.target import Target
+from strop.simd.target import Product, Target
 
 
 def pixels_per_vector(target: Target, type: TensorType, weights: Value, geometry: dict[str, Any]) -> int:
     """How many neighbours in a row are best computed as the channels of one pixel, by a filter that spans them all."""
     if type.dtype.kind != "f" or weights.data is None or geometry["dilations"][1] != 1:
         return 1
-    lanes, channels, taps = target.lanes(type.dtype), int(type.shape[3]), int(weights.shape[2])
-    width, stride = estimate(type.shape[2]), geometry["strides"][1]
+    (channels, height, taps, depth), kind = map(int, weights.shape), Product(type.dtype, type.dtype, type.dtype)
+    rows, stride = estimate(product(type.shape[:2])), geometry["strides"][1]
 
-    def steps(count: int) -> float:
-        return -(-width // count) * (taps + (count - 1) * stride) * (1 if count == 1 else 1.25)
+    def cycles(count: int) -> float:
+        pixels = rows * -(-estimate(type.shape[2]) // count)
+        size = Size(pixels, channels * count, height, (taps + (count - 1) * stride) * depth)
+        return Matrix.choose(target, kind, size).total_cycles(target, size) * (1 if count == 1 else 1.25)
 
-    return min(range(1, max(lanes // channels, 1) + 1), key=steps)
+    return min(range(1, max(target.lanes(type.dtype) // channels, 1) + 1), key=cycles)
 
 
 def widened(weights: Value, count: int, stride: int) -> Value:

@@ -10,7 +10,7 @@ from strop.codegen.operands import Operands, listed_operands, matrix_operands
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, estimate, round_up
 from strop.kernels.listed import ListedMatrix
-from strop.kernels.matrix import Matrix, planned_pixels
+from strop.kernels.matrix import Matrix, Size, planned_pixels
 from strop.operators import primitives as p
 from strop.operators.registry import record
 from strop.simd.target import Target
@@ -30,16 +30,17 @@ class Packing:
 def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim, offsets: bool = True) -> Packing:
     """`weights` is [..., channels, taps, depth]. `offsets` allows them to keep a zero point for the tail to undo."""
     operands = matrix_operands(target, total, x, weights, offsets)
-    kernel = Matrix.choose(target, operands.product, pixels, weights.shape[-3])
+    size = Size(pixels, weights.shape[-3], int(weights.shape[-2]), weights.shape[-1])
+    kernel = Matrix.choose(target, operands.product, size, folds=weights.data is not None)
     if weights.data is not None and target.vector_bytes:
+        plain = Matrix.choose(target, operands.product, size, folds=False)
         linked = listed_operands(target, total, x, weights)
-        options = [Packing(ListedMatrix(kernel.product, kernel.lanes, kernel.vectors), operands, [])]
-        if linked and kernel.lanes == target.lanes(total):
+        options = [Packing(ListedMatrix(plain.product, plain.lanes, plain.vectors), operands, [])]
+        if linked and plain.lanes == target.lanes(total):
             vectors = 1 if planned_pixels(pixels) >= 4 else 4
-            options.append(Packing(ListedMatrix(linked.product, kernel.lanes, vectors), linked, []))
-        costs = [_listed_cycles(target, option, pixels) for option in options]
-        depth = int(ceil_div(weights.shape[-1], kernel.product.group))
-        if min(costs) < 0.95 * kernel.depth_cycles(target, pixels, weights.shape[-3]) * depth:
+            options.append(Packing(ListedMatrix(linked.product, plain.lanes, vectors), linked, []))
+        costs = [_listed_cycles(target, option, size) * size.taps for option in options]
+        if min(costs) < 0.95 * kernel.total_cycles(target, size):
             return _listed(options[costs.index(min(costs))])
     table = _blocked(kernel, _narrowed(target, operands.weights, pixels))
     return Packing(kernel, operands, record("store", [table], [table.type], {}) if table.data is None else [table])
@@ -48,7 +49,7 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
 def _blocked(kernel: Matrix, weights: Value) -> Value:
     """[..., channels, taps, depth] to [..., blocks, taps, depth / group, channel in block, group]."""
     *batch, channels, taps, depth = weights.shape
-    block, group, first = kernel.block, kernel.product.group, len(batch)
+    block, group, first = kernel.block, kernel.group, len(batch)
     spare = [(0, round_up(channels, block) - channels), (0, 0), (0, round_up(depth, group) - depth)]
     padded = p.pad(weights, [(0, 0)] * first + spare)
     split = p.reshape(padded, (*batch, ceil_div(channels, block), block, taps, ceil_div(depth, group), group))
@@ -66,7 +67,7 @@ def _narrowed(target: Target, weights: Value, pixels: Dim) -> Value:
     return p.cast(weights, narrow) if narrow and exact else weights
 
 
-def _listed_cycles(target: Target, packing: Packing, pixels: Dim) -> float:
+def _listed_cycles(target: Target, packing: Packing, size: Size) -> float:
     """As `depth_cycles`, times the entries in a list, judged from a few blocks of channels."""
     kernel, data = packing.kernel, packing.operands.weights.data
     assert isinstance(kernel, ListedMatrix) and data is not None
@@ -75,8 +76,8 @@ def _listed_cycles(target: Target, packing: Packing, pixels: Dim) -> float:
     picks = np.add.outer(starts, np.arange(kernel.block)).ravel()
     steps = p.static(_blocked(kernel, p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]])))
     entries = kernel.list_length(kernel.pack(steps.reshape(-1, *steps.shape[-3:]))[1])
-    each = kernel.depth_cycles(target, pixels, channels)
-    return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-planned_pixels(pixels) // 8)
+    each = kernel.depth_cycles(target, size)
+    return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-planned_pixels(size.pixels) // 8)
 
 
 def _listed(packing: Packing) -> Packing:

@@ -16,7 +16,7 @@ from strop.codegen import narrow, winograd
 from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
 from strop.codegen.packing import pack
 from strop.ir import Dim, Graph, Node, TensorType, Value
-from strop.ir.dims import ceil_div, product
+from strop.ir.dims import ceil_div, estimate, product
 from strop.kernels.depthwise import Depthwise
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS, is_pointwise
@@ -63,11 +63,25 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
             return _window(*inputs, **attrs)
         case "cast" if node.output.dtype == np.float32:
             return _stay_in_floats(inputs[0])
+        case "add" if node.output.dtype == np.int32 and inputs[0].shape == node.output.shape:
+            return _with_bias(*inputs)
         case "reduce" if node.output.dtype == bool:  # as bytes, which fill vector registers as they fill memory
             return p.cast(apply("reduce", p.cast(inputs[0], np.uint8), **attrs), bool)
         case "pad":
             return _pad(inputs[0], inputs[1], attrs["pads"])
     return None
+
+
+# (total + correction) - more + bias -> (total + (correction + bias)) - more, so that sums start from both
+def _with_bias(x: Value, bias: Value) -> Value | None:
+    node = made_by(x, "add", "sub")
+    if not node or bias.data is None or bias.size > estimate(x.shape[-1] if x.rank else 1):
+        return None
+    first, second = node.inputs
+    if node.op == "add":
+        return first + (second + bias) if first.op in ("matrix", "depthwise") and second.data is not None else None
+    biased = _with_bias(first, bias) if first.op == "add" else None
+    return None if biased is None else biased - second
 
 
 # float(whole(total) + bias) -> total + float(bias), where that is exact

@@ -116,9 +116,9 @@ class StepBuilder:
         if "size" in node.attrs:
             return self._convolution(node)
         (x, *tables), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
-        group = kernel.product.group
+        group = kernel.group
         source = self._source(x, x.rank - 1 if group > 1 else x.rank, x.shape[-1], group)
-        self._start(kernel, shape, [ceil_div(x.shape[-1], group)])
+        self._start(kernel.for_depth(x.shape[-1]), shape, [ceil_div(x.shape[-1], group)])
         pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
         self.views.append(source.with_strides((*pixels, 0, source.strides[-1] if group == 1 else group)))
         for table in tables:
@@ -130,14 +130,15 @@ class StepBuilder:
     def _convolution(self, node: Node) -> Callable[[Shape], Shape]:
         """The space is (image, row, column, group, channel). A row of taps is one run of the depth where it can be."""
         (x, *tables), kernel, shape = node.inputs, node.attrs["kernel"], node.output.shape
-        (height, width), groups, group = node.attrs["size"], tables[0].shape[0], kernel.product.group
+        (height, width), groups, group = node.attrs["size"], tables[0].shape[0], kernel.group
         depth, channels, joined = x.shape[3] // groups, shape[3] // groups, node.attrs["joined"]
         inseparable = joined and width > 1 and (depth % group != 0 or len(tables) > 1)
         source = self._source(x, 2 if inseparable else 3, depth * width if inseparable else depth, group)
         *pixels, _, per_row, per_column = windows(source.strides, node.attrs["strides"], node.attrs["dilations"])
         columns = 1 if joined and is_dense(source, x.shape, 2) else width
-        steps = ceil_div(depth * width // columns, group)
-        self._start(kernel, (*shape[:3], groups, channels), (height, columns, steps))
+        run = depth * width // columns
+        steps = ceil_div(run, group)
+        self._start(kernel.for_depth(run), (*shape[:3], groups, channels), (height, columns, steps))
         self.views.append(source.with_strides((*pixels, depth, 0, per_row, per_column, group)))
         for table in tables:
             per_group, per_block, per_tap, per_step = dense_strides(table.shape)[:4]
@@ -151,9 +152,9 @@ class StepBuilder:
         return view if is_dense(view, value.shape, first) else self.memory.copy(value)
 
     def _source(self, x: Value, first: int, run: Dim, group: int) -> View:
-        """A run that is no multiple of the group is read past its end, which only the arena has room for."""
-        view = self._dense(x, first)
-        return view if run % group == 0 or (view.buffer and view.buffer.region == "arena") else self.memory.copy(x)
+        """Integers are read in whole groups, past the end of a run, which only the arena has room for."""
+        view, exact = self._dense(x, first), run % group == 0 or x.dtype.kind == "f"
+        return view if exact or (view.buffer and view.buffer.region == "arena") else self.memory.copy(x)
 
     def _term(self, value: Value, frame: _Frame) -> Term:
         if value not in frame.known:

@@ -14,9 +14,15 @@ from strop.simd.target import Product
 SOURCE, WEIGHTS = 1, 2  # positions among a step's views
 
 
-def load_source(place: Pointer, product: Product, lanes: int) -> Vec:
-    """One step's input, in every lane."""
-    return (place.load_unaligned(product.total) if product.group > 1 else place.load().to(product.total)).splat(lanes)
+def load_source(place: Pointer, product: Product, lanes: int, fold: int = 1, count: int = 0) -> Vec:
+    """One step's inputs, repeated over the lanes. Past `count` they are zero, since a stray NaN would spread."""
+    if count:
+        inputs = join([(place + i).load() if i < count else place.fn.constant(0, place.dtype) for i in range(fold)])
+    elif product.group > 1:
+        inputs = place.load_unaligned(product.total, fold)
+    else:
+        inputs = place.load(fold).to(product.total)
+    return inputs.splat(lanes) if fold == 1 else inputs.shuffle([*range(fold)] * (lanes // fold))
 
 
 def load_weights(place: Pointer, product: Product, lanes: int) -> Vec:

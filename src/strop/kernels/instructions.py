@@ -26,6 +26,8 @@ def compute(term: Term, args: list[Vec]) -> Vec:
             return x.to(term.dtype, fits=term.args[0].span.within(whole_span(term.dtype)))
         case "bitcast":
             return x.bits(term.dtype)
+        case "narrow":
+            return target.narrow(x, args[1].number, term.dtype)
         case "saturate":
             return _saturate(x, term.dtype)
         case "minimum" | "maximum" if x.dtype.kind == "f":

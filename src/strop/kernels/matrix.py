@@ -1,13 +1,17 @@
 """The register-tiled kernel for matrix products and dense convolutions.
 
 The space is (pixels..., channels) and the inner axes are (taps..., depth). A tile is some pixels by some vectors of
-channels. Weights are packed as [block of channels][taps][depth][channel in block][product group].
+channels. Weights are packed as [block of channels][taps][depth / group][channel in block][group].
+
+Channels that would leave lanes idle are folded: each takes two or four neighbouring lanes, which sum different steps
+of the depth and are added at the end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from strop.ir.dims import Dim, Expr, at_least, estimate, product
 from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_source, load_weights
@@ -15,7 +19,7 @@ from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.step import Kernel, Step
 from strop.kernels.tiling import next_power, tile_sizes, tiles, vector_pieces
-from strop.simd import Index, Pointer, Var, Vec
+from strop.simd import Index, Pointer, Var, Vec, join
 from strop.simd.function import floor_div, index_min
 from strop.simd.target import Product, Target
 
@@ -23,6 +27,16 @@ MOST_VECTORS = 8
 MOST_ROWS = 12
 MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
 MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
+FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
+
+
+class Size(NamedTuple):
+    """Of a product: the pixels that share weights, and those weights."""
+
+    pixels: Dim
+    channels: Dim
+    taps: int
+    depth: Dim
 
 
 @dataclass(frozen=True)
@@ -30,15 +44,22 @@ class Matrix(Kernel):
     product: Product
     lanes: int
     vectors: int
+    fold: int = 1  # lanes for each channel
+    rest: int = 0  # if given, the last group of the depth has only so many floats
     fixed_axes = 1
 
     @property
     def block(self) -> int:
-        return self.lanes * self.vectors
+        return self.lanes * self.vectors // self.fold
+
+    @property
+    def group(self) -> int:
+        """Elements of the depth in one step."""
+        return self.product.group * self.fold
 
     @property
     def step_weights(self) -> int:
-        return self.block * self.product.group
+        return self.block * self.group
 
     @property
     def most_blocks(self) -> int:
@@ -46,31 +67,42 @@ class Matrix(Kernel):
         return max(MOST_VECTORS // self.vectors, 1)
 
     @staticmethod
-    def choose(target: Target, kind: Product, pixels: Dim, channels: Dim) -> Matrix:
+    def choose(target: Target, kind: Product, size: Size, folds: bool = True) -> Matrix:
         """The block of channels that makes the cheapest tiles; weights are packed for it."""
-        columns, lanes = max(estimate(channels), 1), target.lanes(kind.total)
-        lanes = min(lanes, max(next_power(columns), 4)) if isinstance(channels, int) else lanes
-        most = min(MOST_VECTORS, -(-columns // lanes)) if lanes > 1 or isinstance(channels, int) else 1
-        options = [Matrix(kind, lanes, vectors) for vectors in range(1, most + 1) if _fits(target, kind, 1, vectors)]
-        return min(options, key=lambda option: option.depth_cycles(target, pixels, channels))
+        known, widest, options = isinstance(size.channels, int), target.lanes(kind.total), []
+        folds = folds and known and isinstance(size.depth, int) and widest >= 8
+        for fold in (1, 2, 4) if folds else (1,):
+            columns = max(estimate(size.channels), 1) * fold
+            lanes = min(widest, max(next_power(columns), 4)) if known else widest
+            most = min(MOST_VECTORS, -(-columns // lanes)) if lanes > 1 or known else 1
+            options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if _fits(target, kind, 1, n)]
+        return min(options, key=lambda option: option.total_cycles(target, size))
 
-    def depth_cycles(self, target: Target, pixels: Dim, channels: Dim) -> float:
+    def for_depth(self, depth: Dim) -> Matrix:
+        return replace(self, rest=int(depth) % self.fold) if self.fold > 1 and self.product.total.kind == "f" else self
+
+    def total_cycles(self, target: Target, size: Size) -> float:
+        steps = size.taps * -(-estimate(size.depth) // self.group)
+        vectors = planned_pixels(size.pixels) * -(-estimate(size.channels) * self.fold // self.lanes)
+        cycles = steps * self.depth_cycles(target, size)
+        return cycles if self.fold == 1 else 1.03 * cycles + vectors * FOLD_CYCLES
+
+    def depth_cycles(self, target: Target, size: Size) -> float:
         """For one step of depth over the whole result."""
-        rows = planned_pixels(pixels)
-        blocks, rest = divmod(-(-estimate(channels) // self.lanes), self.vectors)
-        size = _best_rows(target, self.product, self.vectors, rows)
+        pixels = planned_pixels(size.pixels)
+        blocks, rest = divmod(-(-estimate(size.channels) * self.fold // self.lanes), self.vectors)
+        rows = _best_rows(target, self.product, self.vectors, pixels)
         each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
-        return sum(count * _cover_cycles(self.product, rows, size, width) for width, count in each)
+        return sum(count * _cover_cycles(self.product, pixels, rows, width) for width, count in each)
 
     def describe(self, step: Step, target: Target) -> str:
         family = "conv" if product(step.inner[:-1]) != 1 else "gemm"
-        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}"
+        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}" + f"k{self.fold}" * (self.fold > 1)
 
     def cycles(self, step: Step, target: Target) -> float:
         vectors = estimate(product(step.space)) / self.lanes
-        return vectors * (
-            estimate(product(step.inner)) * self.product.cycles / self.product.links + cost(step.result) / 3
-        )
+        steps = estimate(product(step.inner)) * self.fold / self.product.links
+        return vectors * (steps * self.product.cycles + cost(step.result) / 3)
 
     def granule(self, step: Step, axis: int) -> int:
         return self.block if axis == len(step.space) - 1 else 1
@@ -147,22 +179,39 @@ class Matrix(Kernel):
             starts = range(0, self.block, self.lanes)
             pieces = [(start, Lanes(last, self.lanes, channels - start)) for start in starts]
         tail = Tail(rows[0], pixels, pieces, self.lanes)
-        start = tail.start(rows[0], self.product.total)
-        totals = [[fn.var(vector) for vector in start] for _ in rows]
+        start = first = tail.start(rows[0], self.product.total)
+        if self.fold > 1:
+            first = [fn.constant(0, self.product.total, self.lanes)] * -(-int(channels) * self.fold // self.lanes)
+        totals = [[fn.var(vector) for vector in first] for _ in rows]
         for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
             self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, ahead)
-        tail.store(rows, [[total.get() for total in row] for row in totals])
+        sums = [[total.get() for total in row] for row in totals]
+        tail.store(rows, [self._unfolded(row, start) for row in sums] if self.fold > 1 else sums)
+
+    def _unfolded(self, sums: list[Vec], start: Sequence[Vec]) -> list[Vec]:
+        for _ in range(self.fold // 2):
+            pairs = [join(sums[i : i + 2]) for i in range(0, len(sums), 2)]
+            sums = [x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2)) for x in pairs]
+        sums = [total.part(0, first.lanes) for total, first in zip(sums, start)]
+        return sums if self.product.total.kind == "f" else [total + first for total, first in zip(sums, start)]
 
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
-        fn, extent, depth = rows[0].fn, rows[0].step.inner[-1], len(rows[0].step.extents) - 1
-        unroll, last = self._unroll(extent, len(rows) * len(totals[0])), len(rows[0].step.space) - 1
+        fn, step = rows[0].fn, rows[0].step
+        whole, depth, last = step.inner[-1] - (self.rest > 0), len(step.extents) - 1, len(step.space) - 1
+        unroll = self._unroll(whole, len(rows) * len(totals[0]))
         blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
-        for first in fn.loop(fn.size(extent), step=unroll, runs=at_least(extent, 1)):
+
+        def take(first: Index, k: int, count: int = 0) -> None:
+            sources = [[row.moved(depth, first).moved(depth, k).places[SOURCE]] for row in rows]
+            packed = [block.moved(depth, first).moved(depth, k).places[WEIGHTS] for block in blocks]
+            self.accumulate(totals, sources, packed, count)
+
+        for first in fn.loop(fn.size(whole), step=unroll, runs=at_least(whole, 1)):
             ahead.advance(unroll * self.step_weights)
             for k in range(unroll):
-                sources = [[row.moved(depth, first).moved(depth, k).places[SOURCE]] for row in rows]
-                packed = [block.moved(depth, first).moved(depth, k).places[WEIGHTS] for block in blocks]
-                self.accumulate(totals, sources, packed)
+                take(first, k)
+        if self.rest:
+            take(0, int(whole), self.rest)
 
     def _unroll(self, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
@@ -172,9 +221,9 @@ class Matrix(Kernel):
         return next((n for n in choices if depth % n == 0 and (n * size <= 36 or depth * size <= 60)), 1)
 
     def accumulate(
-        self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer]
+        self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer], count: int = 0
     ) -> None:
-        """One step, or linked steps, given each row's inputs and each block's weights."""
+        """One step, or linked steps, given each row's inputs (`count` of them, if not a group) and each block's weights."""
         kind, size = self.product, self.lanes * self.product.group
         cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]
         if len(totals[0]) > len(totals):  # keep the shorter side of the tile in registers
@@ -187,7 +236,7 @@ class Matrix(Kernel):
                 places = [packed[block] + (link * self.vectors + vector) * size for link in range(len(sources[i]))]
                 weights[j] = [load_weights(place, kind, self.lanes) for place in places]
             if i not in inputs:
-                inputs[i] = [load_source(place, kind, self.lanes) for place in sources[i]]
+                inputs[i] = [load_source(place, kind, self.lanes, self.fold, count) for place in sources[i]]
             totals[i][j].set(packed[0].fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
 
 

@@ -40,13 +40,14 @@ def _saturating(term: Term) -> Term:
     floored, high = _constant_step(rounded.args[0], "minimum", 0.5)
     x, low = _constant_step(floored, "maximum", 0.5)
     room = Span(CONVERTIBLE.low + 2**16, CONVERTIBLE.high - 2**16)
-    if low % 1 or high % 1 or not x.span.within(room) or not Span(low, high).within(whole_span(I16)):
+    if low % 1 or high % 1 or not x.span.within(room) or not Span(low, high).within(Span(-(2**14), 2**14) if term.dtype.itemsize == 1 else room):
         return term
     whole = terms.cast(terms.make("round_even", x), I32)
-    if Span(low + offset, high + offset) == whole_span(term.dtype):
-        return _held(terms.make("add", whole, terms.constant(offset, I32)), term.dtype)
-    words = _clamp(_held(whole, I16), Span(low, high))
-    return terms.cast(terms.make("add", words, terms.constant(offset, I16)), term.dtype)
+    span = Span(int(low) + offset, int(high) + offset)
+    if term.dtype.itemsize == 2 or not Span(offset, offset).within(whole_span(I16)):
+        return terms.cast(_clamp(terms.make("add", whole, terms.constant(offset, I32)), span), term.dtype)
+    operands = (whole, terms.constant(offset, I16))
+    return _clamp(Term("narrow", term.dtype, whole_span(term.dtype), operands, reads=whole.reads), span)
 
 
 def _constant_step(term: Term, op: str, default: float) -> tuple[Term, float]:
@@ -57,7 +58,3 @@ def _constant_step(term: Term, op: str, default: float) -> tuple[Term, float]:
 def _clamp(x: Term, span: Span) -> Term:
     low, high = (terms.constant(bound, x.dtype) for bound in span[:2])
     return terms.make("minimum", terms.make("maximum", x, low), high)
-
-
-def _held(x: Term, dtype: np.dtype) -> Term:
-    return terms.cast(_clamp(x, whole_span(dtype)), dtype)

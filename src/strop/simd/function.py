@@ -293,9 +293,9 @@ class Pointer:
         else:
             self.fn.emit(f"store {value}, {self}, align {self._alignment}")
 
-    def load_unaligned(self, dtype: np.dtype) -> Vec:
-        """Neighbouring elements as one wider scalar."""
-        return Vec(self.fn, self.fn.assign(f"load {element_type(dtype)}, {self}, align 1"), dtype, 1)
+    def load_unaligned(self, dtype: np.dtype, lanes: int) -> Vec:
+        """Neighbouring elements as lanes of a wider type."""
+        return Vec(self.fn, self.fn.assign(f"load {self.fn.vector_type(dtype, lanes)}, {self}, align 1"), dtype, lanes)
 
     def load_pointer(self, position: int = 0, dtype: DTypeLike = U8) -> Pointer:
         """Entry `position` of an array of pointers that starts here."""

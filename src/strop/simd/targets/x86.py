@@ -72,6 +72,19 @@ class X86(Target):
             return super().round_to_int(x)
         return portable.nearest_int(x, I32)
 
+    def narrow(self, x: Vec, offset: int, dtype: np.dtype) -> Vec:
+        """Packs work within 128 bits, so one permutation at the end puts their results in order."""
+        lanes = self.lanes(I32) if "avx2" in self._features else 0
+        if not lanes or x.lanes % (2 * lanes) or abs(offset) > 255:
+            return super().narrow(x, offset, dtype)
+        vectors = x.split(lanes)
+        words = [_pack("ssdw", *vectors[i : i + 2], WORDS.a) for i in range(0, len(vectors), 2)]
+        words = [each.intrinsic("sadd.sat", offset) if offset else each for each in words]
+        order = [i * 4 + vector for vector in range(4) for i in range(lanes // 4)]
+        name = "sswb" if dtype.kind == "i" else "uswb"
+        packed = [_pack(name, words[i], words[i : i + 2][-1], dtype) for i in range(0, len(words), 2)]
+        return join([each.bits(I32).shuffle(order).bits(dtype) for each in packed]).part(0, x.lanes)
+
     def scale(self, x: Vec, n: Vec) -> Vec:
         if "avx512f" not in self._features or x.dtype != F32 or x.lanes < 16:
             return super().scale(x, n)
@@ -173,6 +186,11 @@ def _look_up(parts: list[Vec], at: Vec) -> Vec:
         return select(upper, among(first + count // 2, count // 2), among(first, count // 2))
 
     return among(0, 8)
+
+
+def _pack(name: str, a: Vec, b: Vec, dtype: np.dtype) -> Vec:
+    name = f"avx512.pack{name}.512" if a.lanes * a.dtype.itemsize == 64 else f"avx2.pack{name}"
+    return a.fn.pure(f"call {a.fn.vector_type(dtype, 2 * a.lanes)} @llvm.x86.{name}({a}, {b})", dtype, 2 * a.lanes)
 
 
 def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
