@@ -64,9 +64,10 @@ def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value
     """Without a byte dot product, bytes are multiplied as floats: that is exact here, and the fastest multiply."""
     first = target.products[0]
     if total == I32 and (first.group == 4 or not target.vector_bytes) and first.a.itemsize == 1:
-        found = _as_bytes(first, x, weights[..., 0], offsets=False)
-        if found:
+        if found := _as_bytes(first, x, weights[..., 0], offsets=False):
             return replace(found, weights=found.weights[..., None])
+        if target.vector_bytes and (found := _in_two_parts(first, x, weights[..., 0])):
+            return found
     if total == I32 and target.vector_bytes and weights.data is not None and bytes_under(x):
         bound = 255 * np.abs(weights.data.astype(float)).sum((1, 2, 3)).max() + 1
         if bound < WHOLE_FLOATS:
@@ -84,6 +85,14 @@ def _as_bytes(product: Product, x: Value, weights: Value, offsets: bool) -> Oper
     if found and not _is_zero(zero):
         found.weight_zero = p.reshape(zero, () if zero.size == 1 else zero.shape[:-2])
     return found if offsets or _is_zero(zero) else None
+
+
+def _in_two_parts(product: Product, x: Value, weights: Value) -> Operands | None:
+    """Constant weights as two bytes that add up to each, along a new last axis."""
+    if weights.data is None or np.abs(weights.data.astype(I32)).max() > 254:
+        return None
+    first, found = weights.data.clip(-128, 127), _with_source(product, x, weights)
+    return found and replace(found, weights=p.constant(np.stack([first, weights.data - first], -1).astype(product.b)))
 
 
 def _with_source(product: Product, x: Value, weights: Value) -> Operands | None:

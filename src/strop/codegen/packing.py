@@ -9,6 +9,7 @@ import numpy as np
 from strop.codegen.operands import Operands, listed_operands, matrix_operands
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, estimate, round_up
+from strop.kernels.depthwise import Depthwise
 from strop.kernels.listed import ListedMatrix
 from strop.kernels.matrix import Matrix, Size, planned_pixels
 from strop.operators import primitives as p
@@ -44,6 +45,16 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
             return _listed(options[costs.index(min(costs))])
     table = _blocked(kernel, _narrowed(target, operands.weights, pixels))
     return Packing(kernel, operands, record("store", [table], [table.type], {}) if table.data is None else [table])
+
+
+def pack_depthwise(kernel: Depthwise, weights: Value) -> Value:
+    """`weights` is [channels, height, width, parts]."""
+    (channels, height, width, parts), group = map(int, weights.shape), kernel.product.group
+    if (order := kernel.channel_order(channels)) != sorted(order):
+        weights = p.take(weights, p.constant(np.array(order)))
+    padded = p.pad(weights, ((0, -channels % kernel.lanes), (0, -height % group), (0, 0), (0, 0)))
+    split = p.reshape(padded, (-1, kernel.lanes, ceil_div(height, group), group, width, parts))
+    return p.transpose(split, (0, 2, 4, 5, 1, 3))
 
 
 def _blocked(kernel: Matrix, weights: Value) -> Value:

@@ -14,10 +14,11 @@ import numpy as np
 
 from strop.codegen import narrow, winograd
 from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
-from strop.codegen.packing import pack
+from strop.codegen.packing import pack, pack_depthwise
 from strop.ir import Dim, Graph, Node, TensorType, Value
-from strop.ir.dims import ceil_div, estimate, product
+from strop.ir.dims import estimate, product
 from strop.kernels.depthwise import Depthwise
+from strop.kernels.zipped import ZippedDepthwise
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS, is_pointwise
 from strop.operators.primitives.reduction import identity
@@ -174,11 +175,9 @@ def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geome
     source, kind = operands.source, operands.product
     if copies := channels // int(x.shape[3]) - 1:
         source = p.reshape(p.broadcast_to(source[..., None], (*x.shape, copies + 1)), (*x.shape[:3], channels))
-    kernel = Depthwise(kind, target.lanes(kind.total))
-    padded = p.pad(operands.weights[..., 0], ((0, -channels % kernel.lanes), (0, -height % kind.group), (0, 0)))
-    packed = p.transpose(
-        p.reshape(padded, (-1, kernel.lanes, ceil_div(height, kind.group), kind.group, width)), (0, 2, 4, 1, 3)
-    )
+    family = ZippedDepthwise if ZippedDepthwise.suits(target, kind.group, channels, height, width) else Depthwise
+    kernel = family(kind, target.lanes(kind.total), int(operands.weights.shape[3]))
+    packed = pack_depthwise(kernel, operands.weights)
     attrs = (
         {"kernel": kernel, "size": (height, width), "macs": type.size * height * width} | geometry | {"pads": NO_PADS}
     )

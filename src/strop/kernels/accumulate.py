@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.cursor import Cursor, Known, Lanes
 from strop.kernels.terms import Term
 from strop.simd import Pointer, Vec, join
 from strop.simd.target import Product
@@ -36,9 +36,11 @@ def load_weights(place: Pointer, product: Product, lanes: int) -> Vec:
 class Tail:
     """The step's result for a tile: several pixels, each a run of channels in a few vectors."""
 
-    def __init__(self, at: Cursor, pixels: int | None, pieces: Sequence[tuple[int, Lanes]], lanes: int) -> None:
+    def __init__(
+        self, at: Cursor, pixels: Sequence[int | None], pieces: Sequence[tuple[int, Lanes]], lanes: int
+    ) -> None:
         self.pieces, self.lanes = pieces, lanes
-        self.varying = at.varying(pixels)
+        self.varying = at.varying(*pixels)
         self.biased = _bias_addition(at.step.result, self.varying)
 
     def start(self, at: Cursor, dtype: np.dtype) -> list[Vec]:
@@ -57,8 +59,10 @@ class Tail:
             first = offset // self.lanes
             for pixel, vectors in zip(pixels, totals):
                 total = join(vectors[first : first + -(-piece.width // self.lanes)]).part(0, piece.width)
-                here = pixel.moved(piece.axis, offset)
-                here.store(here.finish(piece, {**known, self.biased: total} if self.biased else known, total), piece)
+                self.store_piece(pixel.moved(piece.axis, offset), piece, known, total)
+
+    def store_piece(self, at: Cursor, piece: Lanes, known: Known, total: Vec) -> None:
+        at.store(at.finish(piece, {**known, self.biased: total} if self.biased else known, total), piece)
 
 
 def _bias_addition(result: Term, varying: frozenset[int]) -> Term | None:

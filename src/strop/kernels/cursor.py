@@ -19,11 +19,21 @@ NEAR = 4  # up to this stride, whole vectors are loaded and their lanes picked
 
 @dataclass(frozen=True)
 class Lanes:
-    """`width` neighbours along `axis`, of which only the first `count` exist, if that is given."""
+    """`width` neighbours along `axis`, of which only the first `count` exist, if that is given.
+
+    With an `order`, terms are evaluated with that neighbour in each lane.
+    """
 
     axis: int | None = None
     width: int = 1
     count: Index | None = None
+    order: tuple[int, ...] = ()
+
+    def ordered(self, x: Vec) -> Vec:
+        return x.shuffle(self.order) if self.order and x.lanes > 1 else x
+
+    def natural(self, x: Vec) -> Vec:
+        return x.shuffle(np.argsort(self.order).tolist()) if self.order and x.lanes > 1 else x
 
 
 SCALAR = Lanes()
@@ -78,9 +88,10 @@ class Cursor:
             if term.op == "constant":
                 known[term] = self.fn.constant(term.detail, term.dtype)
             elif term.op == "load":
-                known[term] = self.load(term.detail, lanes)
+                known[term] = lanes.ordered(self.load(term.detail, lanes))
             elif term.op == "gather":
-                known[term] = self._gather(term.detail[0], term.detail[1], args[0], lanes)
+                by_lane = lanes if self.stride(term.detail[0], lanes.axis) != 0 else SCALAR
+                known[term] = by_lane.ordered(self._gather(*term.detail, by_lane.natural(args[0]), lanes))
             else:
                 known[term] = compute(term, args)
         return known[term]
@@ -106,7 +117,7 @@ class Cursor:
         return join([(place + i * fn.size(stride)).load() for i in range(count)]).part(0, lanes.width)
 
     def store(self, value: Vec, lanes: Lanes) -> None:
-        stride = self.stride(0, lanes.axis)
+        stride, value = self.stride(0, lanes.axis), lanes.natural(value)
         if stride == 1 or lanes.width == 1:
             self.places[0].store(value, lanes.count)
         else:

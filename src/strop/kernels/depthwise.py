@@ -2,13 +2,18 @@
 
 The space is (images..., row, column, channel) and the inner axes are (tap row, tap column). A tile is a run of columns
 by one vector of channels, so each input is loaded once for all the taps that meet it. With a grouped product, several
-tap rows share a lane. Weights are packed as [vector of channels][tap row / group][tap column][channel][group].
+tap rows share a lane.
+
+Weights are packed as [vector of channels][tap row / group][tap column][part][channel][group]. Those too large for a
+byte are the sum of two parts.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -28,7 +33,12 @@ MOST_TAPS = 16  # of a row, in one turn of a loop
 class Depthwise(Kernel):
     product: Product
     lanes: int
+    parts: int = 1
     fixed_axes = 3
+
+    def channel_order(self, channels: int) -> list[int]:
+        """The order in which weights are packed."""
+        return list(range(channels))
 
     def describe(self, step: Step, target: Target) -> str:
         taps = "x".join(map(str, step.inner))
@@ -68,7 +78,7 @@ class Depthwise(Kernel):
     def _tile(self, pixels: Sequence[Cursor], lanes: Lanes) -> None:
         at, group = pixels[0], self.product.group
         column, height = len(at.step.space) - 2, int(at.step.inner[0])
-        tail = Tail(at, column, [(0, lanes)], lanes.width)
+        tail = Tail(at, [column], [(0, lanes)], lanes.width)
         (start,) = tail.start(at, self.product.total)
         totals = [at.fn.var(start) for _ in pixels]
         if height * int(at.step.inner[1]) <= 25 or group > 1:
@@ -89,31 +99,39 @@ class Depthwise(Kernel):
 
     def _taps(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int, width: int) -> None:
         kind, column = self.product, len(at.step.space) - 2
-        uses: dict[Dim, list[tuple[int, int]]] = {}
-        for pixel, tap in np.ndindex(len(totals), width):
-            offset = pixel * at.stride(SOURCE, column) + tap * at.stride(SOURCE, column + 3)
-            uses.setdefault(offset, []).append((pixel, tap))
+        uses = self._uses(at, len(totals), width)
         sums = [total.get() for total in totals]
-        weights: dict[int, Vec] = {}
+        weights: dict[int, list[Vec]] = {}
         order = sorted(uses, key=estimate)
         for i in range(len(order)):
             offset = order[i // 2 + i % 2 * -(-len(order) // 2)]  # from two places in turn, to use other sums
             source = self._source(at, lanes, offset, rows)
             for pixel, tap in uses[offset]:
                 if tap not in weights:
-                    weights[tap] = load_weights(at.moved(column + 3, tap).places[WEIGHTS], kind, lanes.width)
-                sums[pixel] = at.fn.target.dot(kind, sums[pixel], source, weights[tap])
+                    weights[tap] = self._weights(at.moved(column + 3, tap), lanes.width)
+                for part in weights[tap]:
+                    sums[pixel] = at.fn.target.dot(kind, sums[pixel], source, part)
         for total, value in zip(totals, sums):
             total.set(value)
+
+    def _uses(self, at: Cursor, pixels: int, width: int) -> dict[Dim, list[tuple[int, int]]]:
+        """For the offset of each input column, the pixels and taps that meet it."""
+        column, uses = len(at.step.space) - 2, dict[Dim, list[tuple[int, int]]]()
+        for pixel, tap in np.ndindex(pixels, width):
+            offset = pixel * at.stride(SOURCE, column) + tap * at.stride(SOURCE, column + 3)
+            uses.setdefault(offset, []).append((pixel, tap))
+        return uses
+
+    def _weights(self, at: Cursor, width: int) -> list[Vec]:
+        places = [at.places[WEIGHTS] + part * self.lanes * self.product.group for part in range(self.parts)]
+        return [load_weights(place, self.product, width) for place in places]
 
     def _source(self, at: Cursor, lanes: Lanes, offset: Dim, rows: int) -> Vec:
         kind, tap_row = self.product, len(at.step.space)
         loaded = [at.moved(tap_row, row).load(SOURCE, lanes, at.fn.size(offset)) for row in range(rows)]
-        if kind.group == 1:
-            return loaded[0].to(kind.total).splat(lanes.width)
-        packed = [
-            row.to(f"u{kind.a.itemsize}").to(kind.total) << 8 * kind.a.itemsize * i for i, row in enumerate(loaded)
-        ]
-        for row in packed[1:]:
-            packed[0] |= row
-        return packed[0].splat(lanes.width)
+        return (loaded[0].to(kind.total) if kind.group == 1 else side_by_side(loaded, kind.total)).splat(lanes.width)
+
+
+def side_by_side(rows: Sequence[Vec], dtype: np.dtype) -> Vec:
+    """Vectors of bytes as one of a wider type, with the first in the low bits."""
+    return reduce(operator.or_, [row.to(np.uint8).to(dtype) << 8 * i for i, row in enumerate(rows)])

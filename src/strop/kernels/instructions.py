@@ -27,7 +27,7 @@ def compute(term: Term, args: list[Vec]) -> Vec:
         case "bitcast":
             return x.bits(term.dtype)
         case "narrow":
-            return target.narrow(x, args[1].number, term.dtype)
+            return target.narrow(x, term.detail, term.dtype, int(term.span.low), int(term.span.high))
         case "saturate":
             return _saturate(x, term.dtype)
         case "minimum" | "maximum" if x.dtype.kind == "f":

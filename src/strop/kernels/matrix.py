@@ -97,7 +97,9 @@ class Matrix(Kernel):
 
     def describe(self, step: Step, target: Target) -> str:
         family = "conv" if product(step.inner[:-1]) != 1 else "gemm"
-        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}" + f"k{self.fold}" * (self.fold > 1)
+        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}" + f"k{self.fold}" * (
+            self.fold > 1
+        )
 
     def cycles(self, step: Step, target: Target) -> float:
         vectors = estimate(product(step.space)) / self.lanes
@@ -178,7 +180,7 @@ class Matrix(Kernel):
         else:
             starts = range(0, self.block, self.lanes)
             pieces = [(start, Lanes(last, self.lanes, channels - start)) for start in starts]
-        tail = Tail(rows[0], pixels, pieces, self.lanes)
+        tail = Tail(rows[0], [pixels], pieces, self.lanes)
         start = first = tail.start(rows[0], self.product.total)
         if self.fold > 1:
             first = [fn.constant(0, self.product.total, self.lanes)] * -(-int(channels) * self.fold // self.lanes)

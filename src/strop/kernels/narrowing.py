@@ -40,14 +40,18 @@ def _saturating(term: Term) -> Term:
     floored, high = _constant_step(rounded.args[0], "minimum", 0.5)
     x, low = _constant_step(floored, "maximum", 0.5)
     room = Span(CONVERTIBLE.low + 2**16, CONVERTIBLE.high - 2**16)
-    if low % 1 or high % 1 or not x.span.within(room) or not Span(low, high).within(Span(-(2**14), 2**14) if term.dtype.itemsize == 1 else room):
+    if (
+        low % 1
+        or high % 1
+        or not x.span.within(room)
+        or not Span(low, high).within(Span(-(2**14), 2**14) if term.dtype.itemsize == 1 else room)
+    ):
         return term
     whole = terms.cast(terms.make("round_even", x), I32)
     span = Span(int(low) + offset, int(high) + offset)
     if term.dtype.itemsize == 2 or not Span(offset, offset).within(whole_span(I16)):
         return terms.cast(_clamp(terms.make("add", whole, terms.constant(offset, I32)), span), term.dtype)
-    operands = (whole, terms.constant(offset, I16))
-    return _clamp(Term("narrow", term.dtype, whole_span(term.dtype), operands, reads=whole.reads), span)
+    return Term("narrow", term.dtype, span, (whole,), offset, whole.reads)
 
 
 def _constant_step(term: Term, op: str, default: float) -> tuple[Term, float]:

@@ -87,6 +87,12 @@ def frozen(x: Vec) -> Vec:
     return x.fn.pure(f"freeze {x}", x.dtype, x.lanes)
 
 
+def clamped(x: Vec, low: int, high: int) -> Vec:
+    span = np.iinfo(x.dtype)
+    x = x.max(low) if low > span.min else x
+    return x.min(high) if high < span.max else x
+
+
 def bits_of(x: Vec) -> Vec:
     return x.bits(f"i{x.dtype.itemsize}")
 

@@ -91,10 +91,10 @@ class Target:
         instruction = "fptosi" if dtype.kind == "i" else "fptoui"
         return x.fn.pure(f"{instruction} {x} to {x.fn.vector_type(dtype, x.lanes)}", dtype, x.lanes)
 
-    def narrow(self, x: Vec, offset: int, dtype: np.dtype) -> Vec:
-        """`x + offset` as bytes, saturating. The sum fits int32."""
+    def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
+        """`x + offset`, which fits int32, as bytes from `low` to `high`."""
         span = np.iinfo(dtype)
-        return (x + offset).max(span.min).min(span.max).to(dtype, fits=True)
+        return portable.clamped((x + offset).max(span.min).min(span.max).to(dtype, fits=True), low, high)
 
     def sqrt(self, x: Vec) -> Vec:
         return x.intrinsic("sqrt")

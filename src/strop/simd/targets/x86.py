@@ -72,17 +72,18 @@ class X86(Target):
             return super().round_to_int(x)
         return portable.nearest_int(x, I32)
 
-    def narrow(self, x: Vec, offset: int, dtype: np.dtype) -> Vec:
+    def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
         """Packs work within 128 bits, so one permutation at the end puts their results in order."""
         lanes = self.lanes(I32) if "avx2" in self._features else 0
         if not lanes or x.lanes % (2 * lanes) or abs(offset) > 255:
-            return super().narrow(x, offset, dtype)
+            return super().narrow(x, offset, dtype, low, high)
         vectors = x.split(lanes)
         words = [_pack("ssdw", *vectors[i : i + 2], WORDS.a) for i in range(0, len(vectors), 2)]
         words = [each.intrinsic("sadd.sat", offset) if offset else each for each in words]
         order = [i * 4 + vector for vector in range(4) for i in range(lanes // 4)]
         name = "sswb" if dtype.kind == "i" else "uswb"
         packed = [_pack(name, words[i], words[i : i + 2][-1], dtype) for i in range(0, len(words), 2)]
+        packed = [portable.clamped(each, low, high) for each in packed]
         return join([each.bits(I32).shuffle(order).bits(dtype) for each in packed]).part(0, x.lanes)
 
     def scale(self, x: Vec, n: Vec) -> Vec:

@@ -1,0 +1,112 @@
+"""The depthwise kernel for a byte dot product, on up to a whole vector of bytes at a time.
+
+Zips interleave tap rows in few instructions, but work within 128 bits, and so leave the channels out of order. Weights
+are packed in that order, and the tail works in it too; the packs that narrow its result undo it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strop.ir.dims import estimate, product
+from strop.kernels.accumulate import SOURCE, Tail
+from strop.kernels.cursor import Cursor, Known, Lanes
+from strop.kernels.depthwise import Depthwise, side_by_side
+from strop.kernels.step import Step
+from strop.kernels.tiling import sweep, tiles, vector_pieces
+from strop.simd import Vec, join
+from strop.simd.target import Target
+
+VECTORS = 4  # of sums, from one of bytes
+MOST_STEPS = 16  # of the product, for one result
+
+
+@dataclass(frozen=True)
+class ZippedDepthwise(Depthwise):
+    @staticmethod
+    def suits(target: Target, group: int, channels: int, height: int, width: int) -> bool:
+        lanes = target.vector_bytes // 4
+        return group == 4 and target.registers > 16 and channels >= 2 * lanes and -(-height // 4) * width <= MOST_STEPS
+
+    def channel_order(self, channels: int) -> list[int]:
+        whole = channels - channels % (VECTORS * self.lanes)
+        runs = [(start, VECTORS * self.lanes) for start in range(0, whole, VECTORS * self.lanes)]
+        runs += [
+            (whole + start, lanes.count or lanes.width)
+            for start, lanes in vector_pieces(channels - whole, 0, self.lanes)
+        ]
+        return [start + i for start, width in runs for i in self._order(width)]
+
+    def describe(self, step: Step, target: Target) -> str:
+        return f"{super().describe(step, target)}_zipped"
+
+    def cycles(self, step: Step, target: Target) -> float:
+        return super().cycles(step, target) / 2
+
+    def granule(self, step: Step, axis: int) -> int:
+        return VECTORS * self.lanes if axis == len(step.space) - 1 else 1
+
+    def generate(self, at: Cursor) -> None:
+        fn, step = at.fn, at.step
+        row, column, channel = range(len(step.space) - 3, len(step.space))
+        for image in at.nest(range(row)):
+            for first, lanes in sweep(fn, step.space[channel], channel, self.lanes, VECTORS * self.lanes, True):
+                self._channels(image.moved(channel, first), lanes)
+
+    def _channels(self, at: Cursor, lanes: Lanes) -> None:
+        row, column, _ = range(len(at.step.space) - 3, len(at.step.space))
+        if lanes.width > self.lanes:
+            lanes = replace(lanes, order=self._order(lanes.width))
+        tail = Tail(at, (row, column), [(0, lanes)], min(self.lanes, lanes.width))
+        start, known = tail.start(at, self.product.total), at.hoist(at.step.result, tail.varying, lanes)
+        for line in at.nest([row]):
+            for first, count in tiles(at.fn, at.step.space[column], self._columns(at.step, at.fn.target)):
+                here = line.moved(column, first)
+                for pixel, sums in self._sums(here, count, lanes, start):
+                    tail.store_piece(here.moved(column, pixel), lanes, known, join(sums))
+
+    def _columns(self, step: Step, target: Target) -> int:
+        """Sums are finished as soon as they can be, so only those under the filter need registers."""
+        pixel, tap = (estimate(step.views[SOURCE].strides[axis]) for axis in (len(step.space) - 2, -1))
+        most = target.registers // VECTORS - 3
+        columns = super()._columns(step, target)
+        return columns if (int(step.inner[1]) - 1) * tap < most * pixel else min(most, columns)
+
+    def _sums(self, at: Cursor, count: int, lanes: Lanes, start: list[Vec]) -> Iterator[tuple[int, list[Vec]]]:
+        kind, (height, width), channel = self.product, map(int, at.step.inner), len(at.step.space) - 1
+        uses = self._uses(at, count, width)
+        sums = [list(start) for _ in range(count)]
+        for offset in sorted(uses, key=estimate):
+            for top in range(0, height, kind.group):
+                rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.group, height))]
+                sources = self._zipped([row.load(SOURCE, lanes, at.fn.size(offset)).splat(lanes.width) for row in rows])
+                for (pixel, tap), (i, source) in ((use, each) for use in uses[offset] for each in enumerate(sources)):
+                    place = rows[0].at([(channel + 2, tap), (channel, i * self.lanes)])
+                    for part in self._weights(place, source.lanes):
+                        sums[pixel][i] = at.fn.target.dot(kind, sums[pixel][i], source, part)
+            yield from ((pixel, sums[pixel]) for pixel, tap in uses[offset] if tap == width - 1)
+
+    def _order(self, width: int) -> tuple[int, ...]:
+        vectors = max(width // self.lanes, 1)
+        order = np.arange(width).reshape(-1, vectors, 4).transpose(1, 0, 2) if vectors > 1 else np.arange(width)
+        return tuple(order.ravel().tolist())
+
+    def _zipped(self, rows: Sequence[Vec]) -> list[Vec]:
+        """The bytes past the last row meet zero weights, so they may hold anything."""
+        if rows[0].lanes <= self.lanes:
+            return [side_by_side(rows, self.product.total)]
+        pairs = [rows[:2], rows[2:] or rows[:2]]
+        if rows[0].lanes == VECTORS * self.lanes:
+            words = [[half.bits(np.uint16) for half in _zips(pair[0], pair[-1])] for pair in pairs]
+        else:
+            words = [[side_by_side(pair, np.dtype(np.uint16))] for pair in pairs]
+        return [half.bits(self.product.total) for pair in zip(*words) for half in _zips(*pair)]
+
+
+def _zips(a: Vec, b: Vec) -> list[Vec]:
+    """The low halves of each 128 bits interleaved, and the high halves."""
+    places = np.arange(a.lanes).reshape(-1, 2, 8 // a.dtype.itemsize)
+    return [a.shuffle(np.stack([half, half + a.lanes], -1).ravel().tolist(), b) for half in places.swapaxes(0, 1)]
