@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from strop.ir import Graph, Node, Value
 from strop.passes.layout import ALIASES
 from strop.passes.rewrite import is_elementwise
+from strop.simd.target import Target
 
 COUNTERS = ("iota", "dims")  # views with no buffer
 ANCHORS = (
@@ -28,12 +29,17 @@ def is_per_element(node: Node) -> bool:
     return is_elementwise(node) or node.op in ("gather", *CONVERSIONS)
 
 
-def fused_values(graph: Graph) -> set[Value]:
+def is_table(node: Node) -> bool:
+    """Whether a gather maps bytes to bytes."""
+    return node.inputs[0].shape == (256,) and node.output.dtype.itemsize == node.inputs[1].dtype.itemsize == 1
+
+
+def fused_values(graph: Graph, target: Target) -> set[Value]:
     """The values that are never stored.
 
     A value fuses if one kernel alone uses it, once for each element. A kernel has at most one anchor.
     """
-    stored = {value for node in graph.nodes for value in _read_from_memory(node)} | set(graph.outputs)
+    stored = {value for node in graph.nodes for value in _read_from_memory(node, target)} | set(graph.outputs)
     cheap = _cheap_values(graph, stored)
     frames: dict[Value, set[Hashable]] = defaultdict(set)  # the index spaces in which each value is wanted
     repeated: set[Value] = set()
@@ -54,29 +60,30 @@ def fused_values(graph: Graph) -> set[Value]:
             anchored.update([frame] if node.op in ANCHORS else [])
         else:
             frames[value] = {value}
+        shared = is_per_element(node) and (node.op != "gather" or is_table(node))
         for operand in node.inputs:
-            frames[operand] |= (
-                frames[value] if is_per_element(node) and node.op != "gather" else {(node, *frames[value])}
-            )
-            if node.op == "window" or (is_per_element(node) and operand.size != value.size):
+            frames[operand] |= frames[value] if shared else {(node, *frames[value])}
+            again = value in repeated and value in fused
+            if again or node.op == "window" or (is_per_element(node) and operand.size != value.size):
                 repeated.add(operand)
     return fused
 
 
-def _read_from_memory(node: Node) -> list[Value]:
-    if node.op == "gather":
-        return node.inputs[:1]
+def _read_from_memory(node: Node, target: Target) -> list[Value]:
+    if node.op == "gather":  # a slow look-up needs whole vectors of bytes, which a tail seldom has
+        return node.inputs if is_table(node) and not target.has_tables else node.inputs[:1]
     return [] if is_per_element(node) or node.op in ("reduce", "window") else node.inputs
 
 
 def _cheap_values(graph: Graph, stored: set[Value]) -> set[Value]:
-    """Values a few simple steps away from memory, such as a dequantised tensor."""
+    """Values a few simple steps away from memory or from bytes, which are less to store: a dequantised tensor."""
     depth: dict[Value, int] = {}
     for node in graph.nodes:
         varying = [value for value in node.inputs if value.data is None or value.size != 1]
         if node.op in CHEAP and len(varying) == 1 and node.output not in stored:
             (source,) = varying
             in_memory = source in stored or source.op in (None, *ALIASES, *COUNTERS)
+            in_memory |= source.dtype.itemsize == 1 and source not in depth
             if in_memory or depth.get(source, MOST_CHEAP) < MOST_CHEAP:
                 depth[node.output] = 1 if in_memory else depth[source] + 1
     return set(depth)

@@ -39,7 +39,7 @@ def generate(graph: Graph, target: Target, threads: int = 1, name: str = "entry"
 
 def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool) -> Generated:
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
-    schedule = make_schedule(prepare(simplify(graph), target))
+    schedule = make_schedule(prepare(simplify(graph), target), target)
     with _tuning_for(graph, sequence=256):  # bands cost a short sequence little, and save a long one much
         items = chain_steps(schedule.items, target, threads)
     arena, weights = plan_arena(items, threads), pack_weights(list(schedule.constants.values()))

@@ -19,6 +19,7 @@ from strop.kernels.serial import Scan, Scatter, Sort
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.kernels.terms import carrier
 from strop.passes.layout import ALIASES
+from strop.simd.target import Target
 
 
 @dataclass
@@ -52,14 +53,15 @@ Item: TypeAlias = Step | Check | Branch | Loop
 
 @dataclass
 class Schedule:
+    target: Target
     items: list[Item] = field(default_factory=list)
     constants: dict[Value, Buffer] = field(default_factory=dict)
     variables: dict[Variable, Buffer] = field(default_factory=dict)
     loops: int = 0
 
 
-def make_schedule(graph: Graph) -> Schedule:
-    schedule = Schedule()
+def make_schedule(graph: Graph, target: Target) -> Schedule:
+    schedule = Schedule(target)
     io = [dense_view(Buffer("io", v.type.nbytes, i), v) for i, v in enumerate([*graph.inputs, *graph.outputs])]
     schedule.items = _Scheduler(schedule, graph, io[: len(graph.inputs)], io[len(graph.inputs) :]).run()
     return schedule
@@ -68,7 +70,7 @@ def make_schedule(graph: Graph) -> Schedule:
 class _Scheduler:
     def __init__(self, schedule: Schedule, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         self.schedule, self.graph, self.outputs = schedule, graph, outputs
-        self.fused = fused_values(graph)
+        self.fused = fused_values(graph, schedule.target)
         self.views: dict[Value, View] = dict(zip(graph.inputs, inputs))
         self.homes: dict[Value, View] = {}
         self.items: list[Item] = []

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from strop.codegen.fuse import ANCHORS
+from strop.codegen.fuse import ANCHORS, is_table
 from strop.codegen.views import broadcast_strides, is_dense, windows
 from strop.ir import Dim, Node, Shape, Value
 from strop.ir.dims import bounds, ceil_div
@@ -188,7 +188,8 @@ class StepBuilder:
         (x, indices), axis, shape = node.inputs, node.attrs["axis"], node.output.shape
         table = self._dense(x, x.rank)
         before, after = frame.rank - len(shape) + axis, x.rank - axis - 1
-        index = self._term(indices, _Frame(indices.rank, lambda s: frame.strides((*[0] * before, *s, *[0] * after))))
+        own = _Frame(indices.rank, lambda s: frame.strides((*[0] * before, *s, *[0] * after)))
+        index = self._term(indices, frame if is_table(node) else own)
         length, stride = x.shape[axis], table.strides[axis]
         small = table.buffer and bounds(table.buffer.nbytes)[1] < 2**31 and np.can_cast(index.dtype, np.int32)
         dtype = np.dtype(np.int32 if small else np.int64)

@@ -21,7 +21,7 @@ from strop.kernels.transform import Transform
 from strop.operators import primitives as p
 from strop.operators.registry import apply, record
 from strop.passes.rewrite import made_by
-from strop.simd.target import Target
+from strop.simd.target import Product, Target
 
 Forms = Sequence[Form]  # for rows and for columns
 WEIGHT_BYTES_PER_CYCLE = 4  # transformed weights are larger, and a large model's come from main memory
@@ -35,14 +35,17 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
     options = list(itertools.product(*[forms_for(each, type.dtype) for each in taps])) if taps != [1, 1] else []
     # Rounding errors multiply over the two axes, so only a filter along one may use the longest form.
     options = [forms for forms in options if 1 in taps or max(form.side for form in forms) <= 6]
+    words = next((each for each in target.products if each.a == np.int16 and each.group == 2), None)
     if options and type.dtype == np.float32 and np.isfinite(data).all():
-        rate = 2.0 * target.lanes(type.dtype)
-    elif (
-        options and type.dtype == np.int32 and x.dtype == np.int16 and target.products[0].group == 2 and bytes_under(x)
-    ):
+        direct = spread = Product(type.dtype, type.dtype, type.dtype)
+    elif options and type.dtype == np.int32 and x.dtype == np.int16 and words and bytes_under(x):
         sizes = np.abs(data.astype(np.int32))
         peak, total = int(sizes.max()), int(sizes.sum((1, 2, 3)).max())
-        options, rate = [forms for forms in options if _is_exact(forms, peak, total)], 3.0 * target.lanes(type.dtype)
+        options, direct, spread = (
+            [forms for forms in options if _is_exact(forms, peak, total)],
+            target.products[0],
+            words,
+        )
     else:
         return None
     moved = 5 * (-(-ins // target.lanes(x.dtype)) + -(-outs // target.lanes(type.dtype)))
@@ -50,7 +53,9 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
     def cycles(forms: Forms | None) -> float:
         points = math.prod([form.side for form in forms] if forms else taps)
         tiles = estimate(product(_tiles(type.shape, forms, geometry["dilations"]) if forms else type.shape[:3]))
-        loading = points * ins * outs * x.dtype.itemsize / WEIGHT_BYTES_PER_CYCLE
+        kind = spread if forms else direct
+        rate = target.lanes(type.dtype) * kind.group / kind.cycles
+        loading = points * ins * outs * kind.b.itemsize / WEIGHT_BYTES_PER_CYCLE
         products = max(tiles * points * ins * outs / rate, loading) + loading / 4
         return products + tiles * points * moved if forms else 0.85 * products
 

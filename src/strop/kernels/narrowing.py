@@ -9,12 +9,21 @@ import numpy as np
 from strop.kernels import terms
 from strop.kernels.terms import CONVERTIBLE, F32, I32, Span, Term, whole_span
 
-I16 = np.dtype(np.int16)
+U8 = np.dtype(np.uint8)
+MARGIN = 2**16  # for zero points
+ROOM = Span(CONVERTIBLE.low + MARGIN, CONVERTIBLE.high - MARGIN)
 SIGN_BLIND = ("add", "sub", "mul", "minimum", "maximum")  # a zero's sign changes at most that of a zero result
 
 
 def narrowed(term: Term) -> Term:
-    return terms.rewritten(term, lambda each: _saturating(_rounded_once(each)))
+    return terms.rewritten(term, lambda each: _saturating(_byte_positions(_rounded_once(each))))
+
+
+# table[i] -> table[int32(narrow(i))], for a table of bytes
+def _byte_positions(term: Term) -> Term:
+    if term.op != "gather" or term.dtype.itemsize != 1 or not term.args[0].span.within(whole_span(U8)):
+        return term
+    return replace(term, args=(terms.cast(_saturating(terms.cast(term.args[0], U8)), term.args[0].dtype),))
 
 
 # round_to_int(f(float(round_to_int(x)))) -> round_to_int(f(round_even(x)))
@@ -30,28 +39,27 @@ def _rounded_once(term: Term) -> Term:
     return replace(term, args=(visit(term.args[0], 6),)) if term.op == "round_to_int" else term
 
 
-# narrow(round_to_int(clamp(x)) + c) -> narrow(clamp(round_to_int(x) + c)), where narrowing instructions do the clamp
+# cast(clamp(x) + c) -> narrow(x, c), where narrowing instructions do the clamp
 def _saturating(term: Term) -> Term:
-    if term.op != "cast" or term.dtype.kind not in "iu" or term.dtype.itemsize > 2:
+    if term.op != "cast" or term.dtype.kind not in "iu" or term.dtype.itemsize > 2 or term.args[0].dtype != I32:
         return term
-    rounded, offset = _constant_step(term.args[0], "add", 0)
-    if rounded.op != "round_to_int" or not term.args[0].span.within(whole_span(term.dtype)):
+    held, offset = _constant_step(term.args[0], "add", 0)
+    x, span = _unclamped(held), term.args[0].span
+    if x is held or not span.within(whole_span(term.dtype)) or abs(offset) >= MARGIN:
         return term
-    floored, high = _constant_step(rounded.args[0], "minimum", 0.5)
+    if term.dtype.itemsize == 1:
+        return Term("narrow", term.dtype, span, (x,), offset, x.reads)
+    return terms.cast(_clamp(terms.make("add", x, terms.constant(offset, I32)), span), term.dtype)
+
+
+def _unclamped(held: Term) -> Term:
+    """An int32 that gives `held` when it is clamped to the span of that, and has room for an offset."""
+    rounded = held.op == "round_to_int"
+    floored, high = _constant_step(held.args[0] if rounded else held, "minimum", 0.5)
     x, low = _constant_step(floored, "maximum", 0.5)
-    room = Span(CONVERTIBLE.low + 2**16, CONVERTIBLE.high - 2**16)
-    if (
-        low % 1
-        or high % 1
-        or not x.span.within(room)
-        or not Span(low, high).within(Span(-(2**14), 2**14) if term.dtype.itemsize == 1 else room)
-    ):
-        return term
-    whole = terms.cast(terms.make("round_even", x), I32)
-    span = Span(int(low) + offset, int(high) + offset)
-    if term.dtype.itemsize == 2 or not Span(offset, offset).within(whole_span(I16)):
-        return terms.cast(_clamp(terms.make("add", whole, terms.constant(offset, I32)), span), term.dtype)
-    return Term("narrow", term.dtype, span, (whole,), offset, whole.reads)
+    if low % 1 or high % 1 or not x.span.within(ROOM):
+        return held
+    return terms.cast(terms.make("round_even", x), I32) if rounded else x
 
 
 def _constant_step(term: Term, op: str, default: float) -> tuple[Term, float]:

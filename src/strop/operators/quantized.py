@@ -57,6 +57,9 @@ def round_into(
     low, high = _span(dtype, low, high)
     wide = np.int32 if np.dtype(dtype).itemsize < 4 else np.int64
     zero = _as(zero_point, wide)
+    if zero.data is None and np.dtype(dtype).itemsize == 1 and zero_point.dtype == dtype:
+        # Constant bounds tell kernels that the conversion cannot overflow.
+        return saturate(p.cast(p.round_even(p.clamp(steps, -256.0, 256.0)), wide) + zero, dtype, low, high)
     held = p.clamp(steps, p.cast(low - zero, steps.dtype), p.cast(high - zero, steps.dtype))
     result = p.cast(p.round_even(held), wide) + zero
     return p.cast(result if wide == np.int32 else p.clamp(result, low, high), dtype)

@@ -49,6 +49,7 @@ class Target:
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
     linked_product: Product | None = None  # faster than those, on weights small enough for its limit
     has_half: bool = False  # whether one instruction widens float16
+    has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
     joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers
     most_columns: int = 8  # of a depthwise tile, each of which has addresses of its own

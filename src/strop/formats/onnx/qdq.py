@@ -107,6 +107,9 @@ def quantize(x: Value, scale: Value, zero: Value) -> Value:
     terms = _terms(x)
     if len(terms) == 1 and terms[0].means(scale, zero, zero.dtype):
         return terms[0].stored
+    joined = x.producer if x.op == "concat" and scale.rank == zero.rank == 0 else None
+    if joined and any(map(recall_bytes, joined.inputs)):  # each part can then be requantised where it is made
+        return p.concat([quantize(part, scale, zero) for part in joined.inputs], joined.attrs["axis"])
     if not terms or (len(terms) == 1 and terms[0].is_bytes):
         return quantized.round_into(x / scale, zero, zero.dtype)
     parts = [p.cast(term.centered(), np.float32) * (term.scale / scale) for term in terms]

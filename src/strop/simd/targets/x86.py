@@ -19,6 +19,7 @@ WORDS = integer_product("int16", "int16", 2, cycles=0.62, latency=1, spare=1)
 # It cannot saturate where the weights of a 16-bit sum add up to 128 at most, since 255 * 128 < 2**15.
 SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.68, latency=1, spare=2, links=2, limit=128)
 BYTES = integer_product("uint8", "int8", 4)
+FUSED_WORDS = integer_product("int16", "int16", 2)
 FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
 EXTENDED_PRECISION = 0x100  # in the x87 control word
 
@@ -133,6 +134,9 @@ class X86(Target):
             super().store_part(destination, value, count)
 
     def gather(self, table: Pointer, positions: Vec, size: int | None) -> Vec:
+        if size and positions.lanes >= 4 and self.has_tables and portable.is_byte_table(table, size, 256):
+            quarters = [(table + start).load(64) for start in range(0, size, 64)]
+            return in_pieces(64, lambda at: _permute_bytes(quarters, at), positions.to(U8))
         if size and positions.lanes >= 16 and "ssse3" in self._features and portable.is_byte_table(table, size, 256):
             lanes = min(positions.lanes, self.lanes(U8))
             parts = [join([(table + start).load(16)] * (lanes // 16)) for start in range(0, size, 16)]
@@ -189,6 +193,12 @@ def _look_up(parts: list[Vec], at: Vec) -> Vec:
     return among(0, 8)
 
 
+def _permute_bytes(quarters: list[Vec], at: Vec) -> Vec:
+    call = "call <64 x i8> @llvm.x86.avx512.vpermi2var.qi.512({}, {}, {})"
+    low, high = (at.fn.pure(call.format(a, at, b), a.dtype, 64) for a, b in (quarters[:2], quarters[2:]))
+    return select(at.bits(np.int8) < 0, high, low)
+
+
 def _pack(name: str, a: Vec, b: Vec, dtype: np.dtype) -> Vec:
     name = f"avx512.pack{name}.512" if a.lanes * a.dtype.itemsize == 64 else f"avx2.pack{name}"
     return a.fn.pure(f"call {a.fn.vector_type(dtype, 2 * a.lanes)} @llvm.x86.{name}({a}, {b})", dtype, 2 * a.lanes)
@@ -196,10 +206,8 @@ def _pack(name: str, a: Vec, b: Vec, dtype: np.dtype) -> Vec:
 
 def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
     operands, bits = f"{a.bits(product.a)}, {b.bits(product.b)}", 32 * total.lanes
-    if product.group == 4:
-        return total.fn.pure(
-            f"call {total.type} @llvm.x86.avx512.vpdpbusd.{bits}({total}, {operands})", I32, total.lanes
-        )
+    if name := {BYTES: "vpdpbusd", FUSED_WORDS: "vpdpwssd"}.get(product):
+        return total.fn.pure(f"call {total.type} @llvm.x86.avx512.{name}.{bits}({total}, {operands})", I32, total.lanes)
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
 
@@ -213,10 +221,11 @@ SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16)
 SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", linked_product=SMALL_BYTES)
 AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32, tuning="haswell")  # older models load ahead, and spill
 AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True, has_half=True)
-AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, WORDS), l2_bytes=1 << 20)
+AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, FUSED_WORDS), l2_bytes=1 << 20)
 AVX512F = _extend(
     AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20
 )
-AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(BYTES, WORDS))
+AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(BYTES, FUSED_WORDS))
+AVX512VBMI = _extend(AVX512VNNI, "avx512vbmi", "+avx512vbmi", has_tables=True)
 
-TARGETS = [AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2, SSE]
+TARGETS = [AVX512VBMI, AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2, SSE]
