@@ -42,6 +42,7 @@ def plan_arena(items: Sequence[Item | Chain], threads: int) -> Arena:
     fixed = {buffer: life for buffer, life in lives.items() if isinstance(buffer.nbytes, int)}
     arena.scratch = _place_varying({b: life for b, life in lives.items() if b not in fixed}, _place_fixed(fixed), arena)
     for chain in (item for item in items if isinstance(item, Chain)):
+        arena.derived |= chain.derived
         arena.scratch_bytes = arena.name(dim_max(arena.scratch_bytes, side_by_side(chain.windows)))
     arena.nbytes = arena.scratch + arena.scratch_bytes * threads + SLACK
     return arena

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from strop.codegen.schedule import Item, items_within, views_of
-from strop.ir import Dim, Shape
-from strop.ir.dims import divide, estimate, evaluate, product, symbols_of
+from strop.ir import Dim, Shape, symbol
+from strop.ir.dims import dim_max, dim_min, divide, estimate, evaluate, product, symbols_of
+from strop.kernels.accumulate import WEIGHTS
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.simd.target import Target
 
@@ -46,7 +47,7 @@ class Window:
     def halo(self) -> int:
         return int(self.reach.high) - self.kept
 
-    def nbytes(self, band: int) -> Dim:
+    def nbytes(self, band: Dim) -> Dim:
         return (self.reach.slope * band + self.halo) * self.row_bytes
 
 
@@ -75,7 +76,9 @@ class Link:
 class Chain:
     links: list[Link]
     windows: dict[Buffer, Window]
-    band: int = 1
+    band: Dim = 1
+    follows_width: bool = False  # whether `band` is for the guessed size of a row, and other sizes scale it
+    derived: dict[str, Dim] = field(default_factory=dict)  # the definition of `band`, if that is a symbol
 
     @property
     def lead(self) -> int:
@@ -108,7 +111,7 @@ def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Ite
     while end:
         end, chosen = choices[end - 1]
         result.append(chosen)
-    return [_in_scratch(item) if isinstance(item, Chain) else item for item in reversed(result)]
+    return [_in_scratch(item, i) if isinstance(item, Chain) else item for i, item in enumerate(reversed(result))]
 
 
 def _row_axes(item: Item) -> list[int]:
@@ -217,7 +220,7 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     halos = sum(estimate(window.nbytes(0)) for window in windows)
     per_row = streamed / max(rows, 1) + sum(estimate(window.nbytes(1) - window.nbytes(0)) for window in windows)
     reloads = shared + halos + per_row > room
-    chain.band = int(min(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1), max(rows, 1)))
+    band = int(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1))
     if halos + per_row > room:
         return -1.0
     costs = {
@@ -225,10 +228,13 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
         for link in chain.links
         if link.step.macs != 0
     }
-    # Where a row is a pixel or a few, a band must hold whole tiles.
-    if any(estimate(product(link.step.space[link.axis + 1 : -1])) < 4 for link in costs):
-        chain.band = max(chain.band - chain.band % WHOLE_TILES, WHOLE_TILES)
-    bands = -(-rows // chain.band) + threads - 1
+    if any(_pixels_in_row(link) < 4 for link in costs):  # a band must then hold whole tiles
+        band = min(band, rows)
+        chain.band = band = max(band - band % WHOLE_TILES, WHOLE_TILES)
+    else:
+        chain.band = band
+        chain.follows_width = True
+    bands = -(-rows // band) + threads - 1
     saved = sum(_spill_cycles(estimate(buffer.nbytes), images, room * threads) for buffer in chain.windows)
     each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloads * shared * RELOAD_CYCLES
     repeated = sum(
@@ -236,6 +242,13 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
         for link, cost in costs.items()
     )
     return images * (saved - bands * each_band - repeated * (threads - 1))
+
+
+def _pixels_in_row(link: Link) -> int:
+    """Those that share weights."""
+    step = link.step
+    axes = [axis for axis in range(link.axis + 1, len(step.space) - 1) if step.views[WEIGHTS].strides[axis] == 0]
+    return estimate(product(step.space[axis] for axis in axes))
 
 
 def _spill_cycles(nbytes: int, images: int, room: int) -> float:
@@ -254,9 +267,14 @@ def _bytes_outside(chain: Chain) -> tuple[float, float]:
     return sum(sizes[0].values()), sum(sizes[1].values())
 
 
-def _in_scratch(chain: Chain) -> Chain:
+def _in_scratch(chain: Chain, number: int) -> Chain:
     """Give each window its memory, of which every thread has its own."""
-    buffers = {old: Buffer("scratch", window.nbytes(chain.band)) for old, window in chain.windows.items()}
+    band, row = chain.band, max((window.row_bytes for window in chain.windows.values()), key=estimate)
+    if chain.follows_width:
+        band = dim_max(dim_min(band * estimate(row) // row, chain.links[-1].rows + chain.lead), 1)
+    derived = {} if isinstance(band, int) else {f"#arena_band{number}": band}
+    band = symbol(*derived) if derived else band
+    buffers = {old: Buffer("scratch", window.nbytes(band)) for old, window in chain.windows.items()}
 
     def moved(view: View, axis: int) -> View:
         if view.buffer not in buffers:
@@ -267,4 +285,4 @@ def _in_scratch(chain: Chain) -> Chain:
         replace(link, step=replace(link.step, views=tuple(moved(view, link.axis) for view in link.step.views)))
         for link in chain.links
     ]
-    return Chain(links, {buffers[old]: window for old, window in chain.windows.items()}, chain.band)
+    return Chain(links, {buffers[old]: window for old, window in chain.windows.items()}, band, derived=derived)

@@ -69,20 +69,20 @@ class Caller:
     def chain(self, chain: Chain, part: Index, parts: int) -> None:
         fn, last = self.fn, chain.links[-1]
         share = fn.size(ceil_div(last.rows, parts))
-        start = part * share
+        start, band = part * share, fn.size(chain.band)
         stop = index_min(start + share, fn.size(last.rows))
         for image in fn.nest([fn.size(count) for count in last.images]):
-            for t in fn.loop(stop, start - chain.lead, chain.band):
+            for t in fn.loop(stop, start - chain.lead, band):
                 for buffer, window in chain.windows.items():
                     self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
                 for link in chain.links:
                     slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
                     first = index_max(index_max(t * slope + high, start * slope + low), 0)
-                    end = index_min(index_min(t + chain.band, stop) * slope + high, fn.size(link.rows))
+                    end = index_min(index_min(t + band, stop) * slope + high, fn.size(link.rows))
                     with fn.when(first < end):
                         self._band(link, image, first, end - first)
                 self.shifts.clear()
-                with fn.when(t + chain.band < stop):
+                with fn.when(t + band < stop):
                     self._slide(chain)
 
     def _band(self, link: Link, image: Sequence[Index], first: Index, count: Index) -> None:
