@@ -65,9 +65,13 @@ class Depthwise(Kernel):
     def _chunk(self, step: Step, target: Target) -> int:
         """The most channels, dividing all of them, whose inputs for one tile leave room in the first-level cache."""
         channels, (height, width) = int(step.space[-1]), map(int, step.inner)
-        each = (height + 1) * (self._columns(step, target) + width) * step.views[SOURCE].dtype.itemsize
-        most = max(target.l1_bytes * 5 // 8 // each, 4 * self.lanes)
-        sizes = [size for size in range(4 * self.lanes, most + 1, self.lanes) if channels % size == 0]
+        strides, columns = [estimate(each) for each in step.views[SOURCE].strides], self._columns(step, target)
+        down = max(strides[-5], 1)
+        rows = ((height - 1) * strides[-2] + 2 * down) / min(down, strides[-2] or down)
+        across = len({pixel * strides[-4] + tap * strides[-1] for pixel, tap in np.ndindex(columns, width)})
+        each = (rows * across + height * width + columns) * step.views[SOURCE].dtype.itemsize
+        most = max(target.l1_bytes * 7 // 8 // each, self.lanes)
+        sizes = [size for size in range(self.lanes, int(most) + 1, self.lanes) if channels % size == 0]
         return channels if channels <= most else max(sizes, default=channels)
 
     def _columns(self, step: Step, target: Target) -> int:
