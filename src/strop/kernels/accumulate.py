@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.kernels.cursor import Cursor, Known, Lanes
 from strop.kernels.terms import Term
-from strop.simd import Pointer, Vec, join
+from strop.simd import Pointer, Vec, join, portable
 from strop.simd.target import Product
 
 SOURCE, WEIGHTS = 1, 2  # positions among a step's views
@@ -56,10 +56,37 @@ class Tail:
     def store(self, pixels: Sequence[Cursor], totals: Sequence[Sequence[Vec]]) -> None:
         for offset, piece in self.pieces:
             known = pixels[0].moved(piece.axis, offset).hoist(pixels[0].step.result, self.varying, piece)
-            first = offset // self.lanes
-            for pixel, vectors in zip(pixels, totals):
-                total = join(vectors[first : first + -(-piece.width // self.lanes)]).part(0, piece.width)
-                self.store_piece(pixel.moved(piece.axis, offset), piece, known, total)
+            first, count = offset // self.lanes, -(-piece.width // self.lanes)
+            places = [pixel.moved(piece.axis, offset) for pixel in pixels]
+            sums = [join(vectors[first : first + count]).part(0, piece.width) for vectors in totals]
+            for start, size in portable.pieces(len(pixels), self._together(pixels[0], piece)):
+                if size == 1:
+                    self.store_piece(places[start], piece, known, sums[start])
+                else:
+                    self._store_together(places[start : start + size], piece, known, join(sums[start : start + size]))
+
+    def _together(self, at: Cursor, piece: Lanes) -> int:
+        """How many pixels fill a vector of the result."""
+        target, result = at.fn.target, at.step.result
+        gathers = [term.detail[0] for term in result.walk() if term.op == "gather"]
+        if piece.count is not None or not target.joins_freely or any(any(at.step.views[i].strides) for i in gathers):
+            return 1
+        return max(target.lanes(result.dtype) // piece.width, 1) if target.vector_bytes > 16 else 1
+
+    def _store_together(self, pixels: Sequence[Cursor], piece: Lanes, known: Known, total: Vec) -> None:
+        at, wide = pixels[0], Lanes(piece.axis, total.lanes)
+        known = {term: x if x.lanes == 1 else x.shuffle([*range(x.lanes)] * len(pixels)) for term, x in known.items()}
+        for term in at.step.result.walk():
+            if term.op == "load" and term not in known:
+                known[term] = join([pixel.load(term.detail, piece).splat(piece.width) for pixel in pixels])
+        result = at.finish(wide, {**known, self.biased: total} if self.biased else known, total)
+        if at.stride(0, piece.axis) == 1 and [x.places[0] for x in pixels] == [
+            at.places[0] + i for i in range(0, wide.width, piece.width)
+        ]:
+            at.store(result, wide)
+        else:
+            for pixel, part in zip(pixels, result.split(piece.width)):
+                pixel.store(part, piece)
 
     def store_piece(self, at: Cursor, piece: Lanes, known: Known, total: Vec) -> None:
         at.store(at.finish(piece, {**known, self.biased: total} if self.biased else known, total), piece)

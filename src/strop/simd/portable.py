@@ -15,9 +15,10 @@ from strop.simd.function import U8, Pointer
 from strop.simd.vector import F32, I32, Index, Vec, element_type, in_pieces, select
 
 
-def pieces(count: int) -> list[tuple[int, int]]:
-    """`count` elements as (start, size) runs whose sizes are powers of two, the largest first."""
-    sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+def pieces(count: int, most: int = 0) -> list[tuple[int, int]]:
+    """`count` elements as (start, size) runs whose sizes are powers of two, the largest first and none over `most`."""
+    whole, rest = divmod(count, most) if most else (0, count)
+    sizes = [most] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
     return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
