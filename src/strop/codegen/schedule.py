@@ -100,6 +100,8 @@ class _Scheduler:
         if node is None or view is None or value in self.homes:
             return
         if node.op in ("reshape", "transpose"):
+            if is_dense(view, value.shape, value.rank - 1):
+                self.homes[value] = view  # for a reshape that turns out to need a copy
             self.offer(node.inputs[0], unaliased(node, view))
         elif _is_placeable(node) and is_dense(view, value.shape, value.rank - 1):
             self.homes[value] = view
@@ -141,9 +143,10 @@ class _Scheduler:
             source = node.inputs[0]
             view = aliased(node, self.view(source))
             if view is None:
-                home = self.homes.get(node.output)
-                view = home if home and is_dense(home, node.output.shape) else _fresh(node.output)
-                self.move(source, view.with_strides(dense_strides(source.shape)))
+                view = self.home(node.output)
+                if (inner := unaliased(node, view)) is None:
+                    inner = (view := _fresh(node.output)).with_strides(dense_strides(source.shape))
+                self.move(source, inner)
             self.views[node.output] = view
         elif node.op in COUNTERS and len(node.attrs.get("dims", ())) <= 1:
             offset, stride = (node.attrs["dims"][0], 0) if node.op == "dims" else (0, 1)

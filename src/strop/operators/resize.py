@@ -14,7 +14,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Dim, Value
-from strop.ir.dims import estimate, exact_quotient
+from strop.ir.dims import estimate, exact_quotient, product
 from strop.operators import primitives as p
 from strop.operators.quantized import round_into
 
@@ -72,8 +72,10 @@ def resize(x: Value, sizes: Mapping[int, Dim | Target], sampling: Sampling) -> V
         return grows, -axis if grows else axis
 
     result = x if sampling.method == "nearest" or x.dtype == np.float64 else p.cast(x, np.float32)
-    for axis in sorted(targets, key=turn):
+    repeats = {axis: times for axis, each in targets.items() if (times := _repeats(x.shape[axis], each, sampling))}
+    for axis in sorted(targets.keys() - repeats.keys(), key=turn):
         result = _resize_axis(result, axis, targets[axis], sampling)
+    result = _repeated(result, repeats)
     return p.cast(result, x.dtype) if x.dtype.kind == "f" or result.dtype == x.dtype else round_into(result, 0, x.dtype)
 
 
@@ -129,10 +131,6 @@ def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Val
         result = p.broadcast_to(x, (*x.shape[:axis], target.size, *x.shape[axis + 1 :]))
     elif sampling.method != "nearest":
         result = _weighted_sum(x, axis, *_taps(where, length, target, sampling))
-    elif times := _repeats(length, target, sampling):
-        before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
-        copies = p.broadcast_to(p.reshape(x, (*before, 1, *after)), (*before, times, *after))
-        result = p.reshape(copies, (*before[:-1], target.size, *after))
     else:
         result = p.take(x, p.cast(NEAREST[sampling.nearest](where), np.int32), axis)
     if sampling.coordinates != "tf_crop_and_resize":
@@ -141,9 +139,16 @@ def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Val
     return p.where(outside, p.cast(p.constant(sampling.fill), x.dtype), result)
 
 
+def _repeated(x: Value, repeats: Mapping[int, int]) -> Value:
+    """Along all the axes at once, which is then a single copy."""
+    parts = [(dim, repeats[axis]) if axis in repeats else (dim,) for axis, dim in enumerate(x.shape)]
+    single = p.reshape(x, [dim for part in parts for dim in (part[0], 1)[: len(part)]])
+    return p.reshape(p.broadcast_to(single, [dim for part in parts for dim in part]), [product(part) for part in parts])
+
+
 def _repeats(length: Dim, target: Target, sampling: Sampling) -> int:
     """How many times nearest sampling repeats every element, or 0 if that is not what it does."""
-    times = exact_quotient(target.size, length) if length != 0 else None
+    times = exact_quotient(target.size, length) if length != 0 and sampling.method == "nearest" else None
     if not isinstance(times, int) or times < 1 or sampling.coordinates == "tf_crop_and_resize":
         return 0
     if not isinstance(length, int):

@@ -88,7 +88,7 @@ class Microkernel:
         types = [TensorType(F32, (symbol("n", least=0),))] * self.family.arrays
         types += [TensorType(F32, ())] * bool(self.family.numbers)
         graph = trace(lambda *operands: self.family.operator(*operands), *types)
-        (step,) = make_schedule(prepare(simplify(graph), self.target)).items
+        (step,) = make_schedule(prepare(simplify(graph), self.target), self.target).items
         assert isinstance(step, Step)
         items: list[Any] = [replace(step, kernel=self.loops)]
         entry = Entry(Module(self.target), plan_arena(items, 1), ["n"], 1, None)
