@@ -1,12 +1,14 @@
 """The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
 
 `io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
-or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every
-part, and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
+or starts with two function pointers: `run(pool, task, context, parts, brief)`, which calls `task(context, part)` for
+every part, and `int32 cancelled(pool)`. `brief` says that the whole call is too short to wake a thread for. The status
+is 0, `CANCELLED`, or the number of a failed check.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -23,7 +25,9 @@ from strop.kernels.step import Step
 from strop.simd import Function, Index, Module, Pointer, Vec
 
 REGIONS = ("weights", "arena", "state", "io")
-PART_CYCLES = 12000  # the least work that is worth another thread
+# Each part is posted in turn, so n of them need n * n times this much work.
+PART_CYCLES = 1500
+BRIEF_CYCLES = 400_000  # a call of less loses more by waking a thread than it gains
 POLL_CYCLES = 50_000_000  # of work in loops, between asking whether to stop
 
 
@@ -41,12 +45,15 @@ class Entry:
         self.status = self.fn.var(self.fn.constant(0, np.int32))
         self.unpolled = self.fn.var(self.fn.constant(0, np.int64))
         self.exit = ""
+        self.total = math.inf  # cycles of a call with the guessed sizes
 
     def generate(self, items: Sequence[Item | Chain], name: str) -> None:
         fn = self.fn
         nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
         counters = [item.counter for item in nested if isinstance(item, Loop)]
         self.slots = [*self.symbols, *self.arena.derived, *counters]
+        if self.threads > 1 and not counters:
+            self.total = self.cycles([part for item in items for part in parts_of(item)])
         self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
         # Where exact tiny values cannot matter, since sums of products drown them, denormals only cost time.
         self.flushes = any(isinstance(s, Step) and s.macs != 0 and s.views[1].dtype.kind == "f" for s in nested)
@@ -126,7 +133,7 @@ class Entry:
     def work(self, item: Step | Chain) -> None:
         steps = [step.merged() for step in parts_of(item) if isinstance(step, Step)]
         cycles = self.cycles(steps) if self.threads > 1 else 0
-        parts = int(min(self.threads, cycles // PART_CYCLES))
+        parts = min(self.threads, math.isqrt(int(cycles // PART_CYCLES)))
         axis = split_axis(steps[0], parts) if parts > 1 else None
         size = product(steps[-1].extents)
         if isinstance(item, Chain) and parts > 1:
@@ -150,19 +157,20 @@ class Entry:
         with self.float_mode(task):
             body(caller, part)
         address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
-        small = fn.index(fn.size(size)) < int(estimate(size) * 2 * PART_CYCLES / cycles)
+        small = fn.index(fn.size(size)) < int(estimate(size) * parts * parts * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
-        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, alone)
+        brief = fn.index(fn.size(size)) < int(estimate(size) * BRIEF_CYCLES / self.total)
+        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, brief, alone)
 
     def dispatcher(self) -> str:
         fn = Function(self.module.target)
         pool, task, context = (fn.pointer_parameter() for _ in range(3))
-        parts, alone = fn.parameter(), fn.parameter(bool)
+        parts, brief, alone = fn.parameter(), fn.parameter(bool), fn.parameter(bool)
         with fn.when(alone):
             for part in fn.loop(parts, runs=True):
                 fn.call(task.name, context, part)
         with fn.when(~alone):
-            fn.call(pool.load_pointer(0).name, pool, task, context, parts)
+            fn.call(pool.load_pointer(0).name, pool, task, context, parts, brief)
         return self.module.add(fn, "spread")
 
 

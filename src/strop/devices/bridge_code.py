@@ -19,6 +19,7 @@ from strop.simd.target import Target
 WORD, I32 = np.dtype(np.int64), np.dtype(np.int32)
 IDLE, POSTED, RUNNING, SLEEPING = range(4)
 SPINS = 6000  # about 0.1 ms: long enough to bridge small layers, and then a worker sleeps
+PATIENCE = 256  # layers of brief calls that run alone before one wakes the workers, in case the calls are back to back
 
 # Byte offsets in PyObject and PyArrayObject, which NumPy keeps stable.
 TYPE = object.__basicsize__ - 8
@@ -165,14 +166,14 @@ def _slot(pool: Pointer, worker: Index) -> Pointer:
 
 def _run(fn: Function) -> None:
     """Post a part to each worker, do the others, and then take back any that its worker has not begun."""
-    pool, task, context, parts = (
-        fn.pointer_parameter(WORD),
-        fn.pointer_parameter(),
-        fn.pointer_parameter(),
-        fn.parameter(),
-    )
-    owner = _swap_if(pool + POOL.busy, 0, 1)
-    helpers = index_min(parts - 1, _watch(pool + POOL.workers)) * owner.to(WORD)
+    pool, task, context = fn.pointer_parameter(WORD), fn.pointer_parameter(), fn.pointer_parameter()
+    parts, brief = fn.parameter(), fn.parameter(bool)
+    owner, helped = _swap_if(pool + POOL.busy, 0, 1), fn.var(fn.constant(True, bool))
+    with fn.when(owner & brief), fn.when(_watch(_slot(pool, 0)).equals(SLEEPING)):
+        missed = ((pool + POOL.missed).load() + 1) % PATIENCE
+        (pool + POOL.missed).store(missed)
+        helped.set(missed.equals(0))
+    helpers = index_min(parts - 1, _watch(pool + POOL.workers)) * (owner & helped.get()).to(WORD)
     for worker in fn.loop(helpers):
         slot = _slot(pool, worker)
         slot.store_pointer(SLOT.task, task)

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 # The pool starts with the two functions that generated code calls.
-POOL = IntEnum("POOL", "run cancelled workers slots busy", start=0)
+POOL = IntEnum("POOL", "run cancelled workers slots busy missed", start=0)
 FUNCTIONS = (
     "Py_IncRef", "Py_DecRef", "PyList_New", "PyList_SetItem", "PyTuple_GetItem", "PyErr_SetObject",
     "PyErr_CheckSignals", "PyEval_SaveThread", "PyEval_RestoreThread", "PyGILState_Ensure", "PyGILState_Release",

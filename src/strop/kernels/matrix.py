@@ -27,6 +27,7 @@ MOST_VECTORS = 8
 MOST_ROWS = 12
 MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
 MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
+BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
 
 
@@ -71,10 +72,13 @@ class Matrix(Kernel):
         """The block of channels that makes the cheapest tiles; weights are packed for it."""
         known, widest, options = isinstance(size.channels, int), target.lanes(kind.total), []
         folds = folds and known and isinstance(size.depth, int) and widest >= 8
+        # Four sums keep up with weights from the second-level cache, and leave more blocks to share among threads.
+        weights = size.taps * estimate(size.depth * size.channels) * kind.b.itemsize
+        limit = 4 if size.pixels == 1 and weights > target.l2_bytes // 4 else MOST_VECTORS
         for fold in (1, 2, 4) if folds else (1,):
             columns = max(estimate(size.channels), 1) * fold
             lanes = min(widest, max(next_power(columns), 4)) if known else widest
-            most = min(MOST_VECTORS, -(-columns // lanes)) if lanes > 1 or known else 1
+            most = min(limit, -(-columns // lanes)) if lanes > 1 or known else 1
             options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if _fits(target, kind, 1, n)]
         return min(options, key=lambda option: option.total_cycles(target, size))
 
@@ -104,7 +108,8 @@ class Matrix(Kernel):
     def cycles(self, step: Step, target: Target) -> float:
         vectors = estimate(product(step.space)) / self.lanes
         steps = estimate(product(step.inner)) * self.fold / self.product.links
-        return vectors * (steps * self.product.cycles + cost(step.result) / 3)
+        weights = estimate(step.space[-1] * product(step.inner)) * self.group * step.views[WEIGHTS].dtype.itemsize
+        return max(vectors * (steps * self.product.cycles + cost(step.result) / 3), weights * BYTE_CYCLES)
 
     def granule(self, step: Step, axis: int) -> int:
         return self.block if axis == len(step.space) - 1 else 1

@@ -68,9 +68,7 @@ def sign(x: Value) -> Value:
 def round_half_away(x: Value) -> Value:
     """Just under a half is added, so that the sum never rounds up to a whole number that `x` should not reach."""
     half = p.constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
-    bits = np.dtype(f"i{x.dtype.itemsize}")
-    signed = p.bit_or(p.bit_and(p.bitcast(x, bits), np.iinfo(bits).min), p.bitcast(half, bits))
-    return p.trunc(x + p.bitcast(signed, x.dtype))
+    return p.trunc(x + p.where(x < 0, -half, half))
 
 
 def isnan(x: Value) -> Value:

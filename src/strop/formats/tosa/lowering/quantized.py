@@ -149,7 +149,7 @@ def requantize_float64(node: Node, x: Value) -> Value | None:
         (steps,) = operands(steps, op) or [steps]
     steps, high = peel(steps, "minimum")
     steps, low = peel(steps, "maximum")
-    (scaled,) = operands((operands(steps, "where") or [steps])[-1], "trunc") or [steps]
+    scaled, _ = operands((operands(steps, "trunc") or [steps])[0], "add") or [steps, steps]
     wide, factor = operands(scaled, "mul") or [scaled, scaled]
     (total,) = operands(wide, "cast") or [wide]
     scale = per_channel(factor, total)
