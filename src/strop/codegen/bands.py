@@ -23,6 +23,7 @@ CALL_CYCLES = 300  # of one step on one band: the call, and a partly used tile
 SPILL_CYCLES = 1 / 14  # for each byte that is written and read back past the second-level cache
 LAST_CACHE = 8 << 20  # bytes of a tensor beyond which it goes to main memory, at three times that cost
 RELOAD_CYCLES = 1 / 32  # for each byte of weights that every band must fetch again
+WASTED_PIXELS = 3  # in the last tile of a band
 WHOLE_TILES = 24  # rows that most matrix tiles divide
 
 
@@ -240,6 +241,9 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     repeated = sum(
         max(int(link.reach.high - link.reach.low), 0) * cost / max(estimate(link.rows), 1)
         for link, cost in costs.items()
+    )
+    each_band += sum(
+        WASTED_PIXELS * cost / max(estimate(link.rows) * _pixels_in_row(link), 1) for link, cost in costs.items()
     )
     return images * (saved - bands * each_band - repeated * (threads - 1))
 

@@ -15,6 +15,7 @@ ANCHORS = (
     "matrix",
     "depthwise",
     "reduce",
+    "balance",
     "window",
     "tiles_in",
     "tiles_out",
@@ -72,7 +73,7 @@ def fused_values(graph: Graph, target: Target) -> set[Value]:
 def _read_from_memory(node: Node, target: Target) -> list[Value]:
     if node.op == "gather":  # a slow look-up needs whole vectors of bytes, which a tail seldom has
         return node.inputs if is_table(node) and not target.has_tables else node.inputs[:1]
-    return [] if is_per_element(node) or node.op in ("reduce", "window") else node.inputs
+    return [] if is_per_element(node) or node.op in ("reduce", "window", "balance") else node.inputs
 
 
 def _cheap_values(graph: Graph, stored: set[Value]) -> set[Value]:

@@ -43,7 +43,7 @@ def pack(target: Target, total: np.dtype, x: Value, weights: Value, pixels: Dim,
         costs = [_listed_cycles(target, option, size) * size.taps for option in options]
         if min(costs) < 0.95 * kernel.total_cycles(target, size):
             return _listed(options[costs.index(min(costs))])
-    table = _blocked(kernel, _narrowed(target, operands.weights, pixels))
+    table = blocked(kernel, _narrowed(target, operands.weights, pixels))
     return Packing(kernel, operands, record("store", [table], [table.type], {}) if table.data is None else [table])
 
 
@@ -57,7 +57,7 @@ def pack_depthwise(kernel: Depthwise, weights: Value) -> Value:
     return p.transpose(split, (0, 2, 4, 5, 1, 3))
 
 
-def _blocked(kernel: Matrix, weights: Value) -> Value:
+def blocked(kernel: Matrix, weights: Value) -> Value:
     """[..., channels, taps, depth] to [..., blocks, taps, depth / group, channel in block, group]."""
     *batch, channels, taps, depth = weights.shape
     block, group, first = kernel.block, kernel.group, len(batch)
@@ -85,7 +85,7 @@ def _listed_cycles(target: Target, packing: Packing, size: Size) -> float:
     channels = data.shape[-3]
     starts = np.unique(np.linspace(0, (channels - 1) // kernel.block, SAMPLE, dtype=int)) * kernel.block
     picks = np.add.outer(starts, np.arange(kernel.block)).ravel()
-    steps = p.static(_blocked(kernel, p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]])))
+    steps = p.static(blocked(kernel, p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]])))
     entries = kernel.list_length(kernel.pack(steps.reshape(-1, *steps.shape[-3:]))[1])
     each = kernel.depth_cycles(target, size)
     return each * entries + LIST_CYCLES * -(-channels // kernel.block) * -(-planned_pixels(size.pixels) // 8)
@@ -94,7 +94,7 @@ def _listed_cycles(target: Target, packing: Packing, size: Size) -> float:
 def _listed(packing: Packing) -> Packing:
     kernel = packing.kernel
     assert isinstance(kernel, ListedMatrix)
-    steps = p.static(_blocked(kernel, packing.operands.weights))
+    steps = p.static(blocked(kernel, packing.operands.weights))
     weights, lists = kernel.pack(steps.reshape(-1, *steps.shape[-3:]))
     # A view strides by channels, so what belongs to a block must be a multiple of it.
     lists = np.pad(lists, ((0, 0), (0, -lists.shape[1] % kernel.block)))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen import narrow, winograd
+from strop.codegen import narrow, pairing, winograd
 from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
 from strop.codegen.packing import pack, pack_depthwise
 from strop.ir import Dim, Graph, Node, TensorType, Value
@@ -55,6 +55,8 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
         )
     if is_elementwise(node) and (fused := winograd.before_crop(node, inputs)) is not None:
         return fused
+    if node.op in ("contract", "convolve") and (paired := pairing.rewritten(target, node, *inputs)) is not None:
+        return paired
     match node.op:
         case "contract":
             return _contract(target, node.output.type, inputs[0], inputs[1])

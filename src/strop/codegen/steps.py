@@ -15,6 +15,7 @@ from strop.ir.dims import bounds, ceil_div
 from strop.kernels import terms
 from strop.kernels.loops import Loops
 from strop.kernels.narrowing import narrowed
+from strop.kernels.paired import Balance
 from strop.kernels.step import Kernel, Step, View, dense_strides
 from strop.kernels.terms import Term, carrier
 
@@ -78,6 +79,12 @@ class StepBuilder:
         self._start(Loops(node.attrs["kind"]), node.output.shape, [x.shape[axis] for axis in axes])
         frame = _Frame(x.rank, lambda s: [0 if i in axes else n for i, n in enumerate(s)] + [s[axis] for axis in axes])
         self.step = replace(self.step, summand=self._term(x, frame))
+        return tuple
+
+    def _balance(self, node: Node) -> Callable[[Shape], Shape]:
+        (x,) = node.inputs
+        self._start(Balance(), x.shape, ())
+        self.step = replace(self.step, summand=self._term(x, _Frame(x.rank, tuple)))
         return tuple
 
     def _window(self, node: Node) -> Callable[[Shape], Shape]:

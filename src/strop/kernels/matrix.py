@@ -95,7 +95,7 @@ class Matrix(Kernel):
         """For one step of depth over the whole result."""
         pixels = planned_pixels(size.pixels)
         blocks, rest = divmod(-(-estimate(size.channels) * self.fold // self.lanes), self.vectors)
-        rows = _best_rows(target, self.product, self.vectors, pixels)
+        rows = _best_rows(target, self.product, self.vectors, pixels if isinstance(size.pixels, int) else None)
         each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
         return sum(count * _cover_cycles(self.product, pixels, rows, width) for width, count in each)
 
@@ -302,5 +302,5 @@ def _cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
 def _best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
     sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or _fits(target, kind, rows, vectors)]
     if pixels is None:
-        return min(sizes[-1], 8)  # more would waste too much of the last tile
+        return max(size for size in sizes if size in (1, 2, 3, 4, 6, 8))  # others would waste more of the last tile
     return tile_sizes(pixels, min(sizes, key=lambda rows: _cover_cycles(kind, pixels, rows, vectors)))[0][0]

@@ -50,6 +50,7 @@ class Target:
     linked_product: Product | None = None  # faster than those, on weights small enough for its limit
     has_half: bool = False  # whether one instruction widens float16
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
+    spare_adders: bool = False  # whether float additions have units of their own, as many as the multipliers
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
     joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers
     most_columns: int = 8  # of a depthwise tile, each of which has addresses of its own

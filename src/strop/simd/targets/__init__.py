@@ -28,7 +28,7 @@ def find_target(name: str) -> Target:
     if name == "host":
         portable = Target("portable", llvm.host_triple(), "generic", vector_bytes=16)
         name = next((target.name for target in TARGETS.values() if runs_here(target)), "")
-        return find_target(name) if name else portable
+        return x86.for_cpu(find_target(name), llvm.host_cpu()) if name else portable
     if name not in TARGETS:
         families = itertools.groupby(TARGETS, lambda each: architecture(TARGETS[each].triple))
         known = "; ".join(f"{', '.join(names)} ({family})" for family, names in families)

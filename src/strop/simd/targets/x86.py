@@ -212,6 +212,11 @@ def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
     return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
 
 
+def for_cpu(target: Target, cpu: str) -> Target:
+    """AMD's cores add and multiply in separate units; with 16 registers a tile is too small to use both."""
+    return replace(target, spare_adders=cpu.startswith("znver") and target.registers > 16)
+
+
 def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
     return replace(base, name=name, features=f"{base.features},{features}", **changes)  # type: ignore[arg-type]
 

@@ -1,0 +1,140 @@
+"""Float matrix products by Winograd's inner product, for cores whose adders stand idle beside their multipliers.
+
+`(x0 + w1) * (x1 + w0)` is `x0 * w0 + x1 * w1` and two terms that each depend on one operand alone. The first third of
+the depth is paired so with the second, and the last is multiplied as usual, which keeps all the units busy.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from strop.ir.dims import estimate, product
+from strop.kernels.accumulate import SOURCE, WEIGHTS
+from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.instructions import cost
+from strop.kernels.matrix import Ahead, Matrix
+from strop.kernels.step import Kernel, Step
+from strop.kernels.tiling import sweep
+from strop.simd import Var, Vec, portable, select
+from strop.simd.function import index_min
+from strop.simd.target import Product, Target
+from strop.simd.vector import F32, I32
+
+PAIRED = Product(F32, F32, F32, cycles=0.36, spare=6)
+EXPONENT = 0x7F800000
+
+
+def pair_count(depth: int) -> int:
+    """About a third of the depth; a multiple of four needs no masks."""
+    return depth // 12 * 4
+
+
+def depth_order(depth: int) -> np.ndarray:
+    """The order in which weights are packed."""
+    third = pair_count(depth)
+    return np.concatenate([np.arange(3 * third).reshape(3, third).T.ravel(), np.arange(3 * third, depth)])
+
+
+@dataclass(frozen=True)
+class PairedMatrix(Matrix):
+    def describe(self, step: Step, target: Target) -> str:
+        return f"{super().describe(step, target)}_paired"
+
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
+        fn, step = rows[0].fn, rows[0].step
+        depth, third = int(step.inner[-1]), pair_count(int(step.inner[-1]))
+        starts = range(0, len(totals[0]) * self.lanes, self.block)
+        blocks = [rows[0].moved(len(step.space) - 1, start).places[WEIGHTS] for start in starts]
+        for k in fn.loop(third):
+            ahead.advance(3 * self.block)
+            packed = [block + k * (3 * self.block) for block in blocks]
+            places = [place + start for place in packed for start in range(0, self.block, self.lanes)][: len(totals[0])]
+            weights = [(place.load(self.lanes), (place + self.block).load(self.lanes)) for place in places]
+            for row, sums in zip(rows, totals):
+                x0, x1 = ((row.places[SOURCE] + k + skip).load() for skip in (0, third))
+                for total, (w0, w1) in zip(sums, weights):
+                    total.set((x0 + w1).mul_add(x1 + w0, total.get()))
+            sources = [[row.places[SOURCE] + k + 2 * third] for row in rows]
+            self.accumulate(totals, sources, [place + 2 * self.block for place in packed])
+        for k in fn.loop(depth, 3 * third):
+            sources = [[row.places[SOURCE] + k] for row in rows]
+            self.accumulate(totals, sources, [block + k * self.block for block in blocks])
+
+
+@dataclass(frozen=True)
+class Balance(Kernel):
+    """Scales each row of the summand by a power of two, so that its largest element lies between 1 and 2.
+
+    After the row it stores the sum of the products of its pairs, and the inverse of the scale.
+    """
+
+    fixed_axes = 1
+    overlaps = False
+
+    def cycles(self, step: Step, target: Target) -> float:
+        assert step.summand
+        vectors = estimate(step.space[-1]) / target.lanes(F32)
+        return estimate(product(step.space[:-1])) * (vectors * (3 + cost(step.summand) / 3) + 20)
+
+    def granule(self, step: Step, axis: int) -> int:
+        return int(step.space[-1]) if axis == len(step.space) - 1 else 1
+
+    def generate(self, at: Cursor) -> None:
+        """Some rows at a time, so that the long wait for each row's scale passes during other rows."""
+        fn, depth, axis = at.fn, int(at.step.space[-1]), len(at.step.space) - 2
+        rows, size = fn.size(at.step.space[axis]) if axis >= 0 else 1, max(fn.target.l1_bytes // 16 // depth, 2)
+        for outer in at.nest(range(axis)):
+            for first in fn.loop(rows, step=size, runs=True):
+                for work in (self._measure, self._finish):
+                    for i in fn.loop(index_min(first + size, rows), first, runs=True):
+                        work(outer.moved(axis if axis >= 0 else None, i), depth)
+
+    def _measure(self, row: Cursor, depth: int) -> None:
+        (row.places[0] + depth + 1).store(self._copy(row).min(EXPONENT - (2 << 23)).bits(F32))
+
+    def _finish(self, row: Cursor, depth: int) -> None:
+        exponent = (row.places[0] + depth + 1).load().splat(row.fn.target.lanes(F32)).bits(I32)
+        crossed = self._scale(row, (EXPONENT - (1 << 23) - exponent).bits(F32))
+        # Beside an infinity all else has shrunk to nothing, so the product of its pair has the right sign.
+        (row.places[0] + depth).store(select(abs(crossed) < np.inf, crossed, 0.0))
+
+    def _copy(self, at: Cursor) -> Vec:
+        """Store the row, and give the bits of its largest size."""
+        fn, axis, width = at.fn, len(at.step.space) - 1, at.fn.target.lanes(F32)
+        assert at.step.summand
+        known, largest = at.hoist(at.step.summand, at.varying(axis)), fn.var(fn.constant(0, I32, width))
+        for start, lanes in sweep(fn, at.step.space[axis], axis, width, 4 * width, True):
+            value = at.moved(axis, start).evaluate(at.step.summand, lanes, dict(known)).splat(lanes.width)
+            at.moved(axis, start).store(value, lanes)
+            sizes = [part.bits(I32) & EXPONENT for part in _whole_vectors(value, lanes, width)]
+            largest.set(largest.get().max(reduce(Vec.max, sizes)))
+        return fn.target.fold(largest.get(), "max", Vec.max)
+
+    def _scale(self, at: Cursor, scale: Vec) -> Vec:
+        """Scale the row where it lies, and give the sum of the products of its pairs."""
+        fn, axis, width = at.fn, len(at.step.space) - 1, at.fn.target.lanes(F32)
+        depth, third = int(at.step.space[axis]), pair_count(int(at.step.space[axis]))
+        crossed = fn.var(fn.constant(0, F32, width))
+
+        def scaled(here: Cursor, lanes: Lanes) -> list[Vec]:
+            here.store(value := here.load(0, lanes) * scale.shuffle([0] * lanes.width), lanes)
+            return _whole_vectors(value, lanes, width)
+
+        for start, lanes in sweep(fn, third, axis, width, 2 * width, True):
+            pairs = zip(*[scaled(at.moved(axis, start).moved(axis, skip), lanes) for skip in (0, third)])
+            crossed.set(crossed.get() + reduce(operator.add, [a * b for a, b in pairs]))
+        for start, lanes in sweep(fn, depth - 2 * third, axis, width, 2 * width, True):
+            scaled(at.moved(axis, start).moved(axis, 2 * third), lanes)
+        return fn.target.fold(crossed.get(), "sum", operator.add)
+
+
+def _whole_vectors(value: Vec, lanes: Lanes, width: int) -> list[Vec]:
+    """With zeros in the lanes that do not exist."""
+    if lanes.width >= width and lanes.count is None:
+        return value.split(width)
+    return [select(portable.first_lanes(value, width, lanes.count or lanes.width), value.part(0, width), 0.0)]
