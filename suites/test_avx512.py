@@ -12,7 +12,7 @@ import pytest
 import strop
 from strop import formats
 from strop.operators import primitives as p
-from strop.simd import Function, Module, Vec, llvm, select, targets
+from strop.simd import Function, Module, Vec, join, llvm, select, targets
 
 F32, I8, U8, I16, I32 = map(np.dtype, ("f4", "i1", "u1", "i2", "i4"))
 
@@ -29,6 +29,17 @@ def shuffle_bytes(table, at):
     return select(at >= 128, 0, table.fn.target.gather(stored, places, None))
 
 
+def permute_bytes(low, at, high):
+    stored = low.fn.stack(U8, 128)
+    stored.store(join([low, high]))
+    return low.fn.target.gather(stored, (at & 127).to(I32), None)
+
+
+def pack(a, b, dtype):
+    order = np.arange(2 * a.lanes).reshape(2, 4, -1).swapaxes(0, 1).ravel().tolist()
+    return a.shuffle(order, b).max(np.iinfo(dtype).min).min(np.iinfo(dtype).max).to(dtype)
+
+
 def scale(x, n, *_):
     power = ((n.max(-1000.0).min(1000.0).intrinsic("floor").to(np.int64) + 1023) << 52).bits(np.float64)
     return select(n.is_nan(), n, (x.to(np.float64) * power).to(F32))
@@ -40,6 +51,14 @@ DEFINITIONS = {
         f"vpdpbusd.{32 * n}": ([(I32, n), (U8, 4 * n), (I8, 4 * n)], lambda total, a, b: total + products(a, b, 4))
         for n in (4, 8, 16)
     },
+    **{
+        f"vpdpwssd.{32 * n}": ([(I32, n), (I16, 2 * n), (I16, 2 * n)], lambda total, a, b: total + products(a, b, 2))
+        for n in (4, 8, 16)
+    },
+    "packssdw.512": ([(I32, 16)] * 2, lambda a, b: pack(a, b, I16)),
+    "packsswb.512": ([(I16, 32)] * 2, lambda a, b: pack(a, b, I8)),
+    "packuswb.512": ([(I16, 32)] * 2, lambda a, b: pack(a, b, U8)),
+    "vpermi2var.qi.512": ([(U8, 64)] * 3, permute_bytes),
     "pmaddw.d.512": ([(I16, 32)] * 2, lambda a, b: products(a, b, 2)),
     "pmaddubs.w.512": ([(U8, 64), (I8, 64)], lambda a, b: products(a, b, 2).max(-32768).min(32767).to(I16)),
     "pshuf.b.512": ([(U8, 64)] * 2, shuffle_bytes),
@@ -59,7 +78,7 @@ def definition(name, host):
     return module.definitions[0]
 
 
-@pytest.fixture(params=["avx512vnni", "avx512f", "avxvnni"])
+@pytest.fixture(params=["avx512vbmi", "avx512vnni", "avx512f", "avxvnni"])
 def target(request, monkeypatch):
     host, compile_object = targets.find_target("host"), llvm.compile_object
 

@@ -29,6 +29,7 @@ INSTRUCTIONS = {
     "avxvnni": ("vfmadd vpdpbusd", "%zmm"),
     "avx512f": ("vfmadd vpmaddwd vscalefps %zmm", r"vpdp|vperm[it]?2?b\b"),
     "avx512vnni": ("vpdpbusd %zmm", r"vperm[it]?2?b\b"),
+    "avx512vbmi": ("vpdpbusd %zmm vperm", r"vpshldd|vpcompressb|gf2p8"),
     "neon": ("fmla smlal tbl fcvtl", r"\b[su]dot\b"),
     "neondot": ("fmla sdot", r"\b(usdot|smmla)\b"),
     "rvv": ("vfmacc vwmacc vluxei vlenb", r"\b(sh[123]add|vfwcvt\.f\.f\.v.*e16|clz|andn)\b"),

@@ -31,8 +31,10 @@ KERNEL_TARGETS = {
     **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
     "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
     "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
+    "wide-adders": replace(modelled("adders", 64, WORDS), spare_adders=True, has_tables=True),
     "narrow-words": modelled("words", 16, WORDS),
 }
+HOST = find_target("host").name
 if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others instead, emulated ones too
     KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}
 

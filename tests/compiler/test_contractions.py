@@ -1,8 +1,10 @@
 """Matrix, convolution and depthwise kernels, at sizes under, at and over their tiles."""
 
+import re
+
 import numpy as np
 import pytest
-from guarded import KERNEL_TARGETS, Guarded, check, noise
+from guarded import HOST, KERNEL_TARGETS, Guarded, check, noise
 
 from strop import TensorType
 from strop.codegen.bands import Chain
@@ -308,3 +310,37 @@ def test_long_depthwise_filters(target, dtype):
         return [layer(rng, p.convolve, x, noise(rng, (9, 2, taps, 1), dtype), 9, groups=9) for taps in (16, 37)]
 
     check(layers, noise(rng, (1, 2, 47, 9), dtype), target=target, terms=74)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_channels_that_share_a_vector_with_the_depth(target, dtype):
+    """The arena is full of NaN, which a float must not meet past the end of its depth."""
+    rng, lanes = np.random.default_rng(22), max(KERNEL_TARGETS[target].lanes(np.dtype("f")), 4)
+    filters = [(lanes // 2, 3, 2), (lanes // 4, 5, 2), (3 * lanes // 2, 3, 1), (5 * lanes // 4, 7, 3)]
+
+    def layers(x):
+        return [layer(rng, p.convolve, x, noise(rng, (n, k, k, 11), dtype), n, strides=(2, s)) for n, k, s in filters]
+
+    generated = check(layers, noise(rng, (1, 9, 41, 11), dtype), target=target, terms=49 * 11)
+    assert lanes < 16 or re.search(r"conv_\d+x\d+k[24]", str(generated.module))
+
+
+@pytest.mark.parametrize("target", ["wide-unsigned-dot", "narrow-signed-dot", HOST])
+@pytest.mark.parametrize("seed", range(6))
+def test_byte_depthwise_layers_on_whole_vectors(target, seed):
+    """Their lanes are out of order, which every kind of operand in the tail must follow."""
+    rng, dtype = np.random.default_rng([23, seed]), ["int8", "uint8"][seed % 2]
+    channels, (size, image, geometry) = int(rng.choice([32, 48, 64, 99, 176])), random_geometry(rng)
+    geometry["pads"] *= seed < 4  # a padded copy would hide the flip
+    tables = noise(rng, (256, channels), "int16")
+
+    def layers(x):
+        weights = noise(rng, (3, channels, *size, 1), dtype)
+        y, z, w = (
+            layer(rng, p.convolve, x[:, :, ::-1], each, channels, groups=channels, **geometry) for each in weights
+        )
+        by_channel = p.take(tables.ravel(), p.cast(p.bitcast(w, np.uint8), np.int32) * channels + p.iota(channels))
+        return y, p.take(noise(rng, 256, "int8"), p.bitcast(p.maximum(z, y), np.uint8)), by_channel
+
+    check(layers, noise(rng, (2, *image, channels), dtype), target=target, threads=seed % 3 + 1)

@@ -276,8 +276,10 @@ def _in_scratch(chain: Chain, number: int) -> Chain:
     band, row = chain.band, max((window.row_bytes for window in chain.windows.values()), key=estimate)
     if chain.follows_width:
         band = dim_max(dim_min(band * estimate(row) // row, chain.links[-1].rows + chain.lead), 1)
-    derived = {} if isinstance(band, int) else {f"#arena_band{number}": band}
-    band = symbol(*derived) if derived else band
+    derived: dict[str, Dim] = {}
+    if not isinstance(band, int):
+        derived[name := f"#arena_band{number}"] = band
+        band = symbol(name)
     buffers = {old: Buffer("scratch", window.nbytes(band)) for old, window in chain.windows.items()}
 
     def moved(view: View, axis: int) -> View:

@@ -1,9 +1,8 @@
 """The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
 
 `io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
-or starts with two function pointers: `run(pool, task, context, parts, brief)`, which calls `task(context, part)` for
-every part, and `int32 cancelled(pool)`. `brief` says that the whole call is too short to wake a thread for. The status
-is 0, `CANCELLED`, or the number of a failed check.
+or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every
+part, and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
 """
 
 from __future__ import annotations
@@ -27,7 +26,6 @@ from strop.simd import Function, Index, Module, Pointer, Vec
 REGIONS = ("weights", "arena", "state", "io")
 # Each part is posted in turn, so n of them need n * n times this much work.
 PART_CYCLES = 1500
-BRIEF_CYCLES = 400_000  # a call of less loses more by waking a thread than it gains
 POLL_CYCLES = 50_000_000  # of work in loops, between asking whether to stop
 
 
@@ -45,15 +43,12 @@ class Entry:
         self.status = self.fn.var(self.fn.constant(0, np.int32))
         self.unpolled = self.fn.var(self.fn.constant(0, np.int64))
         self.exit = ""
-        self.total = math.inf  # cycles of a call with the guessed sizes
 
     def generate(self, items: Sequence[Item | Chain], name: str) -> None:
         fn = self.fn
         nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
         counters = [item.counter for item in nested if isinstance(item, Loop)]
         self.slots = [*self.symbols, *self.arena.derived, *counters]
-        if self.threads > 1 and not counters:
-            self.total = self.cycles([part for item in items for part in parts_of(item)])
         self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
         # Where exact tiny values cannot matter, since sums of products drown them, denormals only cost time.
         self.flushes = any(isinstance(s, Step) and s.macs != 0 and s.views[1].dtype.kind == "f" for s in nested)
@@ -85,7 +80,7 @@ class Entry:
     def clock(self, position: int) -> None:
         if self.timed is not None:
             readings = self.caller.regions["io"].load_pointer(self.timed, np.int64)
-            (readings + position).store(self.fn.call("@llvm.readcyclecounter", returns=np.int64))
+            (readings + position).store(self.fn.target.clock(self.fn))
 
     def stop(self, condition: Vec, status: int) -> None:
         with self.fn.when(condition):
@@ -159,18 +154,17 @@ class Entry:
         address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
         small = fn.index(fn.size(size)) < int(estimate(size) * parts * parts * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
-        brief = fn.index(fn.size(size)) < int(estimate(size) * BRIEF_CYCLES / self.total)
-        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, brief, alone)
+        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, alone)
 
     def dispatcher(self) -> str:
         fn = Function(self.module.target)
         pool, task, context = (fn.pointer_parameter() for _ in range(3))
-        parts, brief, alone = fn.parameter(), fn.parameter(bool), fn.parameter(bool)
+        parts, alone = fn.parameter(), fn.parameter(bool)
         with fn.when(alone):
             for part in fn.loop(parts, runs=True):
                 fn.call(task.name, context, part)
         with fn.when(~alone):
-            fn.call(pool.load_pointer(0).name, pool, task, context, parts, brief)
+            fn.call(pool.load_pointer(0).name, pool, task, context, parts)
         return self.module.add(fn, "spread")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from strop import system
 from strop.cache import cached
-from strop.devices.layouts import API, ARENAS, CALL, POOL, SLOT, SLOT_WORDS
+from strop.devices.layouts import API, ARENAS, CALL, POOL, POOL_WORDS, SLOT, SLOT_WORDS
 from strop.errors import InputError
 from strop.memory import aligned_bytes
 from strop.simd import llvm
@@ -50,14 +50,15 @@ class Bridge:
     def __init__(self) -> None:
         code = cached(("bridge", host_key()), _compile_bridge)
         self.library = llvm.Library(code, ["call", "run", "work", "cancelled"])
-        self.pool = aligned_bytes(8 * (max(API.values()) + 1), zeroed=True).view(np.int64)
+        pools = aligned_bytes(8 * 2 * POOL_WORDS, zeroed=True).view(np.int64).reshape(2, -1)
+        self.pool = pools[0]
         self.slots = aligned_bytes(8 * SLOT_WORDS * MOST_WORKERS, zeroed=True).view(np.int64).reshape(-1, SLOT_WORDS)
-        self.pool[[POOL.run, POOL.cancelled, POOL.slots]] = (
+        pools[:, [POOL.run, POOL.cancelled, POOL.slots]] = (
             self.library["run"],
             self.library["cancelled"],
             address(self.slots),
         )
-        self.pool[list(API.values())] = [_function_address(name) for name in API]
+        pools[:, list(API.values())] = [_function_address(name) for name in API]
         self.name = np.frombuffer(b"run\0", np.uint8)
         self.method = np.array([address(self.name), self.library["call"], FASTCALL, 0], np.int64)
         self.new_builtin = _python(

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.interface import CANCELLED
-from strop.devices.layouts import API, ARENAS, CALL, POOL, SLOT, SLOT_WORDS, TENSOR, TENSOR_WORDS
+from strop.devices.layouts import API, ARENAS, CALL, PACE, POOL, POOL_WORDS, SLOT, SLOT_WORDS, TENSOR, TENSOR_WORDS
+from strop.devices.pacing import note_call
 from strop.memory import ALIGNMENT
 from strop.simd import Function, Index, Module, Pointer, Vec
 from strop.simd.function import index_min
@@ -19,7 +20,6 @@ from strop.simd.target import Target
 WORD, I32 = np.dtype(np.int64), np.dtype(np.int32)
 IDLE, POSTED, RUNNING, SLEEPING = range(4)
 SPINS = 6000  # about 0.1 ms: long enough to bridge small layers, and then a worker sleeps
-PATIENCE = 256  # layers of brief calls that run alone before one wakes the workers, in case the calls are back to back
 
 # Byte offsets in PyObject and PyArrayObject, which NumPy keeps stable.
 TYPE = object.__basicsize__ - 8
@@ -90,16 +90,30 @@ def _call(fn: Function) -> None:
     fail(arena.is_null())
     start = _field(arena, DATA).load_pointer()
     start += -_address(start) & ALIGNMENT - 1
-    thread = _api(pool, "PyEval_SaveThread", returns="ptr")
-    weights, state, dims = (call.load_pointer(field) for field in (CALL.weights, CALL.state, CALL.dims))
-    status = fn.call(call.load_pointer(CALL.entry).name, weights, start, state, io, dims, pool, returns=I32)
-    _api(pool, "PyEval_RestoreThread", thread)
+    status = _enter(call, start, io)
     _give_arena(call, arena)
     with fn.when(status.differs(0) & status.differs(CANCELLED)):
         problem = _api(pool, "PyTuple_GetItem", call.load_pointer(CALL.problems), status.to(WORD) - 1, returns="ptr")
         _api(pool, "PyErr_SetObject", call.load_pointer(CALL.error), problem)
     fail(status.differs(0))
     fn.ret(results)
+
+
+def _enter(call: Pointer, arena: Pointer, io: Pointer) -> Vec:
+    """Run the entry without the GIL, on the pool or alone."""
+    fn, pool, pace = call.fn, call.load_pointer(CALL.pool, WORD), call.load_pointer(CALL.pace, WORD)
+    paced, ticks, chosen = (pace + PACE.left).load() > 0, fn.var(0), pool + (pace + PACE.alone).load() * POOL_WORDS
+    thread = _api(pool, "PyEval_SaveThread", returns="ptr")
+    weights, state, dims = (call.load_pointer(field) for field in (CALL.weights, CALL.state, CALL.dims))
+    with fn.when(paced):
+        ticks.set(fn.target.clock(fn))
+    status = fn.call(call.load_pointer(CALL.entry).name, weights, arena, state, io, dims, chosen, returns=I32)
+    with fn.when(paced):
+        ticks.set(fn.target.clock(fn) - ticks.get())
+    _api(pool, "PyEval_RestoreThread", thread)
+    with fn.when(paced):
+        note_call(pace, ticks.get())
+    return status
 
 
 def _new_array(call: Pointer, tensor: Pointer) -> Pointer:
@@ -166,14 +180,14 @@ def _slot(pool: Pointer, worker: Index) -> Pointer:
 
 def _run(fn: Function) -> None:
     """Post a part to each worker, do the others, and then take back any that its worker has not begun."""
-    pool, task, context = fn.pointer_parameter(WORD), fn.pointer_parameter(), fn.pointer_parameter()
-    parts, brief = fn.parameter(), fn.parameter(bool)
-    owner, helped = _swap_if(pool + POOL.busy, 0, 1), fn.var(fn.constant(True, bool))
-    with fn.when(owner & brief), fn.when(_watch(_slot(pool, 0)).equals(SLEEPING)):
-        missed = ((pool + POOL.missed).load() + 1) % PATIENCE
-        (pool + POOL.missed).store(missed)
-        helped.set(missed.equals(0))
-    helpers = index_min(parts - 1, _watch(pool + POOL.workers)) * (owner & helped.get()).to(WORD)
+    pool, task, context, parts = (
+        fn.pointer_parameter(WORD),
+        fn.pointer_parameter(),
+        fn.pointer_parameter(),
+        fn.parameter(),
+    )
+    owner = _swap_if(pool + POOL.busy, 0, 1)
+    helpers = index_min(parts - 1, _watch(pool + POOL.workers)) * owner.to(WORD)
     for worker in fn.loop(helpers):
         slot = _slot(pool, worker)
         slot.store_pointer(SLOT.task, task)

@@ -11,6 +11,7 @@ import numpy as np
 from strop.codegen.interface import Interface
 from strop.devices.bridge import Call, bridge, spare_arenas
 from strop.devices.layouts import CALL
+from strop.devices.pacing import first_pace
 from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Graph, TensorType
@@ -63,6 +64,7 @@ class NativeProgram:
             CALL.weights: self.weights,
             CALL.state: state.block(interface.variables),
             CALL.dims: np.array([sizes[name] for name in interface.symbols], np.int64),
+            CALL.pace: np.array(first_pace(self.threads), np.int64),
             CALL.arenas: self._arenas,
         }
         tensors = [*zip(self._dtypes, shapes), (BYTE, [arena + ALIGNMENT])]

@@ -90,8 +90,9 @@ class Cursor:
             elif term.op == "load":
                 known[term] = lanes.ordered(self.load(term.detail, lanes))
             elif term.op == "gather":
-                by_lane = lanes if self.stride(term.detail[0], lanes.axis) != 0 else SCALAR
-                known[term] = by_lane.ordered(self._gather(*term.detail, by_lane.natural(args[0]), lanes))
+                view, length = term.detail
+                by_lane = lanes if self.stride(view, lanes.axis) != 0 else SCALAR
+                known[term] = by_lane.ordered(self._gather(view, length, by_lane.natural(args[0]), lanes))
             else:
                 known[term] = compute(term, args)
         return known[term]

@@ -65,7 +65,7 @@ class Depthwise(Kernel):
     def _chunk(self, step: Step, target: Target) -> int:
         """The most channels, dividing all of them, whose inputs for one tile leave room in the first-level cache."""
         channels, (height, width) = int(step.space[-1]), map(int, step.inner)
-        strides, columns = [estimate(each) for each in step.views[SOURCE].strides], self._columns(step, target)
+        strides, columns = [abs(estimate(each)) for each in step.views[SOURCE].strides], self._columns(step, target)
         down = max(strides[-5], 1)
         rows = ((height - 1) * strides[-2] + 2 * down) / min(down, strides[-2] or down)
         across = len({pixel * strides[-4] + tap * strides[-1] for pixel, tap in np.ndindex(columns, width)})

@@ -188,7 +188,8 @@ class Matrix(Kernel):
         tail = Tail(rows[0], [pixels], pieces, self.lanes)
         start = first = tail.start(rows[0], self.product.total)
         if self.fold > 1:
-            first = [fn.constant(0, self.product.total, self.lanes)] * -(-int(channels) * self.fold // self.lanes)
+            assert isinstance(channels, int)
+            first = [fn.constant(0, self.product.total, self.lanes)] * -(-channels * self.fold // self.lanes)
         totals = [[fn.var(vector) for vector in first] for _ in rows]
         for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
             self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, ahead)
@@ -230,7 +231,7 @@ class Matrix(Kernel):
     def accumulate(
         self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer], count: int = 0
     ) -> None:
-        """One step, or linked steps, given each row's inputs (`count` of them, if not a group) and each block's weights."""
+        """One step, or linked steps, given each row's inputs and each block's weights. `count` cuts a step short."""
         kind, size = self.product, self.lanes * self.product.group
         cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]
         if len(totals[0]) > len(totals):  # keep the shorter side of the tile in registers

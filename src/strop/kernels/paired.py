@@ -26,7 +26,7 @@ from strop.simd.target import Product, Target
 from strop.simd.vector import F32, I32
 
 PAIRED = Product(F32, F32, F32, cycles=0.36, spare=6)
-EXPONENT = 0x7F800000
+EXPONENT, HIGHEST = 255 << 23, 253 << 23  # as bits of float32: all of the exponent, and the highest that has an inverse
 
 
 def pair_count(depth: int) -> int:
@@ -95,16 +95,18 @@ class Balance(Kernel):
                         work(outer.moved(axis if axis >= 0 else None, i), depth)
 
     def _measure(self, row: Cursor, depth: int) -> None:
-        (row.places[0] + depth + 1).store(self._copy(row).min(EXPONENT - (2 << 23)).bits(F32))
+        exponent = self._copy(row)
+        (row.places[0] + depth + 1).store(select(exponent < EXPONENT, exponent.min(HIGHEST), exponent).bits(F32))
 
     def _finish(self, row: Cursor, depth: int) -> None:
-        exponent = (row.places[0] + depth + 1).load().splat(row.fn.target.lanes(F32)).bits(I32)
-        crossed = self._scale(row, (EXPONENT - (1 << 23) - exponent).bits(F32))
-        # Beside an infinity all else has shrunk to nothing, so the product of its pair has the right sign.
-        (row.places[0] + depth).store(select(abs(crossed) < np.inf, crossed, 0.0))
+        """A row with an infinity is scaled twice, so that all else is zero and its pair has the usual product."""
+        fn, exponent = row.fn, (row.places[0] + depth + 1).load().bits(I32)
+        for _ in fn.loop(select(exponent < EXPONENT, 1, 2), runs=True):
+            crossed = self._scale(row, (HIGHEST + (1 << 23) - exponent.min(HIGHEST)).bits(F32))
+            (row.places[0] + depth).store(select(exponent < EXPONENT, crossed, 0.0))
 
     def _copy(self, at: Cursor) -> Vec:
-        """Store the row, and give the bits of its largest size."""
+        """Store the row, and give the exponent bits of its largest element."""
         fn, axis, width = at.fn, len(at.step.space) - 1, at.fn.target.lanes(F32)
         assert at.step.summand
         known, largest = at.hoist(at.step.summand, at.varying(axis)), fn.var(fn.constant(0, I32, width))
@@ -122,7 +124,7 @@ class Balance(Kernel):
         crossed = fn.var(fn.constant(0, F32, width))
 
         def scaled(here: Cursor, lanes: Lanes) -> list[Vec]:
-            here.store(value := here.load(0, lanes) * scale.shuffle([0] * lanes.width), lanes)
+            here.store(value := here.load(0, lanes) * scale, lanes)
             return _whole_vectors(value, lanes, width)
 
         for start, lanes in sweep(fn, third, axis, width, 2 * width, True):

@@ -6,18 +6,19 @@ are packed in that order, and the tail works in it too; the packs that narrow it
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strop.ir.dims import estimate, product
+from strop.ir.dims import estimate
 from strop.kernels.accumulate import SOURCE, Tail
-from strop.kernels.cursor import Cursor, Known, Lanes
+from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.depthwise import Depthwise, side_by_side
 from strop.kernels.step import Step
-from strop.kernels.tiling import sweep, tiles, vector_pieces
-from strop.simd import Vec, join
+from strop.kernels.tiling import sweep, tiles
+from strop.simd import Vec, join, portable
 from strop.simd.target import Target
 
 VECTORS = 4  # of sums, from one of bytes
@@ -32,13 +33,9 @@ class ZippedDepthwise(Depthwise):
         return group == 4 and target.registers > 16 and channels >= 2 * lanes and -(-height // 4) * width <= MOST_STEPS
 
     def channel_order(self, channels: int) -> list[int]:
-        whole = channels - channels % (VECTORS * self.lanes)
-        runs = [(start, VECTORS * self.lanes) for start in range(0, whole, VECTORS * self.lanes)]
-        runs += [
-            (whole + start, lanes.count or lanes.width)
-            for start, lanes in vector_pieces(channels - whole, 0, self.lanes)
-        ]
-        return [start + i for start, width in runs for i in self._order(width)]
+        runs = portable.pieces(channels // self.lanes, VECTORS)
+        order = [start * self.lanes + i for start, size in runs for i in self._order(size * self.lanes)]
+        return [*order, *range(len(order), channels)]
 
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_zipped"
@@ -51,7 +48,7 @@ class ZippedDepthwise(Depthwise):
 
     def generate(self, at: Cursor) -> None:
         fn, step = at.fn, at.step
-        row, column, channel = range(len(step.space) - 3, len(step.space))
+        row, channel = len(step.space) - 3, len(step.space) - 1
         for image in at.nest(range(row)):
             for first, lanes in sweep(fn, step.space[channel], channel, self.lanes, VECTORS * self.lanes, True):
                 self._channels(image.moved(channel, first), lanes)
@@ -70,7 +67,7 @@ class ZippedDepthwise(Depthwise):
 
     def _columns(self, step: Step, target: Target) -> int:
         """Sums are finished as soon as they can be, so only those under the filter need registers."""
-        pixel, tap = (estimate(step.views[SOURCE].strides[axis]) for axis in (len(step.space) - 2, -1))
+        pixel, tap = (abs(estimate(step.views[SOURCE].strides[axis])) for axis in (len(step.space) - 2, -1))
         most = target.registers // VECTORS - 3
         columns = super()._columns(step, target)
         return columns if (int(step.inner[1]) - 1) * tap < most * pixel else min(most, columns)
@@ -78,7 +75,7 @@ class ZippedDepthwise(Depthwise):
     def _sums(self, at: Cursor, count: int, lanes: Lanes, start: list[Vec]) -> Iterator[tuple[int, list[Vec]]]:
         kind, (height, width), channel = self.product, map(int, at.step.inner), len(at.step.space) - 1
         uses = self._uses(at, count, width)
-        sums = [list(start) for _ in range(count)]
+        sums, left = [list(start) for _ in range(count)], Counter(dict.fromkeys(range(count), width))
         for offset in sorted(uses, key=estimate):
             for top in range(0, height, kind.group):
                 rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.group, height))]
@@ -87,7 +84,8 @@ class ZippedDepthwise(Depthwise):
                     place = rows[0].at([(channel + 2, tap), (channel, i * self.lanes)])
                     for part in self._weights(place, source.lanes):
                         sums[pixel][i] = at.fn.target.dot(kind, sums[pixel][i], source, part)
-            yield from ((pixel, sums[pixel]) for pixel, tap in uses[offset] if tap == width - 1)
+            left.subtract(met := Counter(pixel for pixel, _ in uses[offset]))
+            yield from ((pixel, sums[pixel]) for pixel in met if not left[pixel])
 
     def _order(self, width: int) -> tuple[int, ...]:
         vectors = max(width // self.lanes, 1)

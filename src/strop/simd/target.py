@@ -145,6 +145,10 @@ class Target:
     def prefetch(self, address: Pointer) -> None:
         """Start to bring a line into the second-level cache. The address need not be valid."""
 
+    def clock(self, fn: Function) -> Vec:
+        """A count of ticks, at a rate that depends on the CPU."""
+        return fn.call("@llvm.readcyclecounter", returns=np.int64)
+
     def pause(self, fn: Function) -> None:
         """Tell the core that this is a spin-wait."""
 

@@ -87,6 +87,15 @@ def test_pools_and_movement_stay_on_bytes(device):
 
 
 @on_each_device
+def test_a_concatenation_of_several_scales_joins_bytes(device):
+    net = Net()
+    parts = [net.DequantizeLinear(*operand(net, np.uint8, 1, channels, 5, 7)) for channels in (3, 16)]
+    joined = net.Concat(*parts, net.input(net.floats(1, 2, 5, 7)), axis=1)
+    model = net.check(net.QuantizeLinear(joined, np.float32(0.03), np.uint8(120)), device)
+    assert [node.output.dtype.name for node in primitives(model) if node.op == "concat"] == ["uint8"]
+
+
+@on_each_device
 @BYTES
 def test_qlinear_elementwise_and_pools(dtype, device):
     net = Net()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.simd import portable
-from strop.simd.function import Pointer
+from strop.simd.function import Function, Pointer
 from strop.simd.target import Target, integer_product
 from strop.simd.vector import I32, Index, Vec, select
 
@@ -58,6 +58,9 @@ class RiscV(Target):
         for i in vector.fn.loop(vector.fn.elements(vector.lanes), 1):
             total.set(combine(total.get(), vector.lane(i)))
         return total.get()
+
+    def clock(self, fn: Function) -> Vec:
+        return fn.call("@llvm.readsteadycounter", returns=np.int64)  # Linux forbids the cycle counter
 
 
 def _access(address: Pointer, lanes: int, count: Index) -> str:

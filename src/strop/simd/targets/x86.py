@@ -79,7 +79,7 @@ class X86(Target):
         if not lanes or x.lanes % (2 * lanes) or abs(offset) > 255:
             return super().narrow(x, offset, dtype, low, high)
         vectors = x.split(lanes)
-        words = [_pack("ssdw", *vectors[i : i + 2], WORDS.a) for i in range(0, len(vectors), 2)]
+        words = [_pack("ssdw", a, b, WORDS.a) for a, b in zip(vectors[::2], vectors[1::2])]
         words = [each.intrinsic("sadd.sat", offset) if offset else each for each in words]
         order = [i * 4 + vector for vector in range(4) for i in range(lanes // 4)]
         name = "sswb" if dtype.kind == "i" else "uswb"
