@@ -238,13 +238,9 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     bands = -(-rows // band) + threads - 1
     saved = sum(_spill_cycles(estimate(buffer.nbytes), images, room * threads) for buffer in chain.windows)
     each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloads * shared * RELOAD_CYCLES
-    repeated = sum(
-        max(int(link.reach.high - link.reach.low), 0) * cost / max(estimate(link.rows), 1)
-        for link, cost in costs.items()
-    )
-    each_band += sum(
-        WASTED_PIXELS * cost / max(estimate(link.rows) * _pixels_in_row(link), 1) for link, cost in costs.items()
-    )
+    row_costs = {link: cost / max(estimate(link.rows), 1) for link, cost in costs.items()}
+    repeated = sum(max(int(link.reach.high - link.reach.low), 0) * cost for link, cost in row_costs.items())
+    each_band += sum(WASTED_PIXELS * cost / max(_pixels_in_row(link), 1) for link, cost in row_costs.items())
     return images * (saved - bands * each_band - repeated * (threads - 1))
 
 
