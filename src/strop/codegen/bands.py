@@ -8,7 +8,7 @@ reached row `t`, every other step and window has reached `slope * t + high` of i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from strop.codegen.schedule import Item, items_within, views_of
@@ -99,12 +99,19 @@ def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Ite
     for position, item in enumerate(items):
         for view in (view for inner in items_within(item) for view in views_of(inner)):
             positions[view.buffer].append(position)
+    room = target.l2_bytes * threads
+    spills = [isinstance(item, Step) and _spill_cycles(item.views[0].typical_bytes, 1, room) > 0 for item in items]
+    known: dict[int, float] = {}
+
+    def cycles(step: Step) -> float:
+        return known.get(id(step)) or known.setdefault(id(step), step.kernel.cycles(step.merged(), target))
+
     gains, choices = [0.0], []
     for end, item in enumerate(items):
         options: list[tuple[float, int, Item | Chain]] = [(gains[end], end, item)]
-        for last in _last_links(item, target):
+        for last in _last_links(item, target) if any(spills[max(end - LONGEST, 0) : end]) else ():
             for start, chain in _chains_ending_at(items, end, last, positions):
-                options.append((gains[start] + _tune(chain, target, threads), start, chain))
+                options.append((gains[start] + _tune(chain, target, threads, cycles), start, chain))
         best = max(options, key=lambda option: option[0])
         gains.append(best[0])
         choices.append(best[1:])
@@ -213,7 +220,7 @@ def _sample(dim: Dim, scale: int) -> int:
     return evaluate(dim, dict.fromkeys(symbols_of([dim]), 1024 * scale))
 
 
-def _tune(chain: Chain, target: Target, threads: int) -> float:
+def _tune(chain: Chain, target: Target, threads: int, cycles: Callable[[Step], float]) -> float:
     """Choose the band's height, and return the cycles that the chain should save."""
     last, room, windows = chain.links[-1], target.l2_bytes, chain.windows.values()
     rows, images = estimate(last.rows), max(estimate(product(last.images)), 1)
@@ -224,11 +231,7 @@ def _tune(chain: Chain, target: Target, threads: int) -> float:
     band = int(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1))
     if halos + per_row > room:
         return -1.0
-    costs = {
-        link: link.step.kernel.cycles(link.step.merged(), target) / images
-        for link in chain.links
-        if link.step.macs != 0
-    }
+    costs = {link: cycles(link.step) / images for link in chain.links if link.step.macs != 0}
     if any(_pixels_in_row(link) < 4 for link in costs):  # a band must then hold whole tiles
         band = min(band, rows)
         chain.band = band = max(band - band % WHOLE_TILES, WHOLE_TILES)

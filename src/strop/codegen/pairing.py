@@ -17,6 +17,7 @@ from strop.kernels.paired import PAIRED, PairedMatrix, depth_order, pair_count
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
 from strop.operators.registry import record
+from strop.passes.rewrite import made_by
 from strop.simd.target import Product, Target
 from strop.simd.vector import F32
 
@@ -29,8 +30,14 @@ LARGEST = 2.0**60  # of weights' sizes and their inverses; the scales of larger 
 
 def rewritten(target: Target, node: Node, x: Value, weights: Value) -> Value | None:
     """A product or a 1x1 convolution on the paired kernel, if that is faster and the weights suit it."""
-    type, matrix, steps = node.output.type, weights.data, (1,) * x.rank
-    if not target.spare_adders or type.dtype != F32 or matrix is None:
+    type, steps = node.output.type, (1,) * x.rank
+    if not target.spare_adders or type.dtype != F32:
+        return None
+    # A scale for each input channel costs nothing on the inputs here, so it leaves the weights again.
+    scaled = made_by(weights, "mul") if node.op == "contract" and x.rank == 4 else None
+    if scaled and scaled.inputs[1].shape == (x.shape[0], 1, x.shape[-1], 1):
+        x, weights = x * p.transpose(scaled.inputs[1], (0, 1, 3, 2)), scaled.inputs[0]
+    if (matrix := weights.data) is None:
         return None
     if node.op == "convolve" and (*matrix.shape[1:3], node.attrs["groups"], node.attrs["pads"]) == (1, 1, 1, NO_PADS):
         matrix, steps = matrix[:, 0, 0].T, (1, *node.attrs["strides"], 1)
@@ -38,9 +45,9 @@ def rewritten(target: Target, node: Node, x: Value, weights: Value) -> Value | N
         return None
     depth, channels = matrix.shape
     kernel = _choose(target, Size(product(type.shape[:-1]), channels, 1, depth))
-    if not kernel or not (scaled := _scaled(matrix)):
+    if not kernel or not (factors := _scaled(matrix)):
         return None
-    return _product(kernel, type, p.take_slice(x, (0,) * x.rank, (*type.shape[:-1], depth), steps), *scaled)
+    return _product(kernel, type, p.take_slice(x, (0,) * x.rank, (*type.shape[:-1], depth), steps), *factors)
 
 
 def _choose(target: Target, size: Size) -> PairedMatrix | None:

@@ -41,6 +41,11 @@ class View:
     offset: Dim
     strides: Shape
 
+    @property
+    def typical_bytes(self) -> int:
+        """Of its whole buffer."""
+        return estimate(self.buffer.nbytes) if self.buffer else 0
+
     def moved(self, axis: int, count: Dim) -> View:
         return replace(self, offset=self.offset + count * self.strides[axis])
 
