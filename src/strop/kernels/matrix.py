@@ -206,7 +206,7 @@ class Matrix(Kernel):
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, step = rows[0].fn, rows[0].step
         whole, depth, last = step.inner[-1] - (self.rest > 0), len(step.extents) - 1, len(step.space) - 1
-        unroll = self._unroll(whole, len(rows) * len(totals[0]))
+        unroll = self._unroll(fn.target, whole, len(rows) * len(totals[0]))
         blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
 
         def take(first: Index, k: int, count: int = 0) -> None:
@@ -221,11 +221,12 @@ class Matrix(Kernel):
         if self.rest:
             take(0, int(whole), self.rest)
 
-    def _unroll(self, depth: Dim, size: int) -> int:
+    def _unroll(self, target: Target, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
             return 1
-        # LLVM regroups a longer chain of separate integer additions, and then spills.
-        choices = (2,) if self.product.spare else (depth,) if depth * size <= 60 else (4, 2, 3)
+        # LLVM regroups a longer chain of separate integer additions, and then spills; on RISC-V, the addresses.
+        few = self.product.spare or (size > 4 and not target.joins_freely)
+        choices = (2,) if few else (depth,) if depth * size <= 60 else (4, 2, 3)
         return next((n for n in choices if depth % n == 0 and (n * size <= 36 or depth * size <= 60)), 1)
 
     def accumulate(

@@ -6,8 +6,8 @@ are packed in that order, and the tail works in it too; the packs that narrow it
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -58,11 +58,14 @@ class ZippedDepthwise(Depthwise):
         if lanes.width > self.lanes:
             lanes = replace(lanes, order=self._order(lanes.width))
         tail = Tail(at, (row, column), [(0, lanes)], min(self.lanes, lanes.width))
-        start, known = tail.start(at, self.product.total), at.hoist(at.step.result, tail.varying, lanes)
+        # Operands are put in order once; where they already are, loading them again takes fewer registers.
+        moved = self.lanes > 4
+        known = at.hoist(at.step.result, tail.varying, lanes) if moved else {}
+        start = tail.start(at, self.product.total) if moved else []
         for line in at.nest([row]):
             for first, count in tiles(at.fn, at.step.space[column], self._columns(at.step, at.fn.target)):
                 here = line.moved(column, first)
-                for pixel, sums in self._sums(here, count, lanes, start):
+                for pixel, sums in self._sums(here, count, lanes, lambda: start or tail.start(at, self.product.total)):
                     tail.store_piece(here.moved(column, pixel), lanes, known, join(sums))
 
     def _columns(self, step: Step, target: Target) -> int:
@@ -72,10 +75,12 @@ class ZippedDepthwise(Depthwise):
         columns = super()._columns(step, target)
         return columns if (int(step.inner[1]) - 1) * tap < most * pixel else min(most, columns)
 
-    def _sums(self, at: Cursor, count: int, lanes: Lanes, start: list[Vec]) -> Iterator[tuple[int, list[Vec]]]:
+    def _sums(
+        self, at: Cursor, count: int, lanes: Lanes, start: Callable[[], list[Vec]]
+    ) -> Iterator[tuple[int, list[Vec]]]:
         kind, (height, width), channel = self.product, map(int, at.step.inner), len(at.step.space) - 1
         uses = self._uses(at, count, width)
-        sums, left = [list(start) for _ in range(count)], Counter(dict.fromkeys(range(count), width))
+        sums, left = defaultdict[int, list[Vec]](lambda: list(start())), Counter(dict.fromkeys(range(count), width))
         for offset in sorted(uses, key=estimate):
             for top in range(0, height, kind.group):
                 rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.group, height))]

@@ -35,6 +35,23 @@ class Neon(Target):
     def round(self, x: Vec, mode: str) -> Vec:
         return x.intrinsic(mode)
 
+    def round_to_int(self, x: Vec) -> Vec:
+        if x.lanes < 4:
+            return super().round_to_int(x)
+        return in_pieces(4, lambda part: _call("fcvtns", x.fn.constant(0, I32, 4), part), x)
+
+    def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
+        if x.lanes % 8 or abs(offset) > 255:
+            return super().narrow(x, offset, dtype, low, high)
+        words = in_pieces(4, lambda part: _call("sqxtn", x.fn.constant(0, WORDS.a, 4), part), x)
+        words, name = (
+            words.intrinsic("sadd.sat", offset) if offset else words,
+            "sqxtn" if dtype.kind == "i" else "sqxtun",
+        )
+        return portable.clamped(
+            in_pieces(8, lambda part: _call(name, x.fn.constant(0, dtype, 8), part), words), low, high
+        )
+
     def from_half(self, bits: Vec) -> Vec:
         return bits.bits(np.float16).to(F32)
 
