@@ -13,7 +13,7 @@ SCRIPTS = (
     "overhead",
     "dynamic_shapes",
     "array_ops",
-    "kernels",
+    "microkernels",
     "scaling",
     "server",
 )

@@ -34,7 +34,7 @@ def test_speed(tmp_path):
     "command",
     [
         "forms BlazeFace TOSA",
-        "kernels 4",
+        "microkernels 4",
         "single_operators",
         "startup",
         "overhead",
