@@ -8,7 +8,8 @@ import numpy as np
 
 from strop.ir import TensorType, Value
 from strop.ir.dims import ceil_div, estimate, product
-from strop.kernels.matrix import Matrix, Size
+from strop.kernels.matrix import Matrix
+from strop.kernels.matrix_costs import Size
 from strop.operators import primitives as p
 from strop.simd.target import Product, Target
 

@@ -11,7 +11,8 @@ from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, estimate, round_up
 from strop.kernels.depthwise import Depthwise
 from strop.kernels.listed import ListedMatrix
-from strop.kernels.matrix import Matrix, Size, planned_pixels
+from strop.kernels.matrix import Matrix
+from strop.kernels.matrix_costs import Size, planned_pixels
 from strop.operators import primitives as p
 from strop.operators.registry import record
 from strop.simd.target import Target

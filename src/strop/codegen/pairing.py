@@ -12,7 +12,8 @@ import numpy as np
 from strop.codegen.packing import blocked
 from strop.ir import Node, TensorType, Value
 from strop.ir.dims import estimate, product, round_up
-from strop.kernels.matrix import Matrix, Size
+from strop.kernels.matrix import Matrix
+from strop.kernels.matrix_costs import Size
 from strop.kernels.paired import PAIRED, PairedMatrix, depth_order, pair_count
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS

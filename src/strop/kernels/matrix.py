@@ -11,33 +11,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from strop.ir.dims import Dim, Expr, at_least, estimate, product
 from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_source, load_weights
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
+from strop.kernels.matrix_costs import MANY_PIXELS, Size, best_rows, cover_cycles, fits, planned_pixels
 from strop.kernels.step import Kernel, Step
-from strop.kernels.tiling import next_power, tile_sizes, tiles, vector_pieces
+from strop.kernels.tiling import next_power, tiles, vector_pieces
 from strop.simd import Index, Pointer, Var, Vec, join
 from strop.simd.function import floor_div, index_min
 from strop.simd.target import Product, Target
 
 MOST_VECTORS = 8
-MOST_ROWS = 12
-MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
 MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
-
-
-class Size(NamedTuple):
-    """Of a product: the pixels that share weights, and those weights."""
-
-    pixels: Dim
-    channels: Dim
-    taps: int
-    depth: Dim
 
 
 @dataclass(frozen=True)
@@ -79,7 +68,7 @@ class Matrix(Kernel):
             columns = max(estimate(size.channels), 1) * fold
             lanes = min(widest, max(next_power(columns), 4)) if known else widest
             most = min(limit, -(-columns // lanes)) if lanes > 1 or known else 1
-            options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if _fits(target, kind, 1, n)]
+            options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if fits(target, kind, 1, n)]
         return min(options, key=lambda option: option.total_cycles(target, size))
 
     def for_depth(self, depth: Dim) -> Matrix:
@@ -95,9 +84,9 @@ class Matrix(Kernel):
         """For one step of depth over the whole result."""
         pixels = planned_pixels(size.pixels)
         blocks, rest = divmod(-(-estimate(size.channels) * self.fold // self.lanes), self.vectors)
-        rows = _best_rows(target, self.product, self.vectors, pixels if isinstance(size.pixels, int) else None)
+        rows = best_rows(target, self.product, self.vectors, pixels if isinstance(size.pixels, int) else None)
         each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
-        return sum(count * _cover_cycles(self.product, pixels, rows, width) for width, count in each)
+        return sum(count * cover_cycles(self.product, pixels, rows, width) for width, count in each)
 
     def describe(self, step: Step, target: Target) -> str:
         family = "conv" if product(step.inner[:-1]) != 1 else "gemm"
@@ -161,7 +150,7 @@ class Matrix(Kernel):
         if axis is None:
             return 1
         extent = step.space[axis]
-        return _best_rows(target, self.product, self.vectors, extent if isinstance(extent, int) else None)
+        return best_rows(target, self.product, self.vectors, extent if isinstance(extent, int) else None)
 
     def _pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
         if axis is None:
@@ -266,10 +255,6 @@ class Ahead:
             self.done.set(self.done.get() + -(-weights // self.tiles))
 
 
-def planned_pixels(pixels: Dim) -> int:
-    return max(estimate(pixels), 1 if isinstance(pixels, int) else MANY_PIXELS)
-
-
 def _may_be_single(step: Step, pixels: int) -> bool:
     """Whether the product is worth a second form for one pixel: a batch or a sequence varies, not an image."""
     extent, weights = step.space[pixels], step.views[WEIGHTS].buffer
@@ -281,28 +266,3 @@ def _pixel_axis(step: Step) -> int | None:
     """The axis along which a tile's pixels lie: the last of those that share weights, unless it is very short."""
     shared = [axis for axis in range(len(step.space) - 1) if step.views[WEIGHTS].strides[axis] == 0]
     return max(reversed(shared), key=lambda axis: min(estimate(step.space[axis]), 4), default=None)
-
-
-def _fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
-    return rows * vectors + (min(rows, vectors) + 1) * kind.links + kind.spare <= target.registers
-
-
-def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
-    """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
-    return (
-        max(rows * vectors * kind.cycles, (rows + vectors) * kind.links / 2, kind.latency)
-        + 0.05 * rows
-        + 0.15 * vectors
-        + 0.2
-    )
-
-
-def _cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
-    return sum(count * _tile_cycles(kind, size, vectors) for size, count in tile_sizes(pixels, rows))
-
-
-def _best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
-    sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or _fits(target, kind, rows, vectors)]
-    if pixels is None:
-        return max(size for size in sizes if size in (1, 2, 3, 4, 6, 8))  # others would waste more of the last tile
-    return tile_sizes(pixels, min(sizes, key=lambda rows: _cover_cycles(kind, pixels, rows, vectors)))[0][0]

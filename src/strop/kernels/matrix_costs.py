@@ -1,0 +1,50 @@
+"""What the register tiles of a matrix product cost, from which their size is chosen."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from strop.ir.dims import Dim, estimate
+from strop.kernels.tiling import tile_sizes
+from strop.simd.target import Product, Target
+
+MOST_ROWS = 12
+MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
+
+
+class Size(NamedTuple):
+    """Of a product: the pixels that share weights, and those weights."""
+
+    pixels: Dim
+    channels: Dim
+    taps: int
+    depth: Dim
+
+
+def planned_pixels(pixels: Dim) -> int:
+    return max(estimate(pixels), 1 if isinstance(pixels, int) else MANY_PIXELS)
+
+
+def fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
+    return rows * vectors + (min(rows, vectors) + 1) * kind.links + kind.spare <= target.registers
+
+
+def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
+    """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
+    return (
+        max(rows * vectors * kind.cycles, (rows + vectors) * kind.links / 2, kind.latency)
+        + 0.05 * rows
+        + 0.15 * vectors
+        + 0.2
+    )
+
+
+def cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
+    return sum(count * _tile_cycles(kind, size, vectors) for size, count in tile_sizes(pixels, rows))
+
+
+def best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
+    sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or fits(target, kind, rows, vectors)]
+    if pixels is None:
+        return max(size for size in sizes if size in (1, 2, 3, 4, 6, 8))  # others would waste more of the last tile
+    return tile_sizes(pixels, min(sizes, key=lambda rows: cover_cycles(kind, pixels, rows, vectors)))[0][0]
