@@ -190,3 +190,21 @@ def test_transposes_under_at_and_over_a_block(target, dtype):
     rng = np.random.default_rng(21)
     arrays = [noise(rng, shape, dtype) for shape in [(15, 16), (16, 16), (37, 19)]]
     check(lambda *xs: [p.transpose(x, (1, 0)) for x in xs], *arrays, target=target)
+
+
+@pytest.mark.parametrize("target", ["scalar", "narrow-words"])
+def test_fixed_point_multiplies_of_shifted_bytes(target):
+    x = np.arange(-128, 128, dtype=np.int8)
+    cases = [
+        (128, 20, 1624000001, 31),
+        (-4, 19, 2**31 - 1, 31),
+        (0, 23, -(2**31), 24),
+        (9, 0, 2**30 + 1, 20),
+        (127, 24, 5, 30),
+    ]
+
+    def products(x):
+        results = [p.mul_shift((p.cast(x, np.int32) + zero) << left, m, s) for zero, left, m, s in cases]
+        return [*results, *[each >> 31 for each in results]]
+
+    check(products, x, target=target)

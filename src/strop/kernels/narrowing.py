@@ -41,13 +41,19 @@ def _rounded_once(term: Term) -> Term:
 
 # cast(clamp(x) + c) -> narrow(x, c), where narrowing instructions do the clamp
 def _saturating(term: Term) -> Term:
-    if term.op != "cast" or term.dtype.kind not in "iu" or term.dtype.itemsize > 2 or term.args[0].dtype != I32:
+    if term.op != "cast" or term.dtype.kind not in "iu" or term.dtype.itemsize > 2:
         return term
     held, offset = _constant_step(term.args[0], "add", 0)
-    x, span = _unclamped(held), term.args[0].span
+    if held.op == "cast" and held.dtype.kind == "i" and held.args[0].span.within(whole_span(held.dtype)):
+        held = held.args[0]
+    if held.dtype != I32:
+        return term
+    x, span = _unclamped(held), Span(held.span.low + offset, held.span.high + offset)
     if x is held or not span.within(whole_span(term.dtype)) or abs(offset) >= MARGIN:
         return term
     if term.dtype.itemsize == 1:
+        inner, more = _constant_step(x, "add", 0)
+        x, offset = (inner, offset + more) if inner.span.within(ROOM) and abs(more) <= 255 else (x, offset)
         return Term("narrow", term.dtype, span, (x,), offset, x.reads)
     return terms.cast(_clamp(terms.make("add", x, terms.constant(offset, I32)), span), term.dtype)
 

@@ -131,7 +131,25 @@ def make(op: str, *args: Term) -> Term:
         return _offset(first, last.detail if op == "add" else -last.detail)
     if op == "mul" and last.op == "constant" and last.detail == 1:
         return first
-    return _term(op, BOOL if op in COMPARISONS else first.dtype, *args, span=_span(op, *[arg.span for arg in args]))
+    if op == "mul_shift" and (short := _short_product(*args)):
+        return short
+    term = _term(op, BOOL if op in COMPARISONS else first.dtype, *args, span=_span(op, *[arg.span for arg in args]))
+    return constant(term.span.low, term.dtype) if op == "shift_right" and term.span.low == term.span.high else term
+
+
+# mul_shift(x << k, m, s) -> x * (m >> (s - k)) + the rounded product of the low bits of m, where 32 bits hold both
+def _short_product(shifted: Term, multiplier: Term, shift: Term) -> Term | None:
+    if shifted.op != "shift_left" or shifted.dtype != I32:
+        return None
+    x, left = shifted.args
+    if any(each.op != "constant" for each in (left, multiplier, shift)) or not 0 <= left.detail < shift.detail < 32:
+        return None
+    count, size = shift.detail - left.detail, int(max(-x.span.low, x.span.high, 1))
+    high, low = divmod(multiplier.detail, 1 << count)
+    if size * max(abs(high) + 1, 2 << count, 1 << left.detail) >= 2**31:
+        return None
+    rest = make("add", make("mul", x, constant(low, I32)), constant(1 << count - 1, I32))
+    return make("add", make("mul", x, constant(high, I32)), make("shift_right", rest, constant(count, I32)))
 
 
 def cast(x: Term, dtype: np.dtype) -> Term:
@@ -204,6 +222,9 @@ def _span(op: str, *spans: Span) -> Span | None:
     if op in ROUNDINGS:
         whole = getattr(np, op.removesuffix("_even"))
         return Span(float(whole(a.low)), float(whole(a.high)), nan)
+    if op == "shift_right" and 0 <= b.low <= b.high < 64:
+        ends = [int(x) >> int(count) for x in a[:2] for count in b[:2]]
+        return Span(min(ends), max(ends))
     if op not in ("add", "sub", "mul"):
         return None
     corners = [x + y if op == "add" else x - y if op == "sub" else x * y for x in a[:2] for y in b[:2]]
