@@ -208,3 +208,11 @@ def test_fixed_point_multiplies_of_shifted_bytes(target):
         return [*results, *[each >> 31 for each in results]]
 
     check(products, x, target=target)
+
+
+@pytest.mark.parametrize("target", ["scalar", "narrow-words"])
+def test_a_sum_of_narrowed_bytes_wraps_before_it_widens(target):
+    def widened(x):
+        return p.cast(p.cast(p.clamp(x >> 1, -100, 100), np.int8) + 100, np.int16)
+
+    check(widened, np.arange(-300, 300, dtype=np.int32), target=target)

@@ -79,7 +79,7 @@ class Tail:
         for term in at.step.result.walk():
             if term.op == "load" and term not in known:
                 known[term] = join([pixel.load(term.detail, piece).splat(piece.width) for pixel in pixels])
-        result = at.finish(wide, {**known, self.biased: total} if self.biased else known, total)
+        result = self._finish(at, wide, known, total)
         if at.stride(0, piece.axis) == 1 and [x.places[0] for x in pixels] == [
             at.places[0] + i for i in range(0, wide.width, piece.width)
         ]:
@@ -89,7 +89,10 @@ class Tail:
                 pixel.store(part, piece)
 
     def store_piece(self, at: Cursor, piece: Lanes, known: Known, total: Vec) -> None:
-        at.store(at.finish(piece, {**known, self.biased: total} if self.biased else known, total), piece)
+        at.store(self._finish(at, piece, known, total), piece)
+
+    def _finish(self, at: Cursor, lanes: Lanes, known: Known, total: Vec) -> Vec:
+        return at.finish(lanes, {**known, self.biased: total} if self.biased else known, total)
 
 
 def _bias_addition(result: Term, varying: frozenset[int]) -> Term | None:

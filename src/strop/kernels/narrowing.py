@@ -44,8 +44,7 @@ def _saturating(term: Term) -> Term:
     if term.op != "cast" or term.dtype.kind not in "iu" or term.dtype.itemsize > 2:
         return term
     held, offset = _constant_step(term.args[0], "add", 0)
-    if held.op == "cast" and held.dtype.kind == "i" and held.args[0].span.within(whole_span(held.dtype)):
-        held = held.args[0]
+    held = held.args[0] if terms.is_lossless_cast(held) else held
     if held.dtype != I32:
         return term
     x, span = _unclamped(held), Span(held.span.low + offset, held.span.high + offset)

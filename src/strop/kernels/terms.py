@@ -159,7 +159,7 @@ def cast(x: Term, dtype: np.dtype) -> Term:
         return constant(np.array(x.detail, x.dtype), dtype)
     if x.dtype.kind == "f" and dtype.kind in "iu":
         return _to_integer(x, dtype)
-    if _is_lossless_cast(x):
+    if is_lossless_cast(x):
         return cast(x.args[0], dtype)
     return _term("cast", dtype, x, span=None if dtype == BOOL else _rounded(x.span, dtype))
 
@@ -170,13 +170,13 @@ def _term(op: str, dtype: np.dtype, *args: Term, span: Span | None = None) -> Te
     return Term(op, dtype, span if span and span.within(whole) else whole, args, reads=reads)
 
 
-def _is_lossless_cast(x: Term) -> bool:
+def is_lossless_cast(x: Term) -> bool:
     return x.op == "cast" and x.dtype.kind in "iu" and x.args[0].span.within(whole_span(x.dtype))
 
 
 def _offset(x: Term, amount: int) -> Term:
     """`x + amount`. One layer adds its zero point and the next takes it off, so offsets merge, across casts too."""
-    inner = x.args[0] if _is_lossless_cast(x) else x
+    inner = x.args[0] if is_lossless_cast(x) else x
     if inner.op == "add" and inner.args[1].op == "constant" and inner.dtype.kind == "i":
         base, earlier = inner.args[0], inner.args[1].detail
         exact = [Span(base.span.low + step, base.span.high + step) for step in (earlier, earlier + amount)]

@@ -20,6 +20,7 @@ from strop.kernels.step import Step
 from strop.kernels.tiling import sweep, tiles
 from strop.simd import Vec, join, portable
 from strop.simd.target import Target
+from strop.simd.vector import zips
 
 VECTORS = 4  # of sums, from one of bytes
 MOST_STEPS = 16  # of the product, for one result
@@ -103,13 +104,7 @@ class ZippedDepthwise(Depthwise):
             return [side_by_side(rows, self.product.total)]
         pairs = [rows[:2], rows[2:] or rows[:2]]
         if rows[0].lanes == VECTORS * self.lanes:
-            words = [[half.bits(np.uint16) for half in _zips(pair[0], pair[-1])] for pair in pairs]
+            words = [[half.bits(np.uint16) for half in zips(pair[0], pair[-1])] for pair in pairs]
         else:
             words = [[side_by_side(pair, np.dtype(np.uint16))] for pair in pairs]
-        return [half.bits(self.product.total) for pair in zip(*words) for half in _zips(*pair)]
-
-
-def _zips(a: Vec, b: Vec) -> list[Vec]:
-    """The low halves of each 128 bits interleaved, and the high halves."""
-    places = np.arange(a.lanes).reshape(-1, 2, 8 // a.dtype.itemsize)
-    return [a.shuffle(np.stack([half, half + a.lanes], -1).ravel().tolist(), b) for half in places.swapaxes(0, 1)]
+        return [half.bits(self.product.total) for pair in zip(*words) for half in zips(*pair)]

@@ -250,15 +250,20 @@ def fold_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     return vector
 
 
+def zips(a: Vec, b: Vec) -> list[Vec]:
+    """The low halves of each 128 bits interleaved, and the high halves."""
+    places = np.arange(a.lanes).reshape(-1, 2, min(a.lanes, 16 // a.dtype.itemsize) // 2)
+    return [a.shuffle(np.stack([half, half + a.lanes], -1).ravel().tolist(), b) for half in places.swapaxes(0, 1)]
+
+
 def transposed(rows: Sequence[Vec]) -> list[Vec]:
     """Transpose a square block by two-operand shuffles: interleave halves where they lie within 128 bits, else swap
     ever larger sub-blocks."""
     size, result = len(rows), list(rows)
     if size * rows[0].dtype.itemsize <= 16:
         half = size // 2
-        zips = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
         for _ in range(size.bit_length() - 1):
-            result = [a.shuffle(picks, b) for a, b in zip(result[:half], result[half:]) for picks in zips]
+            result = [each for pair in zip(result[:half], result[half:]) for each in zips(*pair)]
         return result
     for step in (1 << bit for bit in range(size.bit_length() - 1)):
         low = [size + i - step if i & step else i for i in range(size)]
