@@ -344,3 +344,16 @@ def test_byte_depthwise_layers_on_whole_vectors(target, seed):
         return y, p.take(noise(rng, 256, "int8"), p.bitcast(p.maximum(z, y), np.uint8)), by_channel
 
     check(layers, noise(rng, (2, *image, channels), dtype), target=target, threads=seed % 3 + 1)
+
+
+def test_bands_of_an_image_that_shrinks_to_no_width():
+    rng = np.random.default_rng(24)
+
+    def network(x):
+        wide = layer(rng, p.convolve, x, noise(rng, (32, 1, 3, 4), "f"), 32)
+        return layer(rng, p.convolve, wide, noise(rng, (4, 1, 1, 32), "f"), 4)
+
+    guarded = Guarded(network, [TensorType("f", (1, "h", "w", 4))], "narrow-words")
+    assert any(isinstance(item, Chain) for item in guarded.generated.items)
+    for width in (2, 9):
+        guarded.check(noise(rng, (1, 5, width, 4), "f"), terms=400)

@@ -274,7 +274,7 @@ def _in_scratch(chain: Chain, number: int) -> Chain:
     """Give each window its memory, of which every thread has its own."""
     band, row = chain.band, max((window.row_bytes for window in chain.windows.values()), key=estimate)
     if chain.follows_width:
-        band = dim_max(dim_min(band * estimate(row) // row, chain.links[-1].rows + chain.lead), 1)
+        band = dim_max(dim_min(band * estimate(row) // dim_max(row, 1), chain.links[-1].rows + chain.lead), 1)
     derived: dict[str, Dim] = {}
     if not isinstance(band, int):
         derived[name := f"#arena_band{number}"] = band
