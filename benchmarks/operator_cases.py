@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import strop
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from tflite_models import build, const, op, tensor
 
 SIZES = [(4, 8), (14, 19), (28, 64), (56, 37), (112, 32)]  # an image's side, and its channels

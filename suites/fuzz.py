@@ -155,7 +155,7 @@ def main():
     arguments = parser.parse_args()
     os.environ.update(STROP_CACHE_DIR=os.devnull, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if not arguments.files:
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
         from fuzz_seeds import gather
 
         seeds = gather(node_tests=arguments.count > 1000)

@@ -59,7 +59,8 @@ def count_compilations(monkeypatch):
 
 def python(script, *arguments, status=0):
     """What a script prints in a process of its own, where `np`, `strop`, `os` and `sys` are imported."""
-    start = f"import os, sys, numpy as np, strop; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+    tests = Path(__file__).parents[1]
+    start = f"import os, sys, numpy as np, strop; sys.path += {[str(tests), str(tests / 'support')]!r}\n"
     command = [sys.executable, "-c", start + textwrap.dedent(script), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == status, done.stderr

@@ -10,7 +10,7 @@ import pytest
 
 from strop.cli import main
 
-DIGITS = Path(__file__).parents[1] / "examples" / "digits"
+DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 INT8, FLOAT, SEVEN = DIGITS / "digits_int8.tflite", DIGITS / "digits_float32.tflite", DIGITS / "seven.png"
 HOSTILE = '</script><img src=x onerror="document.title=1">[red]\x1b[2J$x'
 

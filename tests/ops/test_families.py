@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from library.oracles import nchw, nhwc, ort
+from ops.oracles import nchw, nhwc, ort
 from scipy import special
 
 import strop

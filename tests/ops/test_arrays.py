@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from library.oracles import ort
+from ops.oracles import ort
 
 import strop
 from strop import InputError, Quantization, ops

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from library import oracles
-from library.oracles import nchw, nhwc, on_floats, ort
+from ops import oracles
+from ops.oracles import nchw, nhwc, on_floats, ort
 from scipy import special
 
 N, H, W = 2, 12, 10

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from library.cases import CASES, SYMBOLS
+from ops.cases import CASES, SYMBOLS
 
 import strop
 from strop import Quantization, ops

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from library import oracles
 from onnx import helper
+from ops import oracles
 
 import strop
 from strop import InputError, ModelError, Quantization, TensorType, ops
