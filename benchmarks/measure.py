@@ -12,7 +12,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from strop.tools.timing import race
+from strop.tools.bench.timing import race
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -13,9 +13,9 @@ from tflite_models import graph, op, tensor
 
 import strop
 from strop.formats import tflite
+from strop.tools.bench.timing import race
 from strop.tools.inputs import seeded_inputs
 from strop.tools.text import amount, duration
-from strop.tools.timing import race
 
 
 def network(layers: int = 4, channels: int = 32, rows: int = 32, classes: int = 8) -> bytes:

@@ -17,9 +17,9 @@ from unseen import unseen
 import strop
 from strop.files import write_whole
 from strop.tools.bench import FASTEST, RIVALS, Result, bench, mean_ratios
-from strop.tools.layers import arithmetic
 from strop.tools.peers import PEERS
 from strop.tools.text import duration, to_json
+from strop.tools.verify.layers import arithmetic
 
 Results = dict[int, dict[Benchmark, Result]]  # by thread count
 

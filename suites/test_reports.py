@@ -9,12 +9,12 @@ import pytest
 from commands import HOSTILE, strop
 from playwright.sync_api import expect, sync_playwright
 
+from strop.cli.report import profile_page, verify_page
+from strop.cli.report.profile_data import describe_profile
 from strop.runtime import profile
 from strop.runtime.peaks import Peaks
-from strop.tools.compare import Difference
-from strop.tools.profile import describe_profile
-from strop.tools.report import profile_page, verify_page
 from strop.tools.verify import Layer, Verdict
+from strop.tools.verify.compare import Difference
 
 NODES = 2000
 

@@ -13,7 +13,7 @@ from guarded import noise
 import strop
 from strop.operators import primitives as p
 from strop.simd.targets import TARGETS, runs_here
-from strop.tools.value_tests import read_list
+from strop.tools.verify.value_tests import read_list
 
 LONG = bool(os.environ.get("STROP_LONG"))
 RUNNABLE = ["scalar", *[name for name, t in TARGETS.items() if runs_here(t) or not re.match("avx512|avxvnni", name)]]

@@ -14,8 +14,8 @@ import strop
 from strop import formats
 from strop.compat import litert as drop_in
 from strop.tools.inputs import seeded_inputs, typical_shape
-from strop.tools.layers import arithmetic
 from strop.tools.verify import verify
+from strop.tools.verify.layers import arithmetic
 
 MODELS = {each.name: each for each in benchmarks() if each.file and each.file.suffix == ".tflite"}
 STATEFUL = ["dtln_lstm_int8", "microwakeword_okay_nabu_int8", "mnist_lstm_f32"]

@@ -9,8 +9,8 @@ from tflite_models import litert
 
 import strop
 from strop.formats import tosa
+from strop.formats.broadcast import make_broadcastable
 from strop.formats.tosa import text_edit
-from strop.passes.broadcast import make_broadcastable
 
 PROGRAMS = ["add_f32", "broadcast_i32", "conv_rescale_i8", "convnet_f32", "convnet_i8", "resnet8_i8"]
 NUMPY = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from strop.tools.value_tests import read_list
+from strop.tools.verify.value_tests import read_list
 
 
 @pytest.mark.parametrize("device", ["reference", "native"])

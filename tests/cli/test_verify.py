@@ -15,8 +15,8 @@ from strop import load
 from strop.devices import registry
 from strop.operators.registry import DECOMPOSITIONS
 from strop.operators.replay import call, compute
-from strop.tools.compare import difference
 from strop.tools.verify import verify
+from strop.tools.verify.compare import difference
 
 QDQ = """
 <ir_version: 9, opset_import: ["": 19]>

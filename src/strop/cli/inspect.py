@@ -23,7 +23,7 @@ def inspect(
     as_json: o.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, MACs and arena size."""
-    from strop.tools.describe import describe_model
+    from strop.cli.describe import describe_model
 
     with console.working(f"Compiling {path.name}"):
         facts = describe_model(path, graph, partitions, **options)

@@ -29,7 +29,7 @@ def opt(
     as_json: o.Json = False,
 ) -> None:
     """Run passes on a model, and convert it between TFLite, Circle and TOSA."""
-    from strop.tools.rewriting import Rewriter, summaries
+    from strop.cli.rewriting import Rewriter, summaries
 
     if list_passes:
         console.say_json(summaries()) if as_json else console.say_table(list(summaries().items()))

@@ -25,11 +25,11 @@ def profile(
     as_json: o.Json = False,
 ) -> None:
     """Time each fused layer, against this machine's peaks."""
+    from strop.cli.report import profile_page
+    from strop.cli.report.profile_data import chrome_trace, describe_profile
     from strop.files import write_whole
     from strop.runtime.model import load
     from strop.runtime.peaks import peaks
-    from strop.tools.profile import chrome_trace, describe_profile
-    from strop.tools.report import profile_page
 
     with console.working(f"Profiling {path.name}"):
         model = load(path, **options)

@@ -12,7 +12,7 @@ from strop.cli import options as o
 from strop.errors import InputError
 
 if TYPE_CHECKING:
-    from strop.tools.datasets import FolderJob
+    from strop.cli.datasets import FolderJob
 
 
 def run(
@@ -35,8 +35,8 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Run a model on input files, or on each file in a folder."""
+    from strop.cli.datasets import FolderJob
     from strop.runtime.model import load
-    from strop.tools.datasets import FolderJob
     from strop.tools.inputs import read_lines
     from strop.tools.outputs import check_labels, save_outputs, summarize, summary_lines
 

@@ -32,13 +32,13 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Compare strop with an oracle, and find the layer that departs."""
+    from strop.cli.report import verify_page
+    from strop.cli.report.junit import junit_report
     from strop.files import write_whole
     from strop.runtime.model import load
-    from strop.tools.junit import junit_report
-    from strop.tools.oracles import is_stored
-    from strop.tools.report import verify_page
-    from strop.tools.value_tests import read_list
     from strop.tools.verify import Verdict, verify
+    from strop.tools.verify.oracles import is_stored
+    from strop.tools.verify.value_tests import read_list
 
     files = inputs or ([Path(str(against))] if is_stored(against) else None)
 

@@ -1,1 +1,1 @@
-"""What the commands do, callable from Python: reading inputs, verifying, timing, profiling and reporting."""
+"""What the commands do, callable from Python: reading inputs, verifying and timing."""

@@ -14,7 +14,6 @@ from strop.ir.check import check_type
 from strop.runtime.binding import Spec, arrange
 from strop.runtime.model import Model
 from strop.tools.audio import USUAL_RATE, read_audio
-from strop.tools.compare import is_narrow
 from strop.tools.images import Scaling, read_image
 
 FREE_SIZE = 64  # of a seeded input, along an axis that the model leaves open
@@ -89,7 +88,7 @@ def seeded_inputs(model: Model, seed: int = 0) -> list[np.ndarray]:
 
 def noise(dtype: np.dtype, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
     """Floats from -1 to 1, narrow integers over their range, and 0 or 1 for wide ones: those are mostly indices."""
-    if is_narrow(dtype):
+    if is_quantized_type(dtype):
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
     return (rng.integers(0, 2, shape) if dtype.kind in "iub" else rng.uniform(-1, 1, shape)).astype(dtype)
 
@@ -116,3 +115,8 @@ def _packed_scaling(model: Model, spec: Spec) -> Scaling | None:
     """The model's own scaling. A uint8 input takes raw pixels, whatever real values they stand for."""
     packed = model.metadata.get("normalization", {}).get(spec.name)
     return Scaling(packed["mean"], packed["std"]) if packed and spec.dtype != np.uint8 else None
+
+
+def is_quantized_type(dtype: np.dtype) -> bool:
+    """Whether a type is one that quantised activations have."""
+    return dtype.kind in "iu" and dtype.itemsize <= 2

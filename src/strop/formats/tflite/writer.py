@@ -27,7 +27,7 @@ def write(graph: Graph, circle: bool = False, rounding: Rounding = "reference") 
     file = _File("circle" if circle else "tflite")
     nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
     if not all(node.op in file.numbers or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):
-        from strop.formats.tflite.translation import translate
+        from strop.formats.tflite.writing import translate
 
         entries = {key: translate(entry, file.numbers, rounding) for key, entry in graph.entries.items()}
         main = next((entries[key] for key, entry in graph.entries.items() if entry.nodes is graph.nodes), None)

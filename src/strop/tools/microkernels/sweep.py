@@ -14,9 +14,9 @@ from strop.devices.emulated import QEMU_CPUS, VECTOR_BITS, Qemu, Wasmtime, emula
 from strop.errors import InputError, StropError
 from strop.memory import aligned_bytes
 from strop.simd.targets import architecture, runs_here
+from strop.tools.bench.timing import race
 from strop.tools.microkernels.fences import Call, run_fenced
 from strop.tools.microkernels.kernel import Microkernel
-from strop.tools.timing import race
 
 CANARY = 12345.678  # between operands
 GAP = 3

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from strop.formats.lowering.rules import uniform
-from strop.formats.tflite.translation.emit import emit, emit_all, marked, rule, size_value
+from strop.formats.tflite.writing.emit import emit, emit_all, marked, rule, size_value
+from strop.formats.writing.rules import uniform
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators import shapes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.formats.lowering.rules import Rules
+from strop.formats.writing.rules import Rules
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators import shapes

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from strop.formats.lowering.driver import rewritten
-from strop.formats.lowering.generic import as_while
 from strop.formats.tflite.records import new_handle
-from strop.formats.tflite.translation.emit import as_builtins, copy, emit, emit_all, rule
+from strop.formats.tflite.writing.emit import as_builtins, copy, emit, emit_all, rule
+from strop.formats.writing.driver import rewritten
+from strop.formats.writing.generic import as_while
 from strop.ir import Graph, Node, Value, Variable
 from strop.operators import primitives as p
 from strop.operators.tape import current, recording

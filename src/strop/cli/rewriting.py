@@ -10,11 +10,11 @@ from typing import Any
 from strop import formats
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
+from strop.formats.broadcast import make_broadcastable
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
 from strop.operators.replay import unknown_operators
 from strop.passes import PASSES
-from strop.passes.broadcast import make_broadcastable
 from strop.passes.decompose import decompose
 from strop.runtime.options import Options
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.records import CUSTOM
-from strop.formats.tflite.translation.emit import emit
+from strop.formats.tflite.writing.emit import emit
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import is_static
 from strop.operators import primitives as p

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.lowering.driver import rewritten
-from strop.formats.tflite.translation.emit import emit, marked, reshaped, rule, size_value
+from strop.formats.tflite.writing.emit import emit, marked, reshaped, rule, size_value
+from strop.formats.writing.driver import rewritten
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators import shapes

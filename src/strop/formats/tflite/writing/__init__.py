@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from strop.formats.tflite.translation import control, elementwise, layers, movement
-from strop.formats.tflite.translation.composites import keep_builtins
-from strop.formats.tflite.translation.emit import TFLITE, as_builtins, copy
-from strop.formats.tflite.translation.layouts import sink_transposes
+from strop.formats.tflite.writing import control, elementwise, layers, movement
+from strop.formats.tflite.writing.composites import keep_builtins
+from strop.formats.tflite.writing.emit import TFLITE, as_builtins, copy
+from strop.formats.tflite.writing.layouts import sink_transposes
 from strop.ir import Graph
 from strop.operators.tape import Rounding, recording
 

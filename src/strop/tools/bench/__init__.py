@@ -11,9 +11,9 @@ from typing import Any
 
 from strop.errors import InputError
 from strop.runtime.model import load
+from strop.tools.bench.timing import ROUNDS, race
 from strop.tools.inputs import seeded_inputs
 from strop.tools.peers import PEERS, Arrays, PeerError
-from strop.tools.timing import ROUNDS, race
 from strop.tools.verify import verify
 
 RIVALS = ("litert", "onnxruntime", "openvino")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from strop.errors import ModelError
-from strop.formats.lowering.generic import GENERIC
-from strop.formats.lowering.rules import Rules
+from strop.formats.writing.generic import GENERIC
+from strop.formats.writing.rules import Rules
 from strop.ir import Graph, NeedsFacts, Node, Value
 from strop.ir.dims import is_static
 from strop.operators.primitives import NeedsCut

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.lowering.rules import operands, peel
-from strop.formats.tosa.lowering.quantized import as_bytes
-from strop.formats.tosa.lowering.rules import emit, emit_for, rule
 from strop.formats.tosa.types import shape_constant
+from strop.formats.tosa.writing.quantized import as_bytes
+from strop.formats.tosa.writing.rules import emit, emit_for, rule
+from strop.formats.writing.rules import operands, peel
 from strop.ir import Node, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.lowering.driver import Format, rewriting, rewritten
-from strop.formats.lowering.rules import Rules
 from strop.formats.tflite.schema import dialect
+from strop.formats.writing.driver import Format, rewriting, rewritten
+from strop.formats.writing.rules import Rules
 from strop.ir import Dim, Expr, Graph, Quantization, TensorType, Value
 from strop.ir.dims import evaluate, is_static, symbols_of
 from strop.operators import primitives as p

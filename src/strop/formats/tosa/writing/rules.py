@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
-from strop.formats.lowering.driver import Format
-from strop.formats.lowering.rules import Rules
+from strop.formats.writing.driver import Format
+from strop.formats.writing.rules import Rules
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.registry import record

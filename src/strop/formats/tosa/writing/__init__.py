@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.lowering.rules import peel
-from strop.formats.tosa.lowering import control, elementwise, layers, movement
-from strop.formats.tosa.lowering.rules import TOSA, stored
 from strop.formats.tosa.types import TosaType
+from strop.formats.tosa.writing import control, elementwise, layers, movement
+from strop.formats.tosa.writing.rules import TOSA, stored
+from strop.formats.writing.rules import peel
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators.tape import Rounding
 

@@ -13,11 +13,11 @@ from typing import Any
 from strop.ir import Graph, Value
 from strop.runtime.binding import arrange
 from strop.runtime.model import Model, load
-from strop.tools.compare import Difference, difference, type_mismatch
 from strop.tools.inputs import seeded_inputs
-from strop.tools.layers import activations, arithmetic, is_feedable, taken_apart
-from strop.tools.oracles import DeviceOracle, Oracle, RuntimeOracle, Tensors, open_oracle
 from strop.tools.peers import Arrays, PeerError
+from strop.tools.verify.compare import Difference, difference, type_mismatch
+from strop.tools.verify.layers import activations, arithmetic, is_feedable, taken_apart
+from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, Tensors, open_oracle
 
 
 @dataclass

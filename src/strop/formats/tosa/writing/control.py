@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.lowering.generic import as_while
-from strop.formats.tosa.lowering.rules import TOSA, emit, rule, stored
+from strop.formats.tosa.writing.rules import TOSA, emit, rule, stored
+from strop.formats.writing.generic import as_while
 from strop.ir import Node, Value, Variable
 from strop.operators import primitives as p
 from strop.operators.registry import record

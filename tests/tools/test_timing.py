@@ -6,7 +6,7 @@ import time
 import pytest
 from commands import FLOAT, INT8, strop
 
-from strop.tools.timing import race
+from strop.tools.bench.timing import race
 
 
 def test_bench_gives_ratios_and_passes_over_peers():

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from strop.formats.lowering.rules import operands, peel, per_channel
-from strop.formats.tosa.lowering.rules import emit, rule, single
+from strop.formats.tosa.writing.rules import emit, rule, single
+from strop.formats.writing.rules import operands, peel, per_channel
 from strop.ir import Node, Value
 from strop.operators import fixed_point
 from strop.operators import primitives as p

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.tools.inputs import is_quantized_type
+
 FLOAT_TOLERANCE = 1e-4
 # Peers compute these to an absolute accuracy, so where one is saturated throughout, its range is only their noise.
 SIGMOIDS = ("onnx.Sigmoid", "tflite.LOGISTIC")
@@ -39,7 +41,7 @@ def difference(
         return mismatch
     error = float(errors(actual, expected).max(initial=0))
     if expected.dtype.kind in "iub":
-        return Difference(name, error, steps if is_narrow(expected.dtype) else 0, "steps")
+        return Difference(name, error, steps if is_quantized_type(expected.dtype) else 0, "steps")
     allowed = 2 * float(np.finfo(np.float16).eps) if expected.dtype == np.float16 else FLOAT_TOLERANCE
     span = _range(expected)
     if op in SIGMOIDS:
@@ -63,11 +65,6 @@ def errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     if expected.dtype.kind in "iu":
         gap = np.maximum(gap, 1)  # float64 cannot tell large neighbours apart
     return np.where((actual == expected) | (np.isnan(a) & np.isnan(b)), 0, gap)
-
-
-def is_narrow(dtype: np.dtype) -> bool:
-    """Whether a type is one that quantised activations have."""
-    return dtype.kind in "iu" and dtype.itemsize <= 2
 
 
 def _range(array: np.ndarray) -> float:

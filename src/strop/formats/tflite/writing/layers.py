@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.lowering.driver import only_user, rewritten
-from strop.formats.lowering.rules import per_channel
-from strop.formats.tflite.translation.elementwise import plain_cast
-from strop.formats.tflite.translation.emit import emit, rule
+from strop.formats.tflite.writing.elementwise import plain_cast
+from strop.formats.tflite.writing.emit import emit, rule
+from strop.formats.writing.driver import only_user, rewritten
+from strop.formats.writing.rules import per_channel
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.primitives.reduction import identity

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.ir import Graph, Node, TensorType, Value
-from strop.tools.compare import is_narrow
+from strop.tools.inputs import is_quantized_type
 
 QUANTIZED_OPERATOR = re.compile(r"uantize|\.Q[A-Z]|Integer")  # ONNX's tensors do not say that they are quantised
 
@@ -56,7 +56,7 @@ def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence
 
 def is_feedable(array: np.ndarray) -> bool:
     """Wide integers are exact, and often shapes, so they stay connected to the node that makes them."""
-    return array.dtype.kind in "fc" or is_narrow(array.dtype)
+    return array.dtype.kind in "fc" or is_quantized_type(array.dtype)
 
 
 def _only_quantized(value: Value, users: Mapping[Value, list[Node]]) -> bool:

@@ -85,7 +85,7 @@ def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, 
 def _onnx_for_oracle(path: Path, tensors: Sequence[Value]) -> bytes:
     import onnx
 
-    from strop.tools.unsaturated import make_weights_unsigned
+    from strop.tools.peers.unsaturated import make_weights_unsigned
 
     proto = onnx.load(path, format="protobuf", load_external_data=False)
     make_weights_unsigned(proto.graph, path.parent)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.lowering.rules import operands, peel, uniform
-from strop.formats.tosa.lowering import layers, quantized  # noqa: F401 - their rules come first
-from strop.formats.tosa.lowering.rules import emit, emit_for, rule, single, stored
+from strop.formats.tosa.writing import layers, quantized  # noqa: F401 - their rules come first
+from strop.formats.tosa.writing.rules import emit, emit_for, rule, single, stored
+from strop.formats.writing.rules import operands, peel, uniform
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 

@@ -14,9 +14,9 @@ import numpy as np
 from strop import formats
 from strop.errors import InputError, StropError
 from strop.runtime.model import load
-from strop.tools.compare import Difference, errors, type_mismatch
 from strop.tools.inputs import pick, read_arrays, read_lines
 from strop.tools.verify import Verdict
+from strop.tools.verify.compare import Difference, errors, type_mismatch
 
 ENTRY = re.compile(r"(#*)\s*addeval\s*\(\s*([^\s()]+)\s*\)\s*(#.*)?", re.IGNORECASE)
 FLOAT_TOLERANCE = 1e-5  # both relative and absolute

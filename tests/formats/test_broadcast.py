@@ -7,8 +7,8 @@ from tosa_programs import real
 import strop
 from strop import ModelError
 from strop.formats import tosa
+from strop.formats.broadcast import make_broadcastable
 from strop.formats.tosa import text_edit
-from strop.passes.broadcast import make_broadcastable
 
 A, B = "tensor<3x1xf32>", "tensor<2x3x4xf32>"
 RAISED = "tensor<1x3x1xf32>"

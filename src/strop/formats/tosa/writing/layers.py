@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from strop.formats.lowering.rules import operands, per_channel
-from strop.formats.tosa.lowering.quantized import as_bytes, flip
-from strop.formats.tosa.lowering.rules import emit, emit_for, rule, single
 from strop.formats.tosa.types import accumulator
+from strop.formats.tosa.writing.quantized import as_bytes, flip
+from strop.formats.tosa.writing.rules import emit, emit_for, rule, single
+from strop.formats.writing.rules import operands, per_channel
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
