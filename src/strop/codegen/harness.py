@@ -11,7 +11,6 @@ import numpy as np
 from strop.codegen import link
 from strop.codegen.generate import Generated
 from strop.simd import Function, Module, Pointer, llvm
-from strop.simd.targets import architecture
 
 LENGTH, STATUS, OFFSETS = range(3)
 PAGE = 1 << 16  # the largest in common use
@@ -34,7 +33,7 @@ def link_harness(generated: Generated) -> bytes:
     """A WebAssembly module that exports `run(image)`, or a Linux program whose image is the file on standard input."""
     module, target = generated.module, generated.module.target
     _add_run(generated)
-    if architecture(target.triple) == "wasm32":
+    if target.architecture == "wasm32":
         return link.wasm_module(llvm.compile_object(str(module), target), ["run"])
     _add_start(module)
     return link.executable(llvm.compile_object(str(module), target), target)
@@ -55,7 +54,7 @@ def _add_run(generated: Generated) -> None:
 
 
 def _add_start(module: Module) -> None:
-    fn, machine = Function(module.target), architecture(module.target.triple)
+    fn, machine = Function(module.target), module.target.architecture
     code, (read, mmap, leave) = SYSTEM_CALLS[machine]
     data, word = bytes.fromhex(code), fn.index(0).type
     mode = '"target-features"="+thumb-mode"' if machine == "arm" else ""

@@ -14,7 +14,6 @@ from strop.errors import InputError, StropError
 from strop.memory import ALIGNMENT
 from strop.simd import Module
 from strop.simd.target import Target
-from strop.simd.targets import architecture
 
 
 def embed(module: Module, name: str, data: np.ndarray) -> str:
@@ -40,14 +39,14 @@ def wasm_module(code: bytes, exports: Sequence[str]) -> bytes:
 
 def executable(code: bytes, target: Target) -> bytes:
     """A static program that starts at `_start`. For a CPU named by its triple, zig builds the arithmetic helpers."""
-    if ":" not in target.name:
+    if not target.needs_helpers:
         return _zig(code, ["ld.lld", "-static", "-o", "output"])
     abi = (
         "-" + target.triple.rpartition("-")[2].removeprefix("gnu").removeprefix("musl")
         if "eabi" in target.triple
         else ""
     )
-    machine = ["-target", f"{architecture(target.triple)}-freestanding{abi}", "-mcpu", target.cpu.replace("-", "_")]
+    machine = ["-target", f"{target.architecture}-freestanding{abi}", "-mcpu", target.cpu.replace("-", "_")]
     return _zig(code, ["build-exe", *machine[: 4 if target.cpu else 2], "-OReleaseSmall", "-femit-bin=output"])
 
 

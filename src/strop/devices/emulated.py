@@ -25,19 +25,7 @@ from strop.ir import Graph
 from strop.ir.dims import evaluate, round_up
 from strop.memory import ALIGNMENT
 from strop.simd.target import Target
-from strop.simd.targets import architecture
 
-# The least CPU that has each target, so that an instruction from a later one traps.
-QEMU_CPUS = {
-    "sse": "qemu64,-sse2,-pni",
-    "sse2": "qemu64,-pni",
-    "sse41": "Penryn",
-    "avx": "SandyBridge",
-    "avx2": "Haswell",
-    "neon": "cortex-a53",
-    "neondot": "cortex-a76",
-    "rvv": "rv64,v=true,vlen={bits},vext_spec=v1.0,zba=false,zbb=false,zbs=false",
-}
 VECTOR_BITS = ("128", "256", "512", "1024")
 
 
@@ -52,12 +40,12 @@ class EmulatedDevice:
 
 
 def emulator_for(target: Target) -> Qemu | Wasmtime:
-    machine = architecture(target.triple)
+    machine = target.architecture
     if machine == "wasm32":
         return Wasmtime()
-    if target.name not in QEMU_CPUS and not (":" in target.name and machine in SYSTEM_CALLS):
+    if not (target.qemu_cpu or (target.needs_helpers and machine in SYSTEM_CALLS)):
         raise InputError(f"neither this CPU nor qemu runs {target.name}; `strop compile` can still export for it")
-    return Qemu(f"qemu-{machine.replace('thumb', 'arm')}", QEMU_CPUS.get(target.name))
+    return Qemu(f"qemu-{machine.replace('thumb', 'arm')}", target.qemu_cpu)
 
 
 @dataclass
@@ -99,7 +87,7 @@ def _lay_out(arrays: Sequence[np.ndarray], arena_bytes: int) -> tuple[np.ndarray
 @dataclass(frozen=True)
 class Qemu:
     program: str
-    cpu: str | None
+    cpu: str
 
     def check(self) -> None:
         if not shutil.which(self.program):

@@ -27,7 +27,7 @@ from strop.runtime.binding import Spec
 from strop.runtime.model import load
 from strop.simd import Function, Pointer, llvm
 from strop.simd.target import Target
-from strop.simd.targets import architecture, find_target
+from strop.simd.targets import find_target
 
 SUFFIXES = (".o", ".a", ".so", ".wasm")
 
@@ -86,7 +86,7 @@ def _choose_target(target: str | None, triple: str | None, cpu: str | None) -> T
 
 
 def _check_suffix(path: Path, target: Target) -> None:
-    wasm = architecture(target.triple) == "wasm32"
+    wasm = target.architecture == "wasm32"
     allowed = [suffix for suffix in SUFFIXES if suffix != (".so" if wasm else ".wasm")]
     if path.suffix not in allowed:
         raise InputError(f"{path}: for {target.name}, the output's name must end in {', '.join(allowed)}")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strop.simd import portable
+from strop.errors import InputError
+from strop.simd import portable, triple
 from strop.simd.function import Function, Pointer
 from strop.simd.vector import Index, Vec, fold_lanes, join, select
 
@@ -37,6 +38,8 @@ def integer_product(a: str, b: str, group: int, **costs: float) -> Product:
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set. It may be compiled for any system of its architecture."""
+
     name: str
     triple: str
     cpu: str
@@ -56,6 +59,31 @@ class Target:
     most_columns: int = 8  # of a depthwise tile, each of which has addresses of its own
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    needs_helpers: bool = False  # whether code may call the C compiler's arithmetic helpers, and so must be linked
+    qemu_cpu: str = ""  # the least CPU of qemu's that has it, so that an instruction from a later one traps
+
+    @property
+    def architecture(self) -> str:
+        return triple.architecture(self.triple)
+
+    @property
+    def system(self) -> str:
+        return triple.system(self.triple)
+
+    @property
+    def object_format(self) -> str:
+        return triple.object_format(self.triple)
+
+    @property
+    def cpu_features(self) -> set[str]:
+        """What a CPU must have, in LLVM's names."""
+        return {each[1:] for each in self.features.split(",") if each[:1] == "+" and not each.startswith("+reserve-")}
+
+    def on(self, other: str) -> Target:
+        """The same instructions, with the calling convention and object format of another triple."""
+        if triple.architecture(other) != self.architecture:
+            raise InputError(f"the target {self.name} is for {self.architecture}, and the triple {other!r} is not")
+        return replace(self, triple=triple.spelled_out(other))
 
     def lanes(self, dtype: np.dtype) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
-from dataclasses import replace
 
 from strop.errors import InputError
 from strop.simd import llvm
 from strop.simd.target import Target
 from strop.simd.targets import arm, riscv, wasm, x86
+from strop.simd.triple import architecture
 
 # Within an architecture, the fastest comes first.
 TARGETS: dict[str, Target] = {target.name: target for family in (x86, arm, riscv, wasm) for target in family.TARGETS}
@@ -30,19 +29,13 @@ def find_target(name: str) -> Target:
         name = next((target.name for target in TARGETS.values() if runs_here(target)), "")
         return x86.for_cpu(find_target(name), llvm.host_cpu()) if name else portable
     if name not in TARGETS:
-        families = itertools.groupby(TARGETS, lambda each: architecture(TARGETS[each].triple))
+        families = itertools.groupby(TARGETS, lambda each: TARGETS[each].architecture)
         known = "; ".join(f"{', '.join(names)} ({family})" for family, names in families)
         raise InputError(f"unknown target {name!r}; choose from host, scalar; {known}; or TRIPLE:CPU")
-    return replace(TARGETS[name], triple=llvm.host_triple()) if runs_here(TARGETS[name]) else TARGETS[name]
+    return TARGETS[name].on(llvm.host_triple()) if runs_here(TARGETS[name]) else TARGETS[name]
 
 
 def runs_here(target: Target) -> bool:
-    if ":" in target.name:
+    if target.needs_helpers or target.architecture != architecture(llvm.host_triple()):
         return False
-    needed = {feature[1:] for feature in target.features.split(",") if feature[:1] == "+"}
-    return architecture(target.triple) == architecture(llvm.host_triple()) and needed <= llvm.host_features()
-
-
-def architecture(triple: str) -> str:
-    """The family of a triple, without its version."""
-    return re.sub(r"^(arm|thumb)v.*", r"\1", triple.split("-")[0].replace("arm64", "aarch64"))
+    return target.cpu_features <= llvm.host_features()

@@ -94,13 +94,16 @@ NEON = Neon(
     "neon",
     "aarch64-unknown-linux-gnu",
     "generic",
-    "+neon",
+    "+neon,+reserve-x18",  # Android, Apple and Windows keep that register for themselves
     vector_bytes=16,
     registers=28,  # LLVM's schedule needs the rest
     has_fma=True,
     has_half=True,
     products=(WORDS,),
+    qemu_cpu="cortex-a53",
 )
-NEONDOT = replace(NEON, name="neondot", features="+neon,+dotprod", products=(BYTES, WORDS))
+NEONDOT = replace(
+    NEON, name="neondot", features=f"{NEON.features},+dotprod", products=(BYTES, WORDS), qemu_cpu="cortex-a76"
+)
 
 TARGETS = [NEONDOT, NEON]

@@ -82,6 +82,7 @@ RVV = RiscV(
     joins_freely=False,
     most_columns=2,  # a vector load takes no offset
     products=(integer_product("int16", "int16", 1),),  # LLVM makes vwmacc of the plain form
+    qemu_cpu="rv64,v=true,vlen={bits},vext_spec=v1.0,zba=false,zbb=false,zbs=false",
 )
 
 TARGETS = [RVV]

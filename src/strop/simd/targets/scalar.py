@@ -12,6 +12,7 @@ import numpy as np
 from strop.errors import InputError
 from strop.simd import llvm, portable
 from strop.simd.target import Target
+from strop.simd.triple import spelled_out
 from strop.simd.vector import Vec, element_type
 
 # LLVM only warns of a CPU that it does not know, or ends the process, so it is first asked in a process of its own.
@@ -36,7 +37,7 @@ class Scalar(Target):
 
 def scalar_target(triple: str, cpu: str) -> Target:
     name = f"{triple}:{cpu}"
-    triple = re.sub(r"^([^-]+)-(none|linux)-([^-]+)$", r"\1-unknown-\2-\3", triple)  # llvmlite wants the vendor said
+    triple = spelled_out(triple)
     probe = subprocess.run([sys.executable, "-c", _PROBE, triple, cpu], capture_output=True, text=True)
     if probe.returncode or probe.stderr or not re.fullmatch(r"[\w.+-]+", triple + cpu):
         reason = next((line for line in probe.stderr.splitlines() if re.search("recognized|Error:|ERROR", line)), "")
@@ -45,5 +46,5 @@ def scalar_target(triple: str, cpu: str) -> Target:
     bits = int(pointer[1]) if pointer else 64
     if not probe.stdout.startswith("e") or bits not in (32, 64):
         raise InputError(f"{triple} is not a little-endian machine with 32-bit or 64-bit addresses")
-    target = Scalar(name, triple, cpu, index=np.dtype(f"i{bits // 8}"))
+    target = Scalar(name, triple, cpu, index=np.dtype(f"i{bits // 8}"), needs_helpers=True)
     return replace(target, registers=10) if bits == 32 else target  # sums share the registers with addresses

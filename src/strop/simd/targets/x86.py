@@ -28,7 +28,7 @@ EXTENDED_PRECISION = 0x100  # in the x87 control word
 class X86(Target):
     @cached_property
     def _features(self) -> set[str]:
-        return {feature[1:] for feature in self.features.split(",") if feature[:1] == "+"}
+        return self.cpu_features
 
     def lanes(self, dtype: np.dtype) -> int:
         """SSE has vectors of float32 only, and AVX has 256 bits of floats only."""
@@ -217,15 +217,26 @@ def for_cpu(target: Target, cpu: str) -> Target:
     return replace(target, spare_adders=cpu.startswith("znver") and target.registers > 16)
 
 
-def _extend(base: X86, name: str, features: str, **changes: object) -> X86:
-    return replace(base, name=name, features=f"{base.features},{features}", **changes)  # type: ignore[arg-type]
+def _extend(base: X86, name: str, features: str, qemu_cpu: str = "", **changes: object) -> X86:
+    features = f"{base.features},{features}"
+    return replace(base, name=name, features=features, qemu_cpu=qemu_cpu, **changes)  # type: ignore[arg-type]
 
 
-SSE2 = X86("sse2", "x86_64-unknown-linux-gnu", "x86-64", "+sse,+sse2", vector_bytes=16, products=(WORDS,))
-SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16)
-SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", linked_product=SMALL_BYTES)
-AVX = _extend(SSE41, "avx", "+avx", vector_bytes=32, tuning="haswell")  # older models load ahead, and spill
-AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", has_fma=True, has_half=True)
+SSE2 = X86(
+    "sse2",
+    "x86_64-unknown-linux-gnu",
+    "x86-64",
+    "+sse,+sse2",
+    vector_bytes=16,
+    products=(WORDS,),
+    qemu_cpu="qemu64,-pni",
+)
+SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16, qemu_cpu="qemu64,-sse2,-pni")
+SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", "Penryn", linked_product=SMALL_BYTES)
+AVX = _extend(
+    SSE41, "avx", "+avx", "SandyBridge", vector_bytes=32, tuning="haswell"
+)  # older models load ahead, and spill
+AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", "Haswell", has_fma=True, has_half=True)
 AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, FUSED_WORDS), l2_bytes=1 << 20)
 AVX512F = _extend(
     AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20

@@ -22,7 +22,7 @@ from strop.devices.protocol import State
 from strop.errors import StropError
 from strop.ir import TensorType
 from strop.simd import Function, Pointer, llvm, select
-from strop.simd.targets import architecture, runs_here
+from strop.simd.targets import runs_here
 from strop.tools.microkernels.kernel import Microkernel
 
 LENGTH, AT_END, START, SIZE, OPERANDS = range(5)  # the columns of the driver's table
@@ -106,7 +106,7 @@ def _driver(kernel: Microkernel, table: np.ndarray, slabs: np.ndarray) -> Genera
 
 def _after_guard(arena: Pointer) -> Pointer:
     """Memory that starts where a guard page ends."""
-    fn, machine = arena.fn, architecture(arena.fn.target.triple)
+    fn, machine = arena.fn, arena.fn.target.architecture
     if runs_here(fn.target):
         return arena
     if machine == "wasm32":  # an address below 0 traps, and the stack above is all but empty

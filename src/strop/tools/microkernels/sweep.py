@@ -10,10 +10,10 @@ from typing import Literal
 
 import numpy as np
 
-from strop.devices.emulated import QEMU_CPUS, VECTOR_BITS, Qemu, Wasmtime, emulator_for
+from strop.devices.emulated import VECTOR_BITS, Qemu, Wasmtime, emulator_for
 from strop.errors import InputError, StropError
 from strop.memory import aligned_bytes
-from strop.simd.targets import architecture, runs_here
+from strop.simd.targets import runs_here
 from strop.tools.bench.timing import race
 from strop.tools.microkernels.fences import Call, run_fenced
 from strop.tools.microkernels.kernel import Microkernel
@@ -33,7 +33,7 @@ class Outcome:
 
 def check_kernel(kernel: Microkernel) -> Outcome:
     target = kernel.target
-    if not runs_here(target) and architecture(target.triple) == "x86_64" and target.name not in QEMU_CPUS:
+    if not runs_here(target) and target.architecture == "x86_64" and not target.qemu_cpu:
         return _check_assembly(kernel)
     count, runners = 0, _runners(kernel)
     for place, (emulator, scale) in runners.items():
@@ -69,7 +69,7 @@ def _runners(kernel: Microkernel) -> dict[str, tuple[Qemu | Wasmtime | None, int
         return {"wasmtime": (emulator, 1)}
     if not kernel.target.scalable:
         return {emulator.program: (emulator, 1)}
-    cpus = {bits: replace(emulator, cpu=QEMU_CPUS[kernel.target.name].format(bits=bits)) for bits in VECTOR_BITS[:3]}
+    cpus = {bits: replace(emulator, cpu=emulator.cpu.format(bits=bits)) for bits in VECTOR_BITS[:3]}
     return {f"qemu at {bits} bits": (each, int(bits) // 64) for bits, each in cpus.items()}
 
 
