@@ -11,6 +11,7 @@ from strop import formats
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
 from strop.formats.broadcast import make_broadcastable
+from strop.formats.folder import Folder
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
 from strop.operators.replay import unknown_operators
@@ -38,7 +39,7 @@ class Rewriter:
         data = path.read_bytes()
         is_text = formats.detect(data) == "tosa" and data[4:8] != b"TOSA"
         self.text = data.decode(errors="surrogateescape") if is_text else None
-        self.graph = formats.read(data, path.parent, any_operators=True)
+        self.graph = formats.read(data, Folder.beside(path), any_operators=True)
         if shapes:
             self.fix_shapes(shapes)
 

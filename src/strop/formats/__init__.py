@@ -11,6 +11,7 @@ from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
+from strop.formats.folder import Folder
 from strop.ir import Expr, Graph, check_graph
 
 IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
@@ -35,8 +36,8 @@ MISTAKES = {
 SUFFIXES = (".tflite", ".circle", ".tosa", ".mlir")
 
 
-def read(data: bytes, folder: Path | None = None, any_operators: bool = False) -> Graph:
-    """The graph in a file's bytes. `folder` is where the file lies, for formats that refer to other files."""
+def read(data: bytes, folder: Folder | None = None, any_operators: bool = False) -> Graph:
+    """The graph in a file's bytes. `folder` has the other files that it refers to."""
     return checked(_package(detect(data)).read(data, folder), any_operators)
 
 

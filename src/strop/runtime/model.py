@@ -234,7 +234,7 @@ class Model:
 
 
 def load(
-    model: str | os.PathLike[str] | bytes | Graph,
+    model: str | os.PathLike[str] | bytes | Graph | Source,
     *,
     threads: int | None = None,
     rounding: Literal["fast", "reference", "micro"] = "fast",

@@ -6,11 +6,12 @@ import hashlib
 import importlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from strop.errors import InputError, ModelError
+from strop.formats.folder import Folder
 from strop.ir import Graph
 
 # By prefix, the packages that define operators. A graph that was unpickled has imported none of them.
@@ -25,13 +26,16 @@ HOMES = {
 
 @dataclass
 class Source:
-    """A graph, or the bytes of a file."""
+    """A graph, or the bytes of a file and of those that hold its weights."""
 
     content: Graph | bytes
     path: Path | None = None
+    folder: Folder = field(default_factory=Folder)
 
     @staticmethod
     def open(model: Any) -> Source:
+        if isinstance(model, Source):
+            return model
         if isinstance(model, Graph | bytes):
             return Source(model)
         if isinstance(model, bytearray | memoryview):
@@ -39,13 +43,17 @@ class Source:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"a model is a path, the bytes of a file or a Graph, not a {type(model).__name__}")
         try:
-            return Source(Path(model).read_bytes(), Path(model))
+            return Source(Path(model).read_bytes(), Path(model), Folder.beside(Path(model)))
         except (OSError, ValueError) as error:
             raise ModelError(f"{model}: {getattr(error, 'strerror', None) or error}") from None
 
     def __post_init__(self) -> None:
-        self.folder = self.path.parent.resolve() if self.path else None
         self.digest = hashlib.sha256(self.content).hexdigest() if isinstance(self.content, bytes) else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(state["folder"], Folder):  # version 0.1 pickled the folder's path
+            self.folder = Folder(state["folder"])
 
     def read(self, any_operators: bool = False) -> Graph:
         """`any_operators` lets through those that strop does not know, for a custom device to take."""

@@ -1,4 +1,5 @@
 import contextlib
+import pickle
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from onnx_models import assert_agrees, floats, parse, single
 
 import strop
 from strop import ModelError, formats
+from strop.compat import onnxruntime
 from strop.formats.onnx.reader import NEWEST_OPSET
 from strop.formats.onnx.tensors import TYPES
 from strop.passes.decompose import decompose
@@ -161,6 +163,60 @@ def test_external_data(folder):
     assert model.metadata["files"] == [str((folder / "data" / "w.bin").resolve())]
     with pytest.raises(ModelError, match="by its path"):
         strop.load(path.read_bytes())
+
+
+def test_a_length_of_zero_means_the_whole_tensor(folder):
+    model = strop.load(save_external(folder, location="data/w.bin", length=0))
+    assert model.run(np.zeros(4, np.float32))[0].tolist() == [0, 1, 2, 3]
+
+
+def test_a_linked_model_may_have_its_data_where_the_link_leads(folder):
+    (snapshot := folder.parent / "snapshot").mkdir()
+    (snapshot / "m.onnx").symlink_to(save_external(folder, location="weights"))
+    (snapshot / "weights").symlink_to(folder / "data" / "w.bin")
+    assert strop.load(snapshot / "m.onnx").run(np.zeros(4, np.float32))[0].tolist() == [0, 1, 2, 3]
+    (snapshot / "weights").unlink()
+    (snapshot / "weights").symlink_to(folder / "link.bin")
+    with pytest.raises(ModelError, match="outside"):
+        strop.load(snapshot / "m.onnx")
+
+
+def test_a_session_option_names_the_folder_of_a_model_in_bytes(folder):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    session = onnxruntime.InferenceSession(save_external(folder, location="data/w.bin").read_bytes(), options)
+    assert session.run(None, {"x0": np.zeros(4, np.float32)})[0].tolist() == [0, 1, 2, 3]
+    with pytest.raises(strop.StropError, match="outside"):
+        onnxruntime.InferenceSession(save_external(folder, location="../outside.bin").read_bytes(), options)
+
+
+def test_a_model_keeps_the_weights_that_it_was_loaded_with(folder):
+    path, x = save_external(folder, location="data/w.bin"), np.zeros(4, np.float32)
+    model = strop.load(path)
+    np.ones(6, np.float32).tofile(folder / "data" / "w.bin")
+    results = [*model.run(x, tensors=["y0"]), *pickle.loads(pickle.dumps(model)).run(x)]
+    assert [y.tolist() for y in results] == [[0, 1, 2, 3]] * 3
+    assert strop.load(path).run(x)[0].tolist() == [1] * 4
+
+
+def field(number, content):
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def test_messages_in_pieces_are_merged_and_unknown_groups_skipped():
+    model = parse("(float[2] x) => (float[2] y) { y = Add(x, w) }")
+    name, first, second = (
+        onnx.TensorProto(**fields).SerializeToString()
+        for fields in ({"data_type": 1, "dims": [2]}, {"float_data": [10]}, {"float_data": [20]})
+    )
+    attribute = (
+        onnx.AttributeProto(name="value", type=4).SerializeToString() + field(5, name + first) + field(5, second)
+    )
+    node = onnx.NodeProto(op_type="Constant", output=["w"]).SerializeToString() + field(5, attribute)
+    nested_groups = bytes([0xA3, 6, 8, 1, 0x0B, 0x0C, 0xA4, 6])
+    data = model.SerializeToString() + nested_groups + field(7, field(1, node))
+    assert strop.load(data).run(np.float32([1, 2]))[0].tolist() == [11, 22]
+    assert str(formats.read(data)) == str(read(onnx.load_from_string(data)))
 
 
 @pytest.mark.parametrize(

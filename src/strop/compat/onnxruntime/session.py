@@ -16,8 +16,10 @@ from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
 from strop.compat.onnxruntime.values import IOBinding, OrtValue, type_name
 from strop.errors import InputError, ModelError, StropError
+from strop.formats.folder import Folder
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model, load
+from strop.runtime.source import Source
 
 PROVIDER = "CPUExecutionProvider"
 Names = Sequence[str] | None
@@ -57,7 +59,7 @@ class InferenceSession:
         if options.enable_profiling or options.optimized_model_filepath:
             warnings.warn("strop writes no profile or optimised model here; see `strop profile`", stacklevel=2)
         self.set_providers(providers)
-        self.model = _load(path_or_bytes, options.intra_op_num_threads or None)
+        self.model = _load(path_or_bytes, options)
         self._inputs, self._outputs = (
             [_argument(*pair, options._dimensions) for pair in zip(self.model.metadata[kind], specs)]
             for kind, specs in (("inputs", self.model.inputs), ("outputs", self.model.outputs))
@@ -151,13 +153,16 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
 
-def _load(source: Any, threads: int | None) -> Model:
+def _load(source: Any, options: SessionOptions) -> Model:
     if not isinstance(source, str | bytes | os.PathLike):
         raise TypeError(f"Unable to load from type '{type(source)}'")
     if not isinstance(source, bytes) and not os.path.isfile(source):
         raise errors.NoSuchFile(f"there is no file {os.fspath(source)!r}")
     try:
-        model = load(source, threads=threads)
+        opened = Source.open(source)
+        if folder := options._entries.get("session.model_external_initializers_file_folder_path"):
+            opened.folder = Folder(Path(folder))
+        model = load(opened, threads=options.intra_op_num_threads or None)
     except ModelError as error:
         readable = _is_onnx(source if isinstance(source, bytes) else Path(source).read_bytes())
         raise (errors.InvalidGraph if readable else errors.InvalidProtobuf)(str(error)) from error

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from strop.errors import ModelError
+from strop.formats.folder import Folder
 from strop.formats.onnx import operators
 from strop.formats.onnx.reader import read_model
 from strop.ir import UNKNOWN, Graph
 
 
-def read(data: bytes, folder: Path | None = None) -> Graph:
+def read(data: bytes, folder: Folder | None = None) -> Graph:
     graph = read_model(data, folder)
     for kind in ("inputs", "outputs"):
         for declared in graph.metadata[kind]:

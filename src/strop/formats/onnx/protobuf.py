@@ -36,7 +36,9 @@ SCHEMA = {
     "Shape": "1 dim *Dimension",
     "Dimension": "1 dim_value ?int, 2 dim_param str",
 }
-VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+ONE_OF = ("Type", "Dimension")  # messages that keep only the last of their fields
+VARINT, FIXED64, DELIMITED, GROUP, GROUP_END, FIXED32 = range(6)
+SCALARS = ("int", "str", "bytes", "float32", "float64")
 WIRE_TYPES = {"int": VARINT, "float32": FIXED32, "float64": FIXED64}
 ABSENT = {"int": 0, "str": "", "float32": 0.0}
 FIELDS = {
@@ -64,7 +66,7 @@ def parse(data: memoryview, message: str, depth: int = 0) -> Message:
         raise ModelError(f"subgraphs or types nest deeper than strop.limits.max_nesting ({limits.max_nesting})")
     fields, position = FIELDS[message], 0
     found: dict[str, Any] = {}
-    floats: dict[tuple[str, str], list[memoryview]] = {}
+    pieces: dict[tuple[str, str], list[memoryview]] = {}  # lists of floats and single messages may come in several
     while position < len(data):
         key, position = _varint(data, position)
         payload, position = _payload(data, position, key & 7)
@@ -75,13 +77,17 @@ def parse(data: memoryview, message: str, depth: int = 0) -> Message:
         packed = repeated and kind in WIRE_TYPES and key & 7 == DELIMITED
         if key & 7 != WIRE_TYPES.get(kind, DELIMITED) and not packed:
             raise _damaged(f"{message}.{name} has the wrong wire type")
-        if not repeated:
-            found[name] = _decode(payload, kind, depth)
-        elif kind.startswith("float"):
-            floats.setdefault((name, kind), []).append(payload)
-        else:
+        if message in ONE_OF and (name, kind) not in pieces:
+            found, pieces = {}, {}
+        if kind.startswith("float") if repeated else kind not in SCALARS:
+            pieces.setdefault((name, kind), []).append(payload)
+        elif repeated:
             found.setdefault(name, []).extend(_varints(payload) if packed else [_decode(payload, kind, depth)])
-    found |= {name: _floats(parts, kind) for (name, kind), parts in floats.items()}
+        else:
+            found[name] = _decode(payload, kind, depth)
+    for (name, kind), parts in pieces.items():
+        whole = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+        found[name] = _floats(whole, kind) if kind in SCALARS else parse(whole, kind, depth + 1)
     return Message(DEFAULTS[message] | found)
 
 
@@ -102,6 +108,8 @@ def _varint(data: memoryview, position: int) -> tuple[int, int]:
 def _payload(data: memoryview, position: int, wire_type: int) -> tuple[Any, int]:
     if wire_type == VARINT:
         return _varint(data, position)
+    if wire_type == GROUP:
+        return None, _past_group(data, position)
     if wire_type == DELIMITED:
         size, position = _varint(data, position)
     elif wire_type in (FIXED32, FIXED64):
@@ -113,6 +121,18 @@ def _payload(data: memoryview, position: int, wire_type: int) -> tuple[Any, int]
     return data[position : position + size], position + size
 
 
+def _past_group(data: memoryview, position: int) -> int:
+    """ONNX has no groups, but a writer may add fields of its own."""
+    depth = 1
+    while depth:
+        key, position = _varint(data, position)
+        if key & 7 in (GROUP, GROUP_END):
+            depth += 1 if key & 7 == GROUP else -1
+        else:
+            _, position = _payload(data, position, key & 7)
+    return position
+
+
 def _decode(payload: Any, kind: str, depth: int) -> Any:
     match kind:
         case "int":
@@ -122,12 +142,11 @@ def _decode(payload: Any, kind: str, depth: int) -> Any:
         case "bytes":
             return payload
         case "float32":
-            return _floats([payload], kind).item()
+            return _floats(payload, kind).item()
     return parse(payload, kind, depth + 1)
 
 
-def _floats(parts: list[memoryview], kind: str) -> np.ndarray:
-    data = parts[0] if len(parts) == 1 else b"".join(parts)
+def _floats(data: memoryview, kind: str) -> np.ndarray:
     if len(data) % np.dtype(kind).itemsize:
         raise _damaged(f"{len(data)} bytes are not a whole number of {kind}")
     return np.frombuffer(data, kind)

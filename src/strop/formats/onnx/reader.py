@@ -6,13 +6,13 @@ import heapq
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
+from strop.formats.folder import Folder
 from strop.formats.onnx.protobuf import Message, parse
 from strop.formats.onnx.signature import Symbols, describe, type_name
 from strop.formats.onnx.tensors import Storage
@@ -26,7 +26,7 @@ ATTRIBUTE_FIELDS |= {11: "sparse_tensor", 13: "tp"}
 CONSTANT_TYPES = {"f": "float32", "floats": "float32", "i": "int64", "ints": "int64", "t": None, "sparse_tensor": None}
 
 
-def read_model(data: bytes, folder: Path | None = None) -> Graph:
+def read_model(data: bytes, folder: Folder | None = None) -> Graph:
     """The graph of a model. An input or output that is a sequence or an optional has the type `UNKNOWN`."""
     model = parse(memoryview(data), "Model")
     if model.graph is None:

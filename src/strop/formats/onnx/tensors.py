@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,8 +63,8 @@ def dtype_of(number: int) -> np.dtype:
 class Storage:
     """Reads tensors from the model's bytes, or from files inside its folder."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = Folder(folder)
+    def __init__(self, folder: Folder | None) -> None:
+        self.folder = folder or Folder()
 
     def dense(self, tensor: Message) -> np.ndarray:
         try:
@@ -107,7 +106,7 @@ class Storage:
     def _external(self, entries: dict[str, str], size: int) -> memoryview:
         location = entries.get("location", "")
         try:
-            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         except ValueError as error:
             raise ModelError(f"cannot read its data from {location!r}: {error}") from error
         return self.folder.read(location, offset, length)

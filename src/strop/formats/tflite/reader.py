@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,13 +33,13 @@ REMEDIES = {
 }
 
 
-def read(data: bytes, folder: Path | None = None) -> Graph:
+def read(data: bytes, folder: Folder | None = None) -> Graph:
     return _File(data, folder).graph()
 
 
 class _File:
-    def __init__(self, data: bytes, folder: Path | None) -> None:
-        self.data, self.folder = data, Folder(folder)
+    def __init__(self, data: bytes, folder: Folder | None) -> None:
+        self.data, self.folder = data, folder or Folder()
         self.dialect = dialect("circle" if data[4:8] == b"CIR0" else "tflite")
         self.model = self.dialect.schema.read(data, "Model")
         self.buffers = Buffers(data, self.model, self.folder)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
+from strop.formats.folder import Folder
 from strop.formats.tosa import operators
 from strop.formats.tosa.ranks import equalize_ranks
 from strop.formats.tosa.schema import OPERATORS
@@ -12,7 +11,7 @@ from strop.ir import Graph
 from strop.operators.tape import Rounding
 
 
-def read(data: bytes, folder: Path | None = None) -> Graph:
+def read(data: bytes, folder: Folder | None = None) -> Graph:
     from strop.formats.tosa.binary_reader import read_binary
     from strop.formats.tosa.text_reader import read_text
 
