@@ -108,7 +108,7 @@ class Compiled:
             return make()
         from strop.devices.bridge import host_key
 
-        return cached((self._key, self.part, self.options, host_key(), name), make, keep)
+        return cached((self._key, self.source.rewrites, self.part, self.options, host_key(), name), make, keep)
 
     def _summarize(self) -> Summary:
         graph = self.graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import importlib
 import os
@@ -31,6 +32,7 @@ class Source:
     content: Graph | bytes
     path: Path | None = None
     folder: Folder = field(default_factory=Folder)
+    rewrites: tuple[Callable[[Graph], Graph], ...] = ()
 
     @staticmethod
     def open(model: Any) -> Source:
@@ -55,12 +57,21 @@ class Source:
         if not isinstance(state["folder"], Folder):  # version 0.1 pickled the folder's path
             self.folder = Folder(state["folder"])
 
+    def rewritten(self, rewrite: Callable[[Graph], Graph]) -> Source:
+        """This file, with a change to its graph as read. The cache knows `rewrite` by its `repr`."""
+        other = copy.copy(self)
+        other.rewrites = (*self.rewrites, rewrite)
+        return other
+
     def read(self, any_operators: bool = False) -> Graph:
         """`any_operators` lets through those that strop does not know, for a custom device to take."""
         from strop import formats
 
         if isinstance(self.content, bytes):
-            return formats.read(self.content, self.folder, any_operators)
+            graph = formats.read(self.content, self.folder, any_operators)
+            for rewrite in self.rewrites:
+                graph = rewrite(graph)
+            return graph
         for prefix in {node.op.partition(".")[0] for node in self.content.walk()} & HOMES.keys():
             importlib.import_module(f"strop.{HOMES[prefix]}")
         return formats.checked(self.content, any_operators)

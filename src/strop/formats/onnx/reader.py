@@ -59,6 +59,7 @@ def read_model(data: bytes, folder: Folder | None = None) -> Graph:
         "graph_description": model.graph.doc_string,
         "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
         "inputs": [describe(info) for info in inputs],
+        "overridable": [describe(info) for info in model.graph.input if info not in inputs and model.ir_version >= 4],
         "outputs": [describe(info) for info in model.graph.output],
     }
     return graph
