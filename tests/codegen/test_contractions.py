@@ -357,3 +357,20 @@ def test_bands_of_an_image_that_shrinks_to_no_width():
     assert any(isinstance(item, Chain) for item in guarded.generated.items)
     for width in (2, 9):
         guarded.check(noise(rng, (1, 5, width, 4), "f"), terms=400)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 1), ("float32", 2), ("float32", 3), ("uint8", 2)])
+def test_a_band_holds_all_of_a_step_that_spans_several_samples(dtype, channels):
+    rng = np.random.default_rng(25)
+
+    def network(x):
+        x = p.transpose(x, (0, 2, 3, 1))
+        for taps in (9, 4):
+            x = layer(rng, p.convolve, x, noise(rng, (2, 1, taps, x.shape[3]), dtype), 2, pads=((0, 0), (4, 4)))
+        return x
+
+    x = noise(rng, (1, channels, 1, 48000), dtype)
+    generated = check(
+        network, x, target="wide-unsigned-dot", terms=27, l2_bytes=(256 if dtype == "float32" else 64) << 10
+    )
+    assert any(isinstance(item, Chain) for item in generated.items)

@@ -164,7 +164,7 @@ def _writer(step: Step, window: Window, images: Shape) -> Link | None:
     """The step as a link, if each of its rows is one row of the window."""
     for axis in reversed(_row_axes(step)):
         link, reach = Link(step, axis, window.reach), window.reach
-        if link.images == images and (written := _rows_of(link, step.views[0])) and written[1:] == (1, 1):
+        if link.images == images and (written := _rows_of(link, 0)) and written[1:] == (1, 1):
             return replace(link, reach=Reach(reach.slope, reach.low - written[0], reach.high - written[0]))
     return None
 
@@ -175,7 +175,7 @@ def _window(buffer: Buffer, links: Sequence[Link]) -> Window | None:
     for link in links:
         step, reach = link.step, link.reach
         for i in (i for i, view in enumerate(step.views) if view.buffer is buffer):
-            rows = _rows_of(link, step.views[i])
+            rows = _rows_of(link, i)
             if not rows or _is_gathered(step, i) or symbols_of([rows[0], reach.low]):
                 return None
             first, stride, count = int(rows[0]), rows[1], rows[2]
@@ -197,8 +197,9 @@ def _long_axes(buffer: Buffer) -> list[int]:
     return [axis for axis, dim in enumerate(buffer.shape) if dim != 1]
 
 
-def _rows_of(link: Link, view: View) -> tuple[Dim, int, int] | None:
+def _rows_of(link: Link, position: int) -> tuple[Dim, int, int] | None:
     """(first, stride, count): row `r` of the step meets `count` rows of the buffer from `first + r * stride`."""
+    view = link.step.views[position]
     assert view.buffer
     shape, axes, images = view.buffer.shape, _long_axes(view.buffer), link.image_axes
     strides, inner = dense_strides(shape), slice(link.axis + 1, None)
@@ -208,6 +209,7 @@ def _rows_of(link: Link, view: View) -> tuple[Dim, int, int] | None:
     row = strides[axes[len(images)]]
     (stride, uneven), (first, rest) = divide(view.strides[link.axis], row), divide(view.offset, row)
     span = sum((extent - 1) * each for extent, each in zip(link.step.extents[inner], view.strides[inner]))
+    span += link.step.kernel.last_run(position) - 1
     if uneven != 0 or not isinstance(stride, int) or stride < 1 or any(_sample(each, 1) < 0 for each in view.strides):
         return None
     # A window has the same height at every image width; two widths tell it from a view that wraps around rows.

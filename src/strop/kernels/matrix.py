@@ -35,7 +35,7 @@ class Matrix(Kernel):
     lanes: int
     vectors: int
     fold: int = 1  # lanes for each channel
-    rest: int = 0  # if given, the last group of the depth has only so many floats
+    rest: int = 0  # if given, the last group of the depth has only so many elements
     fixed_axes = 1
 
     @property
@@ -72,7 +72,10 @@ class Matrix(Kernel):
         return min(options, key=lambda option: option.total_cycles(target, size))
 
     def for_depth(self, depth: Dim) -> Matrix:
-        return replace(self, rest=int(depth) % self.fold) if self.fold > 1 and self.product.total.kind == "f" else self
+        return replace(self, rest=depth % self.group) if isinstance(depth, int) else self
+
+    def last_run(self, view: int) -> int:
+        return self.rest or self.group if view == SOURCE else 1
 
     def total_cycles(self, target: Target, size: Size) -> float:
         steps = size.taps * -(-estimate(size.depth) // self.group)
@@ -194,7 +197,8 @@ class Matrix(Kernel):
 
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
         fn, step = rows[0].fn, rows[0].step
-        whole, depth, last = step.inner[-1] - (self.rest > 0), len(step.extents) - 1, len(step.space) - 1
+        short = self.rest > 0 and self.product.total.kind == "f"  # zero weights cancel stray integers, but not a NaN
+        whole, depth, last = step.inner[-1] - short, len(step.extents) - 1, len(step.space) - 1
         unroll = self._unroll(fn.target, whole, len(rows) * len(totals[0]))
         blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
 
@@ -207,7 +211,7 @@ class Matrix(Kernel):
             ahead.advance(unroll * self.step_weights)
             for k in range(unroll):
                 take(first, k)
-        if self.rest:
+        if short:
             take(0, int(whole), self.rest)
 
     def _unroll(self, target: Target, depth: Dim, size: int) -> int:

@@ -84,6 +84,10 @@ class Kernel:
         """Parts of this axis must start at multiples of this."""
         return 1
 
+    def last_run(self, view: int) -> int:
+        """How many neighbouring elements of a view count at its last index; more than one if a step takes a group."""
+        return 1
+
 
 @dataclass(frozen=True)
 class Step:
