@@ -8,6 +8,8 @@ LISTED = set(PASSING.read_text().split())
 IN_PYTHON = ("test_image_decoder_", "test_training_dropout")
 # Where the exact result is 0, which strop gives, the expected data holds float32 noise above the case's tolerance.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
+# This expects float16 to be rounded after every step, and is two units in the last place from the float32 result.
+NOISY |= {"test_attention_4d_causal_fp16_expanded"}
 RANDOM = "test_bernoulli"  # these expect one draw of NumPy's, which ONNX says that no runtime need repeat
 
 

@@ -17,11 +17,10 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert
+from strop.operators.halves import is_half, stored_as, unrounded
 from strop.operators.registry import DECOMPOSITIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
-HALVES = ("float16", "bfloat16")
 
 
 def define(function: F, name: str = "", *, domain: str = "", widen: bool = True, containers: bool = False) -> F:
@@ -91,10 +90,9 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def _in_float32(function: Callable[..., Any], inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-    halves = [x is not None and x.dtype.itemsize == 2 and x.dtype.name in HALVES for x in inputs]
-    if not any(halves):
+    if not any(x is not None and is_half(x.dtype) for x in inputs):
         return function(*inputs, **attrs)
-    dtype = next(x.dtype for x, half in zip(inputs, halves) if half or (x is not None and x.dtype.kind == "f"))
-    results = function(*[convert(x, np.float32) if half else x for x, half in zip(inputs, halves)], **attrs)
+    dtype = next(x.dtype for x in inputs if x is not None and (is_half(x.dtype) or x.dtype.kind == "f"))
+    results = function(*map(unrounded, inputs), **attrs)
     results = [results] if isinstance(results, Value) else results
-    return [convert(x, dtype) if x is not None and x.dtype == np.float32 else x for x in results]
+    return [stored_as(x, dtype) if x is not None and x.dtype == np.float32 else x for x in results]

@@ -14,6 +14,7 @@ from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.operators import activations, narrow_types, reductions
 from strop.operators import primitives as p
+from strop.operators.halves import unrounded
 from strop.operators.indexing import checked_divisor
 
 UNARY: dict[str, Callable[[Value], Value]] = {
@@ -152,7 +153,7 @@ def CastLike(x: Value, like: Value, **rounding: Any) -> Value:
 
 
 def _cast(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: Any = "up") -> Value:
-    return narrow_types.convert(x, dtype, bool(saturate), round_mode)
+    return narrow_types.convert(unrounded(x), dtype, bool(saturate), round_mode)
 
 
 @exact_operator

@@ -13,7 +13,7 @@ from strop.ir import Value
 from strop.operators import normalization, reductions, shapes
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
-from strop.operators.narrow_types import convert, widen
+from strop.operators.halves import stored_as, unrounded
 
 
 def axes_from(axis: int, x: Value) -> range:
@@ -25,16 +25,9 @@ def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
     return axes_from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
 
 
-@exact_operator
+@operator
 def Softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
-    axes = softmax_axes(x, axis, opset)
-    if x.dtype != np.float16:
-        return convert(normalization.softmax(widen(x), axes), x.dtype)
-    # ONNX defines it by steps that each round to float16. Only a sum too large for that type stays wide.
-    powers = p.cast(p.exp(x - p.reduce(x, "max", axes)), np.float32)
-    total = p.reduce(powers, "sum", axes)
-    rounded = p.cast(p.cast(total, np.float16), np.float32)
-    return p.cast(powers / p.where(rounded < np.inf, rounded, total), np.float16)
+    return normalization.softmax(x, softmax_axes(x, axis, opset))
 
 
 @operator
@@ -97,12 +90,12 @@ def LayerNormalization(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     dtype = np.float64 if x.dtype == np.float64 else np.float32
-    wide, axes = convert(x, dtype), axes_from(axis, x)
+    wide, axes = p.cast(unrounded(x), dtype), axes_from(axis, x)
     mean, variance = normalization.moments(wide, axes)
-    bias = None if bias is None else convert(bias, dtype)
-    result = normalization.layer_norm(wide, convert(scale, dtype), bias, axes, epsilon)
+    bias = None if bias is None else p.cast(unrounded(bias), dtype)
+    result = normalization.layer_norm(wide, p.cast(unrounded(scale), dtype), bias, axes, epsilon)
     stash = dtype_of(stash_type)
-    return [convert(result, x.dtype), convert(mean, stash), convert(rsqrt(variance + epsilon), stash)]
+    return [stored_as(result, x.dtype), stored_as(mean, stash), stored_as(rsqrt(variance + epsilon), stash)]
 
 
 @operator

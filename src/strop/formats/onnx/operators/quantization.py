@@ -15,6 +15,7 @@ from strop.ir import Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.halves import stored_as
 from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
 from strop.operators.quantized import round_into
 from strop.operators.tape import assume_shape
@@ -53,8 +54,8 @@ def DequantizeLinear(
     scale = p.cast(spread(scale, x, axis, block_size), np.float32)
     stored, zero = widen(x), None if zero is None else spread(zero, x, axis, block_size)
     if stored.dtype.kind == "f":
-        return convert((stored if zero is None else stored - zero) * scale, dtype)
-    return convert(qdq.steps(stored, scale, zero).real(), dtype)
+        return stored_as((stored if zero is None else stored - zero) * scale, dtype)
+    return stored_as(qdq.steps(stored, scale, zero).real(), dtype)
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
