@@ -9,6 +9,7 @@ import pytest
 
 from strop.ir import Expr, NeedsFacts, symbol
 from strop.ir.dims import axis_groups, bounds, ceil_div, dim_max, dim_min, divide, evaluate, exact_quotient, is_equal
+from strop.ir.formulas import Formulas
 
 n, m, z = symbol("n"), symbol("m"), symbol("z", least=0)
 POINTS = [dict(zip("nmz", sizes)) for sizes in itertools.product((1, 2, 7, 64), (1, 3, 10), (0, 1, 5))]
@@ -41,6 +42,7 @@ def test_expressions_behave_as_integers(seed):
     for _ in range(60):
         dim, values = draw(rng, 4)
         assert [evaluate(dim, point) for point in POINTS] == values, dim
+        assert list(map(Formulas([[dim]]), POINTS)) == [[[value]] for value in values], dim
         assert evaluate(evaluate(dim, {"m": POINTS[-1]["m"]}), POINTS[-1]) == values[-1], dim
         assert bounds(dim)[0] <= min(values) <= max(values) <= bounds(dim)[1], dim
         assert pickle.loads(pickle.dumps(dim)) == dim == dim + n - n
@@ -76,6 +78,18 @@ def test_equal_sizes_have_one_form():
     assert (2 * n + 1) // 4 == n // 2
     assert np.int64(3) * n - n == n + n
     assert dim_min(n, 1) == 1 and dim_max(z, 0) == z
+
+
+def test_terms_that_cancel_bound_each_other():
+    assert bounds(n % 8) == bounds((8 - n % 8) % 8) == (0, 7)
+    assert n + (8 - n % 8) % 8 == 8 * ceil_div(n, 8) == -8 * (-n // 8)
+    assert bounds(n - dim_min(n, 512)) == bounds(dim_max(n, m) - m) == (0, math.inf)
+
+
+def test_formulas_take_any_name_and_pickle():
+    odd = symbol("'); raise")
+    formulas = Formulas([odd * m, [3, m]], {"m": odd + 1})
+    assert formulas({odd.name: 4}) == pickle.loads(pickle.dumps(formulas))({odd.name: 4}) == [20, [3, 5]]
 
 
 def test_bounds_are_exact_for_large_sizes():

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from strop.ir import Dim, TensorType, Variable
+from strop.ir import Dim, TensorType, Variable, symbol
 from strop.ir.dims import evaluate, round_up
+from strop.ir.formulas import Formulas
 
 CANCELLED = -1
 
@@ -21,6 +23,12 @@ class Interface:
     arena: Dim
     derived: Mapping[str, Dim]  # further symbols in `arena`, each defined by those before it
     macs: Dim
+
+    @cached_property
+    def measure(self) -> Formulas:
+        """`measure(sizes)` gives the entry's `dims`, the shapes of the inputs and outputs, and the arena's bytes."""
+        shapes = [type.shape for type in self.inputs + self.outputs]
+        return Formulas([[symbol(name) for name in self.symbols], shapes, self.arena], self.derived)
 
     def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
         values = dict(sizes)

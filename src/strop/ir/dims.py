@@ -13,12 +13,18 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+FEW_TERMS = 5  # longer sums, and longer texts, get only the bounds of their terms: cases multiply
+SHORT_TEXT = 160
+
 
 class NeedsFacts(Exception):
-    """Compilation cannot go on until the named symbols or values are known."""
+    """Compilation cannot go on until the named symbols or values are known.
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = frozenset(names)
+    `sizes` are expressions of them whose values would be enough, and `node` is the one that asks.
+    """
+
+    def __init__(self, names: Iterable[str], sizes: Iterable[Expr] = ()) -> None:
+        self.names, self.sizes, self.node = frozenset(names), tuple(sizes), ""
         super().__init__(f"depends on {', '.join(sorted(self.names))}, known only at run time")
 
 
@@ -114,7 +120,7 @@ class Expr:
         return self > 0 or self < 0
 
     def __index__(self) -> int:
-        raise NeedsFacts(self.symbols)
+        raise NeedsFacts(self.symbols, [self])
 
     @cached_property
     def symbols(self) -> frozenset[str]:
@@ -125,6 +131,19 @@ class Expr:
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
+        """What the terms allow one by one, or less where they cancel, as those of a remainder do."""
+        low, high = self._term_bounds()
+        if low < 0 < high and 1 < len(self.terms) <= FEW_TERMS and all(len(term) < 2 for term in self.terms):
+            least, most = _linear_bounds(self)
+            return max(low, least), min(high, most)
+        return low, high
+
+    @cached_property
+    def varying(self) -> str:
+        """The text of all terms but the constant."""
+        return " + ".join(_term_text(*item) for item in self.terms.items() if item[0])
+
+    def _term_bounds(self) -> tuple[float, float]:
         low: float = 0  # an integer until it is infinite, since floats would round large sizes
         high: float = 0
         for term, factor in self.terms.items():
@@ -290,6 +309,27 @@ def _atom_bounds(atom: Atom) -> tuple[float, float]:
     return (a_low if math.isinf(a_low) else a_low // b_low), (a_high if math.isinf(a_high) else a_high // b_low)
 
 
+def _linear_bounds(dim: Expr) -> tuple[float, float]:
+    """The bounds of a sum, with its longest factor taken apart: `a // b` is `(a - r) / b`, and a minimum has cases."""
+    (atom,) = max(dim.terms, key=lambda term: (bool(term) and term[0].kind != "symbol", len(term and term[0].text)))
+    if (
+        atom.kind == "symbol"
+        or len(atom.text) > SHORT_TEXT
+        or (atom.kind == "floor" and not isinstance(atom.second, int))
+    ):
+        return -math.inf, math.inf
+    factor = dim.terms[atom,]
+    rest = _polynomial({**dim.terms, (atom,): 0})
+    if atom.kind != "floor":
+        lows, highs = zip(*[bounds(rest + factor * case) for case in (atom.first, atom.second)])
+        pick = max if (atom.kind == "max") == (factor > 0) else min
+        return pick(lows), pick(highs)
+    divisor, lost = atom.second, factor * (atom.second - 1)
+    low, high = bounds(rest * divisor + factor * atom.first)
+    low, high = low - max(lost, 0), high - min(lost, 0)
+    return (low if math.isinf(low) else -(-low // divisor)), (high if math.isinf(high) else high // divisor)
+
+
 def _floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Expr):
         quotient = exact_quotient(a, b)
@@ -297,6 +337,8 @@ def _floor_div(a: Dim, b: Dim) -> Dim:
     b = operator.index(b)
     if b < 0:
         return -a // -b
+    if (uneven := [factor for term, factor in _terms(a).items() if term and factor % b]) and max(uneven) < 0:
+        return -((b - 1 - a) // b)  # one form for every way to round up
     whole = _polynomial({term: factor // b for term, factor in _terms(a).items()})
     rest = a - whole * b
     if not isinstance(rest, Expr):
