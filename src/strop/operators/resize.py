@@ -43,6 +43,7 @@ class Sampling:
     antialias: bool = False
     exclude_outside: bool = False
     fill: float = 0.0  # where a crop leaves the input
+    tie: float = 0.0  # a position this close to the middle of two elements counts as the middle
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,18 @@ def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Val
     elif sampling.method != "nearest":
         result = _weighted_sum(x, axis, *_taps(where, length, target, sampling))
     else:
-        result = p.take(x, p.cast(NEAREST[sampling.nearest](where), np.int32), axis)
+        result = p.take(x, p.cast(_nearest(where, sampling), np.int32), axis)
     if sampling.coordinates != "tf_crop_and_resize":
         return result
     outside = _along((where < 0) | (where > real(length - 1)), x, axis)
     return p.where(outside, p.cast(p.constant(sampling.fill), x.dtype), result)
+
+
+def _nearest(position: Value, sampling: Sampling) -> Value:
+    if sampling.tie:
+        middle = p.floor(position) + 0.5
+        position = p.where(abs(position - middle) <= sampling.tie, middle, position)
+    return NEAREST[sampling.nearest](position)
 
 
 def _repeated(x: Value, repeats: Mapping[int, int]) -> Value:
@@ -156,7 +164,7 @@ def _repeats(length: Dim, target: Target, sampling: Sampling) -> int:
             return 0
         length = 3  # the other modes are periodic, so a short axis shows the pattern
     where = positions(length, Target(length * times, target.scale), sampling.coordinates)
-    chosen = p.clamp(NEAREST[sampling.nearest](where), 0, length - 1).data
+    chosen = p.clamp(_nearest(where, sampling), 0, length - 1).data
     return times if chosen is not None and np.array_equal(chosen, np.arange(length * times) // times) else 0
 
 

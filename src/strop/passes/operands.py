@@ -47,7 +47,7 @@ def _scale_weights(x: Value, scale: Value, weights: Value) -> Value | None:
     fits = scale.shape == (x.shape[0], 1, 1, weights.shape[3]) and x.shape[3] == weights.shape[3]
     if not fits or estimate(product(x.shape[1:3])) < WEIGHT_PASSES * int(weights.shape[0]):
         return None
-    return p.contract(x, p.transpose(weights[:, 0, 0], (1, 0)) * p.reshape(scale, (x.shape[0], 1, -1, 1)))
+    return p.contract(x, p.transpose(weights[:, 0, 0], (1, 0)) * p.reshape(scale, (x.shape[0], 1, x.shape[3], 1)))
 
 
 # convolve(concat(repeat(a), b), w) -> repeat(convolve(a, w1)) + convolve(b, w2): pooled or upsampled features

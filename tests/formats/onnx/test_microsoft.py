@@ -145,3 +145,42 @@ def test_an_unsupported_attribute_is_named():
     result = net.microsoft("Attention", net.input(net.floats(1, 2, 4)), net.floats(4, 12), num_heads=1, do_rotary=1)
     with pytest.raises(strop.ModelError, match="do_rotary"):
         strop.load(net.model(result).SerializeToString())
+
+
+@on_each_device
+@pytest.mark.parametrize(("queries", "keys", "past"), [(5, 3, 0), (2, 6, 0), (1, 4, 0), (2, 4, 3), (1, 3, 2)])
+def test_causal_attention_with_other_keys_than_queries(queries, keys, past, device):
+    net = Net()
+    operands = [net.input(net.floats(2, length, 8)) for length in (queries, keys, keys)]
+    cache = [None] * 3 + [net.input(net.floats(2, 2, past, 4)) for _ in "kv"] if past else []
+    net.check(net.microsoft("MultiHeadAttention", *operands, *cache, num_heads=2, unidirectional=1, outputs=3), device)
+
+
+@on_each_device
+@pytest.mark.parametrize("attrs", [{"do_rotary": 1}, {"do_rotary": 1, "local_window_size": 0}])
+def test_a_first_prompt_counts_on_from_one_position(attrs, device):
+    net = Net()
+    operands = [net.input(net.floats(*shape)) for shape in [(2, 3, 16)] * 3 + [(2, 1, 0, 16)] * 2]
+    angles, places = net.floats(16, 8), net.input(np.int64([[5, 9, 2], [1, 2, 3]]))
+    rest = [net.input(np.int32([2, 2])), np.int32(3), np.cos(angles), np.sin(angles), places]
+    heads = {"num_heads": 1, "kv_num_heads": 1}
+    net.check(net.microsoft("GroupQueryAttention", *operands, *rest, outputs=3, **heads, **attrs), device)
+
+
+@on_each_device
+@pytest.mark.parametrize("include", [0, 1])
+def test_quantised_pool_past_its_padding(include, device):
+    net = Net()
+    geometry = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    operands = net.input(net.integers(np.uint8, 1, 2, 6, 6)), np.float32(1), np.uint8(7), np.float32(1.037), np.uint8(9)
+    net.check(net.microsoft("QLinearAveragePool", *operands, count_include_pad=include, **geometry), device, steps=1)
+
+
+@on_each_device
+def test_float16_norms_give_float32_scales_and_statistics(device):
+    net = Net()
+    x, gamma = net.input(net.floats(1, 2, 8).astype(np.float16)), net.floats(8)
+    results = [net.SimplifiedLayerNormalization(x, gamma)]
+    for op in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+        results += net.microsoft(op, x, x, gamma.astype(np.float16), outputs=4)
+    net.check(results, device, tolerance=1e-3)

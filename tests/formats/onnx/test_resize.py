@@ -65,3 +65,15 @@ def test_bad_scales_are_refused(scales):
     model = net.model(net.Resize(net.input(net.floats(1, 1, 4, 4)), None, np.float32(scales)))
     with pytest.raises(strop.ModelError, match="Resize"):
         strop.load(model.SerializeToString())
+
+
+@pytest.mark.parametrize("way", ["round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric"])
+def test_ties_that_float32_misses(coordinates, way):
+    net, attrs = Net(), {"coordinate_transformation_mode": coordinates, "nearest_mode": way}
+    x, like = net.input(net.floats(1, 3), [1, "n"]), net.input(net.floats(1, 2), [1, "m"])
+    model = net.model(net.Resize(x, None, None, net.Shape(like), **attrs)).SerializeToString()
+    loaded, oracle = strop.load(model), session(model)
+    for old, new in np.ndindex(45, 45):
+        feed = {x: np.arange(old + 1, dtype=np.float32)[None], like: np.zeros((1, new + 1), np.float32)}
+        assert loaded.run(feed)[0].tolist() == oracle.run(None, feed)[0].tolist()

@@ -16,6 +16,7 @@ from strop.operators import primitives as p
 from strop.operators.resize import Sampling, Target, real, resize
 
 EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
+TIE = 1e-6  # as in ONNX Runtime
 POLICIES = {"stretch": None, "not_larger": p.minimum, "not_smaller": p.maximum}
 
 
@@ -52,7 +53,7 @@ def Resize(
         targets = [_cropped(target, edges[0, i], edges[1, i]) for i, target in enumerate(targets)]
     flags = bool(antialias), bool(exclude_outside)
     sampling = Sampling(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, *flags, extrapolation_value)
-    return resize(x, dict(zip(chosen, targets)), sampling)
+    return resize(x, dict(zip(chosen, targets)), replace(sampling, tie=TIE))
 
 
 @operator

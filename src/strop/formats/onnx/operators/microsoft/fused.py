@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from strop.formats.onnx.operators.activations import Swish, named
 from strop.formats.onnx.operators.convolution import Conv
-from strop.formats.onnx.operators.define import microsoft_operator, operator
+from strop.formats.onnx.operators.define import exact_operator, microsoft_operator
 from strop.formats.onnx.operators.linear import Gemm
 from strop.formats.onnx.operators.normalization import axes_from
+from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.activations import gelu, rsqrt
+from strop.operators.halves import stored_as, unrounded
 from strop.operators.indexing import gather
 from strop.operators.normalization import affine, layer_norm, moments, rms_norm
 from strop.operators.reductions import mean
@@ -86,30 +89,37 @@ def FusedMatMul(
 microsoft_operator(FusedMatMul, "TransposeMatMul")
 
 
-@operator  # ONNX Runtime puts this one in the standard domain
+@exact_operator  # ONNX Runtime puts this one in the standard domain
 def SimplifiedLayerNormalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
-    axes = axes_from(axis, x)
-    return [rms_norm(x, scale, axes, epsilon), rsqrt(mean(x * x, axes) + epsilon)]
+    wide, axes = unrounded(x), axes_from(axis, x)
+    result = rms_norm(wide, p.cast(unrounded(scale), wide.dtype), axes, epsilon)
+    inverse = rsqrt(mean(wide * wide, axes) + epsilon)
+    return [stored_as(result, scale.dtype), stored_as(inverse, dtype_of(stash_type))]
 
 
-@microsoft_operator
+@partial(microsoft_operator, widen=False)
 def SkipLayerNormalization(
     x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
-    total = affine(x, None, bias) + skip
+    total = affine(unrounded(x), None, unrounded(bias)) + unrounded(skip)
     center, variance = moments(total, -1)
-    return [layer_norm(total, gamma, beta, -1, epsilon), center, rsqrt(variance + epsilon), total]
+    result = layer_norm(total, unrounded(gamma), unrounded(beta), -1, epsilon)
+    return _with_statistics(result, center, rsqrt(variance + epsilon), total, x.dtype)
 
 
-@microsoft_operator
+@partial(microsoft_operator, widen=False)
 def SkipSimplifiedLayerNormalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
-    total = affine(x, None, bias) + skip
-    result, inverse = SimplifiedLayerNormalization(total, gamma, epsilon=epsilon)
-    return [result, p.full(inverse.shape, 0, inverse.dtype), inverse, total]
+    total = affine(unrounded(x), None, unrounded(bias)) + unrounded(skip)
+    result, inverse = SimplifiedLayerNormalization(total, unrounded(gamma), epsilon=epsilon)
+    return _with_statistics(result, p.full(inverse.shape, 0, inverse.dtype), inverse, total, x.dtype)
+
+
+def _with_statistics(result: Value, center: Value, inverse: Value, total: Value, dtype: np.dtype) -> list[Value]:
+    return [stored_as(result, dtype), p.cast(center, np.float32), p.cast(inverse, np.float32), stored_as(total, dtype)]
 
 
 @microsoft_operator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.activations import leaky_relu
 from strop.operators.normalization import affine, softmax
+from strop.operators.pooling import average_pool
 
 microsoft_operator(quantization.QuantizeLinear, widen=False)
 microsoft_operator(quantization.DequantizeLinear, widen=False)
@@ -47,11 +49,19 @@ def _either_layout(function: Callable[..., Value]) -> Callable[..., Value]:
     return operator
 
 
+def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
+    """Unlike `AveragePool`, it counts as padding the cells that `ceil_mode` adds."""
+    window = pooling.window_of(x, **geometry)
+    if count_include_pad:
+        window = replace(window, pads=window.margins, overhang=(0,) * len(window.size))
+    return shapes.channels_first(average_pool(shapes.channels_last(x), window, bool(count_include_pad)))
+
+
 _qlinear("QLinearAdd", 2, qdq.add)
 _qlinear("QLinearMul", 2, p.mul)
 _qlinear("QLinearSigmoid", 1, p.sigmoid)
 _qlinear("QLinearLeakyRelu", 1, lambda x, alpha=0.01: leaky_relu(x, alpha))
-_qlinear("QLinearAveragePool", 1, _either_layout(pooling.AveragePool))
+_qlinear("QLinearAveragePool", 1, _either_layout(_average_pool))
 _qlinear("QLinearGlobalAveragePool", 1, _either_layout(pooling.GlobalAveragePool))
 microsoft_operator(_either_layout(quantization.QLinearConv), "QLinearConv")
 

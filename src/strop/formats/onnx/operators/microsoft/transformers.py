@@ -77,7 +77,8 @@ def MultiHeadAttention(
         for x, offset in zip((query, key, value), biases)
     )
     key, value = standard.extend_cache(key, value, past_key, past_value)
-    result, logits = _attend(query, key, value, mask, attention_bias, **attrs)
+    before = 0 if past_key is None else past_key.shape[2]
+    result, logits = _attend(query, key, value, mask, attention_bias, before, **attrs)
     return [result, key, value, logits]
 
 
@@ -114,14 +115,18 @@ def GroupQueryAttention(
         query, key, value = map(a.split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
     count, ends = query.shape[2], shapes.along(last_places, 0, 4) + 1
     keys = dim_max(p.size_from(total), 0 if past_key is None else past_key.shape[2])
-    starts = p.where(p.equal(p.reshape(total, ()), count), 0, ends - count)  # a first prompt is padded at its end
+    first = p.equal(p.reshape(total, ()), count)
+    starts = p.where(first, 0, ends - count)  # a first prompt is padded at its end
     p.check((starts >= 0) & (ends <= keys), "the sequence lengths do not fit the cache")
     if do_rotary and cos is not None and sin is not None:
-        places = starts[:, 0, 0] + p.iota(count) if places is None else places
+        if places is None:
+            places = starts[:, 0, 0] + p.iota(count)
+        else:  # a first prompt counts on from the very first position
+            places = p.where(first, places[0, 0] + p.iota(count, places.dtype), places)
         angles = [gather(table, places)[:, None] for table in (cos, sin)]
         query, key = (a.rotary(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (query, key))
     key, value = (_written(past, new, starts, keys) for past, new in ((past_key, key), (past_value, value)))
-    seen = a.band_mask(count, keys, starts, local_window_size - 1 if local_window_size > 0 else None)
+    seen = a.band_mask(count, keys, starts, local_window_size - 1 if local_window_size >= 0 else None)
     logits = a.capped(a.scores(query, key, scale or None), softcap)
     if attention_bias is not None:
         logits = a.biased(logits, shapes.pad_axis(attention_bias, -1, 0, keys - attention_bias.shape[-1]))
@@ -165,7 +170,7 @@ def _self_attention(
     query, key, value = (a.split_heads(x, num_heads) for x in shapes.split(projected, qkv_hidden_sizes or 3, -1))
     if past is not None:
         key, value = standard.extend_cache(key, value, *shapes.unstack(past))
-    result, _ = _attend(query, key, value, mask, bias, **attrs)
+    result, _ = _attend(query, key, value, mask, bias, key.shape[2] - query.shape[2], **attrs)
     return [result, shapes.stack([key, value])] if key.shape == value.shape else [result]
 
 
@@ -175,13 +180,14 @@ def _attend(
     value: Value,
     mask: Value | None,
     bias: Value | None,
+    before: Dim,
     *,
     unidirectional: int = 0,
     scale: float = 0,
     mask_filter_value: float = -10000,
     **attrs: Any,
 ) -> tuple[Value, Value]:
-    """The result, with its heads merged, and the scores."""
+    """The result, with its heads merged, and the scores. `before` keys come from earlier calls."""
     _only_defaults(attrs, do_rotary=0, rotary_embedding_dim=0, past_present_share_buffer=0)
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
@@ -189,7 +195,10 @@ def _attend(
     if mask is not None:
         biases.append(a.as_bias(_visible(mask, batch, keys), query, mask_filter_value))
     if unidirectional:
-        biases.append(a.as_bias(a.band_mask(queries, keys, keys - queries), query, float(np.finfo(np.float32).min)))
+        seen = a.band_mask(queries, keys, before)
+        if before + queries != keys:  # in ONNX Runtime the last query sees every key
+            seen = seen | p.equal(p.iota(queries), queries - 1)[:, None]
+        biases.append(a.as_bias(seen, query, float(np.finfo(np.float32).min)))
     logits = a.biased(a.scores(query, key, scale or None), reduce(p.add, biases) if biases else None)
     return a.merge_heads(a.weigh(softmax(logits), value)), logits
 
