@@ -14,15 +14,19 @@ from strop.devices.protocol import State
 from strop.ir.dims import evaluate
 from strop.passes.decompose import decompose
 from strop.simd import llvm
-from strop.simd.target import Target, integer_product
+from strop.simd.products import FLOATS, integer_product
+from strop.simd.target import Target
 from strop.simd.targets import TARGETS, find_target, runs_here
+from strop.simd.targets.x86 import PAIRED
 from strop.tools.microkernels.fences import fenced
 
 
 def modelled(name, vector_bytes, *products):
     """The widths, registers and products of an instruction set that this CPU may lack, on the portable defaults."""
     host = find_target("host")
-    return Target(name, host.triple, host.cpu, host.features, vector_bytes, 32, host.has_fma, products=products)
+    return Target(
+        name, host.triple, host.cpu, host.features, vector_bytes, 32, host.has_fma, products=(FLOATS, *products)
+    )
 
 
 WORDS = integer_product("int16", "int16", 2)
@@ -31,7 +35,7 @@ KERNEL_TARGETS = {
     **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
     "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
     "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
-    "wide-adders": replace(modelled("adders", 64, WORDS), spare_adders=True, has_tables=True),
+    "wide-adders": replace(modelled("adders", 64, WORDS, PAIRED), has_tables=True),
     "narrow-words": modelled("words", 16, WORDS),
 }
 HOST = find_target("host").name

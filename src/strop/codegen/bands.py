@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from strop.codegen.schedule import Item, items_within, views_of
 from strop.ir import Dim, Shape, symbol
 from strop.ir.dims import dim_max, dim_min, divide, estimate, evaluate, product, symbols_of
-from strop.kernels.accumulate import WEIGHTS
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.simd.target import Target
 
@@ -233,7 +232,7 @@ def _tune(chain: Chain, target: Target, threads: int, cycles: Callable[[Step], f
     band = int(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1))
     if halos + per_row > room:
         return -1.0
-    costs = {link: cycles(link.step) / images for link in chain.links if link.step.macs != 0}
+    costs = {link: cycles(link.step) / images for link in chain.links if link.step.weights}
     if any(_pixels_in_row(link) < 4 for link in costs):  # a band must then hold whole tiles
         band = min(band, rows)
         chain.band = band = max(band - band % WHOLE_TILES, WHOLE_TILES)
@@ -251,8 +250,9 @@ def _tune(chain: Chain, target: Target, threads: int, cycles: Callable[[Step], f
 
 def _pixels_in_row(link: Link) -> int:
     """Those that share weights."""
-    step = link.step
-    axes = [axis for axis in range(link.axis + 1, len(step.space) - 1) if step.views[WEIGHTS].strides[axis] == 0]
+    step, weights = link.step, link.step.weights
+    assert weights
+    axes = [axis for axis in range(link.axis + 1, len(step.space) - 1) if weights.strides[axis] == 0]
     return estimate(product(step.space[axis] for axis in axes))
 
 

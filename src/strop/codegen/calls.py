@@ -121,6 +121,6 @@ def split_axis(step: Step, parts: int) -> int | None:
     axes = [axis for axis in range(len(step.space)) if step.kernel.splits and length(axis) > 1]
     axes = [axis for axis in axes if step.kernel.granule(step, axis) == 1 or isinstance(step.space[axis], int)]
     even = [axis for axis in axes if length(axis) >= 6 * parts or length(axis) % parts == 0]
-    if step.macs != 0 and len(step.space) - 1 in even and step.views[2].typical_bytes > 4 * step.views[1].typical_bytes:
+    if step.weights and len(step.space) - 1 in even and step.weights.typical_bytes > 4 * step.views[1].typical_bytes:
         return len(step.space) - 1
     return even[0] if even else max(axes, key=length, default=None)

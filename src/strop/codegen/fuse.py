@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
+from strop.codegen.conversions import CONVERSIONS
 from strop.ir import Graph, Node, Value
+from strop.kernels.kernel import Kernel
+from strop.kernels.loops import Loops
 from strop.passes.layout import ALIASES
 from strop.passes.rewrite import is_elementwise
 from strop.simd.target import Target
 
 COUNTERS = ("iota", "dims")  # views with no buffer
-ANCHORS = (
-    "matrix",
-    "depthwise",
-    "reduce",
-    "balance",
-    "window",
-    "tiles_in",
-    "tiles_out",
-)  # they accumulate, and take an elementwise tail
-CONVERSIONS = ("as_float", "whole")  # integers to floats and back, where `prepare` knows that it is exact
 CHEAP = ("cast", "bitcast", "add", "sub", "mul", "as_float")
 MOST_CHEAP = 4  # steps worth repeating in each user
 MOST_FUSED = 160  # nodes in one kernel
+
+
+def kernel_of(node: Node) -> Kernel | None:
+    """That of an anchor: a node that accumulates, and around which a step is built."""
+    if node.op in ("reduce", "window"):
+        return Loops(node.attrs["kind"])
+    return node.attrs["kernel"] if node.op == "kernel" else None
 
 
 def is_per_element(node: Node) -> bool:
@@ -48,17 +48,19 @@ def fused_values(graph: Graph, target: Target) -> set[Value]:
     sizes: Counter[Hashable] = Counter()
     fused: set[Value] = set()
     for node in reversed(graph.nodes):
-        if not (is_per_element(node) or node.op in ANCHORS):
+        kernel = kernel_of(node)
+        if not (is_per_element(node) or kernel):
             continue
         value = node.output
         frame = next(iter(frames[value]), None)
         fits = len(frames[value]) == 1 and value not in repeated and sizes[frame] < MOST_FUSED
-        if node.op in ANCHORS:
-            fits = fits and isinstance(frame, Value) and frame.shape == value.shape and frame not in anchored
+        if kernel:
+            same_space = isinstance(frame, Value) and frame.shape == value.shape
+            fits = fits and kernel.takes_tail and same_space and frame not in anchored
         if value not in stored and (fits or value in cheap):
             fused.add(value)
             sizes[frame] += 1
-            anchored.update([frame] if node.op in ANCHORS else [])
+            anchored.update([frame] if kernel else [])
         else:
             frames[value] = {value}
         shared = is_per_element(node) and (node.op != "gather" or is_table(node))
@@ -73,7 +75,8 @@ def fused_values(graph: Graph, target: Target) -> set[Value]:
 def _read_from_memory(node: Node, target: Target) -> list[Value]:
     if node.op == "gather":  # a slow look-up needs whole vectors of bytes, which a tail seldom has
         return node.inputs if is_table(node) and not target.has_tables else node.inputs[:1]
-    return [] if is_per_element(node) or node.op in ("reduce", "window", "balance") else node.inputs
+    kernel = kernel_of(node)
+    return [] if is_per_element(node) or (kernel and kernel.fuses_operand) else node.inputs
 
 
 def _cheap_values(graph: Graph, stored: set[Value]) -> set[Value]:

@@ -11,7 +11,8 @@ from strop.ir.dims import ceil_div, estimate, product
 from strop.kernels.matrix import Matrix
 from strop.kernels.matrix_costs import Size
 from strop.operators import primitives as p
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 
 def pixels_per_vector(target: Target, type: TensorType, weights: Value, geometry: dict[str, Any]) -> int:

@@ -16,7 +16,8 @@ from strop.ir import TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply, record
 from strop.passes.rewrite import made_by
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 I16, I32, F32 = map(np.dtype, (np.int16, np.int32, np.float32))
 WHOLE_FLOATS = 2**24  # float32 holds every integer below this
@@ -44,7 +45,7 @@ class Operands:
 
 def matrix_operands(target: Target, total: np.dtype, x: Value, weights: Value, offsets: bool) -> Operands:
     """For the fastest product that can take them. `weights` is [..., channels, taps, depth]."""
-    for product in target.products if total == I32 and x.dtype.kind in "iu" else ():
+    for product in target.products[1:] if total == I32 and x.dtype.kind in "iu" else ():
         if product.a == I16 and np.can_cast(x.dtype, I16):
             return Operands(product, p.cast(x, I16), p.cast(weights, I16))
         if product.a.itemsize == 1 and (found := _as_bytes(product, x, weights, offsets)):
@@ -54,16 +55,16 @@ def matrix_operands(target: Target, total: np.dtype, x: Value, weights: Value, o
 
 def listed_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands | None:
     """For the target's linked product, whose kernel cuts weights of any size into bytes."""
-    product = target.linked_product
-    if not product or total != I32 or target.products[0].group == 4 or x.dtype not in (np.int8, np.uint8, I16):
+    product = next((each for each in target.products if each.limit), None)
+    if not product or total != I32 or target.products[1].depth == 4 or x.dtype not in (np.int8, np.uint8, I16):
         return None
     return _with_source(product, x, p.cast(weights, I16)) if np.abs(p.static(weights)).max() <= 255 else None
 
 
 def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands:
     """Without a byte dot product, bytes are multiplied as floats: that is exact here, and the fastest multiply."""
-    first = target.products[0]
-    if total == I32 and (first.group == 4 or not target.vector_bytes) and first.a.itemsize == 1:
+    first = target.products[1]
+    if total == I32 and (first.depth == 4 or not target.vector_bytes) and first.a.itemsize == 1:
         if found := _as_bytes(first, x, weights[..., 0], offsets=False):
             return replace(found, weights=found.weights[..., None])
         if target.vector_bytes and (found := _in_two_parts(first, x, weights[..., 0])):

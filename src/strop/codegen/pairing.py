@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.codegen.packing import blocked
 from strop.ir import Node, TensorType, Value
-from strop.ir.dims import estimate, product, round_up
+from strop.ir.dims import estimate, product
 from strop.kernels.matrix import Matrix
 from strop.kernels.matrix_costs import Size
-from strop.kernels.paired import PAIRED, PairedMatrix, depth_order, pair_count
+from strop.kernels.paired import Balance, PairedMatrix, depth_order, pair_count
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
-from strop.operators.registry import record
 from strop.passes.rewrite import made_by
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 from strop.simd.vector import F32
 
 FEWEST_PIXELS = 16  # with fewer, a product waits for its weights
@@ -32,7 +31,7 @@ LARGEST = 2.0**60  # of weights' sizes and their inverses; the scales of larger 
 def rewritten(target: Target, node: Node, x: Value, weights: Value) -> Value | None:
     """A product or a 1x1 convolution on the paired kernel, if that is faster and the weights suit it."""
     type, steps = node.output.type, (1,) * x.rank
-    if not target.spare_adders or type.dtype != F32:
+    if not target.products[-1].paired or type.dtype != F32:
         return None
     # A scale for each input channel costs nothing on the inputs here, so it leaves the weights again.
     scaled = made_by(weights, "mul") if node.op == "contract" and x.rank == 4 else None
@@ -56,7 +55,9 @@ def _choose(target: Target, size: Size) -> PairedMatrix | None:
     lanes, depth = target.lanes(F32), int(size.depth)
     if estimate(size.pixels) < FEWEST_PIXELS or not lanes <= depth <= DEEPEST:
         return None
-    kernel = min((PairedMatrix(PAIRED, lanes, n) for n in (2, 3)), key=lambda each: each.total_cycles(target, size))
+    kernel = min(
+        (PairedMatrix(target.products[-1], lanes, n) for n in (2, 3)), key=lambda each: each.total_cycles(target, size)
+    )
     extra = estimate(size.pixels) * ((5 * depth + 2 * int(size.channels)) / lanes + 10)
     usual = Matrix.choose(target, Product(F32, F32, F32), size).total_cycles(target, size)
     return kernel if kernel.total_cycles(target, size) + extra < usual else None
@@ -67,10 +68,9 @@ def _product(
 ) -> Value:
     depth, pairs = len(weights), pair_count(len(weights))
     crossed = np.einsum("kn,kn->n", weights[:pairs], weights[pairs : 2 * pairs], dtype=float).astype(F32)
-    room = TensorType(F32, (*x.shape[:-1], round_up(depth + 2, kernel.lanes)))
-    rows = record("balance", [x * inwards], [room], {})[0]
-    table = blocked(kernel, p.constant(weights[depth_order(depth)].T[:, None]))
-    total = record("matrix", [rows[..., :depth], table], [type], {"kernel": kernel, "macs": type.size * depth})[0]
+    rows = Balance()(x * inwards, lanes=kernel.lanes)
+    (table,) = kernel.pack(p.constant(weights[depth_order(depth)].T[:, None]))
+    total = kernel(rows[..., :depth], table, channels=type.shape[-1], macs=type.size * depth)
     return (total - crossed - rows[..., depth : depth + 1]) * (rows[..., depth + 1 : depth + 2] * outwards)
 
 

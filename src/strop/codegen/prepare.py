@@ -14,13 +14,13 @@ import numpy as np
 
 from strop.codegen import narrow, pairing, winograd
 from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
-from strop.codegen.packing import pack, pack_depthwise
+from strop.codegen.packing import pack
 from strop.ir import Dim, Graph, Node, TensorType, Value
 from strop.ir.dims import estimate, product
 from strop.kernels.depthwise import Depthwise
 from strop.kernels.zipped import ZippedDepthwise
 from strop.operators import primitives as p
-from strop.operators.primitives.contraction import NO_PADS, is_pointwise
+from strop.operators.primitives.contraction import is_pointwise
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply, record
 from strop.passes.layout import ALIASES
@@ -82,7 +82,11 @@ def _with_bias(x: Value, bias: Value) -> Value | None:
         return None
     first, second = node.inputs
     if node.op == "add":
-        return first + (second + bias) if first.op in ("matrix", "depthwise") and second.data is not None else None
+        return (
+            first + (second + bias)
+            if first.op == "kernel" and "macs" in first.producer.attrs and second.data is not None
+            else None
+        )
     biased = _with_bias(first, bias) if first.op == "add" else None
     return None if biased is None else biased - second
 
@@ -113,8 +117,7 @@ def _pad_image(x: Value, fill: Any, pads: Any, gap: int = 0) -> Value:
     padded = _pad(x, p.reshape(p.as_values(x, fill)[1], ()), ((0, 0), *pads, (0, 0)))
     if not gap or padded.op != "pad" or not padded.producer:
         return padded
-    wide = TensorType(x.dtype, (*padded.shape[:3], padded.shape[3] + gap))
-    return record("pad", padded.producer.inputs, [wide], padded.producer.attrs)[0][..., : padded.shape[3]]
+    return apply("pad", *padded.producer.inputs, **padded.producer.attrs, gap=gap)[..., : padded.shape[3]]
 
 
 def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: Any) -> Value:
@@ -128,8 +131,8 @@ def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | 
     if (sums := narrow.along_depth(target, a, by_channel)) is not None:
         return sums
     packing = pack(target, type.dtype, a, by_channel[..., None, :], pixels)
-    attrs = {"kernel": packing.kernel, "macs": type.size * a.shape[-1] if macs is None else macs}
-    total = record("matrix", [packing.operands.source, *packing.tables], [type], attrs)[0]
+    macs = type.size * a.shape[-1] if macs is None else macs
+    total = packing.kernel(packing.operands.source, *packing.tables, channels=type.shape[-1], macs=macs)
     return packing.operands.corrected(
         total, lambda each: each[..., None, :], lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1])
     )
@@ -161,8 +164,15 @@ def _direct(target: Target, type: TensorType, x: Value, weights: Value, groups: 
     grouped = p.reshape(weights, (groups, channels // groups, *taps))
     packing = pack(target, dtype, x, grouped, product(type.shape[:-1]), offsets=groups == 1)
     source = _pad_image(packing.operands.source, packing.operands.fill, geometry["pads"])
-    attrs = {"size": (height, width), "joined": joined, "macs": type.size * height * width * depth, "pads": NO_PADS}
-    total = record("matrix", [source, *packing.tables], [type], geometry | attrs | {"kernel": packing.kernel})[0]
+    attrs = {"size": (height, width), "joined": joined, "macs": type.size * height * width * depth}
+    total = packing.kernel(
+        source,
+        *packing.tables,
+        channels=channels // groups,
+        strides=geometry["strides"],
+        dilations=geometry["dilations"],
+        **attrs,
+    )
 
     def sums() -> Value:
         each = p.reduce(p.cast(x, dtype), "sum", [-1])
@@ -177,18 +187,21 @@ def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geome
     source, kind = operands.source, operands.product
     if copies := channels // int(x.shape[3]) - 1:
         source = p.reshape(p.broadcast_to(source[..., None], (*x.shape, copies + 1)), (*x.shape[:3], channels))
-    family = ZippedDepthwise if ZippedDepthwise.suits(target, kind.group, channels, height, width) else Depthwise
+    family = ZippedDepthwise if ZippedDepthwise.suits(target, kind.depth, channels, height, width) else Depthwise
     kernel = family(kind, target.lanes(kind.total), int(operands.weights.shape[3]))
-    packed = pack_depthwise(kernel, operands.weights)
-    attrs = (
-        {"kernel": kernel, "size": (height, width), "macs": type.size * height * width} | geometry | {"pads": NO_PADS}
-    )
+    packed = kernel.pack(operands.weights)
     # Pixels a multiple of 512 bytes apart would compete for a few sets of the cache.
     crowded = channels * source.dtype.itemsize % 512 == 0
     source = _pad_image(source, operands.fill, geometry["pads"], 64 // source.dtype.itemsize * crowded)
-    total = record(
-        "depthwise", [source, packed], [TensorType(kind.total, type.shape)], attrs | {"bound": operands.bound}
-    )[0]
+    total = kernel(
+        source,
+        packed,
+        size=(height, width),
+        strides=geometry["strides"],
+        dilations=geometry["dilations"],
+        macs=type.size * height * width,
+        bound=operands.bound,
+    )
     if kind.total != type.dtype:
         total = record("whole", [total], [type], {})[0]
     return operands.corrected(total, lambda each: each)

@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from strop.codegen.fuse import ANCHORS, COUNTERS, fused_values, is_per_element
+from strop.codegen.fuse import COUNTERS, fused_values, is_per_element, kernel_of
 from strop.codegen.steps import StepBuilder, copy_step
-from strop.codegen.views import aliased, dense_view, is_dense, shifted, unaliased
 from strop.ir import Dim, Graph, Node, Shape, Value, Variable, symbol
 from strop.ir.dims import product
 from strop.kernels import terms
@@ -18,6 +17,7 @@ from strop.kernels.loops import Loops
 from strop.kernels.serial import Scan, Scatter, Sort
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.kernels.terms import carrier
+from strop.kernels.views import aliased, dense_view, is_dense, shifted, unaliased
 from strop.passes.layout import ALIASES
 from strop.simd.target import Target
 
@@ -151,7 +151,7 @@ class _Scheduler:
         elif node.op in COUNTERS and len(node.attrs.get("dims", ())) <= 1:
             offset, stride = (node.attrs["dims"][0], 0) if node.op == "dims" else (0, 1)
             self.views[node.output] = View(None, node.output.dtype, offset, (stride,) * node.output.rank)
-        elif node.op in ANCHORS or is_per_element(node):
+        elif kernel_of(node) or is_per_element(node):
             self.views[node.output] = self.home(node.output)
             if node.output.size != 0:
                 self.add(StepBuilder(self, node.output, self.home(node.output)).build())
@@ -246,7 +246,7 @@ class _Scheduler:
 
 def _is_placeable(node: Node) -> bool:
     """Whether the node can write its result through any view with a dense last axis."""
-    return node.op in ("concat", "pad", "read_state", *ANCHORS) or is_per_element(node)
+    return node.op in ("concat", "pad", "read_state") or kernel_of(node) is not None or is_per_element(node)
 
 
 def _fresh(value: Value) -> View:

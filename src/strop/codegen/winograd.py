@@ -17,11 +17,12 @@ from strop.codegen.operands import bytes_under
 from strop.codegen.toom_cook import Form, forms_for
 from strop.ir import Node, Shape, TensorType, Value
 from strop.ir.dims import ceil_div, estimate, product
-from strop.kernels.transform import Transform
+from strop.kernels.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
-from strop.operators.registry import apply, record
+from strop.operators.registry import apply
 from strop.passes.rewrite import made_by
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 Forms = Sequence[Form]  # for rows and for columns
 WEIGHT_BYTES_PER_CYCLE = 4  # transformed weights are larger, and a large model's come from main memory
@@ -35,7 +36,7 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
     options = list(itertools.product(*[forms_for(each, type.dtype) for each in taps])) if taps != [1, 1] else []
     # Rounding errors multiply over the two axes, so only a filter along one may use the longest form.
     options = [forms for forms in options if 1 in taps or max(form.side for form in forms) <= 6]
-    words = next((each for each in target.products if each.a == np.int16 and each.group == 2), None)
+    words = next((each for each in target.products if each.a == np.int16 and each.depth == 2), None)
     if options and type.dtype == np.float32 and np.isfinite(data).all():
         direct = spread = Product(type.dtype, type.dtype, type.dtype)
     elif options and type.dtype == np.int32 and x.dtype == np.int16 and words and bytes_under(x):
@@ -43,7 +44,7 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
         peak, total = int(sizes.max()), int(sizes.sum((1, 2, 3)).max())
         options, direct, spread = (
             [forms for forms in options if _is_exact(forms, peak, total)],
-            target.products[0],
+            target.products[1],
             words,
         )
     else:
@@ -54,7 +55,7 @@ def choose(target: Target, type: TensorType, x: Value, weights: Value, geometry:
         points = math.prod([form.side for form in forms] if forms else taps)
         tiles = estimate(product(_tiles(type.shape, forms, geometry["dilations"]) if forms else type.shape[:3]))
         kind = spread if forms else direct
-        rate = target.lanes(type.dtype) * kind.group / kind.cycles
+        rate = target.lanes(type.dtype) * kind.depth / kind.cycles
         loading = points * ins * outs * kind.b.itemsize / WEIGHT_BYTES_PER_CYCLE
         products = max(tiles * points * ins * outs / rate, loading) + loading / 4
         return products + tiles * points * moved if forms else 0.85 * products
@@ -71,12 +72,10 @@ def convolve(
     covered = [count * gap * form.size for count, gap, form in zip(tiles[1::2], gaps, forms)]
     pads = [(a, b + more - dim) for (a, b), more, dim in zip(geometry["pads"], covered, type.shape[1:])]
     points = (*tiles, math.prod(form.side for form in forms), 1)
-    inwards = attrs | {"kernel": Transform.of(form.inwards for form in forms)}
-    spread = record("tiles_in", [pad(x, 0, pads)], [TensorType(x.dtype, (*points, ins))], inwards)[0]
+    spread = TilesIn.of([form.inwards for form in forms], **attrs)(pad(x, 0, pads), tiles=tiles)
     filters = _spread_filters(forms, p.static(weights))
     products = contract(TensorType(type.dtype, (*points, outs)), spread, filters, type.size * math.prod(taps) * ins)
-    outwards = attrs | {"kernel": Transform.of(form.outwards for form in forms)}
-    total = record("tiles_out", [products], [TensorType(type.dtype, (tiles[0], *covered, outs))], outwards)[0]
+    total = TilesOut.of([form.outwards for form in forms], **attrs)(products)
     return p.take_slice(_unscaled(forms, total), (0, 0, 0, 0), type.shape)
 
 
@@ -131,6 +130,10 @@ def before_crop(node: Node, inputs: list[Value]) -> Value | None:
 
 
 def _from_tiles(x: Value) -> bool:
-    while x.producer and x.op != "tiles_out" and (same := [v for v in x.producer.inputs if v.shape == x.shape]):
+    while (
+        x.producer
+        and not isinstance(x.producer.attrs.get("kernel"), TilesOut)
+        and (same := [v for v in x.producer.inputs if v.shape == x.shape])
+    ):
         x = same[0]
-    return x.op == "tiles_out"
+    return x.producer is not None and isinstance(x.producer.attrs.get("kernel"), TilesOut)

@@ -1,4 +1,4 @@
-"""What the register-tiled kernels share: where sums start, how weights load, and the fused tail."""
+"""What the register-tiled kernels share: where sums start, and the fused tail."""
 
 from __future__ import annotations
 
@@ -8,29 +8,9 @@ import numpy as np
 
 from strop.kernels.cursor import Cursor, Known, Lanes
 from strop.kernels.terms import Term
-from strop.simd import Pointer, Vec, join, portable
-from strop.simd.target import Product
+from strop.simd import Vec, join, portable
 
 SOURCE, WEIGHTS = 1, 2  # positions among a step's views
-
-
-def load_source(place: Pointer, product: Product, lanes: int, fold: int = 1, count: int = 0) -> Vec:
-    """One step's inputs, repeated over the lanes. Past `count` they are zero, since a stray NaN would spread."""
-    if count:
-        inputs = join([(place + i).load() if i < count else place.fn.constant(0, place.dtype) for i in range(fold)])
-    elif product.group > 1:
-        inputs = place.load_unaligned(product.total, fold)
-    else:
-        inputs = place.load(fold).to(product.total)
-    return inputs.splat(lanes) if fold == 1 else inputs.shuffle([*range(fold)] * (lanes // fold))
-
-
-def load_weights(place: Pointer, product: Product, lanes: int) -> Vec:
-    """One vector of packed weights. They may be stored narrower than they are used, where memory is the limit."""
-    stored = place.load(lanes * product.group)
-    if product.total.kind == "f":
-        return place.fn.target.from_half(stored) if stored.dtype == np.uint16 else stored
-    return stored.to(product.b).bits(product.total) if product.group > 1 else stored.to(product.total)
 
 
 class Tail:

@@ -14,17 +14,26 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from strop.ir.dims import Dim, estimate, product
-from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_weights
+from strop.ir import Node, TensorType, Value
+from strop.ir.dims import Dim, ceil_div, estimate, product
+from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail
 from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.encodings import PLAIN
 from strop.kernels.instructions import cost
-from strop.kernels.step import Kernel, Step
+from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.step import Step, dense_strides
 from strop.kernels.tiling import sweep, tile_sizes, tiles
+from strop.kernels.views import windows
+from strop.operators import primitives as p
+from strop.operators.primitives.contraction import NO_PADS, slide
+from strop.operators.registry import PRIMITIVES
 from strop.simd import Var, Vec
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 MOST_TAPS = 16  # of a row, in one turn of a loop
 
@@ -35,10 +44,39 @@ class Depthwise(Kernel):
     lanes: int
     parts: int = 1
     fixed_axes = 3
+    weights_view = WEIGHTS
 
     def channel_order(self, channels: int) -> list[int]:
         """The order in which weights are packed."""
         return list(range(channels))
+
+    def pack(self, weights: Value) -> Value:
+        """`weights` is [channels, height, width, parts]."""
+        (channels, height, width, parts), group = map(int, weights.shape), self.product.depth
+        if (order := self.channel_order(channels)) != sorted(order):
+            weights = p.take(weights, p.constant(np.array(order)))
+        padded = p.pad(weights, ((0, -channels % self.lanes), (0, -height % group), (0, 0), (0, 0)))
+        split = p.reshape(padded, (-1, self.lanes, ceil_div(height, group), group, width, parts))
+        return p.transpose(split, (0, 2, 4, 5, 1, 3))
+
+    def result_type(self, x: TensorType, table: TensorType, **window: Any) -> TensorType:
+        """`x` is already padded, and `window` is its size, strides and dilations."""
+        return TensorType(self.product.total, (*slide(x.shape, pads=NO_PADS, **window), x.shape[3]))
+
+    def reference(self, x: np.ndarray, table: np.ndarray, size: tuple[int, int], **window: Any) -> np.ndarray:
+        channels, total = x.shape[3], self.product.total
+        packed = table.sum(3, total).transpose(0, 3, 1, 4, 2).reshape(len(table) * self.lanes, -1, size[1], 1)
+        weights = packed[np.argsort(self.channel_order(channels)), : size[0]]
+        return PRIMITIVES["convolve"].compute(x, weights, total, channels, pads=NO_PADS, **window)
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        x, table = node.inputs
+        step.start(self, node.output.shape, node.attrs["size"])
+        source, packed = step.dense(x, 3), step.dense(table)
+        per_vector, per_rows, per_column = dense_strides(table.shape)[:3]
+        step.add(source, windows(source.strides, node.attrs["strides"], node.attrs["dilations"]))
+        step.add(packed, (0, 0, 0, per_vector // self.lanes, per_rows // self.product.depth, per_column))
+        return tuple
 
     def describe(self, step: Step, target: Target) -> str:
         taps = "x".join(map(str, step.inner))
@@ -80,7 +118,7 @@ class Depthwise(Kernel):
         return tile_sizes(extent, size)[0][0] if isinstance(extent, int) else size
 
     def _tile(self, pixels: Sequence[Cursor], lanes: Lanes) -> None:
-        at, group = pixels[0], self.product.group
+        at, group = pixels[0], self.product.depth
         column, height = len(at.step.space) - 2, int(at.step.inner[0])
         tail = Tail(at, [column], [(0, lanes)], lanes.width)
         (start,) = tail.start(at, self.product.total)
@@ -127,13 +165,13 @@ class Depthwise(Kernel):
         return uses
 
     def _weights(self, at: Cursor, width: int) -> list[Vec]:
-        places = [at.places[WEIGHTS] + part * self.lanes * self.product.group for part in range(self.parts)]
-        return [load_weights(place, self.product, width) for place in places]
+        places = [at.places[WEIGHTS] + part * self.lanes * self.product.depth for part in range(self.parts)]
+        return [PLAIN.load(place, self.product, width) for place in places]
 
     def _source(self, at: Cursor, lanes: Lanes, offset: Dim, rows: int) -> Vec:
         kind, tap_row = self.product, len(at.step.space)
         loaded = [at.moved(tap_row, row).load(SOURCE, lanes, at.fn.size(offset)) for row in range(rows)]
-        return (loaded[0].to(kind.total) if kind.group == 1 else side_by_side(loaded, kind.total)).splat(lanes.width)
+        return (loaded[0].to(kind.total) if kind.depth == 1 else side_by_side(loaded, kind.total)).splat(lanes.width)
 
 
 def side_by_side(rows: Sequence[Vec], dtype: np.dtype) -> Vec:

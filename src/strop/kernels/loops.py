@@ -12,12 +12,15 @@ from functools import reduce
 
 import numpy as np
 
+from strop.ir import Node
 from strop.ir.dims import Dim, at_least, estimate, is_static, product
 from strop.kernels import strategies
 from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
 from strop.kernels.instructions import cost
-from strop.kernels.step import Kernel, Step
+from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.step import Step
 from strop.kernels.tiling import full_tiles, next_power, sweep, tiles
+from strop.kernels.views import windows
 from strop.operators.primitives.reduction import identity
 from strop.simd import Vec, portable, select
 from strop.simd.target import Target
@@ -25,8 +28,7 @@ from strop.simd.vector import transposed
 
 UNROLLED = 16  # inner indices up to which a reduction has no loop
 
-# For light work, by target: vectors per iteration, and the most accumulators. `strop kernels bench` ranks the choices.
-DEFAULTS = {"any": (4, 4)}
+VECTORS = 4  # per iteration of light work, each with an accumulator. `strop kernels bench` ranks the choices.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,19 @@ class Loops(Kernel):
     lanes: int = 0
     strategy: str = ""  # one of those in `kernels.strategies`
     merges_inner = True
+    fuses_operand = True
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        """For the primitives `reduce` and `window`, which have their own types and meanings."""
+        (x,), attrs = node.inputs, node.attrs
+        if node.op == "window":
+            step.start(self, node.output.shape, attrs["size"])
+            step.summand(x, lambda strides: windows(strides, attrs["strides"], attrs["dilations"]))
+        else:
+            axes = attrs["axes"]
+            step.start(self, node.output.shape, [x.shape[axis] for axis in axes])
+            step.summand(x, lambda s: [0 if i in axes else n for i, n in enumerate(s)] + [s[axis] for axis in axes])
+        return tuple
 
     def describe(self, step: Step, target: Target) -> str:
         family = self.kind or {"load": "copy", "constant": "fill"}.get(step.result.op, "map")
@@ -171,9 +186,8 @@ class _Layout:
             )
         elif isinstance(extent, int) and not kernel.vectors:
             self.lanes = min(self.lanes, next_power(max(extent, 1)))
-        vectors, accumulators = DEFAULTS.get(target.name, DEFAULTS["any"])
-        vectors = kernel.vectors or self._vectors(vectors)
-        self.block, self.accumulators = self.lanes * vectors, kernel.accumulators or min(vectors, accumulators)
+        vectors = kernel.vectors or self._vectors(VECTORS)
+        self.block, self.accumulators = self.lanes * vectors, kernel.accumulators or min(vectors, VECTORS)
 
     def _vectors(self, most: int) -> int:
         if self.rows is not None or self.lanes == 1 or self.axis is None or not self.is_contiguous(self.axis):

@@ -11,20 +11,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from strop.ir.dims import Dim, Expr, at_least, estimate, product
-from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail, load_source, load_weights
+import numpy as np
+
+from strop.ir import Node, TensorType, Value
+from strop.ir.dims import Dim, Expr, at_least, ceil_div, estimate, product, round_up
+from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail
 from strop.kernels.cursor import Cursor, Lanes
+from strop.kernels.encodings import PLAIN, Encoding
 from strop.kernels.instructions import cost
+from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.matrix_costs import MANY_PIXELS, Size, best_rows, cover_cycles, fits, planned_pixels
-from strop.kernels.step import Kernel, Step
+from strop.kernels.prefetch import Prefetch
+from strop.kernels.step import Step, View, dense_strides
 from strop.kernels.tiling import next_power, tiles, vector_pieces
+from strop.kernels.views import broadcast_strides, is_dense, windows
+from strop.operators import primitives as p
+from strop.operators.primitives.contraction import NO_PADS, slide
+from strop.operators.registry import PRIMITIVES
 from strop.simd import Index, Pointer, Var, Vec, join
 from strop.simd.function import floor_div, index_min
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 MOST_VECTORS = 8
-MOST_TILES = 48  # weights that serve more tiles than this are not worth fetching ahead
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
 
@@ -36,7 +47,9 @@ class Matrix(Kernel):
     vectors: int
     fold: int = 1  # lanes for each channel
     rest: int = 0  # if given, the last group of the depth has only so many elements
+    encoding: Encoding = PLAIN
     fixed_axes = 1
+    weights_view = WEIGHTS
 
     @property
     def block(self) -> int:
@@ -45,7 +58,7 @@ class Matrix(Kernel):
     @property
     def group(self) -> int:
         """Elements of the depth in one step."""
-        return self.product.group * self.fold
+        return self.product.depth * self.fold
 
     @property
     def step_weights(self) -> int:
@@ -70,6 +83,75 @@ class Matrix(Kernel):
             most = min(limit, -(-columns // lanes)) if lanes > 1 or known else 1
             options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if fits(target, kind, 1, n)]
         return min(options, key=lambda option: option.total_cycles(target, size))
+
+    def pack(self, weights: Value) -> list[Value]:
+        """The tables that the kernel reads, from weights of [..., channels, taps, depth]."""
+        *batch, channels, taps, depth = weights.shape
+        block, group, first = self.block, self.group, len(batch)
+        spare = [(0, round_up(channels, block) - channels), (0, 0), (0, round_up(depth, group) - depth)]
+        padded = p.pad(p.cast(weights, self.encoding.stored or weights.dtype), [(0, 0)] * first + spare)
+        split = p.reshape(padded, (*batch, ceil_div(channels, block), block, taps, ceil_div(depth, group), group))
+        return [p.transpose(split, (*range(first + 1), first + 2, first + 3, first + 1, first + 4))]
+
+    def unpack(self, depth: int, *tables: np.ndarray) -> np.ndarray:
+        """The weights again, with spare channels."""
+        *batch, blocks, taps, steps, block, group = tables[0].shape
+        return np.moveaxis(tables[0], -2, -4).reshape(*batch, blocks * block, taps, steps * group)[..., :depth]
+
+    def result_type(self, x: TensorType, table: TensorType, *_: TensorType, channels: Dim, **window: Any) -> TensorType:
+        """A product, or with a `window` (size, strides, dilations, joined) a convolution of a padded image."""
+        if not window:
+            batch = p.broadcast_shapes(x.shape[:-2], table.shape[:-5])
+            return TensorType(self.product.total, (*batch, x.shape[-2], channels))
+        pixels = slide(x.shape, window["size"], window["strides"], window["dilations"], NO_PADS)
+        return TensorType(self.product.total, (*pixels, channels * table.shape[0]))
+
+    def reference(self, x: np.ndarray, *tables: np.ndarray, channels: int, **window: Any) -> np.ndarray:
+        if not window:
+            weights = self.unpack(x.shape[-1], *tables)[..., :channels, 0, :].swapaxes(-1, -2)
+            return PRIMITIVES["contract"].compute(x, weights, self.product.total)
+        groups, size = len(tables[0]), window.pop("size")
+        depth = x.shape[3] // groups
+        weights = self.unpack(depth * size[1] if window.pop("joined") else depth, *tables)[:, :channels]
+        filters = weights.reshape(groups * channels, *size, depth)
+        return PRIMITIVES["convolve"].compute(x, filters, self.product.total, groups, pads=NO_PADS, **window)
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        if "size" in node.attrs:
+            return self._lay_out_convolution(step, node)
+        (x, *tables), shape, group = node.inputs, node.output.shape, self.group
+        source = self._source(step, x, x.rank - 1 if group > 1 else x.rank, x.shape[-1])
+        step.start(self.for_depth(x.shape[-1]), shape, [ceil_div(x.shape[-1], group)])
+        pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
+        step.add(source, (*pixels, 0, source.strides[-1] if group == 1 else group))
+        for table in tables:
+            packed, (per_block, _, per_step) = step.dense(table, table.rank - 5), dense_strides(table.shape)[-5:-2]
+            batch = broadcast_strides(packed.strides[:-5], table.shape[:-5], len(shape) - 2)
+            step.add(packed, (*batch, 0, per_block // self.block, per_step))
+        return tuple
+
+    def _lay_out_convolution(self, step: Builder, node: Node) -> Strides:
+        """The space is (image, row, column, group, channel). A row of taps is one run of the depth where it can be."""
+        (x, *tables), shape, group = node.inputs, node.output.shape, self.group
+        (height, width), groups = node.attrs["size"], tables[0].shape[0]
+        depth, channels, joined = x.shape[3] // groups, shape[3] // groups, node.attrs["joined"]
+        inseparable = joined and width > 1 and (depth % group != 0 or len(tables) > 1)
+        source = self._source(step, x, 2 if inseparable else 3, depth * width if inseparable else depth)
+        *pixels, _, per_row, per_column = windows(source.strides, node.attrs["strides"], node.attrs["dilations"])
+        columns = 1 if joined and is_dense(source, x.shape, 2) else width
+        run = depth * width // columns
+        steps = ceil_div(run, group)
+        step.start(self.for_depth(run), (*shape[:3], groups, channels), (height, columns, steps))
+        step.add(source, (*pixels, depth, 0, per_row, per_column, group))
+        for table in tables:
+            per_group, per_block, per_tap, per_step = dense_strides(table.shape)[:4]
+            taps = (per_tap, per_step * steps) if joined else (per_tap * width, per_tap)
+            step.add(step.dense(table), (0, 0, 0, per_group, per_block // self.block, *taps, per_step))
+        return lambda strides: (*strides[:3], strides[3] * channels, strides[3])
+
+    def _source(self, step: Builder, x: Value, first: int, run: Dim) -> View:
+        """Integers are read in whole groups, past the end of a run."""
+        return step.dense(x, first, slack=run % self.group != 0 and x.dtype.kind != "f")
 
     def for_depth(self, depth: Dim) -> Matrix:
         return replace(self, rest=depth % self.group) if isinstance(depth, int) else self
@@ -130,23 +212,23 @@ class Matrix(Kernel):
         span = self.block * max(1, fn.target.l2_bytes // 4 // max(block_bytes, 1))
         for first in fn.loop(channels, step=span, runs=True):
             following = at.moved(last, index_min(first + span, channels))
-            ahead = Ahead(following, shared, pixels, self._rows(step, fn.target))
+            prefetch = Prefetch(following, shared, pixels, self._rows(step, fn.target))
             for image in at.nest(shared):
                 for rows in self._pixel_tiles(image, pixels):
                     for start in fn.loop(index_min(first + span, whole), first, self.block, runs=even):
-                        self._tile([row.moved(last, start) for row in rows], pixels, self.block, ahead)
+                        self._tile([row.moved(last, start) for row in rows], pixels, self.block, prefetch)
                     if not even:
                         with fn.when(first + span > whole), fn.when(whole < channels):
-                            self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, ahead)
+                            self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, prefetch)
 
     def _one_pixel(self, at: Cursor, pixels: int) -> None:
         """Several blocks at once, since one has too few sums to keep the multipliers busy."""
-        last, ahead = len(at.step.space) - 1, Ahead(at, (), None, 1)
+        last, prefetch = len(at.step.space) - 1, Prefetch(at, (), None, 1)
         blocks, rest = divmod(int(at.step.space[last]), self.block)
         for start, count in tiles(at.fn, blocks, self.most_blocks) if blocks else ():
-            self._tile([at.moved(last, start * self.block)], pixels, count * self.block, ahead)
+            self._tile([at.moved(last, start * self.block)], pixels, count * self.block, prefetch)
         if rest:
-            self._tile([at.moved(last, blocks * self.block)], pixels, rest, ahead)
+            self._tile([at.moved(last, blocks * self.block)], pixels, rest, prefetch)
 
     def _rows(self, step: Step, target: Target) -> int:
         axis = _pixel_axis(step)
@@ -169,7 +251,7 @@ class Matrix(Kernel):
                 for start in at.fn.loop(length, step=few, runs=True):
                     yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(few)]
 
-    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, ahead: Ahead) -> None:
+    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:
         fn, step = rows[0].fn, rows[0].step
         last, depth = len(step.space) - 1, len(step.extents) - 1
         if isinstance(channels, int):
@@ -184,7 +266,7 @@ class Matrix(Kernel):
             first = [fn.constant(0, self.product.total, self.lanes)] * -(-channels * self.fold // self.lanes)
         totals = [[fn.var(vector) for vector in first] for _ in rows]
         for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
-            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, ahead)
+            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, prefetch)
         sums = [[total.get() for total in row] for row in totals]
         tail.store(rows, [self._unfolded(row, start) for row in sums] if self.fold > 1 else sums)
 
@@ -195,7 +277,7 @@ class Matrix(Kernel):
         sums = [total.part(0, first.lanes) for total, first in zip(sums, start)]
         return sums if self.product.total.kind == "f" else [total + first for total, first in zip(sums, start)]
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
         fn, step = rows[0].fn, rows[0].step
         short = self.rest > 0 and self.product.total.kind == "f"  # zero weights cancel stray integers, but not a NaN
         whole, depth, last = step.inner[-1] - short, len(step.extents) - 1, len(step.space) - 1
@@ -208,7 +290,7 @@ class Matrix(Kernel):
             self.accumulate(totals, sources, packed, count)
 
         for first in fn.loop(fn.size(whole), step=unroll, runs=at_least(whole, 1)):
-            ahead.advance(unroll * self.step_weights)
+            prefetch.advance(unroll * self.step_weights)
             for k in range(unroll):
                 take(first, k)
         if short:
@@ -226,7 +308,7 @@ class Matrix(Kernel):
         self, totals: list[list[Var]], sources: Sequence[Sequence[Pointer]], packed: Sequence[Pointer], count: int = 0
     ) -> None:
         """One step, or linked steps, given each row's inputs and each block's weights. `count` cuts a step short."""
-        kind, size = self.product, self.lanes * self.product.group
+        kind, size = self.product, self.lanes * self.product.depth
         cells = [(i, j) for i in range(len(totals)) for j in range(len(totals[0]))]
         if len(totals[0]) > len(totals):  # keep the shorter side of the tile in registers
             cells.sort(key=lambda cell: cell[1])
@@ -236,27 +318,10 @@ class Matrix(Kernel):
             if j not in weights:
                 block, vector = divmod(j, self.vectors)
                 places = [packed[block] + (link * self.vectors + vector) * size for link in range(len(sources[i]))]
-                weights[j] = [load_weights(place, kind, self.lanes) for place in places]
+                weights[j] = [self.encoding.load(place, kind, self.lanes) for place in places]
             if i not in inputs:
-                inputs[i] = [load_source(place, kind, self.lanes, self.fold, count) for place in sources[i]]
+                inputs[i] = [kind.load_a(place, self.lanes, self.fold, count) for place in sources[i]]
             totals[i][j].set(packed[0].fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
-
-
-class Ahead:
-    """Fetches the weights that come next, which may be the next layer's, a little in each step of every tile."""
-
-    def __init__(self, following: Cursor, shared: Sequence[int], pixels: int | None, rows: int) -> None:
-        step, self.start = following.step, following.places[WEIGHTS]
-        tiles = 1 if pixels is None else -(-estimate(step.space[pixels]) // rows)
-        self.tiles = tiles * estimate(product(step.space[axis] for axis in shared))
-        self.done = following.fn.var(0)
-        buffer = step.views[WEIGHTS].buffer
-        self.wanted = 1 < self.tiles <= MOST_TILES and buffer is not None and buffer.region == "weights"
-
-    def advance(self, weights: int) -> None:
-        if self.wanted:
-            self.start.fn.target.prefetch(self.start + self.done.get())
-            self.done.set(self.done.get() + -(-weights // self.tiles))
 
 
 def _may_be_single(step: Step, pixels: int) -> bool:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from strop.ir.dims import Dim, estimate
 from strop.kernels.tiling import tile_sizes
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 
 MOST_ROWS = 12
 MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies

@@ -13,19 +13,21 @@ from functools import reduce
 
 import numpy as np
 
-from strop.ir.dims import estimate, product
+from strop.ir import Node, TensorType
+from strop.ir.dims import estimate, product, round_up
 from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
-from strop.kernels.matrix import Ahead, Matrix
-from strop.kernels.step import Kernel, Step
+from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.matrix import Matrix
+from strop.kernels.prefetch import Prefetch
+from strop.kernels.step import Step
 from strop.kernels.tiling import sweep
 from strop.simd import Var, Vec, portable, select
 from strop.simd.function import index_min
-from strop.simd.target import Product, Target
+from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
-PAIRED = Product(F32, F32, F32, cycles=0.36, spare=6)
 EXPONENT, HIGHEST = 255 << 23, 253 << 23  # as bits of float32: all of the exponent, and the highest that has an inverse
 
 
@@ -45,13 +47,13 @@ class PairedMatrix(Matrix):
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_paired"
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
         fn, step = rows[0].fn, rows[0].step
         depth, third = int(step.inner[-1]), pair_count(int(step.inner[-1]))
         starts = range(0, len(totals[0]) * self.lanes, self.block)
         blocks = [rows[0].moved(len(step.space) - 1, start).places[WEIGHTS] for start in starts]
         for k in fn.loop(third):
-            ahead.advance(3 * self.block)
+            prefetch.advance(3 * self.block)
             packed = [block + k * (3 * self.block) for block in blocks]
             places = [place + start for place in packed for start in range(0, self.block, self.lanes)][: len(totals[0])]
             weights = [(place.load(self.lanes), (place + self.block).load(self.lanes)) for place in places]
@@ -75,6 +77,15 @@ class Balance(Kernel):
 
     fixed_axes = 1
     overlaps = False
+    fuses_operand = True
+
+    def result_type(self, x: TensorType, lanes: int) -> TensorType:
+        return TensorType(F32, (*x.shape[:-1], round_up(x.shape[-1] + 2, lanes)))
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        step.start(self, node.inputs[0].shape)
+        step.summand(node.inputs[0], tuple)
+        return tuple
 
     def cycles(self, step: Step, target: Target) -> float:
         assert step.summand

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import COMBINE
-from strop.kernels.step import Kernel
+from strop.kernels.kernel import Kernel
 from strop.kernels.tiling import sweep
 from strop.operators.primitives.reduction import identity
 from strop.simd import Function, Index, Pointer, Vec, select

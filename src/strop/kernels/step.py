@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from strop.ir.dims import Dim, Shape, estimate, product
+from strop.ir.dims import Dim, Shape, estimate
 from strop.kernels.terms import Term
 
 if TYPE_CHECKING:
-    from strop.kernels.cursor import Cursor
-    from strop.simd.target import Target
+    from strop.kernels.kernel import Kernel
 
 
 @dataclass(eq=False)
@@ -57,38 +56,6 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(accumulate(shape[::-1], operator.mul, initial=1))[-2::-1] if shape else ()
 
 
-class Kernel:
-    """A generator. The last `fixed_axes` of a step's space mean something to it; others may merge or vanish."""
-
-    fixed_axes = 0
-    merges_inner = False
-    splits = True  # whether parts of the space can run on their own
-    overlaps = True  # whether two threads may do the same part, since it only writes its results
-
-    def generate(self, at: Cursor) -> None:
-        raise NotImplementedError
-
-    def describe(self, step: Step, target: Target) -> str:
-        """A name that tells type, family and tile; a plain identifier."""
-        return f"{step.views[0].dtype.name}_{type(self).__name__.lower()}"
-
-    def cycles(self, step: Step, target: Target) -> float:
-        """A rough cost, which decides whether threads are worth waking."""
-        return estimate(product(step.extents))
-
-    def is_scalable(self, step: Step, target: Target) -> bool:
-        """Whether its vectors grow with the CPU's."""
-        return False
-
-    def granule(self, step: Step, axis: int) -> int:
-        """Parts of this axis must start at multiples of this."""
-        return 1
-
-    def last_run(self, view: int) -> int:
-        """How many neighbouring elements of a view count at its last index; more than one if a step takes a group."""
-        return 1
-
-
 @dataclass(frozen=True)
 class Step:
     """For each index of `space`, accumulate over `inner`, then store `result` through `views[0]`.
@@ -108,6 +75,10 @@ class Step:
     @property
     def extents(self) -> Shape:
         return self.space + self.inner
+
+    @property
+    def weights(self) -> View | None:
+        return self.views[self.kernel.weights_view] if self.kernel.weights_view else None
 
     def cut(self, axis: int, start: Dim, count: Dim) -> Step:
         """The part of the space from `start` along one axis."""

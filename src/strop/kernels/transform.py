@@ -7,14 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
+from strop.ir import Node, Shape, TensorType
 from strop.ir.dims import estimate, product
 from strop.kernels.accumulate import SOURCE
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
-from strop.kernels.step import Kernel, Step
+from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.step import Step
 from strop.kernels.tiling import sweep
 from strop.simd import Vec
 from strop.simd.target import Target
@@ -26,11 +29,26 @@ Rows = tuple[tuple[float, ...], ...]
 class Transform(Kernel):
     left: Rows
     right: Rows
+    sizes: tuple[int, ...]  # of a tile of the convolution's results
+    dilations: tuple[int, ...]
     fixed_axes = 3
 
-    @staticmethod
-    def of(matrices: Iterable[np.ndarray]) -> Transform:
-        return Transform(*[tuple(map(tuple, matrix.tolist())) for matrix in matrices])
+    @classmethod
+    def of(cls, matrices: Iterable[np.ndarray], sizes: Sequence[int], dilations: Sequence[int]) -> Self:
+        left, right = (tuple(map(tuple, matrix.tolist())) for matrix in matrices)
+        return cls(left, right, tuple(sizes), tuple(dilations))
+
+    def by_tile(self, image_strides: Shape) -> Shape:
+        """Strides over the five axes of tiles, then over a tile's rows, columns and channels."""
+        image, row, column, channel = image_strides
+        (height, width), (down, across) = self.sizes, self.dilations
+        return image, row * down * height, row, column * across * width, column, row * down, column * across, channel
+
+    def transformed(self, tiles: np.ndarray) -> np.ndarray:
+        """[..., rows, columns, channels]; integers wrap."""
+        wide = np.float64 if tiles.dtype.kind == "f" else np.int64
+        left, right = np.array(self.left, wide), np.array(self.right, wide)
+        return np.einsum("ia,...abc,jb->...ijc", left, tiles.astype(wide), right, optimize=True).astype(tiles.dtype)
 
     @property
     def operands(self) -> tuple[int, int]:
@@ -67,6 +85,47 @@ class Transform(Kernel):
             for j, total in enumerate(_times(self.right, vectors)):
                 there = at.at([(row, i), (column, j)])
                 there.store(there.finish(lanes, known, total), lanes)
+
+
+@dataclass(frozen=True)
+class TilesIn(Transform):
+    """From a padded image to [image, down, phase, across, phase, point, 1, channel]."""
+
+    def result_type(self, x: TensorType, tiles: Shape) -> TensorType:
+        return TensorType(x.dtype, (*tiles, self.results[0] * self.results[1], 1, x.shape[3]))
+
+    def reference(self, x: np.ndarray, tiles: tuple[int, ...]) -> np.ndarray:
+        strides = [int(stride) for stride in self.by_tile(x.strides)]
+        gathered = np.lib.stride_tricks.as_strided(x, (*tiles, *self.operands, x.shape[3]), strides)
+        return self.transformed(gathered).reshape(*tiles, -1, 1, x.shape[3])
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        source, shape = step.dense(node.inputs[0], 3), node.output.shape
+        step.start(self, (*shape[:5], *self.results, shape[7]), self.operands)
+        *tiles, row, column, channel = self.by_tile(source.strides)
+        step.add(source, (*tiles, 0, 0, channel, row, column))
+        return lambda s: (*s[:5], s[5] * self.results[1], s[5], s[7])
+
+
+@dataclass(frozen=True)
+class TilesOut(Transform):
+    """From the products of each tile's points to an image, which is a whole number of tiles."""
+
+    def result_type(self, x: TensorType) -> TensorType:
+        sides = [count * gap * size for count, gap, size in zip(x.shape[1:5:2], self.dilations, self.sizes)]
+        return TensorType(x.dtype, (x.shape[0], *sides, x.shape[7]))
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        tiles = self.transformed(x.reshape(*x.shape[:5], *self.operands, -1)).transpose(0, 1, 5, 2, 3, 6, 4, 7)
+        return tiles.reshape(len(x), np.prod(tiles.shape[1:4]), -1, x.shape[7])
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        x = node.inputs[0]
+        source = step.dense(x, 7)
+        step.start(self, (*x.shape[:5], *self.results, x.shape[7]), self.operands)
+        *tiles, point, _, channel = source.strides
+        step.add(source, (*tiles, 0, 0, channel, point * self.operands[1], point))
+        return self.by_tile
 
 
 def _times(matrix: Rows, vectors: Sequence[Vec]) -> list[Vec]:

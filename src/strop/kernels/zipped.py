@@ -83,8 +83,8 @@ class ZippedDepthwise(Depthwise):
         uses = self._uses(at, count, width)
         sums, left = defaultdict[int, list[Vec]](lambda: list(start())), Counter(dict.fromkeys(range(count), width))
         for offset in sorted(uses, key=estimate):
-            for top in range(0, height, kind.group):
-                rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.group, height))]
+            for top in range(0, height, kind.depth):
+                rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.depth, height))]
                 sources = self._zipped([row.load(SOURCE, lanes, at.fn.size(offset)).splat(lanes.width) for row in rows])
                 for (pixel, tap), (i, source) in ((use, each) for use in uses[offset] for each in enumerate(sources)):
                     place = rows[0].at([(channel + 2, tap), (channel, i * self.lanes)])

@@ -11,7 +11,8 @@ import numpy as np
 
 from strop.memory import aligned_bytes
 from strop.simd import Function, Module, llvm
-from strop.simd.target import Product, Target
+from strop.simd.products import Product
+from strop.simd.target import Target
 from strop.simd.targets import find_target
 
 F32 = np.dtype(np.float32)
@@ -29,8 +30,10 @@ class Peaks:
 @functools.cache
 def peaks(target: str = "host") -> Peaks:
     chosen = find_target(target)
-    integer = max(_mac_rate(chosen, each) for each in (chosen.products[0], chosen.linked_product) if each)
-    return Peaks(_mac_rate(chosen, Product(F32, F32, F32)), integer, memory_rate(chosen.l2_bytes // 4, stores=True))
+    integer = max(_mac_rate(chosen, each) for each in chosen.products if each.total.kind == "i")
+    return Peaks(
+        _mac_rate(chosen, chosen.plain_product(F32, F32)), integer, memory_rate(chosen.l2_bytes // 4, stores=True)
+    )
 
 
 def memory_rate(size: int, stores: bool) -> float:
@@ -68,7 +71,7 @@ def _mac_rate(target: Target, product: Product) -> float:
                 total.set(target.dot_linked(product, total.get(), sources, vector))
     for i, total in enumerate(total for row in totals for total in row):
         (memory + i * lanes).store(total.get())
-    return TURNS * DEPTH * ROWS * vectors * lanes * product.group * product.links / _seconds(fn, 1 << 16)
+    return TURNS * DEPTH * ROWS * vectors * lanes * product.depth * product.links / _seconds(fn, 1 << 16)
 
 
 def _seconds(fn: Function, size: int) -> float:

@@ -183,7 +183,7 @@ def _bytes(step: Step, view: View, sizes: Mapping[str, int]) -> int:
     assert view.buffer
     touched = product(extent for extent, stride in zip(step.extents, view.strides) if stride != 0) * view.dtype.itemsize
     whole = evaluate(view.buffer.nbytes, sizes)
-    return whole if step.macs != 0 and view is step.views[2] else min(evaluate(touched, sizes), whole)
+    return whole if view is step.weights else min(evaluate(touched, sizes), whole)
 
 
 @functools.cache

@@ -11,29 +11,8 @@ import numpy as np
 from strop.errors import InputError
 from strop.simd import portable, triple
 from strop.simd.function import Function, Pointer
+from strop.simd.products import FLOATS, Product, integer_product
 from strop.simd.vector import Index, Vec, fold_lanes, join, select
-
-
-@dataclass(frozen=True)
-class Product:
-    """A multiply-accumulate: each lane of type `total` gains `group` products of an `a` and a `b`.
-
-    With a group, operands are passed packed into lanes of the total's type.
-    """
-
-    a: np.dtype
-    b: np.dtype
-    total: np.dtype
-    group: int = 1
-    cycles: float = 0.5  # from one to the next
-    latency: float = 4.0  # from one to the next on the same accumulator
-    spare: int = 0  # registers that it needs for intermediate results
-    links: int = 1  # steps that it takes at once
-    limit: int = 0  # if given, on the positive and on the negative `b` that meet in one half of a lane over those steps
-
-
-def integer_product(a: str, b: str, group: int, **costs: float) -> Product:
-    return Product(np.dtype(a), np.dtype(b), np.dtype(np.int32), group, **costs)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -48,12 +27,10 @@ class Target:
     registers: int = 16
     has_fma: bool = False
     scalable: bool = False  # whether functions may use vectors whose length only the CPU knows
-    products: tuple[Product, ...] = (integer_product("int8", "int8", 1),)  # for integers, the fastest first
+    products: tuple[Product, ...] = (FLOATS, integer_product("int8", "int8", 1))
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
-    linked_product: Product | None = None  # faster than those, on weights small enough for its limit
     has_half: bool = False  # whether one instruction widens float16
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
-    spare_adders: bool = False  # whether float additions have units of their own, as many as the multipliers
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
     joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers
     most_columns: int = 8  # of a depthwise tile, each of which has addresses of its own
@@ -88,13 +65,22 @@ class Target:
     def lanes(self, dtype: np.dtype) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)
 
+    def products_into(self, total: np.dtype) -> list[Product]:
+        return [each for each in self.products if each.total == total]
+
+    def plain_product(self, operands: np.dtype, total: np.dtype) -> Product:
+        """Lane by lane: as the target lists it, or else by the portable default."""
+        wanted = Product(operands, operands, total)
+        listed = [each for each in self.products_into(total) if each.is_plain and each.depth == each.rows == 1]
+        return next((each for each in listed if each.a == each.b == operands), wanted)
+
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
         """One step of `product`. It wraps, and never saturates."""
-        if product.group == 1:
+        if product.depth == 1:
             return a.mul_add(b, total)
         wide = a.splat(total.lanes).bits(product.a).to(total.dtype) * b.bits(product.b).to(total.dtype)
-        for first in range(product.group):
-            total += wide.shuffle(range(first, wide.lanes, product.group))
+        for first in range(product.depth):
+            total += wide.shuffle(range(first, wide.lanes, product.depth))
         return total
 
     def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:

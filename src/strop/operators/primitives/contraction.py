@@ -91,7 +91,7 @@ def _matmul(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return a.astype(dtype) @ b.astype(dtype)
 
 
-def _slide(shape: Shape, size: Shape, strides: Pair, dilations: Pair, pads: Pads) -> Shape:
+def slide(shape: Shape, size: Shape, strides: Pair, dilations: Pair, pads: Pads) -> Shape:
     """Batch, height and width of the result of sliding a window over an image."""
     if len(shape) != 4 or any(len(pair) != 2 for pair in (size, strides, dilations, pads, *pads)):
         raise ModelError(f"a 2-D window needs a rank-4 image and two of each parameter, not {list(shape)} and {size}")
@@ -107,7 +107,7 @@ def _slide(shape: Shape, size: Shape, strides: Pair, dilations: Pair, pads: Pads
 
 def _taps(x: np.ndarray, fill: Any, size: Sequence[int], **geometry: Any) -> Iterator[tuple[int, int, np.ndarray]]:
     """For each position in the window, the elements that it meets."""
-    _, height, width = map(int, _slide(x.shape, tuple(size), **geometry))
+    _, height, width = map(int, slide(x.shape, tuple(size), **geometry))
     (sy, sx), (dy, dx) = geometry["strides"], geometry["dilations"]
     padded = np.pad(x, ((0, 0), *geometry["pads"], (0, 0)), constant_values=fill)
     for i, j in np.ndindex(*size):
@@ -118,7 +118,7 @@ def _convolve_type(x: TensorType, weights: TensorType, dtype: np.dtype, groups: 
     problem = f"weights {list(weights.shape)} in {groups} group(s) do not suit an image of {list(x.shape)}"
     if len(weights.shape) != 4 or groups < 1 or weights.shape[0] % groups:
         raise ModelError(problem)
-    pixels = _slide(x.shape, weights.shape[1:3], **geometry)
+    pixels = slide(x.shape, weights.shape[1:3], **geometry)
     assume_equal(x.shape[3], weights.shape[3] * groups, problem)
     return TensorType(dtype, (*pixels, weights.shape[0]))
 
@@ -141,14 +141,15 @@ def _convolve(x: np.ndarray, weights: np.ndarray, dtype: np.dtype, groups: int, 
 def _window_type(x: TensorType, kind: str, size: Pair, **geometry: Any) -> TensorType:
     if not is_native(x.dtype):
         raise ModelError(f"pooling does not take {x.dtype.name}")
-    return TensorType(x.dtype, (*_slide(x.shape, size, **geometry), x.shape[3]))
+    return TensorType(x.dtype, (*slide(x.shape, size, **geometry), x.shape[3]))
 
 
 def _window(x: np.ndarray, kind: str, size: Pair, **geometry: Any) -> np.ndarray:
-    total = start = identity(kind, x.dtype)
+    start = identity(kind, x.dtype)
+    total = start.astype(np.float64) if x.dtype.kind == "f" else start
     for _, _, tap in _taps(x, start, size, **geometry):
         total = COMBINE[kind](total, tap)
-    return total
+    return total.astype(x.dtype)
 
 
 PRIMITIVES["contract"] = Primitive("contraction", _contract_type, _matmul)

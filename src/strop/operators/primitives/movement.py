@@ -117,16 +117,22 @@ def pad(x: Value, pads: Iterable[Iterable[Any]], fill: Any = 0) -> Value:
     return apply("pad", x, reshape(as_values(x, fill)[1], ()), pads=pairs)
 
 
-def _pad_type(x: TensorType, fill: TensorType, pads: tuple[Shape, ...]) -> TensorType:
+def _pad_type(x: TensorType, fill: TensorType, pads: tuple[Shape, ...], gap: int = 0) -> TensorType:
+    """`gap` more elements, which may hold anything, end the last axis."""
     if len(pads) != len(x.shape) or any(len(pair) != 2 for pair in pads) or fill.dtype != x.dtype:
         raise ModelError(f"cannot pad {x} by {pads} with {fill.dtype.name}")
     for amount in (amount for pair in pads for amount in pair):
         assume_at_least(amount, 0, f"padding {pads} is negative")
-    return TensorType(x.dtype, [before + dim + after for dim, (before, after) in zip(x.shape, pads)])
+    return TensorType(x.dtype, _padded_shape(x.shape, pads, gap))
 
 
-def _pad(x: np.ndarray, fill: np.ndarray, pads: Sequence[Sequence[int]]) -> np.ndarray:
-    result = np.full([before + dim + after for dim, (before, after) in zip(x.shape, pads)], fill, x.dtype)
+def _padded_shape(shape: Sequence[Any], pads: Sequence[Sequence[Any]], gap: int) -> list[Any]:
+    *outer, last = (before + dim + after for dim, (before, after) in zip(shape, pads))
+    return [*outer, last + gap]
+
+
+def _pad(x: np.ndarray, fill: np.ndarray, pads: Sequence[Sequence[int]], gap: int = 0) -> np.ndarray:
+    result = np.full(_padded_shape(x.shape, pads, gap), fill, x.dtype)
     result[tuple(slice(before, before + dim) for dim, (before, _) in zip(x.shape, pads))] = x
     return result
 

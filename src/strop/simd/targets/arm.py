@@ -9,7 +9,8 @@ import numpy as np
 
 from strop.simd import portable
 from strop.simd.function import U8, Function, Pointer
-from strop.simd.target import Product, Target, integer_product
+from strop.simd.products import FLOATS, Product, integer_product
+from strop.simd.target import Target
 from strop.simd.vector import F32, I32, Vec, in_pieces
 
 WORDS = integer_product("int16", "int16", 1)
@@ -99,11 +100,11 @@ NEON = Neon(
     registers=28,  # LLVM's schedule needs the rest
     has_fma=True,
     has_half=True,
-    products=(WORDS,),
+    products=(FLOATS, WORDS),
     qemu_cpu="cortex-a53",
 )
 NEONDOT = replace(
-    NEON, name="neondot", features=f"{NEON.features},+dotprod", products=(BYTES, WORDS), qemu_cpu="cortex-a76"
+    NEON, name="neondot", features=f"{NEON.features},+dotprod", products=(FLOATS, BYTES, WORDS), qemu_cpu="cortex-a76"
 )
 
 TARGETS = [NEONDOT, NEON]

@@ -9,7 +9,8 @@ import numpy as np
 
 from strop.simd import portable
 from strop.simd.function import Function, Pointer
-from strop.simd.target import Target, integer_product
+from strop.simd.products import FLOATS, integer_product
+from strop.simd.target import Target
 from strop.simd.vector import I32, Index, Vec, select
 
 
@@ -81,7 +82,7 @@ RVV = RiscV(
     scalable=True,
     joins_freely=False,
     most_columns=2,  # a vector load takes no offset
-    products=(integer_product("int16", "int16", 1),),  # LLVM makes vwmacc of the plain form
+    products=(FLOATS, integer_product("int16", "int16", 1)),  # LLVM makes vwmacc of the plain form
     qemu_cpu="rv64,v=true,vlen={bits},vext_spec=v1.0,zba=false,zbb=false,zbs=false",
 )
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from strop.simd import portable
 from strop.simd.function import Pointer
-from strop.simd.target import Product, Target, integer_product
+from strop.simd.products import FLOATS, Product, integer_product
+from strop.simd.target import Target
 from strop.simd.vector import I32, Vec, in_pieces
 
 WORDS = integer_product("int16", "int16", 2, latency=1, spare=1)
@@ -42,6 +43,8 @@ def _swizzle(part: Vec, positions: Vec) -> Vec:
 
 # Conversions must not trap: lanes past the end of a tensor hold any value.
 WASM = Wasm("wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32)
-WASMSIMD = replace(WASM, name="wasmsimd", features=f"{WASM.features},+simd128", vector_bytes=16, products=(WORDS,))
+WASMSIMD = replace(
+    WASM, name="wasmsimd", features=f"{WASM.features},+simd128", vector_bytes=16, products=(FLOATS, WORDS)
+)
 
 TARGETS = [WASMSIMD, WASM]

@@ -11,7 +11,8 @@ import numpy as np
 
 from strop.simd import portable
 from strop.simd.function import U8, Function, Pointer
-from strop.simd.target import Product, Target, integer_product
+from strop.simd.products import FLOATS, Product, integer_product
+from strop.simd.target import Target
 from strop.simd.vector import BOOL, F32, I32, Index, Vec, in_pieces, join, select, spread
 
 # The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
@@ -20,6 +21,8 @@ WORDS = integer_product("int16", "int16", 2, cycles=0.62, latency=1, spare=1)
 SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.68, latency=1, spare=2, links=2, limit=128)
 BYTES = integer_product("uint8", "int8", 4)
 FUSED_WORDS = integer_product("int16", "int16", 2)
+# Two additions and a multiply-add do the work of two multiply-adds, beside a third that is left as it is.
+PAIRED = replace(FLOATS, cycles=0.36, spare=6, paired=True)
 FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
 EXTENDED_PRECISION = 0x100  # in the x87 control word
 
@@ -37,7 +40,7 @@ class X86(Target):
         return super().lanes(dtype) if "avx2" in self._features or dtype.kind == "f" else 16 // dtype.itemsize
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
-        if product.group == 1:
+        if product.depth == 1:
             return super().dot(product, total, a, b)
         widest = self.lanes(I32) if "avx512bw" in self._features else 8 if "avx2" in self._features else 4
         return in_pieces(min(max(total.lanes, 4), widest), lambda *parts: _dot(product, *parts), total, a, b)
@@ -213,8 +216,9 @@ def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
 
 
 def for_cpu(target: Target, cpu: str) -> Target:
-    """AMD's cores add and multiply in separate units; with 16 registers a tile is too small to use both."""
-    return replace(target, spare_adders=cpu.startswith("znver") and target.registers > 16)
+    """With the products that pay only on some cores. AMD's add and multiply 512 bits in separate units."""
+    has_adders = cpu.startswith("znver") and "avx512f" in target.cpu_features
+    return replace(target, products=(*target.products, PAIRED)) if has_adders else target
 
 
 def _extend(base: X86, name: str, features: str, qemu_cpu: str = "", **changes: object) -> X86:
@@ -228,20 +232,20 @@ SSE2 = X86(
     "x86-64",
     "+sse,+sse2",
     vector_bytes=16,
-    products=(WORDS,),
+    products=(FLOATS, WORDS),
     qemu_cpu="qemu64,-pni",
 )
 SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16, qemu_cpu="qemu64,-sse2,-pni")
-SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", "Penryn", linked_product=SMALL_BYTES)
+SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", "Penryn", products=(FLOATS, WORDS, SMALL_BYTES))
 AVX = _extend(
     SSE41, "avx", "+avx", "SandyBridge", vector_bytes=32, tuning="haswell"
 )  # older models load ahead, and spill
 AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", "Haswell", has_fma=True, has_half=True)
-AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(BYTES, FUSED_WORDS), l2_bytes=1 << 20)
+AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(FLOATS, BYTES, FUSED_WORDS), l2_bytes=1 << 20)
 AVX512F = _extend(
     AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20
 )
-AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(BYTES, FUSED_WORDS))
+AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(FLOATS, BYTES, FUSED_WORDS))
 AVX512VBMI = _extend(AVX512VNNI, "avx512vbmi", "+avx512vbmi", has_tables=True)
 
 TARGETS = [AVX512VBMI, AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2, SSE]

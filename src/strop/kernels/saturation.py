@@ -15,7 +15,7 @@ ROOM = Span(CONVERTIBLE.low + MARGIN, CONVERTIBLE.high - MARGIN)
 SIGN_BLIND = ("add", "sub", "mul", "minimum", "maximum")  # a zero's sign changes at most that of a zero result
 
 
-def narrowed(term: Term) -> Term:
+def with_packs(term: Term) -> Term:
     return terms.rewritten(term, lambda each: _saturating(_byte_positions(_rounded_once(each))))
 
 

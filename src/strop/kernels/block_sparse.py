@@ -2,6 +2,16 @@
 
 Steps whose weights are all zero are left out. For a product that adds a few bytes in 16 bits before it widens them, the
 list links only steps whose sum cannot overflow whatever the input, and takes a step twice where once would.
+
+For one block of channels whose five steps of depth hold A, zeros, B, zeros and C, with a group of 4:
+
+    weights  A B C
+    list     3 3 | 0 8 16     three entries, and where in the inputs each starts
+
+With a linked product, if A and C fit 16 bits together and B is too large even alone, it is cut into B1 + B2:
+
+    weights  A C B1 B2
+    list     2 4 | 0 16 8 8   two entries that go as a pair, then two that go alone
 """
 
 from __future__ import annotations
@@ -11,10 +21,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.ir import Value
 from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor
-from strop.kernels.matrix import Ahead, Matrix
+from strop.kernels.matrix import Matrix
+from strop.kernels.prefetch import Prefetch
 from strop.kernels.step import Step
+from strop.operators import primitives as p
 from strop.simd import Index, Var
 from strop.simd.target import Target
 
@@ -25,26 +38,50 @@ ROUNDS = 16  # of looking for partners
 
 
 @dataclass(frozen=True)
-class ListedMatrix(Matrix):
+class BlockSparse(Matrix):
     most_blocks = 1  # each has a list of its own
 
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_listed"
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], ahead: Ahead) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
         fn, kind, places = rows[0].fn, self.product, rows[0].places
-        stride = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)) if kind.group == 1 else 1
+        stride = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)) if kind.depth == 1 else 1
         end: Index = 0
         for run, links in enumerate(dict.fromkeys([kind.links, 1])):
             begin, end = end, (places[LISTS] + run).load().to(fn.target.index)
             for first in fn.loop(end, begin, links):
-                ahead.advance(links * self.step_weights * 9 // 8)  # lists are stored with room to spare
+                prefetch.advance(links * self.step_weights * 9 // 8)  # lists are stored with room to spare
                 listed = places[LISTS] + first + HEADER
                 offsets = [(listed + link).load().to(fn.target.index) * stride for link in range(links)]
                 sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
                 self.accumulate(totals, sources, [places[WEIGHTS] + first * self.step_weights])
 
-    def pack(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def pack(self, weights: Value) -> list[Value]:
+        steps = self.steps(weights)
+        packed, lists = self.lists(steps.reshape(-1, *steps.shape[-3:]))
+        # A view strides by channels, so what belongs to a block must be a multiple of it.
+        lists, leading = np.pad(lists, ((0, 0), (0, -lists.shape[1] % self.block))), steps.shape[:-3]
+        return [
+            p.constant(packed.reshape(*leading, -1, *steps.shape[-2:])),
+            p.constant(lists.reshape(*leading, -1, 1, 1)),
+        ]
+
+    def unpack(self, depth: int, *tables: np.ndarray) -> np.ndarray:
+        packed, lists = tables[0], tables[1][..., 0, 0]
+        steps = np.zeros(
+            (*packed.shape[:-3], -(-depth // self.group), *packed.shape[-2:]), np.result_type(packed, "i2")
+        )
+        for owner in np.ndindex(lists.shape[:-1]):
+            count = lists[owner][HEADER - 1]
+            np.add.at(steps[owner], lists[owner][HEADER : HEADER + count] // self.group, packed[owner][:count])
+        return super().unpack(depth, steps)
+
+    def steps(self, weights: Value) -> np.ndarray:
+        """Constant weights in the dense kernel's order."""
+        return p.static(super().pack(weights)[0])
+
+    def lists(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[lists, depth, block, group] to weights [lists, steps taken, block * group] and the lists."""
         kind, (count, depth) = self.product, steps.shape[:2]
         pieces, origins = _pieces(steps.reshape(count * depth, -1), kind.limit)
@@ -56,7 +93,7 @@ class ListedMatrix(Matrix):
         places = owners[order], np.arange(len(order)) - (np.cumsum(lengths) - lengths)[owners[order]]
         weights = np.zeros((count, max(lengths.max(), 1), pieces.shape[1]), kind.b)
         offsets = np.zeros(weights.shape[:2], np.int32)
-        weights[places], offsets[places] = pieces[order], origins[order] % depth * kind.group
+        weights[places], offsets[places] = pieces[order], origins[order] % depth * kind.depth
         linked = np.bincount(owners[pairs], minlength=count) if kind.links > 1 else lengths
         return weights, np.column_stack([linked, lengths, offsets]).astype(np.int32)
 
