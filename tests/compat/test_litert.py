@@ -1,9 +1,12 @@
 """The drop-in Interpreter against LiteRT's own."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert import compiled_model
 from ai_edge_litert import interpreter as original
 from litert_script import assert_equal, transcript
 from tflite_models import build, const, graph, op, tensor
@@ -81,3 +84,87 @@ def test_a_missing_operator_fails_at_allocation(module):
     interpreter = module.Interpreter(model_content=build([x], [op("custom.Mystery", [x], tensor(F, [2]))]))
     with pytest.raises(RuntimeError, match="Mystery"):
         interpreter.allocate_tensors()
+
+
+@pytest.mark.parametrize("module", [litert, original])
+def test_a_view_never_goes_stale(module):
+    interpreter = started(module, classifier("n"))
+    source, result = (each[0]["index"] for each in (interpreter.get_input_details(), interpreter.get_output_details()))
+    row = interpreter.tensor(source)()[0]
+    interpreter.set_tensor(source, np.full((1, 6, 6, 3), 7, np.int8))
+    assert (row == 7).all()
+    for action in (interpreter.invoke, interpreter.allocate_tensors, lambda: interpreter.resize_tensor_input(0, [2])):
+        with pytest.raises(RuntimeError):
+            action()
+    del row
+    interpreter.invoke()
+    scores = interpreter.tensor(result)()
+    with pytest.raises(RuntimeError):
+        interpreter.invoke()
+    assert_equal(scores.copy(), interpreter.get_tensor(result))
+
+
+def compiled_script(module, data, batch):
+    notes, rng = [], np.random.default_rng(0)
+
+    def failure(action):
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            action()
+        return caught.type
+
+    def run(index):
+        inputs, outputs = model.create_input_buffers(index), model.create_output_buffers(index)
+        for buffer in inputs:
+            details = buffer.get_tensor_details()
+            buffer.write(rng.integers(-99, 99, details["shape"]).astype(details["dtype"]))
+        signature = model.get_signature_by_index(index)
+        model.run_by_index(index, inputs, outputs)
+        model.run_by_name(
+            signature["key"], dict(zip(signature["inputs"], inputs)), dict(zip(signature["outputs"], outputs))
+        )
+        for buffer in outputs:
+            details = buffer.get_tensor_details()
+            notes.extend([details, buffer.read(int(np.prod(details["shape"])), details["dtype"])])
+        notes.append(failure(lambda: outputs[0].read(10**4, F)))
+        notes.append(failure(lambda: model.run_by_index(index, [], outputs)))
+
+    options = module.Options(cpu_options=module.CpuOptions(num_threads=1, kernel_mode=module.CpuKernelMode.REFERENCE))
+    with module.CompiledModel.from_buffer(data, options=options) as model:
+        notes += [model.get_signature_list(), model.get_num_signatures(), model.get_signature_index("no such key")]
+        for index, key in enumerate(model.get_signature_list()):
+            notes += [model.get_input_tensor_details(key), model.get_output_tensor_details(key)]
+            notes += [model.get_input_buffer_requirements(0, index), model.get_output_buffer_requirements(0, index)]
+            notes.append(failure(lambda key=key: model.create_input_buffer_by_name(key, "no such name")))
+            run(index)
+        if batch:
+            index = model.get_signature_index("serving_default")
+            notes.append(failure(lambda: model.resize_input_tensor(0, [1, 6, 7, 3], index)))
+            model.resize_input_tensor_by_name("serving_default", "image", [batch, 6, 6, 3])
+            run(index)
+    return [notes, failure(lambda: module.CompiledModel.from_buffer(b"not a model at all"))]
+
+
+def unsigned():
+    x, y = tensor(F, [2, 3], name="x"), tensor(F, [3], name="y")
+    return build([x, y], [op("SUB", [x, y], tensor(F, [2, 3], name="difference"))])
+
+
+@pytest.mark.parametrize(("data", "batch"), [(classifier("n"), 3), (unsigned(), None)], ids=["signatures", "none"])
+def test_a_compiled_model_gives_the_same_results(data, batch):
+    assert_equal(compiled_script(litert, data, batch), compiled_script(compiled_model, data, batch))
+
+
+def test_install_serves_later_imports_and_leaves_the_schema():
+    script = """
+import importlib.metadata, strop.compat.litert
+strop.compat.litert.install()
+import tflite_runtime.interpreter
+from ai_edge_litert import interpreter, schema_py_generated
+from ai_edge_litert.compiled_model import CompiledModel
+assert importlib.metadata.version("tflite-runtime") == tflite_runtime.__version__
+for each in (tflite_runtime.interpreter.Interpreter, interpreter.Interpreter, CompiledModel, schema_py_generated.Model):
+    print(each.__module__.split(".")[0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["strop"] * 3 + [
+        "ai_edge_litert"
+    ]

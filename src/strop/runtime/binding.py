@@ -12,6 +12,8 @@ from strop.errors import InputError
 from strop.ir import Expr, Quantization, Shape, TensorType
 from strop.ir.dims import evaluate
 
+Out = Sequence[np.ndarray | None]
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -42,6 +44,23 @@ def arrange(specs: Sequence[Spec], given: Sequence[Any]) -> list[np.ndarray]:
     if len(given) != len(specs):
         raise InputError(f"expected {len(specs)} input(s) {names}, got {len(given)}")
     return [_clean(spec, item) for spec, item in zip(specs, given)]
+
+
+def deliver(specs: Sequence[Spec], results: list[Any], out: Out) -> list[Any]:
+    """`results`, with each that has an array in `out` and is not yet there copied into it."""
+    if len(out) != len(specs):
+        raise InputError(f"out must have an array or None for each of {[spec.name for spec in specs]}, not {len(out)}")
+    moves = [(i, array) for i, array in enumerate(out) if array is not None and array is not results[i]]
+    for i, array in moves:
+        wanted = TensorType(results[i].dtype, results[i].shape)
+        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            raise InputError(f"output {specs[i].name!r}: expected a writable array of {wanted}")
+        if (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
+            raise InputError(f"output {specs[i].name!r} is {wanted}, not {TensorType(array.dtype, array.shape)}")
+    for i, array in moves:
+        array[...] = results[i]
+        results[i] = array
+    return results
 
 
 def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, int] | None:

@@ -16,7 +16,7 @@ from strop.errors import InputError, ModelError
 from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact, shape_fact
-from strop.runtime.binding import Spec, arrange, batch_of, measure
+from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver, measure
 from strop.runtime.compiled import Compiled, Part, latest
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
@@ -61,11 +61,14 @@ class Model:
         self._calls: dict[Any, Call] = {}
         self._parts: dict[Any, Model] = {}
 
-    def run(self, *inputs: Any, tensors: Sequence[str | int] = ()) -> list[np.ndarray]:
+    def run(self, *inputs: Any, tensors: Sequence[str | int] = (), out: Out | None = None) -> list[np.ndarray]:
         """New output arrays, for positional inputs or one dict of them.
 
-        `tensors` adds inner tensors, by their names or indices in the file.
+        `tensors` adds inner tensors, by their names or indices in the file. `out` has for each output an array to
+        write it to, or `None`.
         """
+        if out is not None:
+            return deliver(self.outputs, self.run(*inputs, tensors=tensors), out)
         if tensors != ():
             return self._run_with(inputs, tensors)
         outputs = self._call(*inputs)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from strop.errors import InputError, ModelError
+from strop.errors import ModelError
 from strop.formats.folder import Folder
 from strop.ir import Graph
 
@@ -43,7 +43,9 @@ class Source:
         if isinstance(model, bytearray | memoryview):
             return Source(bytes(model))
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"a model is a path, the bytes of a file or a Graph, not a {type(model).__name__}")
+            from strop.formats.objects import onnx_bytes
+
+            return Source(onnx_bytes(model))
         try:
             return Source(Path(model).read_bytes(), Path(model), Folder.beside(Path(model)))
         except (OSError, ValueError) as error:

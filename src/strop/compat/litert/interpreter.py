@@ -55,7 +55,7 @@ class Interpreter:
             raise ValueError(f"num_threads must be an int of at least 1, not {num_threads!r}")
         if bool(model_path) == bool(model_content):
             raise ValueError("Exactly one of `model_path` and `model_content` must be specified.")
-        self.experimental_compress_quantization_zero_points = experimental_compress_quantization_zero_points
+        self._compress = experimental_compress_quantization_zero_points
         self._source: Any = os.path.abspath(model_path) if model_path else bytes(memoryview(model_content or b""))
         rounding: Any = "reference" if resolver == "BUILTIN_REF" else "fast"
         self._load: Callable[..., Model] = partial(load, threads=num_threads or 1, rounding=rounding)
@@ -73,7 +73,7 @@ class Interpreter:
             for i, declared in enumerate(metadata["subgraphs"])
         ]
         self._main = self._subgraphs[0]
-        self._arrays, self._shapes = self._main.arrays, self._main.shapes
+        self._arrays, self._shapes, self._lent = self._main.arrays, self._main.shapes, self._main.lent
 
     def _describe(self) -> dict[str, Any]:
         """A sound file that cannot be compiled as declared fails later, in `allocate_tensors`."""
@@ -104,6 +104,7 @@ class Interpreter:
         return self._subgraphs[index]
 
     def allocate_tensors(self) -> None:
+        self._main.check_unlent()
         self._main.allocate()
 
     def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
@@ -117,6 +118,7 @@ class Interpreter:
         old = self._arrays.get(tensor_index)
         if (
             old is not None
+            and not self._lent
             and type(value) is np.ndarray
             and value.dtype is old.dtype
             and value.shape == self._shapes.get(tensor_index)
@@ -134,14 +136,18 @@ class Interpreter:
         return (self._subgraph(subgraph_index).view(tensor_index) if array is None else array).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
-        """A function that gives the tensor without a copy. As in LiteRT, do not keep its result across `invoke`."""
-        return lambda: self._main.view(tensor_index)
+        """A function that gives the tensor without a copy. As in LiteRT, `invoke` fails while its result lives."""
+        return lambda: self._main.lend(tensor_index)
 
     def reset_all_variables(self) -> None:
         """As in LiteRT, this is for the state of recurrent layers: a model with only resource variables keeps them."""
         for subgraph in self._subgraphs:
             if subgraph.model and self._memory.variable_tensors:
                 subgraph.model.reset()
+
+    @property
+    def experimental_compress_quantization_zero_points(self) -> bool:
+        return self._compress
 
     def num_subgraphs(self) -> int:
         return len(self._subgraphs)
@@ -156,6 +162,10 @@ class Interpreter:
         subgraph = self._subgraph(subgraph_index)
         return [subgraph.details(i) for i in range(len(subgraph.tensors))]
 
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> dict[str, Any]:
+        subgraph = self._subgraph(subgraph_index)
+        return subgraph.details(subgraph.checked(tensor_index))
+
     def _get_ops_details(self) -> list[dict[str, Any]]:
         return operator_details(self._main.declared)
 
@@ -163,6 +173,11 @@ class Interpreter:
         return {
             key: {side: sorted(signature[side]) for side in ("inputs", "outputs")}
             for key, signature in self._signatures.items()
+        }
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {
+            key: {side: dict(each[side]) for side in ("inputs", "outputs")} for key, each in self._signatures.items()
         }
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:

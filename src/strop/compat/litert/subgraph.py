@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,13 @@ class Memory:
         self.anything = self.variable_tensors or any(op.endswith(REMEMBERING) for op in operators)
 
 
+class _Loan:
+    """The base of a view, and so alive for as long as any array made from that view."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.__array_interface__ = array, array.view(f"V{array.itemsize}").__array_interface__
+
+
 class Subgraph:
     """`arrays` holds the inputs and outputs by index, and is empty until `allocate`.
 
@@ -47,6 +55,23 @@ class Subgraph:
         self.before: Model | None = None
         self.inner: dict[int, np.ndarray] = {}
         self.inferred: dict[int, Sizes] | None = None
+        self.lent: list[weakref.ref[_Loan]] = []
+
+    def lend(self, index: int) -> np.ndarray:
+        """A view for the caller, who must drop it before the tensor moves."""
+        array = self.view(index)
+        if array.dtype.hasobject:
+            return array.copy()
+        loan = _Loan(array)
+        self.lent.append(weakref.ref(loan, self.lent.remove))
+        return np.asarray(loan).view(array.dtype)
+
+    def check_unlent(self) -> None:
+        if self.lent:
+            raise RuntimeError(
+                "An array from `tensor()` is still alive, and would go stale. Keep the function that `tensor` returns, "
+                "not its result or a slice of that; or use `get_tensor`, which copies."
+            )
 
     def checked(self, index: int, error: type[Exception] = ValueError) -> int:
         if not 0 <= operator.index(index) < len(self.tensors):
@@ -63,6 +88,7 @@ class Subgraph:
             )
         if min(shape, default=0) < 0:
             raise RuntimeError(f"Cannot resize tensor {index} to {list(shape)}: a size is negative")
+        self.check_unlent()
         if shape != self.shapes[index]:
             self.shapes[index], self.model = shape, None
             self.arrays.clear()
@@ -83,6 +109,8 @@ class Subgraph:
         model, arrays = self.model, self.arrays
         if model is None:
             raise RuntimeError("Invoke called on model that is not ready.")
+        if self.lent:
+            self.check_unlent()
         if self.preserve:
             self.before = model.copy()
         inputs = []

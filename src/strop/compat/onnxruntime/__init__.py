@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-
-from strop.compat.onnxruntime import capi
+from strop.compat.onnxruntime import capi, tooling
+from strop.compat.onnxruntime.binding import IOBinding
+from strop.compat.onnxruntime.environment import *  # noqa: F403
+from strop.compat.onnxruntime.environment import VERSION
 from strop.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -12,40 +13,22 @@ from strop.compat.onnxruntime.options import (
     RunOptions,
     SessionOptions,
 )
-from strop.compat.onnxruntime.session import PROVIDER, InferenceSession, ModelMetadata, NodeArg
-from strop.compat.onnxruntime.values import IOBinding, OrtValue
+from strop.compat.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
+from strop.compat.onnxruntime.values import OrtValue, SparseTensor, copy_tensors
 
-__version__ = "1.22.0"  # scripts compare this with ONNX Runtime's releases to see what they may call
-__all__ = [
-    "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",
-    "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "capi", "disable_telemetry_events",
-    "enable_telemetry_events", "get_all_providers", "get_available_providers", "get_device", "get_version_string",
-    "install", "preload_dlls", "set_default_logger_severity", "set_default_logger_verbosity",
-]  # fmt: skip
+__version__ = version = VERSION
+package_name, cuda_version = "onnxruntime", ""
+Session, SessionIOBinding = InferenceSession, IOBinding
+CAPI = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
 
 
 def install() -> None:
-    """Make every later `import onnxruntime` in this process give this package, for libraries that you cannot edit."""
-    for suffix in ("", ".capi", ".capi.onnxruntime_pybind11_state"):
-        sys.modules[f"onnxruntime{suffix}"] = sys.modules[__name__ + suffix]
+    """Make every later `import onnxruntime` in this process run models on strop, for libraries that you cannot edit.
 
+    ONNX Runtime's tools stay its own.
+    """
+    from strop.compat.standin import stand_in
 
-def get_available_providers() -> list[str]:
-    return [PROVIDER]
-
-
-def get_device() -> str:
-    return "CPU"
-
-
-def get_version_string() -> str:
-    return __version__
-
-
-def _ignore(*arguments: object, **options: object) -> None:
-    """strop has no log, no telemetry and no GPU libraries."""
-
-
-get_all_providers = get_available_providers
-set_default_logger_severity = set_default_logger_verbosity = preload_dlls = _ignore
-disable_telemetry_events = enable_telemetry_events = _ignore
+    tooling.keep_tools()
+    modules = {f"capi.{name}": vars(capi.onnxruntime_pybind11_state) for name in CAPI}
+    stand_in("onnxruntime", {"": globals(), "capi": {}, **modules}, VERSION)

@@ -1,9 +1,15 @@
-"""Options of sessions and runs. Only the thread count changes what strop does."""
+"""Options of sessions and runs."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from strop.compat.onnxruntime.environment import PROVIDER
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -57,12 +63,30 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _dimensions: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, np.ndarray] = field(default_factory=dict)
+    _providers: list[str] = field(default_factory=list)
 
     add_session_config_entry = _Options._add_entry
     get_session_config_entry = _Options._get_entry
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._dimensions[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Code is compiled for any size."""
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        self._initializers[name] = np.asarray(value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+
+    def add_provider(self, name: str = PROVIDER, options: Mapping[str, str] | None = None) -> None:
+        self._providers.append(name)
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
 
 
 @dataclass(slots=True)

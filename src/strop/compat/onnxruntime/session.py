@@ -6,22 +6,23 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
+from functools import cached_property
 from threading import Thread
 from typing import Any
 
 import numpy as np
 
+from strop.compat.onnxruntime import tooling
+from strop.compat.onnxruntime.binding import IOBinding
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
+from strop.compat.onnxruntime.environment import PROVIDER, OrtMemoryInfo
+from strop.compat.onnxruntime.network import Network
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
-from strop.compat.onnxruntime.values import IOBinding, OrtValue, type_name
-from strop.errors import InputError, ModelError, StropError
-from strop.formats.folder import Folder
+from strop.compat.onnxruntime.values import OrtValue, type_name
+from strop.errors import StropError
 from strop.runtime.binding import Spec
-from strop.runtime.model import Model, load
-from strop.runtime.source import Source
+from strop.runtime.model import Model
 
-PROVIDER = "CPUExecutionProvider"
 Names = Sequence[str] | None
 Providers = Sequence[str | tuple[str, Any]] | None
 
@@ -45,61 +46,72 @@ class ModelMetadata:
 
 
 class InferenceSession:
-    """`model` is the strop model underneath."""
-
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
         providers: Providers = None,
         provider_options: Any = None,
-        **unused: Any,
+        **more: Any,
     ) -> None:
-        self._options = options = sess_options or SessionOptions()
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
+        self._file = file = os.fspath(path_or_bytes)
+        self._model_path, self._model_bytes = (None, file) if isinstance(file, bytes) else (file, None)
+        if self._model_bytes is None and not os.path.isfile(file):
+            raise errors.NoSuchFile(f"there is no file {file!r}")
+        self._sess_options = options = sess_options or SessionOptions()
+        self._providers = [PROVIDER]
+        self.set_providers(providers or options._providers)
+        if options.optimized_model_filepath and (binary := tooling.binary()):
+            tooling.write_optimized(binary, file, options, more.get("disabled_optimizers"))
+            return  # tools make such a session only for its file, so it is compiled on first use
         if options.enable_profiling or options.optimized_model_filepath:
             warnings.warn("strop writes no profile or optimised model here; see `strop profile`", stacklevel=2)
-        self.set_providers(providers)
-        self.model = _load(path_or_bytes, options)
-        self._inputs, self._outputs = (
-            [_argument(*pair, options._dimensions) for pair in zip(self.model.metadata[kind], specs)]
-            for kind, specs in (("inputs", self.model.inputs), ("outputs", self.model.outputs))
-        )
-        self._feeds, self._names = ([each.name for each in group] for group in (self._inputs, self._outputs))
-        self._positions = {name: i for i, name in enumerate(self._names)}
+        self._network = Network(file, options)
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self._file, self._sess_options)
+
+    @cached_property
+    def model(self) -> Model:
+        """The strop model underneath."""
+        return self._network.model
+
+    @cached_property
+    def _inputs_meta(self) -> list[NodeArg]:
+        return self._arguments("inputs", self.model.inputs)
+
+    @cached_property
+    def _outputs_meta(self) -> list[NodeArg]:
+        return self._arguments("outputs", self.model.outputs)
+
+    def _arguments(self, kind: str, specs: Sequence[Spec]) -> list[NodeArg]:
+        return [_argument(*pair, self._sess_options._dimensions) for pair in zip(self.model.metadata[kind], specs)]
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[np.ndarray]:
-        if run_options is not None and run_options.terminate:
-            raise errors.Fail("the run options ask to terminate")
-        try:
-            arrays = [input_feed[name] for name in self._feeds]  # positional inputs take the model's shortest way in
-        except KeyError:
-            missing = [name for name in self._feeds if name not in input_feed]
-            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(input_feed)})") from None
-        if len(input_feed) > len(arrays):
-            raise errors.InvalidArgument(f"Invalid input name among {list(input_feed)}; the inputs are {self._feeds}")
-        try:
-            results = self.model.run(*arrays)
-        except InputError as error:
-            raise errors.InvalidArgument(str(error)) from error
-        if not output_names or output_names == self._names:
-            return results
-        try:
-            return [results[self._positions[name]] for name in output_names]
-        except KeyError as error:
-            raise errors.InvalidArgument(f"Invalid output name: {error}; the outputs are {self._names}") from None
+        if run_options is not None:
+            _check(run_options)
+        return self._network.run(output_names, input_feed)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
     ) -> list[OrtValue]:
-        return [OrtValue(array) for array in self.run(output_names, input_dict_ort_values, run_options)]
+        feed = {name: value.numpy() for name, value in input_dict_ort_values.items()}
+        return [OrtValue(array) for array in self.run(output_names, feed, run_options)]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding.receive(self.run(list(iobinding.outputs), iobinding.inputs, run_options))
+        if run_options is not None:
+            _check(run_options)
+        if not (outputs := iobinding.outputs):
+            raise errors.InvalidArgument("no output is bound")
+        iobinding.results = self._network.run(list(outputs), iobinding.inputs, list(outputs.values()))
 
     def run_async(
         self,
@@ -120,21 +132,28 @@ class InferenceSession:
 
         Thread(target=work).start()
 
+    create_ortvalue_from_shape_and_type = OrtValue.ortvalue_from_shape_and_type
+
     def get_inputs(self) -> list[NodeArg]:
-        return self._inputs
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._outputs
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: initializers are compiled into the code."""
-        return []
+        return [NodeArg(**declared) for declared in self.model.metadata["overridable"]]
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self.get_inputs()]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self.get_outputs()]
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(*[self.model.metadata[field.name] for field in fields(ModelMetadata)])
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]
@@ -152,32 +171,14 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
-
-def _load(source: Any, options: SessionOptions) -> Model:
-    if not isinstance(source, str | bytes | os.PathLike):
-        raise TypeError(f"Unable to load from type '{type(source)}'")
-    if not isinstance(source, bytes) and not os.path.isfile(source):
-        raise errors.NoSuchFile(f"there is no file {os.fspath(source)!r}")
-    try:
-        opened = Source.open(source)
-        if folder := options._entries.get("session.model_external_initializers_file_folder_path"):
-            opened.folder = Folder(Path(folder))
-        model = load(opened, threads=options.intra_op_num_threads or None)
-    except ModelError as error:
-        readable = _is_onnx(source if isinstance(source, bytes) else Path(source).read_bytes())
-        raise (errors.InvalidGraph if readable else errors.InvalidProtobuf)(str(error)) from error
-    if model.metadata.get("format") != "onnx":
-        raise errors.InvalidProtobuf("this is not an ONNX model; strop.load runs it")
-    return model
+    def end_profiling(self) -> str:
+        """The name of the profile, of which there is none."""
+        return ""
 
 
-def _is_onnx(data: bytes) -> bool:
-    from strop.formats.onnx.protobuf import parse
-
-    try:
-        return parse(memoryview(data), "Model").graph is not None
-    except ModelError:
-        return False
+def _check(options: RunOptions) -> None:
+    if options.terminate:
+        raise errors.Fail("the run options ask to terminate")
 
 
 def _argument(declared: Mapping[str, Any], spec: Spec, overrides: Mapping[str, int]) -> NodeArg:

@@ -1,44 +1,111 @@
-"""Wrapped arrays, and inputs and outputs bound ahead of a run. Everything lives in the CPU's memory."""
+"""`OrtValue`: an array in the CPU's memory."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from strop.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from strop.compat import dlpack
+from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
+from strop.compat.onnxruntime.environment import check_cpu
+
+_Memory = ctypes.c_char * sys.maxsize  # one type for every length: ctypes is slow to make types
+
+
+@functools.cache
+def numpy_type(element_type: Any) -> np.dtype:
+    """For a NumPy type or one of ONNX's type numbers."""
+    from strop.formats.onnx.tensors import dtype_of
+
+    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
+def type_number(dtype: np.dtype) -> int:
+    from strop.formats.onnx.tensors import STRING, TYPES
+
+    return next((number for number, (_, name) in TYPES.items() if name == dtype.name), STRING)
 
 
 def type_name(dtype: np.dtype) -> str:
-    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype.name, dtype.name) })"
+    from strop.formats.onnx.tensors import TYPES
+
+    return f"tensor({TYPES.get(type_number(dtype), ['string'])[0]})"
 
 
-def _check_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise InvalidArgument(f"strop keeps tensors on the 'cpu', not on {device_type!r}")
+def array_at(address: int, element_type: Any, shape: Sequence[int]) -> np.ndarray:
+    """Memory that the caller keeps alive."""
+    if not address:
+        if 0 not in shape:
+            raise errors.InvalidArgument(f"a tensor of shape {list(shape)} cannot lie at address 0")
+        return np.empty(shape, numpy_type(element_type))
+    return np.ndarray(shape, numpy_type(element_type), _Memory.from_address(address))
 
 
 class OrtValue:
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
+    def __init__(self, array: Any) -> None:
+        self._array = array._array if isinstance(array, OrtValue) else array
 
     @classmethod
-    def ortvalue_from_numpy(cls, array: np.ndarray, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
-        _check_cpu(device_type)
-        return cls(array)
+    def ortvalue_from_numpy(
+        cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        check_cpu(device_type)
+        return cls(np.asarray(numpy_obj, order="C"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, onnx_element_type: int) -> OrtValue:
+        """The same bits, as a type that NumPy may lack."""
+        dtype = numpy_type(onnx_element_type)
+        if dtype.itemsize != data.itemsize:
+            raise errors.InvalidArgument(f"the elements of a {type_name(dtype)} are not as wide as {data.dtype}")
+        return cls.ortvalue_from_numpy(data.view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, element_type), device_type)
+        return cls.ortvalue_from_numpy(np.zeros(shape, numpy_type(element_type)), device_type)
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> OrtValue:
+        array = dlpack.to_array(data)
+        if not array.flags.c_contiguous:
+            raise errors.InvalidArgument("only a contiguous tensor can be shared")
+        return cls(array)
+
+    def __dlpack__(self, *, stream: Any = None) -> Any:
+        return dlpack.to_capsule(self._array)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
+
+    to_dlpack = __dlpack__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._array, dtype, copy=copy)
 
+    def _get_c_value(self) -> OrtValue:
+        """ONNX Runtime has an inner class of the same name, with the same methods."""
+        return self
+
+    _ortvalue = property(_get_c_value)
+
     def numpy(self) -> np.ndarray:
         return self._array
+
+    def data_ptr(self) -> int:
+        return self._array.ctypes.data if self._array.size else 0
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -46,59 +113,45 @@ class OrtValue:
     def data_type(self) -> str:
         return type_name(self._array.dtype)
 
+    def element_type(self) -> int:
+        return type_number(self._array.dtype)
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._array.nbytes
+
     def device_name(self) -> str:
         return "cpu"
 
-    def is_tensor(self) -> bool:
-        return True
+    def has_value(self) -> bool:
+        return self._array is not None
 
-    def update_inplace(self, array: np.ndarray) -> None:
-        if (array.shape, array.dtype) != (self._array.shape, self._array.dtype):
-            raise InvalidArgument(
+    def is_tensor(self) -> bool:
+        return isinstance(self._array, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._array, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def update_inplace(self, data: np.ndarray | OrtValue) -> None:
+        if not isinstance(data, np.ndarray | OrtValue):
+            raise TypeError(f"expected an array or an OrtValue, not a {type(data).__name__}")
+        array = np.asarray(data)
+        if (array.size, array.dtype) != (self._array.size, self._array.dtype):
+            raise errors.InvalidArgument(
                 f"a {self.data_type()} of {self.shape()} cannot hold {array.dtype}{list(array.shape)}"
             )
-        self._array[...] = array
+        self._array[...] = array.reshape(self._array.shape)
 
 
-class IOBinding:
-    def __init__(self, session: object = None) -> None:
-        self.inputs: dict[str, np.ndarray] = {}
-        self.outputs: dict[str, OrtValue | None] = {}
-        self._results: list[OrtValue] = []
+class SparseTensor:
+    """Libraries name it in their annotations."""
 
-    def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
-        self.inputs[name] = arr_on_cpu
+    def __init__(self, *arguments: Any) -> None:
+        raise errors.NotImplemented("strop takes dense tensors only")
 
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.inputs[name] = ortvalue.numpy()
 
-    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0) -> None:
-        _check_cpu(device_type)
-        self.outputs[name] = None
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self.outputs[name] = ortvalue
-
-    def clear_binding_inputs(self) -> None:
-        self.inputs.clear()
-
-    def clear_binding_outputs(self) -> None:
-        self.outputs.clear()
-
-    def synchronize_inputs(self) -> None:
-        """There is no device to wait for."""
-
-    synchronize_outputs = synchronize_inputs
-
-    def get_outputs(self) -> list[OrtValue]:
-        return list(self._results)
-
-    def copy_outputs_to_cpu(self) -> list[np.ndarray]:
-        return [value.numpy().copy() for value in self._results]
-
-    def receive(self, arrays: Sequence[np.ndarray]) -> None:
-        """Take the results of a run, in the order in which the outputs were bound."""
-        self._results = [value or OrtValue(array) for value, array in zip(self.outputs.values(), arrays)]
-        for value, array in zip(self.outputs.values(), arrays):
-            if value:
-                value.update_inplace(array)
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: Any = None) -> None:
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)

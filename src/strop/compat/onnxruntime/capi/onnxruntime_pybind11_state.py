@@ -1,5 +1,9 @@
-"""ONNX Runtime's exceptions. Each is also one of strop's."""
+"""ONNX Runtime's exceptions, each of which is also one of strop's, and another way to its other names."""
 
+import sys
+from typing import Any
+
+from strop.compat.onnxruntime import tooling
 from strop.errors import InputError, ModelError, StropError
 
 
@@ -25,4 +29,13 @@ class InvalidGraph(Fail, ModelError):
 
 # ONNX Runtime tells these apart by which of its layers noticed; a script that catches any of them means the same.
 NotImplemented = InvalidGraph
-RuntimeException = EPFail = Fail
+RuntimeException = EPFail = EngineError = ModelLoaded = NoModel = NotFound = Fail
+
+
+def __getattr__(name: str) -> Any:
+    if not name.startswith("__"):
+        if hasattr(package := sys.modules["strop.compat.onnxruntime"], name):
+            return getattr(package, name)
+        if hasattr(binary := tooling.binary(), name):
+            return getattr(binary, name)
+    raise AttributeError(f"strop's stand-in for ONNX Runtime has no {name!r}")
