@@ -3,6 +3,7 @@
 STROP_TOSA_CASES is how many programs to take for each operator and type (default 1), and STROP_TOSA_SEED their seed.
 """
 
+import inspect
 import json
 import os
 import re
@@ -12,11 +13,12 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from tosa_oracle import run_generated, tool, validate
+from tosa_oracle import package_folder, run_generated, tool, validate
 
 import strop
 from strop.formats import tosa
-from strop.formats.tosa.schema import OPERATORS_1_0
+from strop.formats.tosa.schema import OPERATORS_1_0, SCHEMA
+from strop.operators.registry import DECOMPOSITIONS
 
 CASES = int(os.environ.get("STROP_TOSA_CASES", "1"))
 # The generator makes no programs for these; test_tosa_writer.py has transforms and variables.
@@ -25,6 +27,12 @@ OPERATORS = [op for op in OPERATORS_1_0.split() if not op.startswith(("variable"
 SUMS = ["avg_pool2d", "conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d", "matmul"]
 VARIANTS = {"cast": 6, "rescale": 12, "resize": 4}  # their types leave much to choose
 EXTENSIONS = "bf16 controlflow doubleround dynamic fft fp8e4m3 fp8e5m2 int16 int4 variable"
+INERT = {
+    "sums are as wide as the widest choice, and meet the tighter bound": "acc_type local_bound",
+    "the multiplier's type says the same": "scale32",
+    "only a tensor with a scale_type has them, and that is refused": "scale_data block_shape scale_offset scale_size",
+    "for people and tools": "location software_version min_reader_version",
+}
 
 
 class Case(NamedTuple):
@@ -109,3 +117,39 @@ def test_written_text_is_valid_and_what_llvm_prints_for_it_reads_back(cases):
     printed = validate(separator.join(tosa.write(tosa.read(case.program), text=True) for case in cases))
     for case, text in zip(cases, printed.split(separator), strict=True):
         assert_agrees(case, strop.load(tosa.read(text), device="reference").run(*case.inputs))
+
+
+def test_every_field_of_the_schema_is_known():
+    text = re.sub("//.*", "", (package_folder() / "bin" / "tosa.fbs").read_text())
+    renamed = {"TosaGraph": "File", "TosaBasicBlock": "Block", "SerializationCompatibility": "Compatibility"}
+    ours = {name.replace("_", "").lower(): name for name in SCHEMA.tables}
+    for table, body in re.findall(r"table (\w+)\s*{([^}]*)}", text):
+        name = ours.get(renamed.get(table, table).removeprefix("Tosa").removesuffix("Attribute").lower())
+        refused = table.endswith("Attribute") and f"tosa.{name}" not in DECOMPOSITIONS
+        if refused or table in ("OpLocation", "SoftwareVersion"):
+            continue
+        fields = {field.removeprefix("is_").strip("_") for field in re.findall(r"(\w+)\s*:[^;]*;", body)}
+        assert fields - {field.name for field in SCHEMA.tables[name]} <= set(" ".join(INERT.values()).split()), table
+
+
+def test_every_attribute_is_read(cases):
+    read = set()
+
+    class Watched(dict):
+        def __getitem__(self, key):
+            read.add((self.op, key))
+            return super().__getitem__(key)
+
+        def get(self, key, default=None):
+            if not inspect.currentframe().f_back.f_code.co_name.startswith("_check"):
+                read.add((self.op, key))
+            return super().get(key, default)
+
+    for case in cases:
+        graph = tosa.read(case.program)
+        for node in graph.nodes:
+            node.attrs = Watched(node.attrs)
+            node.attrs.op = node.op.removeprefix("tosa.")
+        strop.load(graph, device="reference").run(*case.inputs)
+    unread = {(op, field.name) for op in OPERATORS for field in SCHEMA.tables[op]} - read
+    assert {name for _, name in unread} <= set(" ".join(INERT.values()).split())

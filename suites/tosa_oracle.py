@@ -44,15 +44,15 @@ def run_reference(jobs, folder):
 
 
 @cache
-def _program():
-    """The reference model itself, which starts faster than its launcher and, unlike its bindings, has int48."""
-    package = tool(PYTHON.name, "-c", "import tosa_tools; print(*tosa_tools.__path__, end='')")
-    return Path(package.decode()) / "bin" / "tosa_reference_model"
+def package_folder():
+    return Path(tool(PYTHON.name, "-c", "import tosa_tools; print(*tosa_tools.__path__, end='')").decode())
 
 
 def run_generated(folder, file="test.tosa"):
     """The outputs as bytes for a test that the generator wrote, or `None` if the run is invalid."""
-    command = [_program(), "--test_desc", folder / "desc.json", "--tosa_file", file, "--tosa_level", "NONE"]
+    # The reference model itself starts faster than its launcher and, unlike its bindings, has int48.
+    program = package_folder() / "bin" / "tosa_reference_model"
+    command = [program, "--test_desc", folder / "desc.json", "--tosa_file", file, "--tosa_level", "NONE"]
     if subprocess.run(command, capture_output=True).returncode:
         return None
     return [np.load(folder / name).tobytes() for name in json.loads((folder / "desc.json").read_text())["ofm_file"]]

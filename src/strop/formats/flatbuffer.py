@@ -11,9 +11,10 @@ A table is described as `"name:type name:type=default ..."` in slot order, with 
 | `<f32>`                           | a NumPy view of the file                                              |
 | `[type]`                          | a tuple                                                               |
 | a table                           | a dict with every field                                               |
-| a union, which takes two slots    | (the member table's name, its dict); an unknown member is (number, {}) |
+| a union, which takes two slots    | (the member table's name, its dict); an unknown member has no fields    |
 
-An absent scalar has its default, and anything else that is absent is `None`.
+An absent scalar has its default, and anything else that is absent is `None`. A table that sets slots past those
+described is a `NewerTable`.
 """
 
 from __future__ import annotations
@@ -31,6 +32,16 @@ SCALARS = {
     name: struct.Struct("<" + code)
     for name, code in zip(["bool", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f32", "f64"], "?bBhHiIqQfd")
 }
+
+
+class NewerTable(Table):
+    """A table with a field that was added to the format after it was described here."""
+
+
+def refuse_newer(table: Table, what: str) -> None:
+    """For tables in which any field may change a result."""
+    if isinstance(table, NewerTable):
+        raise ModelError(f"{what} have a field that is newer than this strop, and that may change the results")
 
 
 def numbered(names: str) -> dict[int, str]:
@@ -118,20 +129,24 @@ class _Reader:
             raise ModelError(f"{number} is not a known {enum}: the file is damaged, or newer than this strop")
         return self.schema.enums[enum][number]
 
+    def target(self, position: int) -> int:
+        return position + self.scalar(position, "u32")
+
     def follow(self, position: int, type: str) -> Any:
-        position += self.scalar(position, "u32")
+        position = self.target(position)
         return self.table(position, type) if type in self.schema.tables else self.vector(position, type)
 
     def table(self, position: int, name: str) -> Table:
-        fields, scalars = self.schema.tables[name], self.schema.scalars
+        fields, scalars = self.schema.tables.get(name, []), self.schema.scalars
         self.spend(4 + len(fields))
         vtable = position - self.scalar(position, "i32")
         if vtable < 0:
             raise struct.error
-        used = fields[-1].slot + 2 if fields else 0
-        count = max(min(self.scalar(vtable, "u16") // 2 - 2, used), 0)
+        used = fields[-1].slot + 1 + (fields[-1].type in self.schema.unions) if fields else 0
+        count = max(self.scalar(vtable, "u16") // 2 - 2, 0)
+        self.spend(max(count - used, 0))
         offsets = struct.unpack_from(f"<{count}H", self.data, vtable + 4) + (0,) * (used - count)
-        table = {}
+        table = NewerTable() if any(offsets[used:]) else {}
         for key, type, slot, default in fields:
             if not offsets[slot]:
                 table[key] = default
@@ -149,7 +164,7 @@ class _Reader:
         if not number:
             return None
         if name not in self.schema.tables:
-            return name or number, {}
+            return name or number, self.table(self.target(position + offset), "") if offset else {}
         return name, self.follow(position + offset, name) if offset else self.schema.defaults(name)
 
     def vector(self, position: int, type: str) -> Any:

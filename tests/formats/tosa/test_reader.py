@@ -7,6 +7,7 @@ from tosa_programs import real, traced, whole
 import strop
 from strop import ModelError
 from strop.formats import tosa
+from strop.formats.tosa.schema import SCHEMA
 
 DEVICES = pytest.mark.parametrize("device", ["reference", "native"])
 T = "tensor<2x3xf32>"
@@ -226,3 +227,38 @@ def test_sizes_that_vary(device):
     model = strop.load(function(f"%x: {X}", f"%r = tosa.reverse %x axis(0) : ({X}) -> {X}", X).encode(), device=device)
     for x in (real(2, 3), real(5, 3)):
         np.testing.assert_array_equal(model.run(x)[0], x[::-1])
+
+
+def program(line, type="f32"):
+    tensor, zero = f"tensor<1x{type}>", f'"tosa.const"() {{values = dense<3> : tensor<1x{type}>}}'
+    return f"""func.func @main(%x: {tensor}) -> {tensor} {{
+        %three = {zero} : () -> {tensor}
+        %y = {line.replace("T", tensor)} -> {tensor}
+        return %y : {tensor}
+    }}""".encode()
+
+
+@pytest.mark.parametrize(
+    ("line", "type", "message"),
+    [
+        ("tosa.add %x, %x {shift = 1 : i8} : (T, T)", "i32", "no use for the attribute shift"),
+        ("tosa.abs %x {input_zp = 1 : i32} : (T)", "i32", "no use for the attribute input_zp"),
+        ('tosa.maximum %x, %x {nan_mode = "zero"} : (T, T)', "f32", "nan_mode cannot be zero"),
+        ("tosa.negate %x, %three, %three : (T, T, T)", "i32", "must be 0 for these types, not 3"),
+    ],
+)
+def test_what_an_operator_would_overlook_is_refused(line, type, message):
+    with pytest.raises(strop.ModelError, match=message):
+        strop.load(program(line, type), device="reference")
+
+
+def test_a_tool_s_own_attributes_are_passed_over():
+    model = strop.load(program('tosa.add %x, %three {layer_name = "a"} : (T, T)', "i32"), device="reference")
+    assert model.run(np.int32([1]))[0].tolist() == [4]
+
+
+def test_a_flatbuffer_that_needs_a_newer_reader_is_refused():
+    file = SCHEMA.read(tosa.write(tosa.read(program("tosa.abs %x : (T)")), text=False), "File")
+    assert strop.load(SCHEMA.write(file | {"compatibility": {"features": 4}}, "File"), device="reference").inputs
+    with pytest.raises(strop.ModelError, match=r"features \(0x8\)"):
+        strop.load(SCHEMA.write(file | {"compatibility": {"features": 12}}, "File"))

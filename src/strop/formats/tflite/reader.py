@@ -11,9 +11,10 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.formats.flatbuffer import Table
+from strop.formats.flatbuffer import Table, refuse_newer
 from strop.formats.folder import Folder
 from strop.formats.tflite import metadata, storage
+from strop.formats.tflite.assumptions import RECURRENT, honoring_quantization
 from strop.formats.tflite.batches import has_fixed_batch
 from strop.formats.tflite.buffers import Buffers
 from strop.formats.tflite.operators.user_defined import USERS
@@ -23,8 +24,6 @@ from strop.ir import Graph, Node, Quantization, TensorType, Value, Variable, sym
 from strop.ir.check import check_type
 from strop.operators.registry import DECOMPOSITIONS
 
-# Operators that update their variable tensors in place.
-STATEFUL = ("LSTM", "RNN", "SVDF")
 REMEDIES = {
     f"{CUSTOM}Flex": "Flex operators need TensorFlow; convert the model with builtin operators only",
     f"{CUSTOM}edgetpu-custom-op": "the model is compiled for the Edge TPU; use the file from before that step",
@@ -144,7 +143,8 @@ class _Subgraph:
         usual = self.declare_inputs(inputs) if self.index in self.file.roots else {}
         for position, operator in enumerate(self.table["operators"] or ()):
             try:
-                self.nodes.append(self.node(operator))
+                node = self.node(operator)
+                self.nodes += honoring_quantization(node, self.file.dialect.name == "circle")
             except ModelError as error:
                 raise ModelError(f"{self.file.name_of(operator)} (operator {position}): {error}") from error
         outputs = [self.use(i) for i in self.table["outputs"] or ()]
@@ -167,6 +167,7 @@ class _Subgraph:
         return FileTensor(type, index, table, initial)
 
     def quantization(self, table: Table, shape: tuple[int, ...]) -> Quantization | None:
+        refuse_newer(table, "its quantisation parameters")
         scale, zero_point, axis = table["scale"], table["zero_point"], table["quantized_dimension"]
         if table["details"] and table["details"][0] != "CustomQuantization":
             return self.blockwise(table["details"][0], table["details"][1], shape)
@@ -185,6 +186,7 @@ class _Subgraph:
     def blockwise(self, kind: str, details: Table, shape: tuple[int, ...]) -> Quantization:
         if kind != "BlockwiseQuantization" or not shape:
             raise ModelError(f"quantisation of kind {kind} is not supported")
+        refuse_newer(details, "its quantisation parameters")
         block = details.get("block_shape") or (*[1] * (len(shape) - 1), details["block_size"])
         if len(block) != len(shape) or min(block) < 1:
             raise ModelError(f"blocks of {list(block)} do not suit {list(shape)}")
@@ -247,7 +249,7 @@ class _Subgraph:
     def node(self, operator: Table) -> Node:
         op, indices = self.file.name_of(operator), operator["inputs"] or ()
         attrs = self.options(op, operator)
-        stateful = op.endswith(STATEFUL) and not op.startswith(CUSTOM)
+        stateful = op.endswith(RECURRENT) and not op.startswith(CUSTOM)
         inputs = [None if i == -1 else self.use(i, stateful) for i in indices]
         if stateful:
             attrs["variables"] = {
@@ -269,6 +271,9 @@ class _Subgraph:
         if op.startswith(CUSTOM):
             offset, size = operator["large_custom_options_offset"], operator["large_custom_options_size"]
             return {"custom_options": bytes(self.file.buffers.inline_or_past(operator["custom_options"], offset, size))}
+        for field in ("builtin_options", "builtin_options_2"):
+            if op in DECOMPOSITIONS and operator[field]:
+                refuse_newer(operator[field][1], "its options")
         if op not in self.file.dialect.options:
             return {}
         field, table = self.file.dialect.options[op]

@@ -212,6 +212,7 @@ TFLITE_EXTRAS = {
     "Tensor": "external_buffer:u32",
     "Model": "external_buffer_groups:[ExternalBufferGroup] external_buffers:[ExternalBuffer]",
     "BlockwiseQuantization": "block_shape:[i32]",
+    "FullyConnectedOptions": "quant_spec:bytes",
     "TensorType": "INT2 UINT4 FLOAT8_E4M3FN FLOAT8_E5M2",
     "QuantizationDetails": "BlockwiseQuantization MultiAxisQuantization",
 }
@@ -246,9 +247,6 @@ def dialect(name: str) -> Dialect:
     tables = TABLES | ({} if circle else TFLITE_TABLES)
     enums = ENUMS | (CIRCLE_ENUMS if circle else {})
     unions = UNIONS | {"BuiltinOptions": " ".join(first), "BuiltinOptions2": " ".join(OPTIONS_2)}
-    for part in (tables, enums, unions):
-        extras = CIRCLE_EXTRAS if circle else TFLITE_EXTRAS
-        part.update({key: f"{part[key]} {more}" for key, more in extras.items() if key in part})
     operators = numbered(f"{OPERATORS} {CIRCLE_OPERATORS}" if circle else OPERATORS)
     qualified = {op: f"{'circle' if code < 0 else 'tflite'}.{op}" for code, op in operators.items()}
     options = {}
@@ -257,5 +255,8 @@ def dialect(name: str) -> Dialect:
             table = key.partition("=")[0]
             tables[table] = fields
             options.update({qualified[op]: (field, table) for op in users.split()})
+    for part in (tables, enums, unions):
+        extras = CIRCLE_EXTRAS if circle else TFLITE_EXTRAS
+        part.update({key: f"{part[key]} {more}" for key, more in extras.items() if key in part})
     schema = Schema(tables, enums, unions, b"CIR0" if circle else b"TFL3")
     return Dialect(name, schema, {code: qualified[op] for code, op in operators.items()}, options)

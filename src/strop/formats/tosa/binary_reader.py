@@ -8,17 +8,21 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.formats.flatbuffer import Table
-from strop.formats.tosa.schema import REGIONS, SCHEMA
+from strop.formats.flatbuffer import Table, refuse_newer
+from strop.formats.tosa.schema import KNOWN_FEATURES, REGIONS, SCHEMA
 from strop.formats.tosa.types import TosaType, element_of, unpack
 from strop.ir import Graph, Node, Value, Variable, symbol
+from strop.operators.registry import DECOMPOSITIONS
 
 
 def read_binary(data: bytes) -> Graph:
     version = SCHEMA.read(data, "Header")["version"] or SCHEMA.defaults("Version")
     if version["major"] != 1:
         raise ModelError(f"this is a flatbuffer of TOSA {version['major']}.{version['minor']}; strop reads 1.x")
-    regions = [region for region in SCHEMA.read(data, "File")["regions"] or () if region["blocks"]]
+    file = SCHEMA.read(data, "File")
+    if file["compatibility"] and (features := file["compatibility"]["features"] & ~KNOWN_FEATURES):
+        raise ModelError(f"the file needs compatibility features ({features:#x}) that are newer than this strop")
+    regions = [region for region in file["regions"] or () if region["blocks"]]
     if not regions:
         raise ModelError("the file has no program")
     main = next((region for region in regions if region["name"] == "main"), regions[0])
@@ -112,6 +116,8 @@ class _Block:
                 self.nodes.append(Node("tosa.variable_write", [value], [], state))
 
     def attributes(self, op: str, union: Any, outputs: list[Value]) -> dict[str, Any]:
+        if union and op in DECOMPOSITIONS:
+            refuse_newer(union[1], f"the attributes of {op}")
         attrs: Table = {key: list(x) if isinstance(x, tuple) else x for key, x in (union[1] if union else {}).items()}
         for key, attr in attrs.items():
             if key in REGIONS.get(op, ()):

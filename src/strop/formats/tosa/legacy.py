@@ -26,6 +26,8 @@ ZERO_POINTS = {
 }
 # Attributes that no operator of 1.x has.
 MARKS = {"value", "new_shape", "start", "multiples", "scale", "shift", "min_int", "max_int", "quantization_info"}
+FORMER_ATTRIBUTES = MARKS | {key for _, zero_points in ZERO_POINTS.values() for key in zero_points}
+FORMER_ATTRIBUTES |= {"size", "offset", "border", "multiplier", "double_round", "min_fp", "max_fp", "pad_const"}
 
 
 def upgrade(node: Node) -> None:
@@ -100,6 +102,8 @@ def _transpose(node: Node, attrs: dict[str, Any]) -> None:
 
 def _transpose_conv2d(node: Node, attrs: dict[str, Any]) -> None:
     attrs.pop("out_shape", None)
+    if set(attrs.get("dilation", ())) <= {1}:
+        attrs.pop("dilation", None)
 
 
 SPECIAL: dict[str, Callable[[Node, dict[str, Any]], None]] = {

@@ -52,7 +52,8 @@ SCHEMA = Schema(
     tables={
         **ATTRIBUTES,
         "Header": "version:Version",
-        "File": "version:Version regions:[Region]",
+        "File": "version:Version regions:[Region] - compatibility:Compatibility",
+        "Compatibility": "- features:u64",
         "Version": "major:i32=-1 minor:i32=-1 patch:i32=-1 draft:bool=1",
         "Region": "name:str blocks:[Block]",
         "Block": "name:str operators:[Operator] tensors:[Tensor] inputs:[str] outputs:[str] shapes:[Shape]",
@@ -72,6 +73,8 @@ SCHEMA = Schema(
     unions={"Attribute": f"NONE {' '.join(OPERATORS)}"},
     identifier=b"TOSA",
 )
+ATTRIBUTE_NAMES = {field.name for op in OPERATORS for field in SCHEMA.tables[op]}
+KNOWN_FEATURES = 0b110  # block-scaled types, which are refused where they are used, and the cast of unsigned integers
 
 
 def attributes_of(op: str) -> list[str]:

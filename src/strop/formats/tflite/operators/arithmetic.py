@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators.conversion import join_complex, split_complex
-from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import (
     is_quantized,
@@ -68,6 +68,7 @@ def _power_of_two_shifts(node: Node, a: Value, b: Value) -> list[int]:
 @typed("MUL", FLOATS, QUANTIZED, INTEGERS, "uint32 complex64")
 def multiply(node: Node, a: Value, b: Value) -> Value:
     if a.dtype.kind == "c":
+        refuse_fused(node)
         return _complex_product(a, b)
     if not is_quantized(a):
         return activate(a * b, fused(node))

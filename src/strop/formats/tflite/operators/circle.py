@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.operators import indexing, normalization, quantized, recurrent, shapes
@@ -50,6 +50,7 @@ def gru(
     node: Node, x: Value, feed: Value, feed_bias: Value | None, recur: Value, bias: Value | None, state: Value
 ) -> Value:
     """`x` is [time, batch, features]. As in ONE's interpreter, the weights that it calls hidden_hidden take `x`."""
+    refuse_fused(node, "TANH")
     projected = recurrent.linear(real(feed), feed_bias)(x)
     first = p.broadcast_to(p.reshape(state, (-1, recur.shape[1])), (x.shape[1], recur.shape[1]))
     every, last = recurrent.over_time(recurrent.gru_cell(recurrent.linear(real(recur), bias)), projected, [first])

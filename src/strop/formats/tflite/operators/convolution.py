@@ -67,8 +67,8 @@ def _transposed(node: Node, axes: str, shape: Value, x: Value, weights: Value) -
     wanted, geometry = p.static_dims(shape), _geometry(node, axes)
     if not len(wanted) == x.rank == len(axes) + 2:
         raise ModelError(f"cannot make an image of {wanted} from {list(x.shape)}")
-    for given, made in ((wanted[0], x.shape[0]), (wanted[-1], weights.shape[0])):
-        assume_equal(given, made, f"the batch and channels of {wanted} do not suit {x.type} and {weights.type}")
+    # The batch is the input's, as in LiteRT's default kernel.
+    assume_equal(wanted[-1], weights.shape[0], f"the channels of {wanted} do not suit {weights.type}")
     forward = sliding(tuple(wanted[1:-1]), map(int, weights.shape[1:-1]), **geometry)
     parts = zip(x.shape[1:], forward.strides, spans(forward.size, forward.dilations), forward.pads, forward.extent)
     geometry["pads"] = [

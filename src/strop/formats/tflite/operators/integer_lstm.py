@@ -82,10 +82,10 @@ class _Cell:
 
     @property
     def power(self) -> int:
-        power = round(math.log2(self.memory_scale))
-        if not -15 <= power <= -9:
-            raise ModelError(f"the cell state's scale must be a power of two from 2**-15 to 2**-9, not 2**{power}")
-        return power
+        power = math.log2(self.memory_scale)
+        if not (-15 <= round(power) <= -9 and abs(power - round(power)) < 1e-3):
+            raise ModelError(f"the cell state's scale must be a power of two from 2**-15 to 2**-9, not 2**{power:.4g}")
+        return round(power)
 
     def __call__(self, fed: Value, hidden: Value, memory: Value) -> list[Value]:
         back = gate_sums(p.annotate(hidden, self.state.quantization), self.weights.recurrent, None, self.scales)

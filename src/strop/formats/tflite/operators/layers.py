@@ -19,6 +19,12 @@ def fused(node: Node) -> str:
     return node.attrs.get("fused_activation_function", "NONE")
 
 
+def refuse_fused(node: Node, *implied: str) -> None:
+    """For a kernel with no activation, or only the one that it always applies."""
+    if fused(node) not in ("NONE", *implied):
+        raise ModelError(f"its fused_activation_function cannot be {fused(node)} on {node.outputs[0].dtype.name}")
+
+
 def activate(x: Value, activation: str) -> Value:
     """A fused activation on floats or plain integers."""
     if activation == "TANH":

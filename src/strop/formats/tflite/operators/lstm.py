@@ -10,7 +10,7 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators import hybrid
 from strop.formats.tflite.operators.byte_lstm import byte_layer
 from strop.formats.tflite.operators.integer_lstm import Weights, basic_integer_step, integer_layer
-from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.recurrent import Direction, both_ways, dense, keep, one_way, recall, run_cell
 from strop.formats.tflite.operators.registry import typed
 from strop.ir import Node, Value
@@ -51,6 +51,7 @@ def _weights(tensors: Sequence[Any], norms: Sequence[Any], aux: Sequence[Any]) -
 
 def _direction(node: Node, weights: Weights, state: dict[int, Value], x: Value, aux: Any, reverse: bool) -> Value:
     if x.dtype.kind != "f":
+        refuse_fused(node, "TANH")
         layer = byte_layer if len(node.attrs.get("intermediates", ())) == 12 else integer_layer
         fed, cell = layer(node, weights, x, *state.values())
         return run_cell(node, cell, fed, state, reverse)
@@ -87,6 +88,9 @@ def _float_cell(node: Node, weights: Weights) -> Cell:
 
 def _basic(node: Node, x: Value, hidden: Value, weights: Value, bias: Value, memory: Value) -> list[Value]:
     """The older kernel with one matrix. It also gives its two scratch tensors."""
+    refuse_fused(node, "TANH")
+    if node.attrs["cell_clip"] or node.attrs["proj_clip"]:
+        raise ModelError("the basic kernel has no cell_clip or proj_clip")
     hidden, memory = recall(node, 1, hidden), recall(node, 4, memory)
     joined = p.concat([x, hidden], -1)
     if x.dtype.kind == "f":

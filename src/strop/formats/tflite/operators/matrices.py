@@ -24,6 +24,8 @@ from strop.operators.tape import rounding
 def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Any:
     if weights.rank != 2:
         raise ModelError(f"the weights must be a matrix, not {weights.type}")
+    if node.attrs.get("quant_spec"):
+        raise ModelError("its quant_spec names a quantisation scheme of its own, which is not supported")
     rows = x if node.attrs["keep_num_dims"] and x.rank > 1 else p.reshape(x, (-1, weights.shape[1]))
     weights = _unshuffled(weights, node.attrs["weights_format"])
     if x.dtype.kind != "f":
@@ -85,10 +87,13 @@ def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
     rows = p.take(table, ids)
     if table.dtype.kind == "f" or node.output.dtype.kind in "iu":
         return rows
-    # Only the chosen rows are dequantised.
-    steps, quantization = p.cast(p.bitcast(rows, f"i{rows.dtype.itemsize}"), np.float32), table.quantization
+    # Only the chosen rows are dequantised. Old converters labelled symmetric int8 bytes uint8.
+    quantization = table.quantization
     if quantization and quantization.block_size:
         blocks = p.iota(table.shape[1]) // quantization.block_size
-        return steps * p.take(p.take(quantization.scale, ids), blocks, 1)
-    scales = parameters(table)[0]
-    return steps * (p.take(scales, ids) if scales.ndim == table.rank else scales)
+        scales, zeros = (p.take(p.take(x, ids), blocks, 1) for x in (quantization.scale, quantization.zero_point))
+    else:
+        scales, zeros = (p.take(x, ids) if x.ndim == table.rank else p.constant(x) for x in parameters(table))
+    if quantization and quantization.zero_point.any():
+        return dequantize(rows, scales, zeros)
+    return p.cast(p.bitcast(rows, f"i{rows.dtype.itemsize}"), np.float32) * scales

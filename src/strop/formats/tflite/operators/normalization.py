@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from strop.formats.tflite.operators import tables
-from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
-from strop.formats.tflite.operators.scaling import scale_of, steps_of
+from strop.formats.tflite.operators.scaling import scale_of, steps_of, zero_of
 from strop.ir import Node, Value
 from strop.ir.dims import bounds
 from strop.operators import fixed_functions, normalization
@@ -29,7 +29,7 @@ SUM_BITS = 12  # integer bits of a sum of exponentials
 
 @typed("SOFTMAX", FLOATS, QUANTIZED)
 def softmax(node: Node, x: Value) -> Value:
-    """Quantised results span [0, 1) with the whole of their type, whatever the output's scale says."""
+    """For the reference kernels, results span [0, 1) with the whole of their type, whatever their scale says."""
     beta, dtype = node.attrs["beta"], node.output.dtype
     if x.dtype.kind == "f":
         return normalization.softmax(x, beta=beta)
@@ -38,8 +38,9 @@ def softmax(node: Node, x: Value) -> Value:
     powers, gaps = _exponentials(x, beta)[1], _below_peak(x)
     terms = p.take(_summable(powers), gaps)
     total, lowest = _sum(terms), np.iinfo(dtype).min
-    if rounding() == "fast" and dtype.itemsize == 1:
-        return requantize_float(terms, 256 / p.cast(total, np.float32), lowest, dtype)
+    scale, zero = scale_of(node.output), zero_of(node.output) * (dtype != np.uint8)  # as in LiteRT's default kernel
+    if rounding() == "fast" and (dtype.itemsize == 1 or (scale, zero) != (2**-16, lowest)):
+        return requantize_float(terms, 1 / scale / p.cast(total, np.float32), zero, dtype)
     inverse, shift = fixed_functions.reciprocal(total)
     steps = divide_by_power(high_mul(p.take(powers, gaps), inverse), shift + SUM_BITS - 8 * dtype.itemsize)
     return saturate(steps + lowest, dtype)
@@ -98,6 +99,7 @@ def l2_normalization(node: Node, x: Value) -> Value:
     """Quantised results span [-1, 1)."""
     if x.dtype.kind == "f":
         return activate(normalization.l2_norm(x, floor=1e-6), fused(node))
+    refuse_fused(node)
     steps, zero = steps_of(x), 128 * (x.dtype == np.uint8)
     total = p.reduce(steps * steps, "sum", [-1])
     if rounding() == "fast":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import activate, fused
+from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import is_quantized, ratio, requantize, scale_of, steps_of, store, zero_of
 from strop.formats.tflite.records import stored_type
@@ -39,7 +39,7 @@ def _requantized(x: Value, output: Value) -> Value:
     return store(steps_of(x), output)
 
 
-@typed("DEQUANTIZE", "float16 bfloat16", QUANTIZED, "uint16 int32")
+@typed("DEQUANTIZE", "float16 bfloat16", QUANTIZED, "uint16", INTEGERS)
 def dequantize(node: Node, x: Value) -> Value:
     return x if x.dtype.kind == "f" else quantized.dequantize(x)
 
@@ -61,8 +61,8 @@ def fake_quant(node: Node, x: Value) -> Value:
 def concatenation(node: Node, *parts: Value) -> Value:
     output = node.output
     joined = p.concat([_matched(part, output) for part in parts], node.attrs["axis"])
-    if fused(node) != "NONE" and is_quantized(output):
-        raise ModelError(f"a quantised concatenation cannot have a fused {fused(node)}")
+    if is_quantized(output):
+        refuse_fused(node)
     return activate(joined, fused(node))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.operators import hybrid
-from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, times_transposed
+from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, refuse_fused, times_transposed
 from strop.formats.tflite.operators.registry import typed
 from strop.formats.tflite.operators.scaling import product_scale, requantize, steps_of, zero_of
 from strop.ir import Node, Value
@@ -108,4 +108,5 @@ def svdf(node: Node, x: Value, features: Value, times: Value, bias: Value | None
         return activate(units(history * hybrid.real_weights(times)), fused(node))
     total = units(steps_of(p.annotate(history, state.quantization)) * p.cast(times, np.int32))
     # LiteRT asks for a RELU here but leaves it to the output's range.
+    refuse_fused(node, "RELU")
     return requantize(total, product_scale(state, times, node.output), node.output)

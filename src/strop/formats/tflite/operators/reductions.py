@@ -69,6 +69,8 @@ def reduce_product(node: Node, x: Value, axes: Value) -> Value:
     kept = [axis for axis in range(x.rank) if axis not in chosen]
     count = int(product(x.shape[axis] for axis in chosen))
     shape = p.reduce(x, "max", chosen, node.attrs["keep_dims"]).shape
+    if not count:
+        return store(p.full(shape, 1 / scale_of(node.output), np.float32), node.output)
     factors = p.cast(p.reshape(p.transpose(steps_of(x), [*chosen, *kept]), (count, *shape)), np.int64)
     scale = float(scale_of(x)) / float(scale_of(node.output)) ** (1 / count)
 

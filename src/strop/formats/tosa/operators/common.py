@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.tosa.legacy import FORMER_ATTRIBUTES
+from strop.formats.tosa.schema import ATTRIBUTE_NAMES, attributes_of
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.narrow_types import convert, widen
@@ -24,6 +26,7 @@ def operator(*names: str, computes: bool = True) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         def checked(node: Node, *inputs: Value) -> list[Value]:
+            _check_attributes(node)
             narrow = computes and not all(p.is_native(x.dtype) for x in inputs)
             results = function(node, *(map(widen, inputs) if narrow else inputs))
             results = [results] if isinstance(results, Value) else list(results)
@@ -41,6 +44,22 @@ def operator(*names: str, computes: bool = True) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def _check_attributes(node: Node) -> None:
+    """MLIR lets a tool add attributes of its own, so only those that have meant something in TOSA are refused."""
+    op = "tosa.conv2d" if node.op == "tosa.fully_connected" else node.op
+    if stray := (node.attrs.keys() & (ATTRIBUTE_NAMES | FORMER_ATTRIBUTES)) - set(attributes_of(op)):
+        raise ModelError(f"has no use for the attribute {', '.join(sorted(stray))}")
+    if node.attrs.get("nan_mode", "IGNORE") not in ("PROPAGATE", "IGNORE"):
+        raise ModelError(f"nan_mode cannot be {node.attrs['nan_mode']}")
+
+
+def refuse_unless_zero(*operands: Value) -> None:
+    """For the zero points and shifts that TOSA allows only on some types."""
+    for x in operands:
+        if x.data is not None and x.data.astype(np.float64).any():
+            raise ModelError(f"a zero point or a shift must be 0 for these types, not {x.data.ravel()[0]}")
 
 
 def _fits(result: Value, type: TensorType) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from strop.formats.tosa.operators.common import ignores_nan, operator, reduce_extreme, scalar, unsigned
+from strop.formats.tosa.operators.common import (
+    ignores_nan,
+    operator,
+    reduce_extreme,
+    refuse_unless_zero,
+    scalar,
+    unsigned,
+)
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
@@ -83,6 +90,7 @@ def clamp(node: Node, x: Value) -> Value:
 @operator("mul")
 def mul(node: Node, a: Value, b: Value, shift: Value) -> Value:
     if a.dtype.kind == "f":
+        refuse_unless_zero(shift)
         return a * b
     a, b = p.cast(a, node.output.dtype), p.cast(b, node.output.dtype)
     if shift.data is not None and not shift.data.any():
@@ -98,6 +106,7 @@ def arithmetic_right_shift(node: Node, x: Value, count: Value) -> Value:
 @operator("negate")
 def negate(node: Node, x: Value, input_zero: Value, output_zero: Value) -> Value:
     if x.dtype.kind == "f" or x.dtype.itemsize >= 4:
+        refuse_unless_zero(input_zero, output_zero)
         return -x
     both = p.cast(scalar(input_zero), np.int32) + p.cast(scalar(output_zero), np.int32)
     return saturate(both - p.cast(x, np.int32), x.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tosa.operators.common import operator, pairs, reduce_extreme, scalar
+from strop.formats.tosa.operators.common import operator, pairs, reduce_extreme, refuse_unless_zero, scalar
 from strop.ir import Node, Value
 from strop.operators import pooling, shapes
 from strop.operators import primitives as p
@@ -21,6 +21,7 @@ from strop.operators.windows import sliding
 def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tuple[Value, Value, Any]:
     """The operands of a product, ready to multiply, and the type of its sums."""
     if a.dtype.kind == "f":
+        refuse_unless_zero(a_zero, b_zero)
         return widen(a), widen(b), np.float32
     # Only 8-bit tensors have zero points, so 16 bits hold every operand.
     return centered(a, scalar(a_zero), np.int16), centered(b, scalar(b_zero), np.int16), node.output.dtype
@@ -68,6 +69,7 @@ def average_pool(node: Node, x: Value, input_zero: Value, output_zero: Value) ->
     window = sliding(x.shape[1:3], node.attrs["kernel"], node.attrs["stride"], pads=pairs(node.attrs["pad"]))
     counts = pooling.counts(window)
     if x.dtype.kind == "f":
+        refuse_unless_zero(input_zero, output_zero)
         return _rounded(node, _pool(node, widen(x), "sum") / p.cast(counts, np.float32))
     # The specification divides by multiplying with a 31-bit reciprocal, rounded up.
     bits = 32 - p.leading_zeros(counts - 1)
