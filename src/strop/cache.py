@@ -10,7 +10,6 @@ import functools
 import hashlib
 import os
 import pickle
-import stat
 import struct
 import sys
 import time
@@ -53,11 +52,10 @@ def _folder() -> Path | None:
         root = platformdirs.user_cache_dir("strop")
     folder = Path(root) / f"code-{system.user_tag()}"
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.lstat()
+        system.make_private_folder(folder)
+        return folder if folder.is_dir() and system.is_private(folder) else None
     except OSError:
         return None
-    return folder if stat.S_ISDIR(status.st_mode) and system.is_private(status) else None
 
 
 @functools.cache
@@ -75,7 +73,7 @@ def _code_version() -> str:
 def _read(path: Path) -> Any:
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
-        if not system.is_private(status):
+        if not system.is_private(file.fileno()):
             raise ValueError("another user could have written it")
         data, done = aligned_bytes(status.st_size), 0
         while count := file.readinto(data[done:].data):

@@ -14,7 +14,7 @@ from runtime.models import WEIGHTS, count_compilations, dense, python, whole_num
 import strop
 from strop import limits, system
 from strop.cache import cached
-from strop.devices import bridge
+from strop.simd import host
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 DATA = np.arange(50_000)
@@ -62,7 +62,7 @@ def test_the_key_holds_the_model_the_options_the_cpu_and_the_code(monkeypatch):
     assert compiles(dense(2) + bytes(4))
     for options in ({"threads": 2}, {"rounding": "micro"}, {"target": "scalar"}):
         assert compiles(dense(2), **options) and not compiles(dense(2), **options)
-    monkeypatch.setattr(bridge, "host_key", lambda: ("another", "cpu"))
+    monkeypatch.setattr(host, "host_key", lambda: ("another", "cpu"))
     assert compiles(dense(2))
     monkeypatch.setattr("strop.cache._code_version", lambda: "another version")
     assert compiles(dense(2))

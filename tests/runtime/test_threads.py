@@ -14,10 +14,10 @@ from runtime.models import WEIGHTS, both_devices, counter, dense, load, python, 
 
 import strop
 from strop import ops, system
-from strop.devices.bridge import bridge
-from strop.devices.layouts import POOL
+from strop.devices.native.bridge import bridge
 from strop.operators import primitives as p
 from strop.runtime import compiled
+from strop.system import linux
 
 ONES = np.ones(4, np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -104,9 +104,9 @@ def test_a_fork_while_other_threads_run_and_compile():
 
 def test_models_share_one_pool():
     strop.load(dense(), threads=3)
-    workers = bridge().pool[POOL.workers]
+    workers = bridge().pool.workers
     strop.load(dense(200), threads=3)
-    assert 2 <= workers == bridge().pool[POOL.workers]
+    assert 2 <= workers == bridge().pool.workers
 
 
 def test_idle_workers_sleep_and_python_exits_with_calls_in_flight():
@@ -153,8 +153,8 @@ def test_cpu_quotas(tmp_path, monkeypatch, membership, files, cores):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text and f"{text}\n")
-    monkeypatch.setattr(system, "CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(linux, "CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     assert system.usable_cores() == cores
 

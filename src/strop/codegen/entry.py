@@ -1,8 +1,9 @@
 """The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
 
 `io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
-or starts with two function pointers: `run(pool, task, context, parts)`, which calls `task(context, part)` for every
-part, and `int32 cancelled(pool)`. The status is 0, `CANCELLED`, or the number of a failed check.
+or starts with two function pointers. `run(pool, task, context, parts, threads)` calls `task(context, part, thread)` for
+every part, on threads numbered below `threads`. `int32 cancelled(pool)` tells a loop to stop. The status is 0,
+`CANCELLED`, or the number of a failed check.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Entry:
         self.caller = Caller(module, self.fn, dict(zip(REGIONS, pointers)))
         self.status = self.fn.var(self.fn.constant(0, np.int32))
         self.unpolled = self.fn.var(self.fn.constant(0, np.int64))
-        self.exit = ""
+        self.exit, self.most_threads = "", 1
 
     def generate(self, items: Sequence[Item | Chain], name: str) -> None:
         fn = self.fn
@@ -143,31 +144,32 @@ class Entry:
     def spread(self, body: Callable[[Caller, Vec], None], parts: int, size: Dim, cycles: float) -> None:
         """Run `body` for each part: on the pool, unless there is none or the shapes of this call are small."""
         fn, task = self.fn, Function(self.module.target)
-        context, part = task.pointer_parameter(fn.target.index), task.parameter()
+        context, part, thread = task.pointer_parameter(fn.target.index), task.parameter(), task.parameter()
         caller = Caller(
             self.module, task, {r: context.load_pointer(i) for i, r in enumerate(REGIONS)}, self.caller.kernels
         )
         task.sizes = {name: (context + (len(REGIONS) + self.slots.index(name))).load() for name in fn.sizes}
-        caller.regions = _with_scratch(caller, self.arena, part)
+        caller.regions = _with_scratch(caller, self.arena, thread)
         with self.float_mode(task):
             body(caller, part)
         address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
         small = fn.index(fn.size(size)) < int(estimate(size) * parts * parts * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
-        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, alone)
+        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, parts, alone)
+        self.most_threads = max(self.most_threads, parts)
 
     def dispatcher(self) -> str:
         fn = Function(self.module.target)
         pool, task, context = (fn.pointer_parameter() for _ in range(3))
-        parts, alone = fn.parameter(), fn.parameter(bool)
+        parts, threads, alone = fn.parameter(), fn.parameter(), fn.parameter(bool)
         with fn.when(alone):
             for part in fn.loop(parts, runs=True):
-                fn.call(task.name, context, part)
+                fn.call(task.name, context, part, 0)
         with fn.when(~alone):
-            fn.call(pool.load_pointer(0).name, pool, task, context, parts)
+            fn.call(pool.load_pointer(0).name, pool, task, context, parts, threads)
         return self.module.add(fn, "spread")
 
 
-def _with_scratch(caller: Caller, arena: Arena, part: Index) -> dict[str, Pointer]:
-    start = caller.fn.size(arena.scratch) + part * caller.fn.size(arena.scratch_bytes)
+def _with_scratch(caller: Caller, arena: Arena, thread: Index) -> dict[str, Pointer]:
+    start = caller.fn.size(arena.scratch) + thread * caller.fn.size(arena.scratch_bytes)
     return {**caller.regions, "scratch": caller.regions["arena"] + start}

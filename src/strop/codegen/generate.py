@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool
     entry.generate(items, name)
     macs = sum(step.macs for step in steps)
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
-    return Generated(entry.module, weights, interface, items, entry.kernels)
+    return Generated(entry.module, weights, replace(interface, threads=entry.most_threads), items, entry.kernels)
 
 
 @contextmanager

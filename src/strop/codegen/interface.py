@@ -23,6 +23,7 @@ class Interface:
     arena: Dim
     derived: Mapping[str, Dim]  # further symbols in `arena`, each defined by those before it
     macs: Dim
+    threads: int = 1  # the most that any step is shared among
 
     @cached_property
     def measure(self) -> Formulas:

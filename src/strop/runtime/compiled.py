@@ -106,7 +106,7 @@ class Compiled:
     def _stored(self, name: Any, make: Callable[[], Any], keep: Callable[[Any], bool]) -> Any:
         if self._key is None:
             return make()
-        from strop.devices.bridge import host_key
+        from strop.simd.host import host_key
 
         return cached((self._key, self.source.rewrites, self.part, self.options, host_key(), name), make, keep)
 

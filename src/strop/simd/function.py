@@ -27,13 +27,13 @@ class Module:
         self.definitions: list[str] = []
         self._names: dict[str, str] = {}
 
-    def add(self, fn: Function, name: str, public: bool = False) -> str:
+    def add(self, fn: Function, name: str, public: bool = False, convention: str = "") -> str:
         """Add a finished function and return its symbol. `name` must be a plain identifier."""
         parameters, body = ", ".join(fn.parameters), fn.finish()
         key = f"{name if public else ''}({parameters}){body}"
         if key not in self._names:
             symbol = self._names[key] = name if public else f"{name}_{len(self._names)}"
-            linkage = "" if public else "internal "
+            linkage = "internal " * (not public) + f"{convention} " * bool(convention)
             self.definitions.append(f"define {linkage}{fn.returns} @{symbol}({parameters}) #0 {{\n{body}\n}}")
         return self._names[key]
 
@@ -44,6 +44,9 @@ class Module:
     def __str__(self) -> str:
         attributes = f'nounwind noinline "no-builtins" "min-legal-vector-width"="{8 * self.target.vector_bytes}"'
         attributes += f' "tune-cpu"="{self.target.tuning}"' * bool(self.target.tuning)
+        if self.target.system == "linux" and self.target.architecture in ("x86_64", "aarch64"):
+            # Windows runs this code too. It grows a stack page by page, and may write below its top.
+            attributes += ' "probe-stack"="inline-asm" noredzone'
         return "\n".join([*self.definitions, f"attributes #0 = {{ {attributes} }}\n"])
 
 
@@ -122,15 +125,16 @@ class Function:
     def pure(self, text: str, dtype: np.dtype, lanes: int) -> Vec:
         return Vec(self, self.shared(text), dtype, lanes)
 
-    def call(self, callee: str, *arguments: Any, returns: DTypeLike | None = None) -> Any:
+    def call(self, callee: str, *arguments: Any, returns: DTypeLike | None = None, convention: str = "") -> Any:
         """Call `@symbol` or a function pointer; `returns` is a type, "ptr" or nothing."""
         listed = ", ".join(str(self.index(each) if isinstance(each, int) else each) for each in arguments)
+        call = f"call {convention}".strip()
         if returns is None:
-            return self.emit(f"call void {callee}({listed})")
+            return self.emit(f"{call} void {callee}({listed})")
         if isinstance(returns, str) and returns == "ptr":
-            return Pointer(self, self.assign(f"call ptr {callee}({listed})"), U8)
+            return Pointer(self, self.assign(f"{call} ptr {callee}({listed})"), U8)
         dtype = np.dtype(returns)
-        return Vec(self, self.assign(f"call {element_type(dtype)} {callee}({listed})"), dtype, 1)
+        return Vec(self, self.assign(f"{call} {element_type(dtype)} {callee}({listed})"), dtype, 1)
 
     def stack(self, dtype: DTypeLike, count: int) -> Pointer:
         dtype = np.dtype(dtype)

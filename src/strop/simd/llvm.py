@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
 
+from strop import system
+from strop.errors import StropError
+from strop.simd import elf
+
 if TYPE_CHECKING:
     from strop.simd.target import Target
 
@@ -29,25 +33,46 @@ class Library:
     """Loaded object code, which is freed with this object."""
 
     def __init__(self, code: bytes, symbols: Iterable[str]) -> None:
-        _initialize()
-        builder = llvm.JITLibraryBuilder().add_object_img(code)
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        # A JIT of its own: a shared one keeps some memory for every library that it has held.
-        jit = llvm.create_lljit_compiler()
-        self._tracker = builder.link(jit, "strop")
-        self._jit = jit
+        try:
+            memory, self._addresses = (_load if elf.can_link(code) else _load_with_llvm)(code, symbols)
+            self._memory = memory  # set last, and so freed last
+        except OSError as error:
+            remedy = "allow it to make executable memory, or use device='reference'"
+            raise StropError(f"this process cannot load generated code ({error}); {remedy}") from error
+        except (ValueError, RuntimeError) as error:
+            raise StropError(f"generated code cannot be loaded: {error}") from error
 
     def __getitem__(self, symbol: str) -> int:
-        return self._tracker[symbol]
+        return self._addresses[symbol]
 
 
+def _load(code: bytes, symbols: Iterable[str]) -> tuple[Any, Any]:
+    block, offsets = elf.link(code)
+    pages = system.CodePages(block)
+    return pages, {symbol: pages.address + offsets[symbol] for symbol in symbols}
+
+
+def _load_with_llvm(code: bytes, symbols: Iterable[str]) -> tuple[Any, Any]:
+    """For Linux on other architectures."""
+    _initialize()
+    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    # A JIT of its own: a shared one keeps some memory for every library that it has held.
+    jit = llvm.create_lljit_compiler()
+    return jit, builder.link(jit, "strop")
+
+
+@functools.cache
 def host_triple() -> str:
     return llvm.get_process_triple()
 
 
 def host_features() -> set[str]:
-    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    """Those that LLVM finds; `simd.host` has them all."""
+    with contextlib.suppress(RuntimeError):  # where it cannot tell
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return set()
 
 
 def host_cpu() -> str:

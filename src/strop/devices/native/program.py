@@ -1,4 +1,4 @@
-"""The native device: generated code, run in this process."""
+"""A compiled region, loaded into this process, and its calls."""
 
 from __future__ import annotations
 
@@ -9,21 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.codegen.interface import Interface
-from strop.devices.bridge import Call, bridge, spare_arenas
-from strop.devices.layouts import CALL
-from strop.devices.pacing import first_pace
+from strop.devices.native.bridge import bridge
+from strop.devices.native.entering import Binding, Call
+from strop.devices.native.pacing import first_pace
+from strop.devices.native.records import address
 from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Graph, TensorType
 from strop.ir.check import check_arena, check_type
-from strop.ir.dims import evaluate
-from strop.memory import ALIGNMENT
 from strop.simd import llvm
 
 if TYPE_CHECKING:
     from strop.simd.target import Target
-
-BYTE = np.dtype(np.uint8)
 
 
 @dataclass
@@ -45,31 +42,31 @@ class NativeProgram:
     def __init__(self, code: bytes, weights: np.ndarray, interface: Interface, threads: int) -> None:
         self.code, self.weights, self.interface, self.threads = code, weights, interface, threads
         self._library = llvm.Library(code, ["entry"])
-        self._arenas = spare_arenas()
         # The bridge compares types by identity, which a pickled dtype has lost.
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
-        bridge().hire(threads - 1)
+        self._calls = bridge().calls(self._dtypes, len(interface.inputs), interface.problems)
+        self._pace = first_pace(min(threads, interface.threads))
+        bridge().pool.start_workers(min(threads, interface.threads) - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.code, self.weights, self.interface, self.threads)
 
-    def bind(self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None) -> Call:
-        """A builtin for these sizes, which declines other inputs, and those that differ from the `pinned` ones."""
-        interface = self.interface
-        shapes = [[evaluate(dim, sizes) for dim in type.shape] for type in interface.inputs + interface.outputs]
-        for dtype, shape in zip(self._dtypes, shapes):
+    def bind(
+        self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
+    ) -> Call:
+        """A call for these sizes, which declines other inputs, and those that differ from the `pinned` ones.
+
+        With `into`, it also takes an array to write each output to, or `None` for a new one. Overlaps are not checked.
+        """
+        dims, shapes, arena = self.interface.measure(sizes)
+        shapes = [tuple(shape) for shape in shapes]
+        for dtype, shape in set(zip(self._dtypes, shapes)):
             check_type(TensorType(dtype, shape), "a tensor")
-        check_arena(arena := interface.arena_bytes(sizes))
-        blocks = {
-            CALL.weights: self.weights,
-            CALL.state: state.block(interface.variables),
-            CALL.dims: np.array([sizes[name] for name in interface.symbols], np.int64),
-            CALL.pace: np.array(first_pace(self.threads), np.int64),
-            CALL.arenas: self._arenas,
-        }
-        tensors = [*zip(self._dtypes, shapes), (BYTE, [arena + ALIGNMENT])]
-        entry, inputs = self._library["entry"], len(interface.inputs)
-        return bridge().builtin(entry, blocks, tensors, inputs, pinned or {}, interface.problems, self._library)
+        check_arena(arena)
+        memory = state.block(self.interface.variables)
+        words = [self._library["entry"], address(self.weights), address(memory), bridge().pool.address]
+        keeps = self._library, self.weights, memory
+        return self._calls.make(Binding([*words, *self._pace, *dims], keeps, shapes, arena, pinned or {}, into))
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
         arrays = [array.view(dtype, np.ndarray) for array, dtype in zip(inputs, self._dtypes)]

@@ -1,0 +1,61 @@
+"""Calls through ctypes. They cost microseconds, and assume nothing of how CPython or NumPy lay out objects."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.devices.native.entering import Binding, Call
+from strop.devices.native.records import WORD, address, record
+from strop.errors import InputError
+from strop.memory import aligned_bytes
+from strop.simd.llvm import Library
+
+
+class ForeignCalls:
+    """Makes the calls of one program, as `Builtins` does."""
+
+    def __init__(self, library: Library, dtypes: Sequence[np.dtype], inputs: int, problems: tuple[str, ...]) -> None:
+        # This kind of prototype raises what a signal's handler has raised meanwhile.
+        self.enter = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(library["enter"])
+        self.dtypes, self.inputs, self.problems = dtypes, inputs, problems
+        self.arenas: list[np.ndarray] = []
+
+    def make(self, binding: Binding) -> Call:
+        words, types = record(binding.words, binding.keeps), list(zip(binding.shapes, self.dtypes))
+
+        def run(*given: Any) -> list[np.ndarray] | None:
+            if len(given) != (len(types) if binding.into else self.inputs):
+                return None
+            arrays = [*given, *[None] * (len(types) - len(given))]
+            for i, (shape, dtype) in enumerate(types):
+                if i >= self.inputs and arrays[i] is None:
+                    arrays[i] = np.empty(shape, dtype)
+                elif not _suits(arrays[i], shape, dtype, written=i >= self.inputs):
+                    return None
+            if any(arrays[i].tobytes() != value.tobytes() for i, value in binding.pinned.items()):
+                return None
+            arena, io = self._take_arena(binding.arena_bytes), np.array([address(each) for each in arrays], WORD)
+            status = self.enter(address(words), address(arena), address(io))
+            self.arenas.append(arena)
+            if status:
+                raise InputError(self.problems[status - 1])
+            return arrays[self.inputs :]
+
+        return run
+
+    def _take_arena(self, size: int) -> np.ndarray:
+        try:
+            spare = self.arenas.pop()
+        except IndexError:
+            return aligned_bytes(size)
+        return spare if spare.size >= size else aligned_bytes(size)
+
+
+def _suits(array: Any, shape: tuple[int, ...], dtype: np.dtype, written: bool) -> bool:
+    if type(array) is not np.ndarray or (array.shape, array.dtype) != (shape, dtype):
+        return False
+    return array.flags.c_contiguous and array.flags.aligned and (array.flags.writeable or not written)

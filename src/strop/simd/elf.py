@@ -1,0 +1,108 @@
+"""An ELF object for x86-64 or AArch64, linked into one block that runs from any page of any system.
+
+Generated code has no globals and calls nothing outside itself, so all that needs linking is the distance from an
+instruction to a constant or another function. LLVM's own loaders differ by system, and end the process on a failure.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+HEADER = struct.Struct("<18xH20xQ12xH")  # the machine, and the place and number of sections
+SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
+SYMBOL = np.dtype([("name", "<u4"), ("info", "u1"), ("_", "u1"), ("section", "<u2"), ("value", "<i8"), ("size", "<i8")])
+RELOCATION = np.dtype([("offset", "<i8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+SYMBOLS, RELOCATIONS = 2, 4  # types of section
+WRITABLE, LOADED = 1, 2  # flags of a section
+X86_64, AARCH64 = 62, 183
+
+
+class Section(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+
+
+class Field(NamedTuple):
+    """Where a relocation's value goes in a 32-bit word: without its `dropped` low bits, in pieces of (first, count)."""
+
+    measure: str  # "distance" from the word, the same in "pages" of 4 kB, or the "offset" within such a page
+    dropped: int
+    pieces: tuple[tuple[int, int], ...]
+
+
+WORD = Field("distance", 0, ((0, 32),))
+FIELDS = {
+    X86_64: {2: WORD, 4: WORD},  # PC32, PLT32
+    AARCH64: {
+        261: WORD,  # PREL32
+        275: Field("pages", 0, ((29, 2), (5, 19))),  # ADR_PREL_PG_HI21
+        277: Field("offset", 0, ((10, 12),)),  # ADD_ABS_LO12_NC
+        **dict.fromkeys((282, 283), Field("distance", 2, ((0, 26),))),  # JUMP26, CALL26
+        **{kind: Field("offset", i, ((10, 12),)) for i, kind in enumerate((278, 284, 285, 286, 299))},  # LDST8 to 128
+    },
+}
+
+
+def can_link(code: bytes) -> bool:
+    return code.startswith(b"\x7fELF\x02\x01") and HEADER.unpack_from(code)[0] in FIELDS
+
+
+def link(code: bytes) -> tuple[bytes, dict[str, int]]:
+    """The block, and the offset in it of each public symbol. `ValueError` names what cannot be linked."""
+    machine, start, count = HEADER.unpack_from(code)
+    sections = [Section(*SECTION.unpack_from(code, start + i * SECTION.size)) for i in range(count)]
+    block, starts = _side_by_side(code, sections)
+    table = next(section for section in sections if section.type == SYMBOLS)
+    symbols = _records(code, table, SYMBOL)
+    places = starts[np.where(symbols["section"] < count, symbols["section"], 0)] + symbols["value"]
+    public = {}
+    for i in range(table.info, len(symbols)):
+        at = sections[table.link].offset + int(symbols["name"][i])
+        public[name := code[at : code.index(0, at)].decode()] = int(places[i])
+        if not symbols["section"][i]:
+            raise ValueError(f"it calls {name}, which it does not define")
+    for section in sections:
+        if section.type == RELOCATIONS and sections[section.info].flags & LOADED:
+            listed = _records(code, section, RELOCATION)
+            sites, goals = starts[section.info] + listed["offset"], places[listed["symbol"]] + listed["addend"]
+            for kind in set(listed["type"].tolist()):
+                if kind not in FIELDS[machine]:
+                    raise ValueError(f"it has a relocation of type {kind}")
+                chosen = listed["type"] == kind
+                _relocate(block, FIELDS[machine][kind], sites[chosen], goals[chosen])
+    return bytes(block), public
+
+
+def _side_by_side(code: bytes, sections: list[Section]) -> tuple[bytearray, np.ndarray]:
+    block, starts = bytearray(), np.zeros(len(sections), np.int64)
+    for i, section in enumerate(sections):
+        if section.flags & LOADED and section.size:
+            if section.flags & WRITABLE:
+                raise ValueError("it has global variables")
+            block += bytes(-len(block) % max(section.alignment, 64))
+            starts[i] = len(block)
+            block += code[section.offset : section.offset + section.size]
+    return block, starts
+
+
+def _records(code: bytes, section: Section, dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(code, dtype, section.size // dtype.itemsize, section.offset)
+
+
+def _relocate(block: bytearray, field: Field, sites: np.ndarray, goals: np.ndarray) -> None:
+    values = {"distance": goals - sites, "pages": (goals >> 12) - (sites >> 12), "offset": goals & 0xFFF}[field.measure]
+    values >>= field.dropped
+    words = np.ndarray((len(block) - 3,), "<u4", block, strides=(1,))
+    if field.measure != "offset" and np.abs(values).max() >> sum(count for _, count in field.pieces) - 1:
+        raise ValueError("it is too large")
+    for first, count in field.pieces:
+        words[sites] |= ((values & (1 << count) - 1) << first).astype(np.uint32)
+        values >>= count
