@@ -212,11 +212,16 @@ def quantized_samples():
 @pytest.mark.parametrize(("inputs", "arrays", "outputs"), list(quantized_samples()))
 def test_every_scale_and_zero_point_of_a_circle_file_counts(inputs, arrays, outputs):
     node = outputs[0].producer
-    for value in [x for x in (*node.inputs, *outputs) if x is not None and x.quantization]:
+    operands = [x for x in node.inputs if x is not None and x.quantization]
+    factors, biases = [x for x in operands if x.dtype.itemsize <= 2], [x for x in operands if x.dtype.itemsize > 2]
+    for value in factors + [y for y in outputs if y.quantization]:
         old, type = value.quantization, value.type
         moved = old.zero_point - np.where(old.zero_point > 0, 1, -1) * (30 if value.dtype.itemsize == 1 else 3000)
         for scale, zero_point in [(old.scale * 1.7, old.zero_point), (old.scale, moved)]:
             value.type = TensorType(type.dtype, type.shape, Quantization(scale, zero_point, old.axis))
+            for bias in biases:  # a bias is in steps of the products, whatever its own scale
+                product = np.prod(np.broadcast_arrays(*[x.quantization.scale for x in factors]), 0)
+                bias.type = replace(bias.type, quantization=Quantization(product))
             data, expected = build(inputs, outputs, circle=True), F(meaning(node, dict(zip(inputs, arrays))))
             value.type = type
             try:

@@ -103,12 +103,8 @@ def _of_weights(op: str, node: Node) -> Iterator[Breach]:
         yield Breach(weights, "quantized_dimension", "overlook")
     if x.dtype.kind == "f" and _has_zero_point(weights):
         yield Breach(weights, "zero_point", "refuse" if "CONV" in op else "float32")
-    if is_quantized(x) and _has_zero_point(bias):
+    if is_quantized(x) and _has_zero_point(bias):  # its scale is overlooked by ONE's kernels as well as LiteRT's
         yield Breach(bias, "zero_point", "refuse")
-    elif is_quantized(x) and bias is not None and bias.quantization and x.quantization.per_tensor:
-        product = Quantization(x.quantization.scale * weights.quantization.scale)
-        if field := _difference(bias, product, 1e-3):
-            yield Breach(bias, field, "overlook")
 
 
 def _has_zero_point(x: Value | None) -> bool:
