@@ -1,6 +1,5 @@
 """Run generated code with an unreadable page against each of its buffers, and compare it with the reference device."""
 
-import ctypes
 import os
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import strop
 from strop.codegen.generate import generate
 from strop.codegen.harness import link_harness
 from strop.devices.emulated import EmulatedProgram, emulator_for
+from strop.devices.native.bridge import call_words
 from strop.devices.protocol import State
 from strop.ir.dims import evaluate
 from strop.passes.decompose import decompose
@@ -67,8 +67,7 @@ class Guarded:
         arena = np.full(interface.arena_bytes(sizes), 0xFF, np.uint8)
         io, dims = np.array([x.ctypes.data for x in tensors]), np.array([sizes[s] for s in interface.symbols], np.int64)
         blocks = [fenced(block, at_end) for block in (self.generated.weights, arena, np.zeros(0), io, dims)]
-        entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 6)(self.library["entry"])
-        assert entry(*[block.ctypes.data for block in blocks], None) == 0
+        assert call_words(self.library["entry"], *[block.ctypes.data for block in blocks]) == 0
         return outputs
 
     def check(self, *arrays, terms=1):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import timeit
 from dataclasses import dataclass
 
 import numpy as np
 
+from strop.devices.native.bridge import call_words
 from strop.memory import aligned_bytes
 from strop.simd import Function, Module, llvm
 from strop.simd.products import Product
@@ -79,6 +79,6 @@ def _seconds(fn: Function, size: int) -> float:
     module = Module(fn.target)
     module.add(fn, "spin", public=True)
     library = llvm.Library(llvm.compile_object(str(module), fn.target), ["spin"])
-    spin, block = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]), aligned_bytes(size)
+    block = aligned_bytes(size)
     block[:] = 0
-    return min(timeit.repeat(functools.partial(spin, block.ctypes.data), number=1, repeat=100))
+    return min(timeit.repeat(functools.partial(call_words, library["spin"], block.ctypes.data), number=1, repeat=100))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from strop import system
 from strop.simd import llvm, triple
@@ -32,7 +33,7 @@ def features() -> frozenset[str]:
 
 
 @functools.cache
-def caches() -> dict[str, int]:
+def caches() -> dict[str, Any]:
     """A core's share of the first two levels, where the system tells, as fields of a `Target`."""
     sizes = system.cache_sizes()
     return {f"l{n}_bytes": min(max(sizes[n], low), high) for n, (low, high) in CACHE_RANGES.items() if n in sizes}

@@ -41,6 +41,7 @@ class Bridge:
         code = cached(("bridge", host.code_triple(), host.c_convention(), builtin.TYPE), _compile)
         self.library = llvm.Library(code, [*FOR_C, *FOR_ENTRIES])
         self.pool = pool.Pool(self.library)
+        self.relay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + WORDS))(self.library["relay"])
 
     def calls(
         self, dtypes: Sequence[np.dtype], inputs: int, problems: tuple[str, ...]
@@ -63,8 +64,7 @@ def bridge() -> Bridge:
 
 def call_words(code: int, *words: int) -> int:
     """Call generated code on a few addresses or integers. ctypes cannot: its convention may be another."""
-    relay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + WORDS))(bridge().library["relay"])
-    return relay(code, *words, *[0] * (WORDS - len(words)))
+    return bridge().relay(code, *words, *[0] * (WORDS - len(words)))
 
 
 def _compile() -> bytes:

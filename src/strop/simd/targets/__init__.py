@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+from dataclasses import replace
 
 from strop.errors import InputError
-from strop.simd import llvm
+from strop.simd import host, llvm
 from strop.simd.target import Target
 from strop.simd.targets import arm, riscv, wasm, x86
-from strop.simd.triple import architecture
 
 # Within an architecture, the fastest comes first.
 TARGETS: dict[str, Target] = {target.name: target for family in (x86, arm, riscv, wasm) for target in family.TARGETS}
@@ -23,19 +23,24 @@ def find_target(name: str) -> Target:
 
         return scalar_target(*name.split(":", 1))
     if name == "scalar":
-        return Target("scalar", llvm.host_triple(), "generic")
+        return _plain("scalar")
     if name == "host":
-        portable = Target("portable", llvm.host_triple(), "generic", vector_bytes=16)
-        name = next((target.name for target in TARGETS.values() if runs_here(target)), "")
-        return x86.for_cpu(find_target(name), llvm.host_cpu()) if name else portable
+        best = next((find_target(target.name) for target in TARGETS.values() if runs_here(target)), None)
+        return replace(x86.for_cpu(best, llvm.host_cpu()) if best else _plain("portable", 16), **host.caches())
     if name not in TARGETS:
         families = itertools.groupby(TARGETS, lambda each: TARGETS[each].architecture)
         known = "; ".join(f"{', '.join(names)} ({family})" for family, names in families)
         raise InputError(f"unknown target {name!r}; choose from host, scalar; {known}; or TRIPLE:CPU")
-    return TARGETS[name].on(llvm.host_triple()) if runs_here(TARGETS[name]) else TARGETS[name]
+    return TARGETS[name]
 
 
 def runs_here(target: Target) -> bool:
-    if target.needs_helpers or target.architecture != architecture(llvm.host_triple()):
+    if target.needs_helpers or target.architecture != host.architecture():
         return False
-    return target.cpu_features <= llvm.host_features()
+    return target.cpu_features <= host.features()
+
+
+def _plain(name: str, vector_bytes: int = 0) -> Target:
+    """For this architecture, with nothing but the portable defaults."""
+    features = "+reserve-x18" * (host.architecture() == "aarch64")
+    return Target(name, host.code_triple(), "generic", features, vector_bytes)
