@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from strop.ir import Graph, Quantization, TensorType
     from strop.operators.tracing import trace
     from strop.runtime.model import Model, load
+    from strop.runtime.warmed import warm
 
 __version__ = "0.1.0"
 __all__ = [
     "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError", "TensorType",
-    "compile", "custom_operator", "load", "ops", "save", "trace",
+    "compile", "custom_operator", "load", "ops", "save", "trace", "warm",
 ]  # fmt: skip
 
 # Imported on first use, so that `strop --help` and a cached load pay only for what they need.
@@ -33,6 +34,7 @@ _HOMES = {
     "load": "strop.runtime.model",
     "save": "strop.formats",
     "trace": "strop.operators.tracing",
+    "warm": "strop.runtime.warmed",
 }
 _MODULES = ("devices", "limits", "ops")
 

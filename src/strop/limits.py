@@ -6,5 +6,6 @@ max_nesting = 32  # subgraphs within subgraphs
 max_tensor_bytes = 4 << 30
 max_arena_bytes = 16 << 30
 max_specializations = 64  # compiled variants that one model keeps in memory
-max_cache_bytes = 4 << 30
+max_specialization_bytes = 1 << 30  # what they may add to the largest of them
+max_cache_bytes = 16 << 30
 max_cache_entries = 1000

@@ -10,8 +10,8 @@ from typing import Any
 from strop import formats
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
+from strop.folder import Folder
 from strop.formats.broadcast import make_broadcastable
-from strop.formats.folder import Folder
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
 from strop.operators.replay import unknown_operators

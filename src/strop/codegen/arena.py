@@ -14,8 +14,11 @@ from strop.ir import Dim, symbol
 from strop.ir.dims import dim_max, estimate, round_up
 from strop.kernels.step import Buffer
 from strop.memory import ALIGNMENT, aligned_bytes
+from strop.weights import is_sharing, shared_weights
 
 SLACK = 64  # a product's last group may read a few bytes past its tensor
+APART = 16 << 10  # bytes from which a constant is worth sharing among programs
+ADDRESS = 8
 
 
 @dataclass
@@ -56,13 +59,22 @@ def side_by_side(buffers: Iterable[Buffer], alignment: int = ALIGNMENT) -> Dim:
 
 
 def pack_weights(buffers: Sequence[Buffer]) -> np.ndarray:
-    """One block with every constant in it, in the order of use."""
-    block = aligned_bytes(int(side_by_side(buffers)), zeroed=True)
+    """One block with the constants in it, in the order of use.
+
+    Where weights are shared, a large one keeps its `data`, and the block has only room for its address.
+    """
+    large = {buffer for buffer in buffers if is_sharing() and int(buffer.nbytes) >= APART}
+    end = int(side_by_side(buffer for buffer in buffers if buffer not in large))
+    block = aligned_bytes(end + ADDRESS * len(large), zeroed=True)
     for buffer in buffers:
         assert buffer.data is not None
-        np.ndarray(buffer.data.shape, buffer.data.dtype, block, int(buffer.position))[...] = buffer.data
-        buffer.data = None
-    return block
+        if buffer in large:
+            buffer.position, end = end, end + ADDRESS
+        else:
+            np.ndarray(buffer.data.shape, buffer.data.dtype, block, int(buffer.position))[...] = buffer.data
+            buffer.data = None
+    apart = {int(buffer.position): buffer.data for buffer in buffers if buffer.data is not None}
+    return shared_weights(block, apart) if apart else block
 
 
 class _Lives:

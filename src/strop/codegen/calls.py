@@ -37,7 +37,7 @@ class Caller:
         if buffer.region == "io":
             return self.regions["io"].load_pointer(int(buffer.position), view.dtype) + offset
         start = self.regions[buffer.region] + (self.fn.size(buffer.position) - self.shifts.get(buffer, 0))
-        return start.to(view.dtype) + offset
+        return (start.to(view.dtype) if buffer.data is None else start.load_pointer(0, view.dtype)) + offset
 
     def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
         fn, step = self.fn, step.merged()

@@ -11,7 +11,7 @@ from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.ir import Expr, Graph, check_graph
 
 IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
@@ -36,7 +36,7 @@ MISTAKES = {
 SUFFIXES = (".tflite", ".circle", ".tosa", ".mlir")
 
 
-def read(data: bytes, folder: Folder | None = None, any_operators: bool = False) -> Graph:
+def read(data: bytes | memoryview, folder: Folder | None = None, any_operators: bool = False) -> Graph:
     """The graph in a file's bytes. `folder` has the other files that it refers to."""
     return checked(_package(detect(data)).read(data, folder), any_operators)
 
@@ -55,7 +55,7 @@ def checked(graph: Graph, any_operators: bool = False) -> Graph:
     return graph
 
 
-def detect(data: bytes) -> str:
+def detect(data: bytes | memoryview) -> str:
     """The package that reads these bytes: "tflite" (for Circle too), "onnx" or "tosa"."""
     if name := IDENTIFIERS.get(bytes(data[4:8])):
         return name

@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import Quantization, TensorType
+from strop.memory import settled
 
 # What Python's operators mean on values; `strop.operators` fills this in.
 OVERLOADS: dict[str, Callable[..., Value]] = {}
@@ -33,7 +34,7 @@ class Value:
     ) -> None:
         self.type = type
         self.name = name
-        self.data = data
+        self.data = None if data is None else settled(data)
         self.index = index
         self.producer: Node | None = None
 

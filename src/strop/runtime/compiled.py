@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import gc
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from strop import limits, system
-from strop.cache import cached
-from strop.errors import InputError
+from strop import cache, limits, system
+from strop.errors import InputError, ModelError
 from strop.ir import Graph, Value
 from strop.ir.facts import fact_key
+from strop.memory import spilling
+from strop.runtime import warmed
 from strop.runtime.binding import Spec
 from strop.runtime.options import Options
 from strop.runtime.plan import Plan
 from strop.runtime.source import Source
+from strop.weights import sharing
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device
@@ -44,6 +48,7 @@ class Summary:
     outputs: list[Spec]
     usual: dict[str, int]
     metadata: dict[str, Any]
+    files: list[str]  # the names of those that hold its weights
 
 
 class Compiled:
@@ -53,32 +58,46 @@ class Compiled:
         """`place` hands regions to custom devices."""
         self.source, self.options, self.part, self.place = source, options, part, place
         self.plans: dict[Any, Plan] = {}
+        self.dropped = 0  # how many plans have had to go
         self._graph: Graph | None = None
-        self._key: Any = None if place or options.device == "reference" else source.digest
+        self._shown = False  # whether a user has had the graph
+        cacheable = source.digest and not place and options.device != "reference"
+        self._key: Any = (source.digest, source.rewrites, part) if cacheable else None
         with _COMPILING:
-            self.summary = self._stored("summary", self._summarize, lambda summary: _stands_alone(summary.metadata))
-        if self._key and not _stands_alone(metadata := self.summary.metadata):
-            self._key = (self._key, metadata["files_digest"]) if metadata.get("cacheable", True) else None
+            self.summary = self._summary()
+            if self._key and (names := self.summary.files):
+                self._key = (self._key, source.named(lambda: [source.folder.file(name).digest for name in names]))
+                self.summary = self._summary()
+        if "files" in self.summary.metadata:
+            self.summary.metadata |= source.folder.metadata()
+        if not self.summary.metadata.get("cacheable", True):
+            self._key = None
 
     @property
     def graph(self) -> Graph:
         """The graph as read."""
-        if self._graph is None:
-            graph = self.source.named(lambda: self.source.read(any_operators=self.place is not None))
+        self._shown = True
+        return self._read()
+
+    def _read(self) -> Graph:
+        if (graph := self._graph) is None:
+            with self._bounded():
+                graph = self.source.named(lambda: self.source.read(any_operators=self.place is not None))
             if self.part.entry is not None and self.part.entry not in graph.entries:
                 raise InputError(f"no signature is called {self.part.entry!r}; the model has {list(graph.entries)}")
             graph = graph if self.part.entry is None else graph.entries[self.part.entry]
-            self._graph = graph.with_outputs(_find(graph, self.part.tensors)) if self.part.tensors else graph
             self._heavy = sum(value.data.nbytes for value in graph.values() if value.data is not None) > HEAVY
-        return self._graph
+            self._graph = graph = graph.with_outputs(_find(graph, self.part.tensors)) if self.part.tensors else graph
+        return graph
 
     def __del__(self) -> None:
-        self._graph = None
+        self._shown = False
         self._collect()
 
     def _collect(self) -> None:
         """Graphs have cycles, and Python schedules collections by the number of objects, not by their size."""
         if self._heavy:
+            self._graph, self._heavy = (self._graph, True) if self._shown else (None, False)
             gc.collect()
 
     def with_part(self, **changes: Any) -> Compiled:
@@ -90,40 +109,90 @@ class Compiled:
             return plan
         with _COMPILING:
             if key not in self.plans:
-                plan = self._stored(key, lambda: self.compile(facts), lambda plan: plan.cacheable)
-                self.plans = latest(self.plans | {key: plan}, limits.max_specializations)
+                if warming := warmed.WARMING.get():
+                    self._warm(warming, facts)
+                plans = self.plans | {key: self._find(key) or self._make(facts)}
+                self.plans = _bounded_plans(plans)
+                self.dropped += len(plans) - len(self.plans)
                 self._collect()
             return self.plans[key]
 
     def compile(self, facts: Mapping[str, Any], device: Device | None = None) -> Plan:
+        from strop.devices.native import NativeDevice
         from strop.runtime.planner import make_plan
 
-        device, graph = device or self.options.open_device(), self.graph
+        device, graph = device or self.options.open_device(), self._read()
         if place := self.place:
             graph = self.source.named(lambda: place(graph))
-        return self.source.named(lambda: make_plan(graph, device, self.options.rounding, facts))
+        with self._bounded(), sharing(bool(self._key)) if isinstance(device, NativeDevice) else nullcontext():
+            return self.source.named(lambda: make_plan(graph, device, self.options.rounding, facts))
 
-    def _stored(self, name: Any, make: Callable[[], Any], keep: Callable[[Any], bool]) -> Any:
+    def _bounded(self) -> AbstractContextManager[None]:
+        return spilling(next(iter(cache.readable_folders()), None)) if self._key else nullcontext()
+
+    def _find(self, key: Any) -> Plan | None:
         if self._key is None:
-            return make()
-        from strop.simd.host import host_key
+            return None
+        if plan := cache.find((self._key, warmed.Build.here(self.options), key)):
+            return plan
+        plans = (cache.find((self._key, build, key)) for build in warmed.suitable(self._key, self.options))
+        return next(filter(None, plans), None)
 
-        return cached((self._key, self.source.rewrites, self.part, self.options, host_key(), name), make, keep)
+    def _make(self, facts: Mapping[str, Any]) -> Plan:
+        if not self.options.compile and self.options.device != "reference":
+            self.source.named(lambda: _refuse(self._key is not None, facts))
+        plan = self.compile(facts)
+        if self._key and plan.cacheable:
+            cache.store((self._key, warmed.Build.here(self.options), fact_key(facts)), plan)
+        return plan
+
+    def _warm(self, warming: warmed.Warming, facts: Mapping[str, Any]) -> None:
+        for build in (builds := warming.builds(self.options)):
+            key = (self._key, build, fact_key(facts))
+            plan = self._key and (cache.find(key) or self.compile(facts, build.open_device()))
+            if not plan or not plan.cacheable:
+                return self.source.named(lambda: _refuse(False, facts))
+            cache.store(key, plan)
+            warming.plans.append(plan)
+        warmed.record(self._key, builds)
+
+    def _summary(self) -> Summary:
+        if self._key is None:
+            return self._summarize()
+        return cache.cached((self._key, "summary"), self._summarize, lambda each: each.metadata.get("cacheable", True))
 
     def _summarize(self) -> Summary:
-        graph = self.graph
+        graph = self._read()
         inputs, outputs = ([_spec(value) for value in values] for values in (graph.inputs, graph.outputs))
-        return Summary(inputs, outputs, graph.usual, graph.metadata)
+        return Summary(inputs, outputs, graph.usual, dict(graph.metadata), list(self.source.folder.places))
+
+
+def _refuse(cacheable: bool, facts: Mapping[str, Any]) -> None:
+    if not cacheable:
+        raise ModelError("its code cannot be cached, as it is a Graph or has an operator or a device in Python")
+    remedy = "`strop warm`" + " with these inputs or shapes" * bool(facts)
+    raise ModelError(f"compile=False, but {cache.root()} has no code for this CPU and these options; run {remedy}")
+
+
+def _bounded_plans(plans: dict[Any, Plan]) -> dict[Any, Plan]:
+    """The latest that fit the limits."""
+    plans = latest(plans, limits.max_specializations)
+    held = [_memory(plan) for plan in plans.values()]
+    while sum(ChainMap(*held).values()) - max(sum(each.values()) for each in held) > limits.max_specialization_bytes:
+        del held[0]
+    return latest(plans, len(held))
+
+
+def _memory(plan: Plan) -> dict[Any, int]:
+    """The bytes that a plan keeps, by what holds them, which other plans may keep too."""
+    programs: list[Any] = [stage.program for stage in plan.stages if hasattr(stage.program, "weights")]
+    packs = {pack: pack.blob.data.size for program in programs for pack in getattr(program.weights, "packs", ())}
+    return packs | {id(program): len(program.code) + program.weights.nbytes for program in programs}
 
 
 def latest(items: dict[Any, Any], count: int) -> dict[Any, Any]:
     """The last items, in a new dict, since other threads read the old one."""
     return dict(list(items.items())[-max(count, 1) :])
-
-
-def _stands_alone(metadata: Mapping[str, Any]) -> bool:
-    """Whether the file's bytes decide the code: no weights in other files, and no operator of the user's."""
-    return metadata.get("cacheable", True) and not metadata.get("files")
 
 
 def _spec(value: Value) -> Spec:

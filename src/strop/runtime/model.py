@@ -246,6 +246,7 @@ def load(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     devices: Iterable[Any] | None = None,
     pin: Mapping[str, str] | None = None,
+    compile: bool = True,
 ) -> Model:
     """Compile a TFLite, Circle, ONNX or TOSA model, given as a path, the file's bytes or a graph.
 
@@ -255,10 +256,11 @@ def load(
     device: "native", "reference" (NumPy), or the name of a custom device.
     shapes: by input name, shapes to compile for in place of those that the file declares.
     devices, pin: the custom devices to offer nodes to (by default all), and a device for some nodes or operators.
+    compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
     """
     if device not in ("native", "reference"):
         devices, device = [device], "native"
-    options = Options(system.usable_cores() if threads is None else threads, rounding, target, device)
+    options = Options(system.usable_cores() if threads is None else threads, rounding, target, device, compile=compile)
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
 
 

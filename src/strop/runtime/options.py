@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from strop.errors import InputError
@@ -17,6 +17,7 @@ class Options:
     rounding: Literal["fast", "reference", "micro"] = "fast"
     target: str = "host"
     device: str = "native"
+    compile: bool = field(default=True, repr=False, compare=False)  # the code is the same either way
 
     def __post_init__(self) -> None:
         if self.rounding not in ("fast", "reference", "micro"):

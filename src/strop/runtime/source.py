@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import importlib
 import os
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from strop import blobs
 from strop.errors import ModelError
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.ir import Graph
 
 # By prefix, the packages that define operators. A graph that was unpickled has imported none of them.
@@ -29,7 +29,7 @@ HOMES = {
 class Source:
     """A graph, or the bytes of a file and of those that hold its weights."""
 
-    content: Graph | bytes
+    content: Graph | blobs.Blob
     path: Path | None = None
     folder: Folder = field(default_factory=Folder)
     rewrites: tuple[Callable[[Graph], Graph], ...] = ()
@@ -38,26 +38,27 @@ class Source:
     def open(model: Any) -> Source:
         if isinstance(model, Source):
             return model
-        if isinstance(model, Graph | bytes):
+        if isinstance(model, Graph):
             return Source(model)
-        if isinstance(model, bytearray | memoryview):
-            return Source(bytes(model))
+        if isinstance(model, bytes | bytearray | memoryview):
+            return Source(blobs.from_bytes(model))
         if not isinstance(model, str | os.PathLike):
             from strop.formats.objects import onnx_bytes
 
-            return Source(onnx_bytes(model))
+            return Source.open(onnx_bytes(model))
         try:
-            return Source(Path(model).read_bytes(), Path(model), Folder.beside(Path(model)))
+            return Source(blobs.from_file(Path(model)), Path(model), Folder.beside(Path(model)))
         except (OSError, ValueError) as error:
             raise ModelError(f"{model}: {getattr(error, 'strerror', None) or error}") from None
 
-    def __post_init__(self) -> None:
-        self.digest = hashlib.sha256(self.content).hexdigest() if isinstance(self.content, bytes) else None
+    @property
+    def digest(self) -> str | None:
+        return self.content.digest if isinstance(self.content, blobs.Blob) else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not isinstance(state["folder"], Folder):  # version 0.1 pickled the folder's path
-            self.folder = Folder(state["folder"])
+        if not isinstance(state["folder"], Folder):  # version 0.1 pickled the folder's path, and plain bytes
+            self.folder, self.content = Folder(state["folder"]), Source.open(state["content"]).content
 
     def rewritten(self, rewrite: Callable[[Graph], Graph]) -> Source:
         """This file, with a change to its graph as read. The cache knows `rewrite` by its `repr`."""
@@ -69,8 +70,8 @@ class Source:
         """`any_operators` lets through those that strop does not know, for a custom device to take."""
         from strop import formats
 
-        if isinstance(self.content, bytes):
-            graph = formats.read(self.content, self.folder, any_operators)
+        if isinstance(self.content, blobs.Blob):
+            graph = formats.read(self.content.data.data, self.folder, any_operators)
             for rewrite in self.rewrites:
                 graph = rewrite(graph)
             return graph

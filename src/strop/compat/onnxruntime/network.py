@@ -14,7 +14,7 @@ from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from strop.compat.onnxruntime.options import SessionOptions
 from strop.compat.variants import Overridden, Replaced, Selected
 from strop.errors import InputError, ModelError
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.runtime.compiled import latest
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source

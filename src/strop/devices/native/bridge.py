@@ -38,8 +38,7 @@ class Bridge:
     def __init__(self) -> None:
         if ctypes.sizeof(ctypes.c_void_p) != 8:
             raise StropError("generated code needs a 64-bit Python; device='reference' runs on any")
-        code = cached(("bridge", host.code_triple(), host.c_convention(), builtin.TYPE), _compile)
-        self.library = llvm.Library(code, [*FOR_C, *FOR_ENTRIES])
+        self.library = llvm.Library(bridge_code(), [*FOR_C, *FOR_ENTRIES])
         self.pool = pool.Pool(self.library)
         self.relay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + WORDS))(self.library["relay"])
 
@@ -65,6 +64,10 @@ def bridge() -> Bridge:
 def call_words(code: int, *words: int) -> int:
     """Call generated code on a few addresses or integers. ctypes cannot: its convention may be another."""
     return bridge().relay(code, *words, *[0] * (WORDS - len(words)))
+
+
+def bridge_code() -> bytes:
+    return cached(("bridge", host.code_triple(), host.c_convention(), builtin.TYPE), _compile)
 
 
 def _compile() -> bytes:

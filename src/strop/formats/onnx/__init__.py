@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from strop.errors import ModelError
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.formats.onnx import operators
 from strop.formats.onnx.reader import read_model
 from strop.ir import UNKNOWN, Graph

@@ -12,7 +12,7 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.formats.onnx.protobuf import Message, parse
 from strop.formats.onnx.signature import Symbols, describe, type_name
 from strop.formats.onnx.tensors import Storage

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.formats.onnx.protobuf import Message
 from strop.formats.packed import unpack_bits
 from strop.ir import TensorType

@@ -11,8 +11,8 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
+from strop.folder import Folder
 from strop.formats.flatbuffer import Table, refuse_newer
-from strop.formats.folder import Folder
 from strop.formats.tflite import metadata, storage
 from strop.formats.tflite.assumptions import RECURRENT, honoring_quantization
 from strop.formats.tflite.batches import has_fixed_batch

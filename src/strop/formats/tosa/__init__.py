@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from strop.formats.folder import Folder
+from strop.folder import Folder
 from strop.formats.tosa import operators
 from strop.formats.tosa.ranks import equalize_ranks
 from strop.formats.tosa.schema import OPERATORS
@@ -15,7 +15,7 @@ def read(data: bytes, folder: Folder | None = None) -> Graph:
     from strop.formats.tosa.binary_reader import read_binary
     from strop.formats.tosa.text_reader import read_text
 
-    return read_binary(data) if data[4:8] == b"TOSA" else read_text(data.decode(errors="surrogateescape"))
+    return read_binary(data) if data[4:8] == b"TOSA" else read_text(str(data, errors="surrogateescape"))
 
 
 def write(graph: Graph, text: bool, rounding: Rounding = "reference") -> bytes:

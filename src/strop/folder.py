@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
+from strop import blobs
 from strop.errors import ModelError
 
 
@@ -20,7 +20,7 @@ class Folder:
     def __init__(self, path: Path | None = None, *others: Path) -> None:
         self.roots = [Path(os.path.realpath(each)) for each in (path, *others) if each is not None]
         self.places: dict[str, str] = {}  # by name, where its links led
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, blobs.Blob] = {}
 
     @staticmethod
     def beside(model: Path) -> Folder:
@@ -28,17 +28,18 @@ class Folder:
         return Folder(model.parent, Path(os.path.realpath(model)).parent)
 
     def read(self, name: str, offset: int, length: int) -> memoryview:
-        if name not in self.places:
-            self.places[name] = self._open(name)
-        data = self.files[self.places[name]]
+        data = self.file(name).data
         if not 0 <= offset <= offset + length <= len(data):
             raise ModelError(f"{length} bytes at offset {offset} do not lie in {name!r}")
-        return memoryview(data)[offset : offset + length]
+        return data[offset : offset + length].data
+
+    def file(self, name: str) -> blobs.Blob:
+        if name not in self.places:
+            self.places[name] = self._open(name)
+        return self.files[self.places[name]]
 
     def metadata(self) -> dict[str, Any]:
-        """What has been read, which the code cache adds to its key."""
-        digests = {place: hashlib.sha256(data).hexdigest() for place, data in self.files.items()}
-        return {"files": list(self.files), "files_digest": "".join(digests[place] for place in self.places.values())}
+        return {"files": list(self.files)}
 
     def _open(self, name: str) -> str:
         if not self.roots:
@@ -50,7 +51,7 @@ class Folder:
             if not path.is_file():
                 raise ModelError(f"its data file {name!r} is missing from {self.roots[0]}")
             if str(path) not in self.files:
-                self.files[str(path)] = path.read_bytes()
+                self.files[str(path)] = blobs.from_file(path)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read its data from {name!r}: {error}") from error
         return str(path)

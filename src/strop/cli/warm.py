@@ -1,0 +1,65 @@
+"""`strop warm`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from strop.cli import console
+from strop.cli import options as o
+from strop.errors import ModelError
+
+if TYPE_CHECKING:
+    from strop.tools.inputs import InputReader
+
+
+def warm(
+    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="TFLite, Circle, ONNX or TOSA files.")],
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="NAME", help="An instruction set; repeat it. Default: host, and avx2 or neon."),
+    ] = None,
+    threads: Annotated[
+        list[int] | None, Option(min=1, metavar="N", help="A number of threads; repeat it. Default: 1, 4 and 16.")
+    ] = None,
+    rounding: o.Rounding = None,
+    shapes: o.Shapes = None,
+    samples: Annotated[
+        list[Path] | None,
+        Option("--input", "-i", metavar="FILE", help="The inputs of a call, if the code depends on them; repeat it."),
+    ] = None,
+    *,
+    reader: o.Reader,
+    as_json: o.Json = False,
+) -> None:
+    """Compile models into the cache, for every user, so that a container starts without compiling."""
+    from strop.runtime import warmed
+
+    options = o.load_options(rounding=rounding, shapes=shapes)
+    with warmed.warm(targets or (), threads or ()) as folder:
+        for path in paths:
+            with console.working(f"Compiling {path.name}"):
+                _load_all(path, options, samples or [], reader)
+    size = sum(entry.stat().st_size for entry in folder.iterdir())
+    if as_json:
+        console.say_json({"folder": str(folder), "bytes": size})
+    else:
+        console.say(f"{folder} holds {size / 1e6:.1f} MB")
+
+
+def _load_all(path: Path, options: dict[str, Any], samples: list[Path], reader: InputReader) -> None:
+    """Each signature, for the sizes that the file suggests and for all others, and what the samples need."""
+    from strop.runtime.model import load
+
+    model = load(path, **options)
+    for sample in samples:
+        model.run(*reader.read(model, [sample]))
+    for each in (model, *map(model.entry, model.graph.entries)):
+        try:
+            needs = each._compiled.plan(each._pinned).needs
+        except ModelError:  # it takes only the sizes that the file suggests
+            continue
+        if needs and not samples:
+            console.complain(f"warning: the code of {path} depends on its inputs; pass typical ones with --input")

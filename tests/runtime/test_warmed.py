@@ -1,0 +1,110 @@
+import os
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from runtime.models import WEIGHTS, count_compilations, dense, python, whole_numbers
+
+import strop
+from strop import blobs
+from strop.cli import main
+from strop.runtime.warmed import COMMON, Build, suitable
+from strop.simd import targets
+
+X, PLAIN = whole_numbers(256, 128), COMMON[platform.machine()]
+
+
+@pytest.fixture
+def path(monkeypatch):
+    """In a folder that other users can enter."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        monkeypatch.setenv("STROP_CACHE_DIR", f"{folder}/cache")
+        monkeypatch.setattr(blobs, "MAPPED", 1 << 15)
+        (path := Path(folder, "model.tflite")).write_bytes(dense())
+        yield path
+
+
+def warm(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["warm", *map(str, arguments)])
+    return stop.value.code
+
+
+def test_compile_false_raises_until_the_cache_has_the_code(path, monkeypatch):
+    with pytest.raises(strop.ModelError, match=r"model.tflite: compile=False.*strop warm"):
+        strop.load(path, compile=False)
+    assert warm(path, "--threads", 2, "--target", PLAIN) == 0
+    compilations = count_compilations(monkeypatch)
+    for options in ({"threads": 1}, {"threads": 5, "compile": False}, {"target": PLAIN}):
+        assert_array_equal(strop.load(path.read_bytes(), **options).run(X)[0], X @ WEIGHTS)
+    assert not compilations
+    for options in ({"rounding": "micro"}, {"target": "scalar"}):
+        with pytest.raises(strop.ModelError, match="compile=False"):
+            strop.load(path, compile=False, **options)
+
+
+def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
+    with strop.warm(["scalar", PLAIN, "host"], [1, 4]):
+        model = strop.load(path)
+
+    def best(threads):
+        build = suitable(model._compiled._key, type(model.options)(threads))[0]
+        return build.options.target, build.options.threads
+
+    assert [best(threads) for threads in (1, 2, 64)] == [("host", 1), ("host", 4), ("host", 4)]
+    monkeypatch.setattr(Build, "here", lambda options: Build(options, "another CPU"))
+    monkeypatch.setattr(targets, "runs_here", lambda target: target.name in (PLAIN, "scalar"))
+    assert best(3) == (PLAIN, 4)
+    assert_array_equal(strop.load(path, compile=False).run(X)[0], X @ WEIGHTS)
+
+
+def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
+    """Only root can become another user; anyone else checks that the cache serves while it is read-only."""
+    assert warm(path, "--threads", 2) == 0
+    moved = path.with_name("image")
+    shutil.copytree(path.with_name("cache"), moved, copy_function=shutil.copy)
+    (moved / "warm").chmod(0o555)
+    script = """
+    from runtime.models import whole_numbers, WEIGHTS
+    from strop import blobs
+    from strop.simd import llvm
+
+    blobs.MAPPED, llvm.compile_object, x = 1 << 15, None, whole_numbers(256, 128)
+    os.environ["STROP_CACHE_DIR"] = sys.argv[2]
+    strop.load(sys.argv[1], threads=1, compile=False)  # imports what it needs while it may read anything
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    print(np.array_equal(strop.load(sys.argv[1], threads=7, compile=False).run(x)[0], x @ WEIGHTS))
+    """
+    assert python(script, path, moved) == "True"
+    (moved / "warm").chmod(0o777)
+    python(script, path, moved, status=1)
+
+
+def test_every_size_is_warmed(path):
+    strop.save(strop.trace(lambda x: x @ WEIGHTS, (("n", 128), np.float32)), path)
+    assert warm(path, "--threads", 1, "--target", "host") == 0
+    model = strop.load(path, compile=False)
+    for rows in (1, 9):
+        assert_array_equal(model.run(X[:rows])[0], X[:rows] @ WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["--target", "rvv"], "architecture"), (["missing.onnx"], "missing.onnx")]
+)
+def test_mistakes(path, arguments, message, capsys):
+    assert warm(*arguments, path) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_what_cannot_be_stored_is_an_error(path):
+    with strop.warm(), pytest.raises(strop.ModelError, match="cannot be cached"):
+        strop.load(strop.trace(lambda x: x + 1, X))
+    shutil.rmtree(path.with_name("cache"))
+    path.with_name("cache").touch()
+    assert warm(path) == 2

@@ -1,0 +1,154 @@
+"""Large models: their files are copied to the cache, and their packed weights are mapped from it and shared."""
+
+import gc
+import os
+import pickle
+import shutil
+import time
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+from onnx_models import single
+from runtime.models import count_compilations, python, whole_numbers
+
+import strop
+from strop import blobs, limits, memory
+from strop.formats import tflite
+
+W, X = whole_numbers(256, 192), whole_numbers(4, 256)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(blobs, "MAPPED", 1 << 16)
+    gc.collect()
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["inside", "external"])
+def path(request, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    save(folder / "m.onnx", W, request.param == "external")
+    return folder / "m.onnx"
+
+
+def save(path, weights, external):
+    (path.parent / "weights").unlink(missing_ok=True)
+    onnx.save(single("MatMul", [X], [weights]), path, save_as_external_data=external, location="weights")
+
+
+def packs(*models):
+    plans = [plan for model in models for plan in model._compiled.plans.values()]
+    return {pack for plan in plans for stage in plan.stages for pack in stage.program.weights.packs}
+
+
+def test_variants_and_models_share_equal_weights(path):
+    models = [strop.load(path, threads=1), strop.load(path, threads=2), strop.load(path.parent / "m.onnx", threads=3)]
+    assert len(packs(*models)) == 1
+    for model in models:
+        assert_array_equal(model.run(X)[0], X @ W)
+
+
+def test_tied_weights_are_stored_once():
+    model = strop.load(strop.trace(lambda x: x @ W + (x + 1) @ W.copy(), X))
+    assert_array_equal(model.run(X)[0], (2 * X + 1) @ W)
+    assert sum(pack.blob.data.size for pack in packs(model)) <= W.nbytes
+
+
+@pytest.mark.parametrize("change", [lambda file: file.write_bytes(b""), lambda file: file.unlink()])
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_model_outlives_its_files_and_the_cache(path, cache, change, warm):
+    if warm:
+        strop.load(path)
+    model = strop.load(path)
+    for file in path.parent.iterdir():
+        change(file)
+    shutil.rmtree(cache)
+    results = [*model.run(X, tensors=["y0"]), *pickle.loads(pickle.dumps(model)).run(X)]
+    assert_array_equal(results, [X @ W] * 3)
+
+
+def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_read_again(path):
+    file = max(path.parent.iterdir(), key=lambda each: each.stat().st_size)
+    status, data = file.stat(), file.read_bytes()
+    time.sleep(0.06)  # from here on its digest is remembered
+    strop.load(path)
+    file.write_bytes(data.replace(W.tobytes(), (-W).tobytes()))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_array_equal(strop.load(path).run(X)[0], X @ -W)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:9999] + b"\x7f" * 9 + data[10008:], None]
+)
+def test_damaged_or_missing_weights_are_made_again(path, cache, damage, monkeypatch):
+    strop.load(path)
+    found = list(cache.glob("*/*.blob"))
+    assert len(found) == 2
+    for blob in found:
+        blob.write_bytes(damage(blob.read_bytes())) if damage else blob.unlink()
+    compilations = count_compilations(monkeypatch)
+    for _ in range(2):
+        assert_array_equal(strop.load(path).run(X)[0], X @ W)
+    assert len(compilations) == 1
+
+
+def test_a_copy_of_the_cache_serves(path, cache, monkeypatch):
+    strop.load(path)
+    shutil.copytree(cache, cache.with_name("copy"), copy_function=shutil.copy)
+    monkeypatch.setenv("STROP_CACHE_DIR", str(cache.with_name("copy")))
+    assert_array_equal(strop.load(path, compile=False).run(X)[0], X @ W)
+
+
+@pytest.mark.parametrize("obstacle", ["no folder", "too small"])
+def test_weights_that_the_cache_cannot_take(path, cache, obstacle, monkeypatch):
+    cache.touch() if obstacle == "no folder" else monkeypatch.setattr(limits, "max_cache_bytes", 50_000)
+    assert_array_equal(strop.load(path).run(X)[0], X @ W)
+    assert not list(cache.glob("*/*.blob"))
+
+
+def test_constants_that_move_to_files_keep_their_values(monkeypatch):
+    monkeypatch.setattr(memory, "RESIDENT", 1 << 19)
+    monkeypatch.setattr(memory, "SPILL_FILE", 1 << 20)
+    owners = [np.asarray(whole_numbers(301, 333, seed=seed), order="CF"[seed % 2]) for seed in range(6)]
+    views = [view for owner in owners for view in (owner, owner.T, owner[::-1, 7:], owner[1:])]
+    with memory.spilling(None):
+        settled = [memory.settled(view) for view in views]
+    assert [np.shares_memory(*pair) for pair in zip(views, settled)] == [True] * 4 + [False] * 20
+    for view, copy in zip(views, settled):
+        assert_array_equal(copy, view)
+
+
+def test_variants_are_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(limits, "max_specialization_bytes", 2.5 * W.nbytes)
+    node = onnx.helper.make_node
+    nodes = [node("Squeeze", ["x", "axis"], ["row"]), node("Cast", ["axis"], ["a"], to=1)]
+    nodes += [node("Add", ["w", "a"], ["v"]), node("Mul", ["v", "row"], ["y"])]
+    inputs = [onnx.helper.make_tensor_value_info(*each) for each in [("x", 1, [1] * 7), ("axis", 7, [1])]]
+    outputs, weights = [onnx.helper.make_empty_tensor_value_info("y")], [onnx.numpy_helper.from_array(W, "w")]
+    model = strop.load(
+        onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", inputs, outputs, weights)).SerializeToString()
+    )
+    for axis in range(7):
+        assert_array_equal(model.run(np.ones([1] * 7, "f4"), [axis])[0].reshape(W.shape), W + axis)
+    assert len(model._compiled.plans) == 3
+
+
+def test_a_process_keeps_no_private_copy_of_the_weights(tmp_path):
+    weights = whole_numbers(2048, 4096) + np.float32(0.001)
+    (path := tmp_path / "model").write_bytes(tflite.write(strop.trace(lambda x: x @ weights, weights.T[:1])))
+    script = """
+    def private():
+        return int(next(line for line in open("/proc/self/status") if line.startswith("RssAnon")).split()[1]) * 1024
+
+    strop.load
+    before = private()
+    model = strop.load(sys.argv[1])
+    model.run(np.ones((1, 2048)))
+    print(private() - before)
+    """
+    python(script, path)
+    assert int(python(script, path)) < weights.nbytes / 4
