@@ -10,6 +10,7 @@ SCRIPTS = (
     "single_operators",
     "forms",
     "startup",
+    "large_model",
     "overhead",
     "dynamic_shapes",
     "array_ops",

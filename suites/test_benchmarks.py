@@ -37,6 +37,7 @@ def test_speed(tmp_path):
         "microkernels 4",
         "single_operators",
         "startup",
+        "large_model",
         "overhead",
         "dynamic_shapes ppocr",
         "array_ops",

@@ -65,7 +65,7 @@ def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
 
 def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     """Only root can become another user; anyone else checks that the cache serves while it is read-only."""
-    assert warm(path, "--threads", 2) == 0
+    python("from strop.cli import main; main(['warm', sys.argv[1], '--threads', '2'])", path)
     moved = path.with_name("image")
     shutil.copytree(path.with_name("cache"), moved, copy_function=shutil.copy)
     (moved / "warm").chmod(0o555)

@@ -41,7 +41,7 @@ def save(path, weights, external):
 
 
 def packs(*models):
-    plans = [plan for model in models for plan in model._compiled.plans.values()]
+    plans = [plan for model in models for plan in model._compiled.plans.values() if not plan.needs]
     return {pack for plan in plans for stage in plan.stages for pack in stage.program.weights.packs}
 
 
@@ -134,7 +134,7 @@ def test_variants_are_bounded_in_bytes(monkeypatch):
     )
     for axis in range(7):
         assert_array_equal(model.run(np.ones([1] * 7, "f4"), [axis])[0].reshape(W.shape), W + axis)
-    assert len(model._compiled.plans) == 3
+    assert len(packs(model)) == 3
 
 
 def test_a_process_keeps_no_private_copy_of_the_weights(tmp_path):

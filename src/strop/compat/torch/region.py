@@ -56,7 +56,7 @@ class Region:
             if _modes() != before:
                 raise ModelError("it draws random numbers, or changes a mode of PyTorch's")
             _check_outputs(expected, arguments)
-            source = Source(self.exportable.export(arguments))
+            source = Source.open(self.exportable.export(arguments))
             results = self._compute(source, arguments)
             if [(each.dtype, each.shape) for each in results] != [(each.dtype, each.shape) for each in expected]:
                 raise ModelError("the exported model gives other types or shapes")
