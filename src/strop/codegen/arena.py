@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from strop.codegen.bands import Chain, parts_of
-from strop.codegen.schedule import Branch, Item, Loop, views_of
+from strop.codegen.items import Branch, Item, Loop, views_of
 from strop.ir import Dim, symbol
 from strop.ir.dims import dim_max, estimate, round_up
 from strop.kernels.step import Buffer

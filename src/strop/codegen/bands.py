@@ -11,9 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from strop.codegen.schedule import Item, items_within, views_of
+from strop.codegen.items import Item, items_within, views_of
 from strop.ir import Dim, Shape, symbol
 from strop.ir.dims import dim_max, dim_min, divide, estimate, evaluate, product, symbols_of
+from strop.ir.inner import inner_symbols
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.simd.target import Target
 
@@ -122,7 +123,7 @@ def chain_steps(items: Sequence[Item], target: Target, threads: int) -> list[Ite
 
 
 def _row_axes(item: Item) -> list[int]:
-    if not isinstance(item, Step) or not item.kernel.splits:
+    if not isinstance(item, Step) or not item.kernel.splits or inner_symbols(item.extents):
         return []
     return [axis for axis in range(len(item.space) - 1) if item.kernel.granule(item, axis) == 1]
 
@@ -146,7 +147,8 @@ def _chains_ending_at(
         step = items[start]
         if not isinstance(step, Step) or not (buffer := step.views[0].buffer) or buffer.region != "arena":
             return
-        if positions[buffer][-1] > end or buffer is last.step.views[0].buffer:
+        # The last step may overwrite a buffer, such as a variable's, that this one has yet to read.
+        if positions[buffer][-1] > end or any(view.buffer is last.step.views[0].buffer for view in step.views):
             return
         if not (window := windows.get(buffer) or _window(buffer, links)):
             return

@@ -18,10 +18,10 @@ from strop.codegen.arena import Arena
 from strop.codegen.bands import Chain, parts_of
 from strop.codegen.calls import Caller, split_axis
 from strop.codegen.interface import CANCELLED
-from strop.codegen.schedule import Branch, Check, Item, Loop, items_within
+from strop.codegen.items import Assign, Branch, Check, Item, Loop, Unshared, items_within
 from strop.ir import Dim
 from strop.ir.dims import estimate, product
-from strop.kernels.step import Step
+from strop.kernels.step import Step, View
 from strop.simd import Function, Index, Module, Pointer, Vec
 
 REGIONS = ("weights", "arena", "state", "io")
@@ -49,7 +49,8 @@ class Entry:
         fn = self.fn
         nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
         counters = [item.counter for item in nested if isinstance(item, Loop)]
-        self.slots = [*self.symbols, *self.arena.derived, *counters]
+        inner = dict.fromkeys(name for item in nested if isinstance(item, Assign) for name in item.sizes)
+        self.slots = [*self.symbols, *self.arena.derived, *counters, *inner]
         self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
         # Where exact tiny values cannot matter, since sums of products drown them, denormals only cost time.
         self.flushes = any(isinstance(s, Step) and s.macs != 0 and s.views[1].dtype.kind == "f" for s in nested)
@@ -78,6 +79,14 @@ class Entry:
         self.fn.sizes[name] = value
         (self.context + (len(REGIONS) + self.slots.index(name))).store(value)
 
+    def reload(self, names: Sequence[str]) -> None:
+        """Where paths that assign these sizes meet."""
+        self.fn.sizes.update({name: (self.context + (len(REGIONS) + self.slots.index(name))).load() for name in names})
+
+    def number(self, view: View) -> Vec:
+        place = self.caller.place(view)
+        return place.load().to(self.fn.target.index) if view.buffer else self.fn.index(place)
+
     def clock(self, position: int) -> None:
         if self.timed is not None:
             readings = self.caller.regions["io"].load_pointer(self.timed, np.int64)
@@ -94,13 +103,22 @@ class Entry:
             self.work(item)
         elif isinstance(item, Check):
             self.problems.append(item.problem)
-            self.stop(~self.caller.place(item.flag).load(), len(self.problems))
+            fails = ~self.caller.place(item.flag).load() if item.flag.buffer else self.number(item.flag) < 0
+            self.stop(fails, len(self.problems))
+        elif isinstance(item, Assign):
+            for name, size in [(name, self.number(view)) for name, view in item.sizes.items()]:
+                self.define(name, size)
+        elif isinstance(item, Unshared):
+            output, source = map(self.caller.place, item.copy.views)
+            with fn.when(fn.pure(f"icmp ne {output}, {source.name}", np.dtype(bool), 1)):
+                self.work(item.copy)
         elif isinstance(item, Branch):
             flag = self.caller.place(item.flag).load()
             for condition, body in ((flag, item.if_true), (~flag, item.if_false)):
                 with fn.when(condition):
                     for inner in body:
                         self.item(inner)
+            self.reload(item.sizes)
         else:
             self.loop(item)
 
@@ -117,10 +135,12 @@ class Entry:
                 cancelled.set(fn.call(self.pool.load_pointer(1).name, self.pool, returns=np.int32))
             self.stop(cancelled.get().differs(0), CANCELLED)
             self.define(loop.counter, i.to(fn.target.index))
+            self.reload(loop.sizes)
             for inner in loop.body:
                 self.item(inner)
             turn.set(i + 1)
         del fn.sizes[loop.counter]
+        self.reload(loop.sizes)
 
     def cycles(self, items: Sequence[Item]) -> float:
         steps = [inner.merged() for item in items for inner in items_within(item) if isinstance(inner, Step)]

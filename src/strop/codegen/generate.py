@@ -12,10 +12,12 @@ from strop.codegen.arena import pack_weights, plan_arena
 from strop.codegen.bands import Chain, chain_steps, parts_of
 from strop.codegen.entry import Entry
 from strop.codegen.interface import Interface, state_offsets
+from strop.codegen.items import Item, Unshared, items_within, views_of
 from strop.codegen.prepare import prepare
-from strop.codegen.schedule import Item, items_within, make_schedule, views_of
+from strop.codegen.schedule import make_schedule
 from strop.ir import Graph
-from strop.ir.dims import TYPICAL, symbols_of
+from strop.ir.dims import TYPICAL, evaluate, symbols_of
+from strop.ir.inner import INNER, inner_symbols
 from strop.kernels.step import Step
 from strop.passes import simplify
 from strop.simd import Module
@@ -50,12 +52,15 @@ def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool
     steps = [item for item in nested if isinstance(item, Step)]
     dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
     dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
-    symbols = tuple(sorted(each for each in symbols_of(dims) if not each.startswith(("#loop", "#arena"))))
+    symbols = tuple(sorted(each for each in symbols_of(dims) if not each.startswith(("#loop", "#arena", INNER))))
     entry = Entry(Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
     entry.generate(items, name)
     macs = sum(step.macs for step in steps)
+    macs = evaluate(macs, dict.fromkeys(inner_symbols([macs]), 1))
+    in_place = tuple(item.ends(len(inputs)) for item in items if isinstance(item, Unshared))
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
-    return Generated(entry.module, weights, replace(interface, threads=entry.most_threads), items, entry.kernels)
+    interface = replace(interface, threads=entry.most_threads, in_place=in_place)
+    return Generated(entry.module, weights, interface, items, entry.kernels)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Interface:
     derived: Mapping[str, Dim]  # further symbols in `arena`, each defined by those before it
     macs: Dim
     threads: int = 1  # the most that any step is shared among
+    in_place: tuple[tuple[int, int], ...] = ()  # inputs and outputs that may share memory, which saves a copy
 
     @cached_property
     def measure(self) -> Formulas:

@@ -2,141 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from strop.codegen.fuse import COUNTERS, fused_values, is_per_element, kernel_of
-from strop.codegen.steps import StepBuilder, copy_step
-from strop.ir import Dim, Graph, Node, Shape, Value, Variable, symbol
+from strop.codegen import control, in_place
+from strop.codegen.fuse import COUNTERS, is_per_element, kernel_of
+from strop.codegen.items import Assign, Check, number
+from strop.codegen.places import Places, Schedule, is_same
+from strop.codegen.steps import StepBuilder
+from strop.ir import Graph, Node, Shape, Value
 from strop.ir.dims import product
+from strop.ir.inner import MISJUDGED, inner_symbols
 from strop.kernels import terms
 from strop.kernels.loops import Loops
 from strop.kernels.serial import Scan, Scatter, Sort
 from strop.kernels.step import Buffer, Step, View, dense_strides
-from strop.kernels.terms import carrier
-from strop.kernels.views import aliased, dense_view, is_dense, shifted, unaliased
+from strop.kernels.views import aliased, dense_view, is_dense, unaliased
 from strop.passes.layout import ALIASES
 from strop.simd.target import Target
-
-
-@dataclass
-class Check:
-    """Stop with the status of `problem` unless the flag is set."""
-
-    flag: View
-    problem: str
-
-
-@dataclass
-class Branch:
-    flag: View
-    if_true: list[Item]
-    if_false: list[Item]
-
-
-@dataclass
-class Loop:
-    """Run `body` with the symbol `counter` from 0 to `count`, while the flag is set."""
-
-    counter: str
-    count: View
-    flag: View
-    body: list[Item]
-    stacks: list[View]  # filled a little in every turn
-
-
-Item: TypeAlias = Step | Check | Branch | Loop
-
-
-@dataclass
-class Schedule:
-    target: Target
-    items: list[Item] = field(default_factory=list)
-    constants: dict[Value, Buffer] = field(default_factory=dict)
-    variables: dict[Variable, Buffer] = field(default_factory=dict)
-    loops: int = 0
 
 
 def make_schedule(graph: Graph, target: Target) -> Schedule:
     schedule = Schedule(target)
     io = [dense_view(Buffer("io", v.type.nbytes, i), v) for i, v in enumerate([*graph.inputs, *graph.outputs])]
-    schedule.items = _Scheduler(schedule, graph, io[: len(graph.inputs)], io[len(graph.inputs) :]).run()
+    inputs, outputs = io[: len(graph.inputs)], io[len(graph.inputs) :]
+    scheduler = Scheduler(schedule, graph, inputs)
+    scheduler.run(outputs)
+    for value, destination in zip(graph.outputs, outputs):
+        scheduler.move(value, destination)
+    schedule.items = scheduler.items
     return schedule
 
 
-class _Scheduler:
-    def __init__(self, schedule: Schedule, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-        self.schedule, self.graph, self.outputs = schedule, graph, outputs
-        self.fused = fused_values(graph, schedule.target)
-        self.views: dict[Value, View] = dict(zip(graph.inputs, inputs))
-        self.homes: dict[Value, View] = {}
-        self.items: list[Item] = []
-        self.layer = ""
-
-    def run(self) -> list[Item]:
-        self.place()
-        for node in self.graph.nodes:
-            self.layer = node.name
+class Scheduler(Places):
+    def run(self, homes: Sequence[View | None]) -> None:
+        """Compute the outputs: at `homes` where that is free, and else anywhere."""
+        self.place(homes)
+        for position, node in enumerate(self.graph.nodes):
+            self.position, self.layer = position, node.name
             if self.fused.isdisjoint(node.outputs):
                 self.node(node)
-        for value, destination in zip(self.graph.outputs, self.outputs):
-            self.move(value, destination)
-        return self.items
 
-    def place(self) -> None:
+    def nested(
+        self, graph: Graph, inputs: Sequence[View], homes: Sequence[View | None], owned: Iterable[Buffer]
+    ) -> Scheduler:
+        body = Scheduler(self.schedule, graph, inputs, owned)
+        body.run(homes)
+        return body
+
+    def place(self, homes: Sequence[View | None]) -> None:
         """From the outputs back, have each value made where an output, a concatenation or a padding wants it."""
-        for value, view in zip(self.graph.outputs, self.outputs):
+        uses = Counter([*self.graph.outputs, *[value for node in self.graph.nodes for value in node.inputs]])
+        for value, view in zip(self.graph.outputs, homes):
             self.offer(value, view)
         for node in reversed(self.graph.nodes):
-            if node.op in ("concat", "pad"):
-                for value, view in _parts(node, self.home(node.output)):
+            if node.op in ("concat", "pad") and not inner_symbols(node.output.shape):
+                for value, view in in_place.parts_of(node, self.home(node.output)):
                     self.offer(value, view)
+            elif node.op == "scatter" and _is_private(node.inputs[0], uses):
+                self.offer(node.inputs[0], self.homes.get(node.output))
 
     def offer(self, value: Value, view: View | None) -> None:
         node = value.producer
-        if node is None or view is None or value in self.homes:
+        if node is None or view is None or value in self.homes or inner_symbols([view.offset, *view.strides]):
             return
         if node.op in ("reshape", "transpose"):
             if is_dense(view, value.shape, value.rank - 1):
                 self.homes[value] = view  # for a reshape that turns out to need a copy
             self.offer(node.inputs[0], unaliased(node, view))
-        elif _is_placeable(node) and is_dense(view, value.shape, value.rank - 1):
+        elif _is_placeable(node) and is_dense(view, value.shape, 0 if node.op == "scatter" else value.rank - 1):
             self.homes[value] = view
-
-    def home(self, value: Value) -> View:
-        if value not in self.homes:
-            self.homes[value] = _fresh(value)
-        return self.homes[value]
-
-    def view(self, value: Value) -> View:
-        if value.data is None:
-            return self.views[value]
-        if value not in self.schedule.constants:
-            self.schedule.constants[value] = Buffer("weights", value.data.nbytes, data=value.data)
-        return dense_view(self.schedule.constants[value], value)
-
-    def copy(self, value: Value) -> View:
-        destination = _fresh(value)
-        self.move(value, destination)
-        return destination
-
-    def dense(self, value: Value) -> View:
-        return self.view(value) if is_dense(self.view(value), value.shape) else self.copy(value)
-
-    def move(self, value: Value, destination: View) -> None:
-        self.move_view(self.view(value), destination, value.shape)
-
-    def move_view(self, source: View, destination: View, shape: Shape) -> None:
-        moves = any(a != b and dim != 1 for a, b, dim in zip(source.strides, destination.strides, shape))
-        if moves or (source.buffer, source.offset) != (destination.buffer, destination.offset):
-            self.add(copy_step(source, destination, shape, self.layer))
-
-    def add(self, step: Step) -> None:
-        if 0 not in step.space:
-            self.items.append(step)
 
     def node(self, node: Node) -> None:
         if node.op in ALIASES:
@@ -145,7 +82,7 @@ class _Scheduler:
             if view is None:
                 view = self.home(node.output)
                 if (inner := unaliased(node, view)) is None:
-                    inner = (view := _fresh(node.output)).with_strides(dense_strides(source.shape))
+                    inner = (view := self.fresh(node.output)).with_strides(dense_strides(source.shape))
                 self.move(source, inner)
             self.views[node.output] = view
         elif node.op in COUNTERS and len(node.attrs.get("dims", ())) <= 1:
@@ -156,23 +93,33 @@ class _Scheduler:
             if node.output.size != 0:
                 self.add(StepBuilder(self, node.output, self.home(node.output)).build())
         else:
-            self.views.update({value: self.home(value) for value in node.outputs})
             getattr(self, f"_{node.op}")(node, *node.inputs)
 
+    def result(self, node: Node) -> View:
+        self.views[node.output] = self.home(node.output)
+        return self.views[node.output]
+
     def _dims(self, node: Node) -> None:
-        home = self.home(node.output)
+        home = self.result(node)
         for i, dim in enumerate(node.attrs["dims"]):
             self.move_view(View(None, home.dtype, dim, ()), View(home.buffer, home.dtype, i, ()), ())
 
     def _store(self, node: Node, x: Value) -> None:
-        self.move(x, self.home(node.output))
+        self.move(x, self.result(node))
 
     def _concat(self, node: Node, *_: Value) -> None:
-        for value, view in _parts(node, self.home(node.output)):
-            self.move(value, view)
+        whole = self.views[node.output] = in_place.to_join(self, node) or self.home(node.output)
+        parts = [(x, view) for x, view in in_place.parts_of(node, whole) if not is_same(self.view(x), view, x.shape)]
+        sources = [self.apart_from(whole, x) for x, _ in parts]
+        for source, (x, view) in zip(sources, parts):
+            self.move_view(source, view, x.shape)
+
+    def apart_from(self, written: View, x: Value) -> View:
+        """`x`, where writes to the other view cannot disturb it."""
+        return self.copy(x) if self.view(x).buffer is written.buffer else self.view(x)
 
     def _pad(self, node: Node, x: Value, fill: Value) -> None:
-        self._concat(node)
+        self.move(*next(in_place.parts_of(node, self.result(node))))
         view, shape = self.home(node.output), list(node.output.shape)  # the last axis may have a gap left unfilled
         for axis, (before, after) in enumerate(node.attrs["pads"]):
             for start, count in ((0, before), (before + x.shape[axis], after)):
@@ -189,19 +136,20 @@ class _Scheduler:
     def _scan(self, node: Node, x: Value) -> None:
         axis = node.attrs["axis"]
         outer, length, columns = product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])
-        views = [view.with_strides((length * columns, 1, columns)) for view in (self.home(node.output), self.dense(x))]
+        views = [view.with_strides((length * columns, 1, columns)) for view in (self.result(node), self.dense(x))]
         self.serial(Scan(node.attrs["kind"]), (outer, columns), (length,), views)
 
     def _sort(self, node: Node, x: Value) -> None:
         count, length = node.attrs["count"], x.shape[-1]
-        views = [self.home(node.output).with_strides((count, 0, 0)), self.dense(x).with_strides((length, 0, 0))]
+        views = [self.result(node).with_strides((count, 0, 0)), self.dense(x).with_strides((length, 0, 0))]
         self.serial(Sort(), (product(x.shape[:-1]),), (count, length), views)
 
     def _scatter(self, node: Node, x: Value, indices: Value, updates: Value) -> None:
-        result, width = self.home(node.output), product(x.shape[1:])
-        self.move(x, result)
-        views = [result.with_strides((0, 1)), self.dense(indices).with_strides((1, 0))]
-        views += [self.dense(updates).with_strides((width, 1)), View(None, np.dtype(np.int64), x.shape[0], (0, 0))]
+        shared = self.view(x).buffer
+        rows, new = (self.copy(y) if self.view(y).buffer is shared else self.dense(y) for y in (indices, updates))
+        self.views[node.output], width = in_place.to_update(self, x, node.output), product(x.shape[1:])
+        views = [self.views[node.output].with_strides((0, 1)), rows.with_strides((1, 0))]
+        views += [new.with_strides((width, 1)), View(None, np.dtype(np.int64), x.shape[0], (0, 0))]
         self.serial(Scatter(node.attrs["kind"]), (indices.shape[0], width), (), views)
 
     def serial(self, kernel: Scan | Sort | Scatter, space: Shape, inner: Shape, views: list[View]) -> None:
@@ -212,67 +160,45 @@ class _Scheduler:
         return dense_view(self.schedule.variables.setdefault(variable, Buffer("state", variable.type.nbytes)), value)
 
     def _read_state(self, node: Node) -> None:
-        self.move_view(self.variable(node, node.output), self.home(node.output), node.output.shape)
+        view = self.views[node.output] = self.variable(node, node.output)
+        if view.buffer and in_place.is_replaced_next(self.graph, self.position):
+            self.owned.add(view.buffer)
 
     def _write_state(self, node: Node, x: Value) -> None:
-        self.move(x, self.variable(node, x))
+        view = self.variable(node, x)
+        assert view.buffer
+        self.owned.discard(view.buffer)
+        if not is_same(self.view(x), view, x.shape):
+            self.evict(view.buffer, [x])
+            self.move(x, view)
 
     def _check(self, node: Node, flag: Value) -> None:
         self.items.append(Check(self.dense(flag), node.attrs["problem"]))
 
-    def _if(self, node: Node, flag: Value, *captured: Value) -> None:
-        inputs, outputs = [self.view(value) for value in captured], [self.home(value) for value in node.outputs]
-        branches = [_Scheduler(self.schedule, graph, inputs, outputs).run() for graph in node.subgraphs]
-        self.items.append(Branch(self.dense(flag), *branches))
+    def _assume(self, node: Node) -> None:
+        self.items.append(Check(number(node.attrs["margin"]), MISJUDGED))
 
-    def _loop(self, node: Node, count: Value, running: Value, *operands: Value) -> None:
-        """The body writes the next carried values aside, since it may still read the present ones."""
-        body, split = node.attrs["body"], node.attrs["carried"]
-        self.schedule.loops += 1
-        counter = symbol(f"#loop{self.schedule.loops}", least=0)
-        flag, carried = self.copy(running), [self.home(value) for value in node.outputs[:split]]
-        for value, view in zip(operands, carried):
-            self.move(value, view)
-        inputs = [View(None, np.dtype(np.int64), counter, ()), *carried, *map(self.view, operands[split:])]
-        following = [_fresh(value) for value in node.outputs[:split]]
-        stacks = [self.home(value).moved(0, counter) for value in node.outputs[split:]]
-        outputs = [flag, *following, *[view.with_strides(view.strides[1:]) for view in stacks]]
-        inner = _Scheduler(self.schedule, body, inputs, outputs)
-        inner.run()
-        for value, source, destination in zip(node.outputs, following, carried):
-            inner.move_view(source, destination, value.shape)
-        self.items.append(Loop(str(counter), self.dense(count), flag, inner.items, stacks))
+    def _measure(self, node: Node, x: Value) -> None:
+        self.items.append(Assign({node.attrs["name"]: self.view(x)}))
+
+    def _spill(self, node: Node, x: Value) -> None:
+        self.check_fit(home := self.result(node), x.shape)
+        self.move(x, home.with_strides(dense_strides(x.shape)))
+
+    def _if(self, node: Node, *_: Value) -> None:
+        control.branch(self, node)
+
+    def _loop(self, node: Node, *_: Value) -> None:
+        control.loop(self, node)
 
 
 def _is_placeable(node: Node) -> bool:
-    """Whether the node can write its result through any view with a dense last axis."""
-    return node.op in ("concat", "pad", "read_state") or kernel_of(node) is not None or is_per_element(node)
+    """Whether the node can write its result through a view that it is given."""
+    return node.op in ("concat", "pad", "scatter", "spill") or kernel_of(node) is not None or is_per_element(node)
 
 
-def _fresh(value: Value) -> View:
-    return dense_view(Buffer("arena", value.size * carrier(value.dtype).itemsize, shape=value.shape), value)
-
-
-def _parts(node: Node, whole: View) -> Iterator[tuple[Value, View]]:
-    """Where each operand of a concatenation or a padding lies in the result."""
-    if node.op == "pad":
-        yield node.inputs[0], shifted(whole, [before for before, _ in node.attrs["pads"]])
-        return
-    start: Dim = 0
-    for value in node.inputs:
-        yield value, whole.moved(node.attrs["axis"], start)
-        start += value.shape[node.attrs["axis"]]
-
-
-def items_within(item: Item) -> Iterator[Item]:
-    """The item, and those in its bodies."""
-    yield item
-    bodies = item.body if isinstance(item, Loop) else item.if_true + item.if_false if isinstance(item, Branch) else []
-    for inner in bodies:
-        yield from items_within(inner)
-
-
-def views_of(item: Item) -> Sequence[View]:
-    if isinstance(item, Loop):
-        return [item.flag, item.count, *item.stacks]
-    return item.views if isinstance(item, Step) else [item.flag]
+def _is_private(value: Value, uses: Counter[Value]) -> bool:
+    """Whether one node alone reads the value, or any that it is a view of."""
+    while uses[value] == 1 and value.producer and value.op in ALIASES:
+        value = value.producer.inputs[0]
+    return uses[value] == 1

@@ -5,6 +5,7 @@ With `negative`, indices from -size to -1 count from the end. Indices that come 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -98,6 +99,21 @@ def scatter_nd(x: Value, indices: Value, updates: Value, kind: Combine = "set", 
     return p.reshape(
         p.put(shapes.flatten(x, end), shapes.ravel(rows), shapes.flatten(updates, rows.rank), kind), x.shape
     )
+
+
+def update_slice(x: Value, update: Value, starts: Sequence[Dim | Value]) -> Value:
+    """`x` with `update` in it, from a position on each axis. Starts are moved so that the update fits."""
+    problem = f"cannot write {update.type} into {x.type}"
+    assume_equal(update.rank, x.rank, problem)
+    # Trailing axes that the update fills make up whole rows.
+    end = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
+    rows = p.constant(0, np.int32)
+    for dim, size, start in zip(x.shape[:end], update.shape, starts):
+        assume_at_least(dim, size, problem)
+        first = 0 if size == dim else p.cast(p.clamp(p.as_values(start)[0], 0, dim - size), np.int32)
+        rows = rows[..., None] * dim + first + p.iota(size)
+    rows = p.reshape(rows, [product(update.shape[:end])])
+    return p.reshape(p.put(shapes.flatten(x, end), rows, shapes.flatten(update, end)), x.shape)
 
 
 def _same_shape(updates: Value, shape: Shape) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from strop.codegen.bands import Chain, parts_of
 from strop.codegen.generate import Generated, generate
-from strop.codegen.schedule import Item, items_within
+from strop.codegen.items import Item, items_within
 from strop.devices.native import NativeDevice, NativeProgram
 from strop.devices.protocol import State
 from strop.errors import InputError

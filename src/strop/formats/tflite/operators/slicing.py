@@ -9,10 +9,9 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Node, Value
-from strop.ir.dims import product
 from strop.operators import indexing, shapes
 from strop.operators import primitives as p
-from strop.operators.tape import assume_at_least, assume_equal
+from strop.operators.tape import assume_equal
 
 
 def _elements(vector: Value, count: Dim) -> list[Any]:
@@ -80,16 +79,5 @@ def _subscript(x: Value, key: list[Any]) -> Value:
 
 @builtin("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(node: Node, x: Value, update: Value, starts: Value) -> Value:
-    """Starts are moved so that the update fits."""
-    problem = f"cannot write {update.type} into {x.type} at {starts.type}"
-    assume_equal(update.rank, x.rank, problem)
-    assume_equal(starts.size, x.rank, problem)
-    # Trailing axes that the update fills make up whole rows.
-    end = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
-    rows = p.constant(0, np.int32)
-    for axis, (dim, size) in enumerate(zip(x.shape[:end], update.shape)):
-        assume_at_least(dim, size, problem)
-        start = p.cast(p.clamp(shapes.ravel(starts)[axis], 0, dim - size), np.int32)
-        rows = rows[..., None] * dim + start + p.iota(size)
-    rows = p.reshape(rows, [product(update.shape[:end])])
-    return p.reshape(p.put(shapes.flatten(x, end), rows, shapes.flatten(update, end)), x.shape)
+    assume_equal(starts.size, x.rank, f"cannot write {update.type} into {x.type} at {starts.type}")
+    return indexing.update_slice(x, update, shapes.unstack(shapes.ravel(starts)))
