@@ -93,10 +93,12 @@ def birdnet():
     time = np.arange(3 * 48000) / 48000
     song = np.sin(2 * np.pi * np.where(time % 1.5 < 0.4, 4000, 3400) * time) * (time % 0.5 < 0.4) * (time % 1.5 < 1)
     song += np.random.default_rng(0).normal(0, 0.02, time.shape)
-    recording = RecordingBuffer(Analyzer(), song.astype(np.float32), 48000, min_conf=0.01)
+    analyzer = Analyzer()
+    recording = RecordingBuffer(analyzer, song.astype(np.float32), 48000, lat=42.5, lon=-76.5, week_48=18)
     recording.analyze()
-    assert recording.detections
-    return [[each["label"], np.array([0, 1, each["confidence"]])] for each in recording.detections]
+    assert analyzer.custom_species_list  # which a second model gives for the place and the week
+    scores = np.log(analyzer.predict(recording.chunks[0]))
+    return [sorted(analyzer.custom_species_list), [each["label"] for each in recording.detections], scores]
 
 
 for name in names:

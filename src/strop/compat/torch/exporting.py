@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from strop.formats.objects import onnx_bytes
 class Exportable(torch.nn.Module):
     """Dynamo passes each size that varies as an argument. Here it is read from a tensor that has it."""
 
-    def __init__(self, graph: torch.fx.GraphModule) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, floats: Mapping[int, float]) -> None:
+        """`floats` are the values of arguments that are to be constants."""
         super().__init__()
-        self.graph = graph
-        self.examples = [example(node) for node in graph.graph.find_nodes(op="placeholder")]
+        self.graph, self.floats, self.places = graph, floats, graph.graph.find_nodes(op="placeholder")
+        self.examples = [example(node) for node in self.places]
         tensors = [(i, each) for i, each in enumerate(self.examples) if isinstance(each, torch.Tensor)]
         axes = {str(size): ("size", i, axis) for i, each in tensors for axis, size in enumerate(each.shape)}
         strides = {str(size): ("stride", i, axis) for i, each in tensors for axis, size in enumerate(each.stride())}
@@ -26,11 +28,12 @@ class Exportable(torch.nn.Module):
             for i, each in enumerate(self.examples)
             if isinstance(each, torch.SymInt) and str(each) in known
         }
-        self.fed = [i for i in range(len(self.examples)) if i not in self.sizes]
+        self.fed = [i for i in range(len(self.examples)) if i not in self.sizes and i not in floats]
 
     def forward(self, *fed: Any) -> Any:
         arguments = dict(zip(self.fed, fed))
         arguments |= {i: getattr(arguments[owner], kind)(axis) for i, (kind, owner, axis) in self.sizes.items()}
+        arguments |= {i: SimpleNamespace(item=lambda value=value: value) for i, value in self.floats.items()}
         return self.graph(*[arguments[i] for i in range(len(arguments))])
 
     def export(self, arguments: Sequence[Any]) -> bytes:

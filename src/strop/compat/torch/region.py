@@ -7,88 +7,65 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from strop.compat.torch.exporting import Exportable, example
-from strop.compat.torch.tensors import stamp, to_array, to_tensor
-from strop.compat.variants import Frozen
+from strop.compat.torch.program import Program
 from strop.errors import InputError, ModelError
-from strop.runtime.model import Model, load
-from strop.runtime.source import Source
-
-SETS_OF_WEIGHTS = 4  # so many are compiled in; any others are read as inputs, which is slower but needs no compiling
 
 
 class Region:
+    """Dynamo may pass a Python float, such as a norm's epsilon, as a tensor. It is a constant until it changes."""
+
     def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self.graph, self.options, self.exportable = graph, options, Exportable(graph)
-        nodes = graph.graph.find_nodes(op="placeholder")
-        self.weights = [i for i in self.exportable.fed if _is_weight(nodes[i], examples[i])]
-        self.others = [i for i in self.exportable.fed if i not in self.weights]
-        self.models: dict[Any, Model] = {}  # by the weights' stamps; under `None`, the one that takes them as inputs
-        self.source: Source | None = None
-        self.orders: list[tuple[int, ...] | None] = []  # of the axes in memory, for outputs that are not contiguous
-        self.lock, self.left = threading.Lock(), False
+        self.graph, self.options, self.lock, self.left = graph, options, threading.Lock(), False
+        places = enumerate(graph.graph.find_nodes(op="placeholder"))
+        self.floats = [i for i, node in places if node.users and all(user.target == "item" for user in node.users)]
+        self.compiled: tuple[dict[int, float], Program] | None = None
         if reason := _obstacle(graph, examples):
             self._leave(reason)
 
     def run(self, *arguments: Any) -> Any:
-        if self.source is None and not self.left:
+        if not self.left and (program := self._program(arguments)) is None:
             with self.lock:
-                if self.source is None and not self.left:
+                if not self.left and (program := self._program(arguments)) is None:
                     return self._first_run(arguments)
-        if self.left:
+        if self.left or program is None:
             return self.graph(*arguments)
         try:
-            results = self._compute(self.source, arguments)
+            return program.run(arguments)
         except (InputError, ModelError) as error:
             results = self.graph(*arguments)  # which raises PyTorch's own error, if the inputs are at fault
             self._leave(str(error))
             return results
-        return tuple([_laid_out(result, order) for result, order in zip(results, self.orders)])
+
+    def _program(self, arguments: Sequence[Any]) -> Program | None:
+        floats, program = self.compiled or ({}, None)
+        return program if all(arguments[i].item() == value for i, value in floats.items()) else None
 
     def _first_run(self, arguments: Sequence[Any]) -> Any:
         """PyTorch runs it too, which shows what an ONNX model cannot say: effects, shared memory and layouts."""
+        floats = self.compiled[0] if self.compiled else {i: arguments[i].item() for i in self.floats}
+        floats = {i: value for i, value in floats.items() if arguments[i].item() == value}
         before = _modes()
         expected = self.graph(*arguments)
         try:
             if _modes() != before:
                 raise ModelError("it draws random numbers, or changes a mode of PyTorch's")
             _check_outputs(expected, arguments)
-            source = Source.open(self.exportable.export(arguments))
-            results = self._compute(source, arguments)
+            program = Program(Exportable(self.graph, floats), arguments, expected, self.options)
+            results = program.run(arguments)
             if [(each.dtype, each.shape) for each in results] != [(each.dtype, each.shape) for each in expected]:
                 raise ModelError("the exported model gives other types or shapes")
         except Exception as error:  # the exporter raises errors of every kind
             self._leave(str(error).strip().partition("\n")[0])
             return expected
-        self.orders = [None if each.is_contiguous() else each.dim_order() for each in expected]
-        self.source = source
-        return tuple([_laid_out(result, order) for result, order in zip(results, self.orders)])
-
-    def _compute(self, source: Any, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        key: Any = tuple([stamp(arguments[i]) for i in self.weights])
-        if key not in self.models and len(self.models) >= SETS_OF_WEIGHTS:
-            key = None
-        if key not in self.models:
-            places = self.exportable.fed
-            frozen = {places.index(i): to_array(arguments[i]) for i in self.weights} if key else {}
-            self.models[key] = load(source.rewritten(Frozen(frozen)), **self.options)
-        fed = [arguments[i] for i in (self.exportable.fed if key is None else self.others)]
-        arrays = [to_array(each) if isinstance(each, torch.Tensor) else np.array(each) for each in fed]
-        return [to_tensor(array) for array in self.models[key].run(*arrays)]
+        self.compiled = floats, program
+        return results
 
     def _leave(self, reason: str) -> None:
-        self.left, self.models = True, {}
+        self.left, self.compiled = True, None
         warnings.warn(f"strop leaves a graph to PyTorch: {reason}", stacklevel=2)
-
-
-def _is_weight(node: torch.fx.Node, value: Any) -> bool:
-    """A parameter or a buffer. An embedding table is as quick to read where it lies."""
-    held = isinstance(value, torch.nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    fixed = held and all(isinstance(size, int) for size in example(node).shape)
-    return bool(fixed) and any(user.target is not torch.nn.functional.embedding for user in node.users)
 
 
 def _obstacle(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> str | None:
@@ -117,7 +94,3 @@ def _check_outputs(outputs: Sequence[Any], arguments: Sequence[Any]) -> None:
         if id(each.untyped_storage()) in seen:
             raise ModelError("it returns a view of an input or of another output")
         seen.add(id(each.untyped_storage()))
-
-
-def _laid_out(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
-    return tensor if order is None else torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
