@@ -22,7 +22,7 @@ class Program:
         self, exportable: Exportable, arguments: Sequence[Any], outputs: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         """`outputs` are PyTorch's for these `arguments`, and show the order of each one's axes in memory."""
-        self.source, self.options, self.fed = Source(exportable.export(arguments)), options, exportable.fed
+        self.source, self.options, self.fed = Source.open(exportable.export(arguments)), options, exportable.fed
         self.weights = [i for i in self.fed if _is_weight(exportable.places[i], arguments[i])]
         self.others = [i for i in self.fed if i not in self.weights]
         self.orders = [None if each.is_contiguous() else each.dim_order() for each in outputs]
