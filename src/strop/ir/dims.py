@@ -180,6 +180,10 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return dim.bounds if isinstance(dim, Expr) else (dim, dim)
 
 
+def constant_term(dim: Dim) -> int:
+    return _terms(dim).get((), 0)
+
+
 def at_least(dim: Dim, least: Dim) -> bool:
     """Whether `dim >= least` for every value of the symbols."""
     return bounds(dim - least)[0] >= 0

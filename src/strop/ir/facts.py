@@ -1,9 +1,21 @@
-"""Facts: what one compilation of a model takes as fixed. They are symbols' values, and these two kinds."""
+"""Facts: what one compilation of a model takes as fixed. They are the values of symbols and of sizes, and these."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from strop.ir.dims import Dim
+
+CAUTIOUS = "#cautious"  # presume nothing of sizes: one variant for all that are unusually small or large
+
+
+class Guard(NamedTuple):
+    """What assumed a dimension to be non-negative. `sides` are two that it took for equal, though 1 may broadcast."""
+
+    node: str
+    optional: bool = False  # it only keeps expressions simple
+    sides: tuple[Dim, ...] = ()
 
 
 def input_fact(position: int) -> str:

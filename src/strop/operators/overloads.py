@@ -9,10 +9,12 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Value
-from strop.ir.dims import as_dim, at_least, ceil_div, dim_max, dim_min
+from strop.ir.dims import as_dim, ceil_div
 from strop.ir.graph import OVERLOADS
 from strop.operators import primitives as p
 from strop.operators.promotion import promote, real
+from strop.operators.size_arithmetic import is_natural, larger, smaller
+from strop.operators.tape import holds
 from strop.operators.tracing import is_user_code
 
 END = 2**31 - 1  # files write "to the end" as this or more
@@ -26,6 +28,8 @@ def true_divide(a: Any, b: Any) -> Value:
 def floor_mod(a: Any, b: Any) -> Value:
     """The remainder with the divisor's sign."""
     a, b = p.as_values(a, b)
+    if _divides_sizes(a, b):
+        return a - floor_divide(a, b) * b
     rest = p.rem(a, b)
     return rest if a.dtype.kind == "u" else p.where(_signs_differ(rest, b), rest + b, rest)
 
@@ -34,7 +38,16 @@ def floor_divide(a: Any, b: Any) -> Value:
     a, b = p.as_values(a, b)
     if a.dtype.kind == "f":
         return p.floor(p.div(a, b))
+    if _divides_sizes(a, b):
+        return p.constant(np.array(np.floor_divide(p.known(a), p.known(b), dtype=object), object), a.dtype)
     return p.div(a, b) - p.cast(_signs_differ(p.rem(a, b), b), a.dtype)
+
+
+def _divides_sizes(a: Value, b: Value) -> bool:
+    """Whether these are dimensions and positive ones, for which flooring is the algebra's own division."""
+    if "dims" not in (a.op, b.op) or a.dtype != b.dtype or p.known(a) is None or (divisors := p.known(b)) is None:
+        return False
+    return all(is_natural(as_dim(divisor) - 1) for divisor in divisors.flat)
 
 
 def _signs_differ(rest: Value, divisor: Value) -> Value:
@@ -68,6 +81,11 @@ def matmul(a: Any, b: Any, narrow: bool = True) -> Value:
     return p.reshape(p.cast(result, a.dtype) if narrow else result, (*result.shape[:-2], *kept))
 
 
+def from_front(index: Dim, dim: Dim) -> Dim:
+    """A position on an axis of length `dim`, of which a negative one counts from the end."""
+    return index if holds(index) else index + dim * smaller(larger(-index, 0), 1)
+
+
 def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, int]:
     """The first position, count and step of Python's `[start:stop:step]` on an axis of length `dim`."""
     step = 1 if step is None else int(step)
@@ -81,10 +99,12 @@ def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, i
         index = as_dim(index)
         if isinstance(dim, Expr) and isinstance(index, int) and abs(index) >= END:
             return high if index > 0 else low
-        return dim_min(index, high) if at_least(index, 0) or index >= 0 else dim_max(index + dim, low)
+        if holds(index) or holds(-index - 1):
+            return smaller(index, high) if holds(index) else larger(index + dim, low)
+        return smaller(larger(from_front(index, dim), low), high)
 
     first, last = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
-    count = dim_max(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
+    count = larger(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
     return first, count, step if count not in (0, 1) else 1
 
 
@@ -107,8 +127,7 @@ def subscript(x: Value, key: Any) -> Value:
         elif not isinstance(item, int | np.integer | Expr):
             raise ModelError(f"an index must be an integer or a slice, not {item!r}; use strop.ops.gather")
         else:
-            index = as_dim(item)
-            ranges.append((index + x.shape[len(ranges)] if index < 0 else index, 1, 1))
+            ranges.append((from_front(as_dim(item), x.shape[len(ranges)]), 1, 1))
     return p.reshape(p.take_slice(x, *zip(*ranges)) if ranges else x, shape)
 
 

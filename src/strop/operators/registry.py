@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from numpy.typing import DTypeLike
 
 from strop.ir import Expr, Node, Quantization, TensorType, Value
 from strop.ir.check import check_type
+from strop.operators import size_fractions
+from strop.operators.size_arithmetic import LOGIC
 from strop.operators.tape import current
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,8 +81,16 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     primitive = PRIMITIVES[op]
     type = primitive.infer(*[value.type for value in inputs], **attrs)
     check_type(type, f"the result of {op}")
-    folded = _fold(primitive, type, inputs, attrs)
-    return record(op, inputs, [type], attrs)[0] if folded is None else folded
+    folded = _fold(op, type, inputs, attrs)
+    if folded is not None:
+        return folded
+    fractions = _as_fractions(op, type, inputs, attrs)
+    if fractions is not None and type.dtype.kind != "f":
+        return dims_value(fractions, type.dtype)
+    (result,) = record(op, inputs, [type], attrs)
+    if fractions is not None:
+        current().context.shared.setdefault("fractions", {})[result] = fractions
+    return result
 
 
 def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]) -> list[Value]:
@@ -96,7 +106,20 @@ def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs:
     return node.outputs
 
 
-def _fold(primitive: Primitive, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+def _as_fractions(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> np.ndarray | None:
+    """The result of a node that takes sizes into floats, through them or out of them."""
+    table, primitive = current().context.shared.get("fractions", {}), PRIMITIVES[op]
+    enters = op == "cast" and type.dtype.kind == "f" and inputs[0].op == "dims"
+    if not (enters or any(value in table for value in inputs)) or _has_dims(list(attrs.values())):
+        return None
+    if op == "gather" and inputs[1].data is None:
+        return None
+    move = partial(primitive.compute, **attrs) if primitive.family in ("movement", "gather") else None
+    return size_fractions.follow(op, [size_fractions.Operand(value, known(value)) for value in inputs], type, move)
+
+
+def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    primitive = PRIMITIVES[op]
     if any(value.data is None and value.op != "dims" for value in inputs):
         return None
     if any(isinstance(dim, Expr) for dim in type.shape) or _has_dims(list(attrs.values())):
@@ -109,9 +132,10 @@ def _fold(primitive: Primitive, type: TensorType, inputs: Sequence[Value], attrs
         with np.errstate(all="ignore"):
             result = primitive.compute(*[value.data for value in inputs], **attrs)
         return constant(result, type.dtype, type.quantization)
-    if primitive.on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
+    on_dims = np.frompyfunc(LOGIC[op], len(inputs), 1) if op in LOGIC and type.dtype == bool else primitive.on_dims
+    if on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
         return None
-    dims = primitive.on_dims(*[np.asarray(known(value), object) for value in inputs], **attrs)
+    dims = on_dims(*[np.asarray(known(value), object) for value in inputs], **attrs)
     return None if dims is None else dims_value(np.array(dims, object).reshape(type.shape), type.dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, ModelError, StropError
-from strop.ir import Graph, Node, TensorType, Value
+from strop.ir import Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.check import check_count
 from strop.ir.dims import evaluate
 from strop.operators import primitives as p
@@ -64,6 +64,9 @@ def _marked(new: Value, old: Value) -> Value:
 def _expand(node: Node, inputs: list[Any]) -> Sequence[Value | None]:
     try:
         results = DECOMPOSITIONS[node.op](node, *inputs) if node.op in DECOMPOSITIONS else _reapply(node, inputs)
+    except NeedsFacts as need:
+        need.node = need.node or current().context.layer or node.op
+        raise
     except StropError as error:
         kind = InputError if isinstance(error, InputError) else ModelError
         raise kind(f"{node}: {error}") from error

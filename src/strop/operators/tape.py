@@ -12,7 +12,8 @@ from strop import limits
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Graph, Node, Shape, Value, Variable
 from strop.ir.check import check_count
-from strop.ir.dims import at_least, bounds
+from strop.ir.dims import at_least, bounds, constant_term
+from strop.ir.facts import Guard
 
 Rounding = Literal["fast", "reference", "micro"]
 EFFECTS = frozenset({"write_state", "check", "bind", "host"})
@@ -23,17 +24,18 @@ class Context:
     """What one lowering shares among its tapes.
 
     `facts` are the symbols and values pinned for this compilation. `guards` are dimensions that must come out
-    non-negative at run time; if one does not, the runtime lowers again with its symbols pinned.
+    non-negative at run time; if one does not, the runtime lowers again with more facts.
     """
 
     rounding: Rounding = "fast"
     facts: Mapping[str, Any] = field(default_factory=dict)
-    guards: dict[Expr, None] = field(default_factory=dict)
+    guards: dict[Expr, Guard] = field(default_factory=dict)
     layer: str = ""  # the model's name for the node being decomposed
     path: tuple[int, ...] = ()  # that node's position, through subgraphs
     names: int = 0  # unknowns named so far at this position
     recorded: int = 0
     replayed: int = 0  # nodes of graphs, which may be very many and yet record nothing
+    presumes: bool = False  # someone will check the guards, so some may be added only to keep sizes simple
     folds_all: bool = False  # the inputs are a run's own, and everything is computed as it is recorded
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
 
@@ -48,7 +50,7 @@ class Tape:
     context: Context
     depth: int = 0  # control-flow bodies that enclose this tape
     nodes: list[Node] = field(default_factory=list)
-    known: dict[Hashable, list[Value]] = field(default_factory=dict)  # results of nodes, to share equal ones
+    known: dict[Hashable, list[Any]] = field(default_factory=dict)  # results of nodes and sizes, to share equal ones
 
     def append(self, node: Node) -> None:
         self.context.recorded += 1
@@ -109,20 +111,45 @@ def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def assume_at_least(dim: Dim, least: Dim, problem: str) -> None:
+def holds(dim: Dim) -> bool:
+    """Whether `dim >= 0` for all values of the symbols that the guards so far allow."""
+    if (known := at_least(dim, 0)) or not isinstance(dim, Expr):
+        return known
+    varying, constant = dim.varying, constant_term(dim)
+    return any(guard.varying == varying and constant_term(guard) <= constant for guard in current().context.guards)
+
+
+def presume(dim: Dim) -> bool:
+    """Go on as if `dim >= 0`, if that is allowed. Sizes that come from data are too unruly for it."""
+    if (known := holds(dim)) or not isinstance(dim, Expr):
+        return known
+    context = current().context
+    if not context.presumes or bounds(dim)[1] < 0 or any(name[0] == "#" for name in dim.symbols):
+        return False
+    context.guards[dim] = Guard(context.layer, optional=True)
+    return True
+
+
+def settled(dim: Dim) -> Dim:
+    """`dim`, or its value if that is a fact."""
+    return current().context.facts.get(dim.text, dim) if isinstance(dim, Expr) else dim
+
+
+def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] = ()) -> None:
     """Go on as if `dim >= least`: a `ModelError` if it cannot be, a guard if it depends on symbols."""
-    if bounds(dim - least)[1] < 0:
+    low, high = bounds(margin := dim - least)
+    if high < 0:
         raise ModelError(problem)
-    if not at_least(dim, least):
-        current().context.guards[dim - least] = None  # type: ignore[index]
+    if isinstance(margin, Expr) and low < 0:
+        current().context.guards.setdefault(margin, Guard(current().context.layer, sides=sides))
 
 
 def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:
     """Go on as if `a == b`, and return the simpler of the two."""
     if a == b:
         return a
-    assume_at_least(a, b, problem)
-    assume_at_least(b, a, problem)
+    assume_at_least(a, b, problem, (a, b))
+    assume_at_least(b, a, problem, (a, b))
     return min(a, b, key=lambda dim: (isinstance(dim, Expr), len(str(dim)), str(dim)))
 
 

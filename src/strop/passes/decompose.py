@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from strop.errors import ModelError
-from strop.ir import Expr, Graph, NeedsFacts, TensorType, Value
-from strop.ir.facts import input_fact, shape_fact
+from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
+from strop.ir.dims import symbols_of
+from strop.ir.facts import Guard, input_fact, shape_fact
 from strop.operators import primitives as p
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, live_nodes, recording
@@ -22,16 +23,22 @@ class Lowered:
     """
 
     graph: Graph
-    guards: list[Expr]
-    needs: frozenset[str] = frozenset()
+    guards: dict[Expr, Guard]
+    need: NeedsFacts | None = None
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.need.names if self.need else frozenset()
 
 
-def decompose(graph: Graph, rounding: Rounding = "fast", facts: Mapping[str, Any] | None = None) -> Lowered:
+def decompose(
+    graph: Graph, rounding: Rounding = "fast", facts: Mapping[str, Any] | None = None, presumes: bool = False
+) -> Lowered:
     facts = facts or {}
-    context = Context(rounding, facts)
+    context = Context(rounding, facts, presumes=presumes)
     inputs = [Value(_input_type(value, i, facts), value.name) for i, value in enumerate(graph.inputs)]
     if unranked := [shape_fact(i) for i, value in enumerate(inputs) if not value.type.ranked]:
-        return Lowered(Graph(inputs, [], []), [], frozenset(unranked))
+        return Lowered(Graph(inputs, [], []), {}, NeedsFacts(unranked))
     context.shared["inputs"] = {value: i for i, value in enumerate(inputs)}
     pinned = [
         p.constant(facts[input_fact(i)], quantization=value.quantization) if input_fact(i) in facts else value
@@ -39,18 +46,18 @@ def decompose(graph: Graph, rounding: Rounding = "fast", facts: Mapping[str, Any
     ]
     with recording(context) as tape:
         try:
-            return Lowered(tape.graph(inputs, call(graph, pinned)), list(context.guards))
+            return Lowered(tape.graph(inputs, call(graph, pinned)), context.guards)
         except NeedsFacts as need:
-            return probe(Lowered(Graph(inputs, [], tape.nodes), list(context.guards)), need.names)
+            return probe(Lowered(Graph(inputs, [], tape.nodes), context.guards), need)
         except p.NeedsCut as error:
             raise ModelError("a loop's tensors change shape as it runs, which is not supported here") from error
 
 
-def probe(lowered: Lowered, needs: frozenset[str]) -> Lowered:
-    """The part of a graph that runs before all of `needs` are known."""
+def probe(lowered: Lowered, need: NeedsFacts) -> Lowered:
+    """The part of a graph that runs before all that is needed is known."""
     nodes = lowered.graph.nodes
-    last = max((i for i, node in enumerate(nodes) if needs & names_bound_by(node)), default=-1)
-    return Lowered(Graph(lowered.graph.inputs, [], live_nodes(nodes[: last + 1], [])), lowered.guards, needs)
+    last = max((i for i, node in enumerate(nodes) if need.names & names_bound_by(node)), default=-1)
+    return Lowered(Graph(lowered.graph.inputs, [], live_nodes(nodes[: last + 1], [])), lowered.guards, need)
 
 
 def names_bound_by(node: Any) -> set[str]:
@@ -60,7 +67,15 @@ def names_bound_by(node: Any) -> set[str]:
     return {dim.name for shape in shapes for dim in shape if isinstance(dim, Expr) and dim.name and dim.name[0] == "#"}
 
 
+def symbols_in(node: Node) -> set[str]:
+    """Those in the attributes and results of a primitive."""
+
+    def within(item: Any) -> set[str]:
+        return set().union(*map(within, item)) if type(item) is tuple else symbols_of([item])
+
+    return within((*node.attrs.values(), *[value.shape for value in node.outputs]))
+
+
 def _input_type(value: Value, position: int, facts: Mapping[str, Any]) -> TensorType:
-    if shape_fact(position) in facts:
-        return TensorType(value.dtype, facts[shape_fact(position)], value.quantization)
-    return substitute(value.type, facts)
+    shape = facts.get(shape_fact(position))
+    return substitute(value.type if shape is None else TensorType(value.dtype, shape, value.quantization), facts)

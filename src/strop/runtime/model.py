@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +15,13 @@ from strop.errors import InputError, ModelError
 from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact, shape_fact
-from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver, measure
+from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver
 from strop.runtime.compiled import Compiled, Part, latest
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
-from strop.runtime.plan import Plan
+from strop.runtime.plan import Demand, Plan
 from strop.runtime.source import Source
+from strop.runtime.variants import Search
 
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
@@ -170,25 +170,16 @@ class Model:
 
     def _search(self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], bind: bool = False) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""
-        sizes = measure(self._specs, arrays)
-        found: dict[str, Any] = {shape_fact(i): array.shape for i, array in enumerate(arrays)}
-        facts = dict(found) if sizes is None or 0 in sizes.values() else dict(self._pinned)
-        found |= {input_fact(i): array for i, array in enumerate(arrays)} | (sizes or {})
-        if all(found.get(name) == size for name, size in self._usual.items()):
-            facts |= self._usual
-        given = set(found)
+        search = Search(self._specs, arrays, self._pinned, self._usual)
         while True:
-            plan = plans(facts)
-            result = self._attempt(plan, arrays, found)
-            if isinstance(result, list):
-                if bind and given.issuperset(facts):
-                    self._bind(plan, arrays, found, facts)
+            plan = plans(search.facts)
+            if bind and not search.by_data and (outputs := self._bind(plan, search)(*arrays)) is not None:
+                return outputs
+            if isinstance(result := self._attempt(plan, arrays, search.found), list):
                 return result
-            if result.issubset(facts):
-                raise ModelError("their shapes do not suit the model")
-            facts |= {name: copy.copy(found[name]) for name in result}
+            search.meet(result)
 
-    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | set[str]:
+    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | Demand:
         if not plan.stateful:
             return plan.run(arrays, found, State())
         with self.state.lock:
@@ -198,18 +189,24 @@ class Model:
                 self.state.restore(before)
             return result
 
-    def _bind(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any], facts: dict[str, Any]) -> None:
+    def _bind(self, plan: Plan, search: Search) -> Call:
         """Let later calls with these shapes go straight to the code, if one native call is all there is to it."""
-        program = plan.stages[0].program
-        if len(plan.stages) > 1 or not hasattr(program, "bind"):
-            return
+        stage, arrays, facts = plan.stages[0], search.arrays, search.facts
+        if (
+            len(plan.stages) > 1
+            or plan.needs
+            or not hasattr(stage.program, "bind")
+            or plan.objection(stage, search.found)
+        ):
+            return _decline
         pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
         with self.state.lock:
-            call = program.bind(found, self.state, pinned)
-            self._call = _in_turn(call, self.state) if plan.stateful else call
+            call = stage.program.bind(search.found, self.state, pinned)
+            self._call = call = _in_turn(call, self.state) if plan.stateful else call
             if len(self._calls) >= SHAPES_KEPT:
                 self._calls = {}
-            self._calls[tuple([array.shape for array in arrays])] = self._call
+            self._calls[tuple([array.shape for array in arrays])] = call
+        return call
 
     def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
         problem = f"the model is made for a batch of 1, and cannot run {batch}"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from strop.ir import Expr, TensorType
 from strop.ir.dims import evaluate, symbols_of
+from strop.ir.facts import CAUTIOUS, Guard
+from strop.ir.formulas import Formulas
 
 if TYPE_CHECKING:
     from strop.codegen.interface import Interface
@@ -25,6 +28,18 @@ class Nothing:
         return []
 
 
+class Demand(NamedTuple):
+    """A plan's answer when it cannot go on: the names of the facts to pin, in order of preference.
+
+    They follow from `symbols`, and those from the inputs and sizes in `origins`.
+    """
+
+    choices: list[set[str]]
+    node: str
+    symbols: frozenset[str]
+    origins: frozenset[str]
+
+
 @dataclass
 class Stage:
     """A program over numbered slots, valid where `guards` are non-negative.
@@ -35,14 +50,21 @@ class Stage:
     program: Program
     inputs: list[int]
     outputs: list[int]
-    guards: list[Expr] = field(default_factory=list)
+    guards: dict[Expr, Guard] = field(default_factory=dict)
     binds: dict[str, int] = field(default_factory=dict)
     measures: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    @cached_property
+    def margins(self) -> Formulas:
+        return Formulas(self.guards)
 
 
 @dataclass
 class Plan:
-    """The first slots are the model's inputs. A plan with `needs` has no outputs: it only finds those facts."""
+    """The first slots are the model's inputs. A plan with `needs` has no outputs: it only finds those facts.
+
+    The values of the sizes in `asked` may do in their place. `node` is the one that needs them.
+    """
 
     stages: list[Stage]
     outputs: list[int]
@@ -50,6 +72,9 @@ class Plan:
     needs: frozenset[str] = frozenset()
     native: bool = True  # no step computes in Python
     stateful: bool = False
+    asked: tuple[Expr, ...] = ()
+    node: str = ""
+    origins: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of each name that a stage binds
 
     @property
     def cacheable(self) -> bool:
@@ -60,16 +85,38 @@ class Plan:
         """Those of the regions that are generated code."""
         return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
 
-    def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | set[str]:
-        """The outputs, or the names of the facts to pin before trying again. What it learns goes into `found`."""
+    def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | Demand:
+        """The outputs, or the facts to pin before trying again. What it learns goes into `found`."""
         slots = dict(enumerate(inputs))
         for stage in self.stages:
-            if broken := [guard for guard in stage.guards if evaluate(guard, found) < 0]:
-                return symbols_of(broken)
+            if demand := self.objection(stage, found):
+                return demand
             slots.update(zip(stage.outputs, stage.program.run([slots[i] for i in stage.inputs], found, state)))
             found.update({name: slots[i].shape[axis] for name, (i, axis) in stage.measures.items()})
             found.update({name: _fact(slots[i]) for name, i in stage.binds.items()})
-        return set(self.needs) or [slots[i] for i in self.outputs]
+        if not self.needs:
+            return [slots[i] for i in self.outputs]
+        found.update(zip(map(str, self.asked), self._answers(found)))
+        return self._demand([set(map(str, self.asked)), set(self.needs)], self.node, self.needs)
+
+    def objection(self, stage: Stage, found: Mapping[str, Any]) -> Demand | None:
+        """What to pin for the first guard that fails. A 1 that broadcasts, or a 0, is pinned alone."""
+        if not stage.guards or min(margins := stage.margins(found)) >= 0:
+            return None
+        dim, guard = next(item for item, margin in zip(stage.guards.items(), margins) if margin < 0)
+        units = symbols_of(
+            side for side in guard.sides if symbols_of([side]) <= found.keys() and evaluate(side, found) <= 1
+        )
+        choices = [{CAUTIOUS}] if guard.optional else [units, set(dim.symbols)]
+        return self._demand(choices, guard.node, dim.symbols)
+
+    @cached_property
+    def _answers(self) -> Formulas:
+        return Formulas(self.asked)
+
+    def _demand(self, choices: list[set[str]], node: str, symbols: frozenset[str]) -> Demand:
+        origins = frozenset(origin for name in symbols for origin in self.origins.get(name, [name]))
+        return Demand(choices, node, symbols, origins)
 
 
 def _fact(array: np.ndarray) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,22 @@ from strop.devices.protocol import Device, Program, State
 from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.dims import evaluate, symbols_of
+from strop.ir.facts import CAUTIOUS
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
+from strop.runtime.cuts import origins, sizes_first
 from strop.runtime.plan import Nothing, Plan, Stage
 
 
 def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[str, Any]) -> Plan:
-    lowered = decompose(graph, rounding, facts)
+    lowered = decompose(graph, rounding, facts, presumes=CAUTIOUS not in facts)
     while True:
         try:
             return _Planner(lowered, device).plan()
         except NeedsFacts as need:  # a kernel wants a dimension fixed
             if need.names == lowered.needs:
                 raise ModelError(f"a shape {need}") from None
-            lowered = probe(lowered, need.names)
+            lowered = probe(lowered, need)
 
 
 @dataclass
@@ -52,15 +54,15 @@ class HostCall:
 
 class _Planner:
     def __init__(self, lowered: Lowered, device: Device) -> None:
-        self.lowered, self.device = lowered, device
-        graph = lowered.graph
+        graph = Graph(lowered.graph.inputs, lowered.graph.outputs, sizes_first(lowered.graph))
+        self.lowered, self.device = replace(lowered, graph=graph), device
         self.slots = {value: i for i, value in enumerate(graph.inputs)}
         self.count = len(graph.inputs)
         self.last_use = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
         self.unbound = {name for node in graph.nodes for name in names_bound_by(node)}
         self.known = symbols_of(dim for value in graph.inputs for dim in value.shape)
-        self.guards = list(lowered.guards)
+        self.guards = dict(lowered.guards)
         self.stages: list[Stage] = []
 
     def plan(self) -> Plan:
@@ -74,11 +76,14 @@ class _Planner:
         returned = self.compile(graph.nodes[start:], graph.outputs).outputs
         native = all(node.op != "host" for node in graph.nodes)
         stateful = any(node.op in ("read_state", "write_state") for node in graph.walk())
-        return Plan(self.stages, returned, [v.type for v in graph.outputs], self.lowered.needs, native, stateful)
+        types, need = [value.type for value in graph.outputs], self.lowered.need or NeedsFacts(())
+        return Plan(self.stages, returned, types, need.names, native, stateful, need.sizes, need.node, origins(graph))
 
     def region(self, nodes: list[Node], end: int, wanted: Sequence[Value]) -> None:
         live = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
-        self.compile(nodes, live + [value for value in wanted if value.data is not None])
+        constants = [value for value in wanted if value.data is not None]
+        if nodes or constants or not self.stages:
+            self.compile(nodes, live + constants)
 
     def compile(self, nodes: list[Node], outputs: list[Value]) -> Stage:
         used = dict.fromkeys([*[value for node in nodes for value in node.inputs], *outputs])
@@ -101,8 +106,7 @@ class _Planner:
         self.known |= names_bound_by(node)
 
     def add(self, program: Program, inputs: Sequence[Value], outputs: Sequence[Value]) -> Stage:
-        due = [guard for guard in self.guards if guard.symbols <= self.known]
-        self.guards = [guard for guard in self.guards if not guard.symbols <= self.known]
+        due = {dim: self.guards.pop(dim) for dim in list(self.guards) if dim.symbols <= self.known}
         stage = Stage(program, [self.slots[v] for v in inputs], list(range(self.count, self.count + len(outputs))), due)
         self.slots.update(zip(outputs, stage.outputs))
         self.count += len(outputs)

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, ModelError
-from strop.ir import Dim, NeedsFacts, TensorType, Value, Variable, symbol
-from strop.ir.dims import evaluate, symbols_of
+from strop.ir import Dim, Expr, NeedsFacts, TensorType, Value, Variable, symbol
+from strop.ir.dims import dim_max, evaluate, symbols_of
 from strop.ir.facts import input_fact
-from strop.operators.primitives.elementwise import cast, less_equal
-from strop.operators.primitives.movement import reshape
+from strop.operators.primitives.elementwise import cast, clamp, less_equal
+from strop.operators.primitives.movement import reshape, take_slice
 from strop.operators.primitives.reduction import reduce
 from strop.operators.registry import known, record
-from strop.operators.tape import assume_at_least, assume_equal, current, live_nodes
+from strop.operators.size_sources import SMALL, Element, sources
+from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, settled
 
-SMALL = 64  # elements in an integer input that is worth specialising on
+HUGE = 1 << 40  # beyond any tensor's size, and far from overflowing
 
 
 class NeedsCut(Exception):
@@ -54,24 +55,26 @@ def static(x: Value) -> np.ndarray:
     """
     name, data = current().context.fresh_name(), known(x)
     if data is not None:
-        if data.dtype == object:
-            raise NeedsFacts(symbols_of(data.flat))
-        return data
+        if data.dtype != object:
+            return data
+        dims = [settled(dim) for dim in data.flat]
+        if asked := [dim for dim in dims if isinstance(dim, Expr)]:
+            raise NeedsFacts(symbols_of(asked), asked)
+        return np.array(dims).astype(x.dtype).reshape(data.shape)
     if name in current().context.facts:
         return np.asarray(current().context.facts[name])
-    if sources := _small_sources(x):
-        raise NeedsFacts(sources)
+    if names := _small_sources(x):
+        raise NeedsFacts(names)
     _bind(x, name)
     raise NeedsFacts([name])
 
 
 def static_dims(x: Value) -> list[Dim]:
-    """The elements of an integer tensor as dimensions, symbolic where they come from shapes; else as `static`."""
-    data = known(x)
-    if data is None:
+    """The elements of an integer tensor as dimensions. Those that only a run can tell are symbols, of either sign."""
+    if (data := known(x)) is None and (x.dtype.kind != "i" or x.size > SMALL):
         return static(x).ravel().tolist()
-    current().context.fresh_name()  # as `static` does, so that later names do not depend on what is known
-    return data.ravel().tolist()
+    name = current().context.fresh_name()  # as `static` does, so that later names do not depend on what is known
+    return [settled(dim) for dim in data.ravel().tolist()] if data is not None else _measured(x, name, -HUGE)
 
 
 def size_from(count: Value) -> Dim:
@@ -80,11 +83,33 @@ def size_from(count: Value) -> Dim:
     if data is not None:
         assume_at_least(data.item(), 0, f"a size of {data.item()} is negative")
         return data.item()
+    check(less_equal(0, count), "a size is negative")
+    (size,) = _measured(cast(reshape(count, ()), np.int64), name, 0)
+    return size if holds(size) else dim_max(size, 0)
+
+
+def _measured(x: Value, name: str, least: int) -> list[Dim]:
+    """Elements that differ by a known amount share a symbol, so that sizes which are equal look equal."""
+    tape, items = current(), sources(x).ravel().tolist()
+    unknown = {(item.value, item.index): i for i, item in enumerate(items) if isinstance(item, Element)}
+    # All are computed before the first is bound, which makes one cut of them.
+    scalars = {key: _element(x, i) for key, i in unknown.items() if ("size", *key) not in tape.known}
+    for key, scalar in scalars.items():
+        size = _symbol_for(scalar, f"{name}[{unknown[key]}]", least)
+        tape.known["size", *key] = [size - items[unknown[key]].offset]
+    return [tape.known["size", x.value, x.index][0] + x.offset if isinstance(x, Element) else x for x in items]
+
+
+def _element(x: Value, index: int) -> Value:
+    return clamp(cast(reshape(take_slice(reshape(x, [-1]), [index], [1]), ()), np.int64), -HUGE, HUGE)
+
+
+def _symbol_for(scalar: Value, name: str, least: int) -> Dim:
+    """A name for an int64 scalar."""
     if name in current().context.facts:
         return int(current().context.facts[name])
-    check(less_equal(0, count), "a size is negative")
-    _bind(cast(reshape(count, ()), np.int64), name)
-    return symbol(name, least=0)
+    _bind(scalar, name)
+    return symbol(name, least)
 
 
 def unknown_size() -> Dim:

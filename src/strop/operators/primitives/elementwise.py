@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
-from strop.ir import Expr, Shape, TensorType, Value
-from strop.ir.dims import at_least, dim_max, dim_min, is_equal
+from strop.ir import Dim, Expr, NeedsFacts, Shape, TensorType, Value
+from strop.ir.dims import bounds, symbols_of
+from strop.operators import size_arithmetic as sizes
 from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
 from strop.operators.tape import assume_equal
 
@@ -34,8 +35,16 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
             if dim != 1 and dim != result[axis]:
                 problem = f"shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast"
-                result[axis] = dim if result[axis] == 1 else assume_equal(result[axis], dim, problem)
+                result[axis] = dim if result[axis] == 1 else _broadcast(result[axis], dim, problem)
     return tuple(result)
+
+
+def _broadcast(a: Dim, b: Dim, problem: str) -> Dim:
+    """Sizes are taken to be equal. If they never are, one of them had better be 1."""
+    low, high = bounds(a - b)
+    if not low <= 0 <= high and (names := symbols_of(dim for dim in (a, b) if bounds(dim)[0] <= 1)):
+        raise NeedsFacts(names)
+    return assume_equal(a, b, problem)
 
 
 def as_values(*operands: Any) -> list[Value]:
@@ -105,10 +114,6 @@ def _div(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _on_naturals(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: function(a, b) if at_least(a, 0) and at_least(b, 1) else None
-
-
 def _leading_zeros(x: np.ndarray) -> np.ndarray:
     bits = x.view(f"u{x.itemsize}")
     for shift in (1, 2, 4, 8, 16, 32):
@@ -126,18 +131,18 @@ sub = _define("sub", 2, NUMBER, np.subtract, operator.sub)
 mul = _define("mul", 2, NUMBER, np.multiply, operator.mul)
 mul_add = _define("mul_add", 3, FLOAT, lambda a, b, c: a * b + c)
 # Integer `div` truncates, `rem` takes the dividend's sign, and both give 0 for a zero divisor.
-div = _define("div", 2, NUMBER, _div, _on_naturals(operator.floordiv))
-rem = _define("rem", 2, NUMBER, np.fmod, _on_naturals(operator.mod))
+div = _define("div", 2, NUMBER, _div, sizes.quotient)
+rem = _define("rem", 2, NUMBER, np.fmod, sizes.remainder)
 neg = _define("neg", 1, NUMBER, np.negative, operator.neg)
-absolute = _define("absolute", 1, NUMBER, np.abs, lambda a: dim_max(a, -a))
+absolute = _define("absolute", 1, NUMBER, np.abs, lambda a: sizes.larger(a, -a))
 # A NaN in either operand is the result.
-minimum = _define("minimum", 2, ANY, np.minimum, dim_min)
-maximum = _define("maximum", 2, ANY, np.maximum, dim_max)
+minimum = _define("minimum", 2, ANY, np.minimum, sizes.smaller)
+maximum = _define("maximum", 2, ANY, np.maximum, sizes.larger)
 
-equal = _define("equal", 2, ANY, np.equal, is_equal, bool)
-not_equal = _define("not_equal", 2, ANY, np.not_equal, lambda a, b: not is_equal(a, b), bool)
-less = _define("less", 2, ANY, np.less, operator.lt, bool)
-less_equal = _define("less_equal", 2, ANY, np.less_equal, operator.le, bool)
+equal = _define("equal", 2, ANY, np.equal, lambda a, b: 1 - sizes.differs(a, b), bool)
+not_equal = _define("not_equal", 2, ANY, np.not_equal, sizes.differs, bool)
+less = _define("less", 2, ANY, np.less, sizes.less, bool)
+less_equal = _define("less_equal", 2, ANY, np.less_equal, lambda a, b: 1 - sizes.less(b, a), bool)
 
 bit_and = _define("bit_and", 2, BITS, np.bitwise_and)
 bit_or = _define("bit_or", 2, BITS, np.bitwise_or)
@@ -213,6 +218,12 @@ def _cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(over, dtype.type(span.max), np.where(over, 0, np.maximum(wide, span.min)).astype(dtype))
 
 
+def _cast_dims(x: np.ndarray, dtype: np.dtype) -> Any:
+    if dtype == bool:
+        return [sizes.differs(dim, 0) for dim in x.flat]
+    return x if dtype.itemsize >= 4 or all(0 <= end < 128 for dim in x.flat for end in bounds(dim)) else None
+
+
 def bitcast(x: Value, dtype: DTypeLike) -> Value:
     """The same bits as another type of the same width."""
     return x if x.dtype == dtype else apply("bitcast", x, dtype=np.dtype(dtype))
@@ -224,6 +235,6 @@ def _bitcast_type(x: TensorType, dtype: np.dtype) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
-PRIMITIVES["where"] = Primitive("elementwise", _where_type, np.where, _each(lambda c, a, b: a if c else b))
-PRIMITIVES["cast"] = Primitive("elementwise", _cast_type, _cast, lambda x, dtype: x if dtype.itemsize >= 4 else None)
+PRIMITIVES["where"] = Primitive("elementwise", _where_type, np.where, _each(sizes.select))
+PRIMITIVES["cast"] = Primitive("elementwise", _cast_type, _cast, _cast_dims)
 PRIMITIVES["bitcast"] = Primitive("elementwise", _bitcast_type, lambda x, dtype: x.view(dtype))

@@ -10,6 +10,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import as_dim
+from strop.operators import size_arithmetic as sizes
 from strop.operators.primitives.elementwise import cast, is_native
 from strop.operators.primitives.movement import axis_of, reshape
 from strop.operators.registry import PRIMITIVES, Primitive, apply
@@ -53,7 +54,12 @@ def _reduce(x: np.ndarray, kind: str, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def _reduce_dims(x: np.ndarray, kind: str, axes: tuple[int, ...]) -> np.ndarray | None:
-    return COMBINE[kind].reduce(x, axes, keepdims=True) if kind in ("sum", "prod") else None
+    if kind in ("sum", "prod"):
+        return COMBINE[kind].reduce(x, axes, keepdims=True)
+    pick = np.frompyfunc(sizes.larger if kind == "max" else sizes.smaller, 2, 1)
+    for axis in axes:
+        x = pick.reduce(x, axis, keepdims=True)
+    return x
 
 
 def scan(x: Value, kind: Kind, axis: int) -> Value:

@@ -56,17 +56,21 @@ microsoft_operator = partial(define, domain="com.microsoft")
 
 
 def dims(operand: Any) -> list[Dim]:
-    """The numbers of an attribute or an input, symbolic where they come from shapes."""
+    """The numbers of an attribute or an input, symbolic where they come from shapes or data."""
     if not isinstance(operand, Value):
         return np.ravel(operand).tolist()
-    if operand.dtype.kind not in "iu":
-        raise ModelError(f"expected integers, not {operand.type}")
-    return p.static_dims(operand)
+    return p.static_dims(_integers(operand))
 
 
 def ints(operand: Any) -> list[int]:
     """The numbers of an attribute or an input. If only a run can tell, the model is specialised on them."""
-    return [int(dim) for dim in dims(operand)]
+    return p.static(_integers(operand)).ravel().tolist() if isinstance(operand, Value) else [*map(int, dims(operand))]
+
+
+def _integers(x: Value) -> Value:
+    if x.dtype.kind not in "iu":
+        raise ModelError(f"expected integers, not {x.type}")
+    return x
 
 
 def distinct_axes(x: Value, axes: Any, count: int) -> list[int]:

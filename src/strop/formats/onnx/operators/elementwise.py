@@ -100,10 +100,10 @@ def Mean(*operands: Value) -> Value:
 
 @operator
 def Mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = p.rem(a, checked_divisor(b))
-    if fmod or rest.op == "dims":  # only natural numbers stay dimensions
-        return rest
-    return p.where(p.equal(rest, 0), p.where(b < 0, p.constant(-0.0, a.dtype), 0), a % b) if _is_float(a) else a % b
+    b = checked_divisor(b)
+    if fmod or not _is_float(a):
+        return p.rem(a, b) if fmod else a % b
+    return p.where(p.equal(p.rem(a, b), 0), p.where(b < 0, p.constant(-0.0, a.dtype), 0), a % b)
 
 
 def _is_float(x: Value) -> bool:

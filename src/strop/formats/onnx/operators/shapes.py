@@ -10,11 +10,11 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, distinct_axes, exact_operator, ints, operator
 from strop.formats.onnx.tensors import dtype_of
-from strop.ir import Dim, Value
+from strop.ir import Dim, Expr, Value
 from strop.ir.dims import ceil_div, dim_max, dim_min
 from strop.operators import blocks, indexing, narrow_types, shapes
 from strop.operators import primitives as p
-from strop.operators.tape import assume_equal
+from strop.operators.tape import assume_at_least, assume_equal
 
 
 @exact_operator
@@ -45,7 +45,15 @@ def Range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> V
 
 @exact_operator
 def Reshape(x: Value, shape: Any, *, allowzero: int = 0) -> Value:
-    return p.reshape(x, [x.shape[axis] if dim == 0 and not allowzero else dim for axis, dim in enumerate(dims(shape))])
+    wanted = dims(shape)
+    for axis, (old, new) in enumerate(zip(x.shape, wanted) if not allowzero else ()):  # a 0 keeps the axis
+        if new == 0:
+            wanted[axis] = old
+        elif isinstance(new, Expr) and new != old:
+            assume_at_least(new, dim_min(old, 1), f"cannot reshape {list(x.shape)} to {wanted}")
+    if not allowzero and 0 in wanted[x.rank :]:
+        raise ModelError(f"{wanted} keeps an axis that {list(x.shape)} lacks")
+    return p.reshape(x, wanted)
 
 
 @exact_operator
@@ -106,6 +114,9 @@ def Slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Value | Non
             x = indexing.slice_at_run_time(x, axis, slice(start, end, 1))
         return x
     ranges = {axis: slice(*rest) for axis, *rest in zip(chosen, dims(starts), dims(ends), strides, strict=True)}
+    for axis, item in ranges.items():
+        if item.step < 0:  # unlike in Python, a start before the first element takes that one
+            ranges[axis] = slice(dim_max(item.start, -x.shape[axis]), item.stop, item.step)
     return x[tuple(ranges.get(axis, slice(None)) for axis in range(x.rank))]
 
 
@@ -129,7 +140,7 @@ def CenterCropPad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) 
     pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, size in zip(distinct_axes(x, axes, len(sizes)), sizes):
         extra = size - x.shape[axis]
-        before = extra // 2 if extra >= 0 else -(-extra // 2)
+        before = dim_max(extra, 0) // 2 - dim_max(-extra, 0) // 2
         pads[axis] = (before, extra - before)
     return shapes.pad(x, pads)
 

@@ -1,0 +1,81 @@
+"""What integer and logical primitives mean on dimensions. A truth is a dimension that is 0 or 1.
+
+No function here asks for a symbol's value. Where the algebra has no answer it gives `None`: the node is then computed
+at the start of the call, and its result is one more symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from strop.ir.dims import Dim, Expr, dim_max, dim_min, evaluate
+from strop.operators.tape import holds, presume
+
+LARGE = 1 << 20
+
+
+def is_natural(dim: Dim) -> bool:
+    """Whether to go on as if `dim >= 0`: it is, or it is at all but the smallest sizes, like a layer's `t - 7`."""
+    if holds(dim) or not isinstance(dim, Expr):
+        return holds(dim)
+    names = sorted(dim.symbols)
+    points = [{name: LARGE * (i + 2) for i, name in enumerate(order)} for order in (names, names[::-1])]
+    points.append(dict.fromkeys(names, LARGE))
+    try:
+        grows = all(evaluate(dim, point) >= 64 for point in points)
+    except ZeroDivisionError:
+        return False
+    return grows and presume(dim)
+
+
+def quotient(a: Dim, b: Dim) -> Dim | None:
+    """Division that truncates."""
+    if b == 0:
+        return 0
+    if holds(-b - 1):
+        return quotient(-a, -b)
+    if not is_natural(b - 1):
+        return None
+    if is_natural(a):
+        return a // b
+    return -(-a // b) if is_natural(-a) else dim_max(a, 0) // b - dim_max(-a, 0) // b
+
+
+def remainder(a: Dim, b: Dim) -> Dim | None:
+    """With the dividend's sign."""
+    whole = quotient(a, b)
+    return 0 if b == 0 else None if whole is None else a - whole * b
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return a if holds(b - a) else b if holds(a - b) else dim_min(a, b)
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a if holds(a - b) else b if holds(b - a) else dim_max(a, b)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    if holds(b - a - 1):
+        return 1
+    if holds(a - b) or (b == 0 and is_natural(a)) or (a == 0 and is_natural(-b)):
+        return 0
+    return dim_min(larger(b - a, 0), 1)
+
+
+def differs(a: Dim, b: Dim) -> Dim:
+    if holds(a - b - 1) or holds(b - a - 1) or (b == -1 and is_natural(a)):  # exporters look for a -1 in every shape
+        return 1
+    return dim_min(larger(a - b, b - a), 1)
+
+
+def select(truth: Dim, a: Dim, b: Dim) -> Dim:
+    return (a if truth else b) if not isinstance(truth, Expr) else b + truth * (a - b)
+
+
+LOGIC: dict[str, Callable[..., Dim]] = {
+    "bit_and": dim_min,
+    "bit_or": dim_max,
+    "bit_xor": differs,
+    "bit_not": lambda a: 1 - a,
+}

@@ -1,0 +1,100 @@
+"""Which compiled variant of a model a call needs: the most general one, with as few facts pinned as will do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.ir import Expr, Shape, symbol
+from strop.ir.dims import symbols_of
+from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
+from strop.runtime.binding import Spec, measure
+from strop.runtime.plan import Demand
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a call needs another variant."""
+
+    inputs: tuple[str, ...]
+    node: str
+    reason: str
+
+    def __str__(self) -> str:
+        inputs = f"input {', '.join(map(repr, self.inputs))}" if self.inputs else "the model's state"
+        return f"{inputs}{f' at node {self.node!r}' * bool(self.node)}: {self.reason}"
+
+
+class Search:
+    """The facts of one call. `found` has all that is known of it, and `facts` what is pinned."""
+
+    def __init__(
+        self, specs: Sequence[Spec], arrays: Sequence[np.ndarray], pinned: Mapping[str, Any], usual: Mapping[str, int]
+    ) -> None:
+        self.specs, self.facts = specs, dict(pinned)
+        self.demand: Demand | None = None
+        self.by_data = False  # the same shapes and pinned inputs may need other facts
+        self.sizes = measure(specs, arrays) if all(spec.ranked for spec in specs) else None
+        if self.sizes is None:
+            self.sizes = self._name_axes(arrays)
+        if 0 in self.sizes.values():  # a symbol is at least 1
+            self.facts |= {name: 0 for name, size in self.sizes.items() if size == 0}
+        if usual and all(self.sizes.get(name) == size for name, size in usual.items()):
+            self.facts |= usual
+        self.arrays, self.found = arrays, dict[str, Any](self.sizes)
+
+    def _name_axes(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
+        """Give symbols of their own to axes that the file does not declare, or wrongly names alike."""
+        measure(self.specs, arrays)
+        sizes: dict[str, int] = {}
+        names: dict[Any, str] = {}
+        for i, (spec, array) in enumerate(zip(self.specs, arrays)):
+            shape = list(spec.shape) if spec.ranked else [symbol(f"input{i}[{axis}]") for axis in range(array.ndim)]
+            for axis, (dim, size) in enumerate(zip(shape, array.shape)):
+                if isinstance(dim, Expr) and sizes.setdefault(str(dim), size) != size:
+                    shape[axis] = symbol(name := names.setdefault((dim, size), f"input{i}[{axis}]"))
+                    sizes[name] = size
+            if not spec.ranked or tuple(shape) != spec.shape:
+                self.facts[shape_fact(i)] = tuple(shape)
+        return sizes
+
+    def meet(self, demand: Demand) -> None:
+        """Pin the first of the demand's choices that is not pinned yet."""
+        names = next((names for names in demand.choices if not names <= self.facts.keys()), None)
+        if names is None:
+            raise ModelError("their shapes do not suit the model")
+        given = {input_fact(i): array for i, array in enumerate(self.arrays)}
+        self.new = {name: given[name].copy() if name in given else self.found.get(name, True) for name in sorted(names)}
+        self.facts |= self.new
+        self.demand = demand
+        self.by_data |= not demand.symbols <= self.sizes.keys() | given.keys()
+
+    def cause(self) -> Cause:
+        """What the last fact was pinned for."""
+        if (demand := self.demand) is None:
+            if empty := {name for name, size in self.sizes.items() if size == 0}:
+                return Cause(self._inputs(empty), "", "an axis is empty")
+            named = tuple(spec.name for i, spec in enumerate(self.specs) if self._shape(i) != spec.shape)
+            if named:
+                return Cause(named, "", "its axes are not as the file declares them")
+            return Cause(self._inputs(set(self.sizes)), "", "its sizes are not those compiled for at load")
+        values = ", ".join(_describe(name, value) for name, value in self.new.items())
+        return Cause(self._inputs(demand.origins), demand.node, f"the code depends on {values}")
+
+    def _shape(self, position: int) -> Shape:
+        return self.facts.get(shape_fact(position), self.specs[position].shape)
+
+    def _inputs(self, names: frozenset[str] | set[str]) -> tuple[str, ...]:
+        specs = enumerate(self.specs)
+        return tuple(spec.name for i, spec in specs if names & {input_fact(i), *symbols_of(self._shape(i))})
+
+
+def _describe(name: str, value: Any) -> str:
+    if name == CAUTIOUS:
+        return "a size that is unusually small or large"
+    text = np.array2string(np.asarray(value), threshold=8)
+    return f"the value {text}" if "#" in name else f"{name} = {text}"

@@ -1,0 +1,180 @@
+"""Arithmetic on sizes, against ONNX Runtime, with a count of what it compiles."""
+
+import random
+
+import numpy as np
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx_models import parse
+from runtime.models import count_compilations, whole_numbers
+
+import strop
+
+LENGTHS = [1, 2, 3, 6, 7, 8, 9, 16, 31, 64, 100, 513]
+
+
+def both(text, **options):
+    model = parse(text).SerializeToString()
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level, settings.log_severity_level = (
+        onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        4,
+    )
+    return strop.load(model, **options), onnxruntime.InferenceSession(model, settings)
+
+
+def agree(model, peer, *inputs):
+    wanted = peer.run(None, {spec.name: x for spec, x in zip(model.inputs, inputs)})
+    for ours, theirs in zip(model.run(*inputs), wanted, strict=True):
+        assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True, err_msg=str([x.shape for x in inputs]))
+
+
+class Arithmetic:
+    """A random function of the sizes `t` and `u`, as nodes of ONNX."""
+
+    def __init__(self, seed):
+        self.rng, self.lines = random.Random(seed), ["t = Shape(x)", "u = Shape(z)"]
+
+    def node(self, op, *operands):
+        self.lines.append(f"v{len(self.lines)} = {op} ({', '.join(operands)})")
+        return f"v{len(self.lines) - 1}"
+
+    def whole(self, *choices):
+        return self.node(f"Constant <value_ints = [{self.rng.choice(choices)}]>")
+
+    def real(self, *choices):
+        return self.node(f"Constant <value_floats = [{self.rng.choice(choices)}]>")
+
+    def integer(self, depth):
+        pick = self.rng.choice
+        if depth == 0:
+            return pick(["t", "t", "u", self.whole(-7, -1, 0, 2, 8)])
+        a, kind = self.integer(depth - 1), self.rng.randrange(7)
+        if kind < 2:
+            return self.node(pick(["Add", "Sub", "Sub", "Mul", "Min", "Max"]), a, self.integer(depth // 2))
+        if kind < 4:
+            return self.node(pick(["Div", "Mod", "Mod <fmod = 1>"]), a, pick(["u", *[self.whole(2, 3, 8, -4)] * 3]))
+        if kind == 4:
+            return self.node("Where", self.truth(depth - 1), a, self.integer(0))
+        if kind == 5:
+            return pick([self.node(pick(["Neg", "Abs"]), a), self.node("Cast <to = 7>", self.truth(depth - 1))])
+        x = self.node("Cast <to = 1>", a)
+        for _ in range(self.rng.randrange(1, 4)):
+            x = self.node(pick(["Div", "Div", "Mul", "Add", "Sub"]), x, self.real(3.0, 8.0, 0.5, 1.0, 5.0, 0.7))
+        return self.node("Cast <to = 7>", self.node(pick(["Ceil", "Floor", "Identity", "Round"]), x))
+
+    def truth(self, depth):
+        pick = self.rng.choice
+        test = self.node(pick(["Less", "Greater", "Equal", "LessOrEqual"]), self.integer(depth), self.integer(0))
+        if depth and self.rng.random() < 0.4:
+            return self.node(pick(["And", "Or", "Xor"]), self.node("Not", test), self.truth(0))
+        return test
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_arithmetic_needs_one_more_variant_at_most(seed):
+    graph = Arithmetic(seed)
+    sizes, test = [graph.integer(3) for _ in range(3)], graph.truth(2)
+    ends = [
+        graph.node("Slice", "x", sizes[0], sizes[1]),
+        graph.node("Slice", "x", sizes[1], sizes[0], graph.whole(0), graph.whole(-2)),
+    ]
+    amount = graph.node("Min", graph.node("Abs", sizes[2]), graph.whole(1000))
+    padded = graph.node("Pad", "x", graph.node("Concat <axis = 0>", graph.whole(1), amount))
+    graph.lines += [
+        f"y = Concat <axis = 0> ({', '.join([*ends, padded])})",
+        f"sizes = Concat <axis = 0> ({', '.join(sizes)})",
+        f"test = Identity({test})",
+    ]
+    body = "\n".join(graph.lines)
+    text = f"(float[t] x, float[u] z) => (float[n] y, int64[3] sizes, bool[1] test) {{ {body} }}"
+    model, peer = both(text, device="native" if seed < 10 else "reference")
+    for t in LENGTHS:
+        for u in (1, 3, 8, 40):
+            agree(model, peer, np.arange(t, dtype=np.float32), whole_numbers(u))
+    assert len(model._compiled.plans) <= 2
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "r = Mod(t, eight)\n g = Sub(eight, r)\n e = Mod(g, eight)\n n = Add(t, e)",
+        "m = Neg(t)\n r = Mod(m, eight)\n n = Add(t, r)",
+        "f = Cast <to = 1> (t)\n d = Cast <to = 1> (eight)\n q = Div(f, d)\n"
+        "c = Ceil(q)\n k = Cast <to = 7> (c)\n n = Mul(k, eight)",
+    ],
+)
+def test_every_way_to_round_up_is_one_expression(rounding):
+    body = f"t = Shape(x)\n eight = Constant <value_ints = [8]> ()\n {rounding}\n y = ConstantOfShape(n)"
+    model, _ = both(f"(float[t] x) => (float[k] y) {{ {body} }}", device="reference")
+    assert str(model.outputs[0].type) == "float32[8*((t + 7) // 8)]"
+
+
+def test_floats_round_large_sizes_as_floats():
+    body = "t = Shape(x)\n f = Cast <to = 1> (t)\n d = Constant <value_floats = [3.0]> ()\n"
+    body += "q = Div(f, d)\n c = Ceil(q)\n y = Cast <to = 7> (c)"
+    model, peer = both(f"(bool[t] x) => (int64[1] y) {{ {body} }}")
+    for t in (10, 2**22 - 1, 2**24 + 3, 2**25 + 2, 2**25 + 5):
+        agree(model, peer, np.zeros(t, bool))
+    assert len(model._compiled.plans) == 2
+
+
+FROM_DATA = {
+    "y = Reshape(x, s)": [[2, 12], [6, 4], [24, 1], [3, 8]],
+    "y = Tile(x, s)": [[1, 2], [3, 1], [2, 5], [0, 2]],
+    "p = Concat <axis = 0> (s, s)\n y = Pad(x, p)": [[1, 2], [0, 7], [-1, 3], [4, -2]],
+    'y = Resize <mode = "linear"> (x, , , s)': [[8, 3], [5, 11], [1, 1], [4, 6]],
+    "z = ConstantOfShape(s)\n y = Exp(z)": [[1, 2], [0, 7], [5, 3]],
+    "y, z = Split <axis = 1> (x, s)": [[1, 5], [3, 3], [6, 0]],
+}
+
+
+@pytest.mark.parametrize("body", FROM_DATA)
+def test_sizes_from_data_are_arguments(body, monkeypatch):
+    model, peer = both(f"(float[4, 6] x, int64[2] s) => (float[a, b] y) {{ {body} }}")
+    compilations = count_compilations(monkeypatch)
+    for sizes in FROM_DATA[body]:
+        agree(model, peer, whole_numbers(4, 6), np.array(sizes))
+    assert not compilations
+
+
+def test_a_shape_from_data_keeps_its_special_numbers():
+    model, peer = both("(float[4, 6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }")
+    for sizes in ([-1, 2], [-1, 8], [0, 6], [0, -1], [3, -1], [2, 12]):
+        agree(model, peer, whole_numbers(4, 6), np.array(sizes))
+    for sizes in ([5, 5], [-2, -12], [2**62, 4], [-1, -1]):
+        with pytest.raises(strop.InputError):
+            model.run(whole_numbers(4, 6), np.array(sizes))
+
+
+def test_a_shape_that_is_partly_data_keeps_what_is_known():
+    body = """c = Constant <value_ints = [3]> ()\n one = Constant <value_ints = [1]> ()\n m = Add(n, one)
+        t = Shape(x)\n s = Concat <axis = 0> (c, t, n, m)\n y = ConstantOfShape(s)"""
+    model, peer = both(f"(float[t] x, int64[1] n) => (float[a, b, c, d] y) {{ {body} }}")
+    three, t, n, m = model.outputs[0].shape
+    assert (three, str(t), m - n) == (3, "t", 1)
+    agree(model, peer, whole_numbers(5), np.array([4]))
+
+
+def test_a_branch_on_a_size_compiles_once_for_each_way():
+    body = """t = Shape(x)\n two = Constant <value_ints = [2]> ()\n r = Mod(t, two)\n odd = Cast <to = 9> (r)
+        y = If (odd) <then_branch = a () => (float[k] p) { p = Concat <axis = 0> (x, x) },
+                      else_branch = b () => (float[k] q) { q = Neg(x) }>"""
+    model, peer = both(f"(float[t] x) => (float[n] y) {{ {body} }}")
+    for t in LENGTHS * 2:
+        agree(model, peer, whole_numbers(t))
+    assert sum(not plan.needs for plan in model._compiled.plans.values()) == 2
+
+
+@pytest.mark.parametrize(("first", "second"), [("[n, p]", "[n, q]"), ("[n, p]", "[n, p]"), ("[]", "[]")])
+def test_an_empty_axis_or_a_one_is_pinned_alone(first, second, monkeypatch):
+    model, _ = both(f"(float{first} a, float{second} b) => (float[] y) {{ y = Add(a, b) }}")
+    compilations = count_compilations(monkeypatch)
+    for shapes in [lambda n: [(n, 0), (n, 0)], lambda n: [(n, n + 1), (n, 1)]]:
+        for n in range(2, 8):
+            a, b = (whole_numbers(*shape) for shape in shapes(n))
+            assert_array_equal(model.run(a, b)[0], a + b, strict=True)
+            if n == 2:
+                compilations.clear()
+        assert not compilations
