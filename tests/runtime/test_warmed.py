@@ -53,7 +53,7 @@ def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
         model = strop.load(path)
 
     def best(threads):
-        build = suitable(model._compiled._key, type(model.options)(threads))[0]
+        _, build, *_ = suitable(model._compiled._key, type(model.options)(threads))
         return build.options.target, build.options.threads
 
     assert [best(threads) for threads in (1, 2, 64)] == [("host", 1), ("host", 4), ("host", 4)]
@@ -65,13 +65,14 @@ def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
 
 def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     """Only root can become another user; anyone else checks that the cache serves while it is read-only."""
-    python("from strop.cli import main; main(['warm', sys.argv[1], '--threads', '2'])", path)
+    assert warm(path, "--threads", 4) == 0
     moved = path.with_name("image")
     shutil.copytree(path.with_name("cache"), moved, copy_function=shutil.copy)
     (moved / "warm").chmod(0o555)
     script = """
     from runtime.models import whole_numbers, WEIGHTS
     from strop import blobs
+    from strop.devices.native.bridge import bridge
     from strop.simd import llvm
 
     blobs.MAPPED, llvm.compile_object, x = 1 << 15, None, whole_numbers(256, 128)
@@ -79,9 +80,10 @@ def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     strop.load(sys.argv[1], threads=1, compile=False)  # imports what it needs while it may read anything
     if os.geteuid() == 0:
         os.setuid(65534)
-    print(np.array_equal(strop.load(sys.argv[1], threads=7, compile=False).run(x)[0], x @ WEIGHTS))
+    print(np.array_equal(strop.load(sys.argv[1], threads=2, compile=False).run(x)[0], x @ WEIGHTS))
+    print(bridge().pool.workers)
     """
-    assert python(script, path, moved) == "True"
+    assert python(script, path, moved).split() == ["True", "1"]
     (moved / "warm").chmod(0o777)
     python(script, path, moved, status=1)
 

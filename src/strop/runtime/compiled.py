@@ -133,10 +133,12 @@ class Compiled:
     def _find(self, key: Any) -> Plan | None:
         if self._key is None:
             return None
-        if plan := cache.find((self._key, warmed.Build.here(self.options), key)):
-            return plan
-        plans = (cache.find((self._key, build, key)) for build in warmed.suitable(self._key, self.options))
-        return next(filter(None, plans), None)
+        for build in warmed.suitable(self._key, self.options):
+            if plan := cache.find((self._key, build, key)):
+                for program in _native_programs(plan):
+                    program.use_threads(self.options.threads)
+                return plan
+        return None
 
     def _make(self, facts: Mapping[str, Any]) -> Plan:
         if not self.options.compile and self.options.device != "reference":
@@ -185,7 +187,7 @@ def _bounded_plans(plans: dict[Any, Plan]) -> dict[Any, Plan]:
 
 def _memory(plan: Plan) -> dict[Any, int]:
     """The bytes that a plan keeps, by what holds them, which other plans may keep too."""
-    programs: list[Any] = [stage.program for stage in plan.stages if hasattr(stage.program, "weights")]
+    programs = _native_programs(plan)
     packs = {pack: pack.blob.data.size for program in programs for pack in getattr(program.weights, "packs", ())}
     return packs | {id(program): len(program.code) + program.weights.nbytes for program in programs}
 
@@ -193,6 +195,10 @@ def _memory(plan: Plan) -> dict[Any, int]:
 def latest(items: dict[Any, Any], count: int) -> dict[Any, Any]:
     """The last items, in a new dict, since other threads read the old one."""
     return dict(list(items.items())[-max(count, 1) :])
+
+
+def _native_programs(plan: Plan) -> list[Any]:
+    return [stage.program for stage in plan.stages if hasattr(stage.program, "use_threads")]
 
 
 def _spec(value: Value) -> Spec:

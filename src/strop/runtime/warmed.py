@@ -90,10 +90,11 @@ def record(model: Any, builds: list[Build]) -> None:
     cache.store(("builds", model), list(dict.fromkeys([*(cache.find(("builds", model)) or ()), *builds])))
 
 
-def suitable(model: Any, wanted: Options) -> list[Build]:
-    """The model's builds that can serve here, best first."""
+def suitable(model: Any, wanted: Options) -> Iterator[Build]:
+    """The very build that is wanted, then those that were warmed and can serve here, best first."""
+    yield Build.here(wanted)
     if not (builds := cache.find(("builds", model))):
-        return []
+        return
     from strop.simd.targets import TARGETS, find_target, runs_here
 
     here, ranks = Build.here(wanted).machine, {name: rank for rank, name in enumerate(TARGETS)}
@@ -109,4 +110,4 @@ def suitable(model: Any, wanted: Options) -> list[Build]:
         fit = (0 if build.machine == here else 2) if tuned else 1
         return ranks.get(build.instructions, len(ranks)), spare < 0, abs(spare), fit
 
-    return sorted(filter(serves, builds), key=rank)
+    yield from sorted(filter(serves, builds), key=rank)

@@ -23,7 +23,8 @@ NEVER = 2**62
 
 
 def first_pace(threads: int) -> list[int]:
-    return [{PACE.timed: threads > 1, PACE.calls: FIRST_CALLS, PACE.least: NEVER}.get(field, 0) for field in PACE]
+    first = {PACE.timed: threads > 1, PACE.alone: threads == 1, PACE.calls: FIRST_CALLS, PACE.least: NEVER}
+    return [first.get(field, 0) for field in PACE]
 
 
 def note_call(pace: Pointer, time: Vec) -> None:

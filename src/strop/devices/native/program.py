@@ -40,16 +40,20 @@ class NativeProgram:
     cacheable = True
 
     def __init__(self, code: bytes, weights: np.ndarray, interface: Interface, threads: int) -> None:
-        self.code, self.weights, self.interface, self.threads = code, weights, interface, threads
+        self.code, self.weights, self.interface = code, weights, interface
         self._library = llvm.Library(code, ["entry"])
         # The bridge compares types by identity, which a pickled dtype has lost.
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
         self._calls = bridge().calls(self._dtypes, len(interface.inputs), interface.problems)
-        self._pace = first_pace(min(threads, interface.threads))
-        bridge().pool.start_workers(min(threads, interface.threads) - 1)
+        self.use_threads(threads)
+
+    def use_threads(self, threads: int) -> None:
+        """Code that was made for any number of threads runs on any other."""
+        self._pace = first_pace(min(threads, self.interface.threads))
+        bridge().pool.start_workers(min(threads, self.interface.threads) - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NativeProgram, (self.code, self.weights, self.interface, self.threads)
+        return NativeProgram, (self.code, self.weights, self.interface, 1)
 
     def bind(
         self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
