@@ -88,6 +88,17 @@ def test_images_that_cannot_be_used(saved, wanted, scaling, message):
         read_image(saved(PIXELS), wanted, scaling)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_an_image_with_no_fixed_range_is_refused(saved, dtype):
+    with pytest.raises(InputError, match="no fixed range"):
+        read_image(saved(GREY.astype(dtype), "a.tif"), spec("uint8", 1, 6, 8, 1))
+
+
+def test_bytes_in_a_16_bit_image_get_a_warning(saved):
+    with pytest.warns(UserWarning, match="no value over 255"):
+        read_image(saved(GREY.astype(np.uint16), "a.tif"), spec("uint8", 1, 6, 8, 1))
+
+
 def tone(rate):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate // 10) / rate)
 
@@ -124,8 +135,9 @@ def test_recordings_are_fitted_to_the_input(tmp_path):
     np.testing.assert_array_equal(read_audio(path, spec("float32", 2000)), np.r_[samples, np.zeros(400)])
     with pytest.warns(UserWarning, match="first 100 of 1600"):
         np.testing.assert_array_equal(read_audio(path, spec("float32", 1, 100)), [samples[:100]])
-    with pytest.raises(InputError, match="features"):
-        read_audio(path, spec("float32", 1, 49, 10))
+    for shape in [(1, 49, 10), (1, 3, "h", "w"), ("n", "t", 80), (1, 80, "t"), ("n", "c", "h", "w")]:
+        with pytest.raises(InputError, match="features"):
+            read_audio(path, spec("float32", *[symbol(dim) if isinstance(dim, str) else dim for dim in shape]))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -159,7 +171,7 @@ def test_pickles_are_never_loaded(tmp_path):
 
 def test_lines_with_a_bom_any_endings_and_blanks(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n\r\n two words \rlast\n\n".encode())
-    assert read_lines(tmp_path / "a.txt") == ["café", "two words", "last"]
+    assert list(filter(None, read_lines(tmp_path / "a.txt"))) == ["café", "two words", "last"]
     (tmp_path / "a.txt").write_bytes("café".encode("utf-16"))
     with pytest.raises(InputError, match="save it as UTF-8"):
         read_lines(tmp_path / "a.txt")

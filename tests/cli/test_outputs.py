@@ -45,6 +45,14 @@ def test_a_detector_gives_objects(detect):
     assert detect(".").out == "both.npy: cat (0.875), dog (0.75)\nnone.npy: nothing found\n"
 
 
+def test_a_detector_s_labels_must_suit_its_classes(detect, tmp_path):
+    (tmp_path / "labels.txt").write_text("\ndog\n")
+    assert detect(".").out.startswith("both.npy: class 0 (0.875), dog (0.75)")
+    (tmp_path / "labels.txt").write_text("dog\n")
+    status, _, err = detect("both.npy")
+    assert status == 2 and "1 labels, but the model's outputs have [2] classes" in err
+
+
 def test_of_several_outputs_only_probabilities_are_classes(tmp_path):
     x = tensor(F, [1, 3])
     outputs = [op("NEG", [x], tensor(F, [1, 3])), op("SOFTMAX", [x], tensor(F, [1, 3]), beta=1.0)]

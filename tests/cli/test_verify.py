@@ -8,8 +8,9 @@ import numpy as np
 import onnx.parser
 import pytest
 from commands import FLOAT, INT8, SEVEN, strop
+from onnx.numpy_helper import from_array
 from onnx_models import single
-from tflite_models import build, op, tensor
+from tflite_models import build, const, op, tensor
 
 from strop import load
 from strop.devices import registry
@@ -80,6 +81,53 @@ def test_quantised_onnx_groups_are_layers(spoil, tmp_path):
     verdict = verify(path, calls)
     assert [(x.alone.name, x.alone.passed) for x in verdict.layers] == [("xq", True), ("productq", True), ("y", False)]
     assert "depart from onnxruntime is onnx.Tanh 'y'" in verdict.message
+
+
+def dynamic_network(path, depth=4, width=96):
+    """Layers as ONNX Runtime's dynamic quantiser writes them."""
+    layer = """q{i}, s{i}, z{i} = DynamicQuantizeLinear(x{i})
+        total{i} = MatMulInteger(q{i}, w{i}, z{i})
+        real{i} = Cast<to = 1>(total{i})
+        scale{i} = Mul(s{i}, unit)
+        sum{i} = Mul(real{i}, scale{i})
+        x{next} = Tanh(sum{i})
+    """
+    body = "".join(layer.format(i=i, next=i + 1) for i in range(depth))
+    head = f'<ir_version: 9, opset_import: ["": 19]> g (float[n, {width}] x0) => (float[n, {width}] x{depth})'
+    model, rng = onnx.parser.parse_model(f"{head} <float unit = {{0.003}}> {{ {body} }}"), np.random.default_rng(0)
+    for i in range(depth):
+        model.graph.initializer.append(from_array(rng.integers(-127, 128, (width, width), np.int8), f"w{i}"))
+    onnx.save(model, path)
+    return [[rng.uniform(-1, 1, (2000, width))]]
+
+
+def test_dynamic_quantisation_may_drift(tmp_path):
+    verdict = verify(path := tmp_path / "a.onnx", dynamic_network(path))
+    assert verdict.passed and verdict.outputs[0].error > 1e-3, verdict.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda y: y * 1.001, "depart from onnxruntime is onnx.Tanh 'x2'"),
+        (lambda y: y * 0.5 if y.producer.inputs[0].producer else y, "output 'x4' differs"),  # only in a whole run
+    ],
+)
+def test_a_wrong_layer_is_no_drift(spoil, tmp_path, fault, message):
+    spoil("onnx.Tanh", fault, "x2")
+    verdict = verify(path := tmp_path / "a.onnx", dynamic_network(path), device="reference")
+    assert not verdict.passed and message in verdict.message
+
+
+def test_a_dynamic_range_lstm_may_drift_by_itself(tmp_path):
+    rng = np.random.default_rng(0)
+    x, state = tensor("float32", [16, 200, 64]), [tensor("float32", [16, 64]) for _ in range(2)]
+    weights = [const(rng.integers(-127, 128, (64, 64)), np.int8, scale=0.002) for _ in range(8)]
+    inputs = [x, *weights, *[None] * 3, *np.zeros((4, 64), np.float32), None, None, *state]
+    y = op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, tensor("float32"), (18, 19), fused_activation_function="TANH")
+    (path := tmp_path / "a.tflite").write_bytes(build([x], [y]))
+    verdict = verify(path)
+    assert verdict.passed and verdict.layers[0].alone.error > 1e-4, verdict.message
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -148,3 +148,12 @@ def test_errors_name_the_file(tmp_path):
         assert str(caught.value).count(f"{bad}: ") == 1
     with pytest.raises(InputError, match="not a ndarray"):
         strop.load(X)
+
+
+@both_devices
+def test_a_scalar_input_takes_one_element(device):
+    model = strop.load(strop.trace(lambda x, gain: x * gain, X, np.array(0, np.float32)), device=device)
+    for gain in (2, [2], np.float32([[2]])):
+        assert_array_equal(model.run(X, gain)[0], 2 * X)
+    with pytest.raises(InputError, match=r"expected float32\[\], got float32\[2\]"):
+        model.run(X, [2, 2])

@@ -25,7 +25,7 @@ def run(
         Path | None, Option("--output", "-o", metavar="PATH", help="Write the outputs to this .npz file, or folder.")
     ] = None,
     labels: Annotated[
-        Path | None, Option(metavar="FILE", help="Class names, one a line. Default: the model's.")
+        Path | None, Option(metavar="FILE", help="Class names, one a line, perhaps numbered. Default: the model's.")
     ] = None,
     top: Annotated[int, Option(min=1, metavar="N", help="How many classes to show.")] = 5,
     ray: Annotated[bool, Option("--ray", help="Spread a folder over the Ray cluster at RAY_ADDRESS.")] = False,

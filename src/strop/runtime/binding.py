@@ -97,6 +97,8 @@ def _clean(spec: Spec, item: Any) -> np.ndarray:
         _check_cast(spec, array, typed=hasattr(item, "dtype"))
         with np.errstate(over="ignore"):
             array = array.astype(spec.dtype)
+    if array.size == 1 and spec.ranked and not spec.shape:  # as ONNX Runtime allows
+        array = array.reshape(())
     array = array.view(spec.dtype.type)  # generated code knows a type by identity, which a pickled one has lost
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 

@@ -43,7 +43,9 @@ def read_audio(path: Path, spec: Spec, rate: int = USUAL_RATE) -> np.ndarray:
     """The recording in the input's shape: padded with silence, or cut with a warning, where the length is fixed."""
     long_axes = [axis for axis, dim in enumerate(spec.shape) if dim != 1]
     fixed = [axis for axis in long_axes if not isinstance(spec.shape[axis], Expr)]
-    if not long_axes or len(fixed) > 1 or (spec.dtype.kind != "f" and spec.dtype != np.int16):
+    # Beside a fixed size, an open axis that is not the batch counts frames of features, or pixels.
+    framed = len(long_axes) > 3 or (fixed and set(long_axes) - {0, fixed[0]})
+    if not long_axes or len(fixed) > 1 or framed or (spec.dtype.kind != "f" and spec.dtype != np.int16):
         raise InputError(f"{path}: input {spec.name!r} is {spec.type}, which is no waveform: pass its features as .npy")
     samples, time = read_wav(path, rate), (fixed or long_axes)[-1]
     length = int(spec.shape[time]) if fixed else samples.size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 LAYOUTS = ("nhwc", "nchw", "hwc", "chw", "hw")
+WIDENED = ("PNG", "PPM")  # formats whose 16-bit pixels Pillow may hold in 32 bits
 
 
 class Scaling(NamedTuple):
@@ -48,8 +50,6 @@ def read_image(path: Path | BinaryIO, spec: Spec, scaling: Scaling | None = None
     image = _open(path)
     if layout is None:
         raise InputError(f"{path}: it is an image, but input {spec.name!r} is {spec.type}")
-    if image.mode == "F":
-        raise InputError(f"{path}: a floating-point image has no fixed range; save it as 8 or 16 bits, or as .npy")
     dims = dict(zip(layout, spec.shape))
     image = _convert(image, MODES[int(dims.get("c", 1))])
     image = image.resize(_size(image.size, (dims["w"], dims["h"])), Image.Resampling.BILINEAR)
@@ -62,13 +62,21 @@ def _open(path: Path | BinaryIO) -> Image:
 
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
+            unbounded = image.mode == "F" or (image.mode == "I" and image.format not in WIDENED)
+            upright = ImageOps.exif_transpose(image)
     except UnidentifiedImageError as error:
         raise InputError(
             f"{path}: not a .npy, .npz, WAV or image file that strop reads; save HEIC as JPEG, and MP3 or M4A as WAV"
         ) from error
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InputError(f"{path}: cannot read the image: {error}") from error
+    if unbounded:
+        raise InputError(
+            f"{path}: a floating-point, signed or 32-bit image has no fixed range; save it as 8 or 16 bits, or as .npy"
+        )
+    if upright.mode.startswith("I") and 0 < np.asarray(upright).max() < 256:
+        warnings.warn(f"{path}: it has 16 bits but no value over 255, so it is black; save it as 8 bits", stacklevel=3)
+    return upright
 
 
 def _convert(image: Image, mode: str) -> Image:

@@ -71,14 +71,14 @@ def pick(arrays: Mapping[str, np.ndarray], names: Sequence[str], prefix: str, so
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines of a label or list file that are not blank."""
+    """The lines of a label or list file, stripped."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8"
         ) from error
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    return [line.strip() for line in text.removesuffix("\n").split("\n")]
 
 
 def seeded_inputs(model: Model, seed: int = 0) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,20 @@ from strop.files import whole_file
 from strop.ir import Expr, Quantization
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
+from strop.tools.labels import class_names, without_background
 from strop.tools.text import table
 
 MOST_VALUES = 16  # an output this small is listed in full
-BACKGROUND = ("background", "???")  # a first label, for a class that many models leave out
 DETECTOR = "tflite.custom.TFLite_Detection_PostProcess"
 
 Summary = dict[str, Any]
+
+
+class Detector(NamedTuple):
+    """`places` says which outputs hold the boxes, classes, scores and count: converters order them as they please."""
+
+    places: list[int]
+    classes: int
 
 
 def real_values(array: np.ndarray, quantization: Quantization | None) -> np.ndarray:
@@ -40,9 +47,13 @@ def stored_values(real: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 def check_labels(model: Model, labels: Sequence[str]) -> None:
-    counts = [spec.shape[-1] for spec in model.outputs if spec.shape]
-    if not any(isinstance(count, Expr) or _class_names(labels, count) for count in counts) and not _detector(model):
-        raise InputError(f"there are {len(labels)} labels, one a line, but the model's outputs have {counts} classes")
+    detector = _detector(model)
+    counts = [detector.classes] if detector else [spec.shape[-1] for spec in model.outputs if spec.shape]
+    if not any(isinstance(count, Expr) or class_names(labels, count) for count in counts):
+        raise InputError(
+            f"there are {sum(map(bool, labels))} labels, but the model's outputs have {counts} classes: "
+            "give a line for each, with ??? for one that is unused, or number the lines as in '16 cat'"
+        )
 
 
 def summarize(model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str] = (), top: int = 5) -> list[Summary]:
@@ -53,11 +64,12 @@ def summarize(model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str]
         {"name": spec.name, "dtype": array.dtype.name, "shape": list(array.shape)} | _contents(real.ravel())
         for spec, array, real in zip(model.outputs, outputs, reals)
     ]
-    if places := _detector(model):
-        summaries[places[0]]["top"] = _objects([reals[place] for place in places], labels)[:top]
+    if detector := _detector(model):
+        names = class_names(labels, detector.classes) or without_background(labels)  # a model's own may stop short
+        summaries[detector.places[0]]["top"] = _objects([reals[place] for place in detector.places], names)[:top]
         return summaries
     for summary, real in zip(summaries, reals):
-        names = _class_names(labels, real.size)
+        names = class_names(labels, real.size)
         if real.size > 1 and real.size in real.shape and (names or _could_be_scores(real, alone=len(reals) == 1)):
             order = np.argsort(-real.ravel().astype(float), kind="stable")[:top]
             summary["top"] = [_found(i, real.flat[i].item(), names) for i in order.tolist()]
@@ -107,31 +119,26 @@ def _could_be_scores(row: np.ndarray, alone: bool) -> bool:
     return row.ndim <= 2 and (alone or bool((row >= 0).all() and abs(row.sum(dtype=float) - 1) < 0.1))
 
 
-def _class_names(labels: Sequence[str], count: int) -> Sequence[str]:
-    return next((names for names in (labels, _foreground(labels)) if len(names) == count), ())
-
-
-def _foreground(labels: Sequence[str]) -> Sequence[str]:
-    return labels[1:] if labels and labels[0].lower() in BACKGROUND else labels
-
-
-def _detector(model: Model) -> list[int]:
-    """Which outputs hold a detector's boxes, classes, scores and count. Converters order them as they please."""
+def _detector(model: Model) -> Detector | None:
     if len(model.outputs) != 4:  # spares other models the parsing of their graph
-        return []
+        return None
+    from strop.formats.tflite.operators.user_defined import flex_options
+
     outputs = model.graph.outputs
-    ends = [node for node in model.graph.nodes if node.op == DETECTOR and set(node.outputs) == set(outputs)]
-    return [outputs.index(value) for node in ends for value in node.outputs]
+    for node in model.graph.nodes:
+        if node.op == DETECTOR and set(node.outputs) == set(outputs):
+            return Detector([outputs.index(value) for value in node.outputs], flex_options(node)["num_classes"])
+    return None
 
 
-def _objects(outputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[Summary]:
+def _objects(outputs: Sequence[np.ndarray], names: Sequence[str]) -> list[Summary]:
     boxes, classes, scores, count = map(np.ravel, outputs)
     rows = zip(boxes.reshape(-1, 4).tolist(), classes, scores[: int(count[0])].tolist())
-    return [_found(int(index), score, _foreground(labels)) | {"box": box} for box, index, score in rows]
+    return [_found(int(index), score, names) | {"box": box} for box, index, score in rows]
 
 
 def _found(index: int, score: float, names: Sequence[str]) -> Summary:
-    return {"index": index, "label": names[index] if index < len(names) else None, "score": score}
+    return {"index": index, "label": (names[index] or None) if index < len(names) else None, "score": score}
 
 
 def _name(found: Summary) -> str:

@@ -16,6 +16,7 @@ from strop.runtime.model import Model, load
 from strop.tools.inputs import seeded_inputs
 from strop.tools.peers import Arrays, PeerError
 from strop.tools.verify.compare import Difference, difference, type_mismatch
+from strop.tools.verify.drift import is_dynamic, nudged_results, quantized_input
 from strop.tools.verify.layers import activations, arithmetic, is_feedable, taken_apart
 from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, Tensors, open_oracle
 
@@ -73,7 +74,9 @@ def verify(
         # Correct kernels drift apart over a network, so only strop's own arithmetic can vouch for the whole run.
         judge = open_oracle("reference", path, graph, options)
     outputs = _compare_outputs(actual, judge, calls, steps, spread=kind == "mixed")
-    wrong = next((output for output in outputs if not output.passed), None)
+    if is_dynamic(graph) and not all(output.passed for output in outputs.values()):
+        _allow_drift(outputs, graph, calls, steps, options)
+    wrong = next((output for output in outputs.values() if not output.passed), None)
     layers = []
     if by_layer or wrong or all_layers:
         try:
@@ -86,21 +89,35 @@ def verify(
         problems.append(f"the first layer to depart from {oracle.name} is {departure}")
     elif wrong and layers:
         problems.append("each layer agrees on its own, so the difference builds up over the network")
-    message = "; ".join(problems) or f"agrees with {oracle.name}{_extent(outputs, layers if by_layer else [])}"
-    return Verdict(str(path), not problems, message, time.perf_counter() - start, outputs, layers)
+    extent = _extent([*outputs.values()], layers if by_layer else [])
+    message = "; ".join(problems) or f"agrees with {oracle.name}{extent}"
+    return Verdict(str(path), not problems, message, time.perf_counter() - start, [*outputs.values()], layers)
 
 
 def _compare_outputs(
     actual: list[Tensors], oracle: Oracle, calls: Sequence[Arrays], steps: int, spread: bool
-) -> list[Difference]:
+) -> dict[Value, Difference]:
     """With `spread`, an output may be twice as far from the oracle as the oracle's code paths are from each other."""
     expected = list(oracle.results(calls))
     found = _worst(zip(actual, expected), steps)
     for one, other in combinations([expected, *oracle.alternatives(calls)] if spread else [], 2):
-        for value, gap in _worst(zip(other, one), steps).items():
-            if math.isfinite(gap.error):
-                found[value] = replace(found[value], allowed=max(found[value].allowed, 2 * gap.error))
-    return list(found.values())
+        _allow(found, _worst(zip(other, one), steps))
+    return found
+
+
+def _allow_drift(
+    found: dict[Value, Difference], graph: Graph, calls: Sequence[Arrays], steps: int, options: dict[str, Any]
+) -> None:
+    """`found` has an entry for each of the graph's outputs."""
+    values = list(found)
+    runs = nudged_results(replace(graph, outputs=list(dict.fromkeys(graph.outputs))), calls, options)
+    _allow(found, _worst(zip(*[[dict(zip(values, results)) for results in run] for run in runs]), steps))
+
+
+def _allow(found: dict[Value, Difference], gaps: dict[Value, Difference]) -> None:
+    for value, gap in gaps.items():
+        if math.isfinite(gap.error):
+            found[value] = replace(found[value], allowed=max(found[value].allowed, 2 * gap.error))
 
 
 def _compare_layers(
@@ -112,16 +129,28 @@ def _compare_layers(
     models: dict[Any, Model] = {}  # by the shapes that they are fed, which may depend on data
     alone: dict[Value, Difference] = {}
     accumulated: dict[Value, Difference] = {}
+    feeds: list[Tensors] = []
     for inputs, expected, actual in zip(calls, oracle.results(calls, values), whole):
         known = [value for value in values if value in expected]
         sound = [v for v in known if is_feedable(expected[v]) and not type_mismatch("", actual[v], expected[v])]
         fed = dict(zip(graph.inputs, inputs)) | {value: expected[value] for value in sound}
+        feeds.append(fed)
         shapes = tuple(array.shape for array in fed.values())
         if shapes not in models:
             models[shapes] = load(taken_apart(graph, fed, known), **unpinned)
         _worst([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
         _worst([({value: actual[value] for value in known}, expected)], steps, accumulated)
+    # A recurrent layer quantises its own results too, so it drifts by itself.
+    if len(models) == 1 and (drifting := {x: found for x, found in alone.items() if not found.passed and _recurs(x)}):
+        apart = taken_apart(graph, feeds[0], list(drifting))
+        _allow_drift(drifting, apart, [list(fed.values()) for fed in feeds], steps, unpinned)
+        alone |= drifting
     return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone]
+
+
+def _recurs(value: Value) -> bool:
+    node = value.producer
+    return node is not None and node.op.endswith(("LSTM", "RNN")) and quantized_input(node) is not None
 
 
 def _worst(

@@ -65,7 +65,7 @@ class ValueTest:
 def read_list(path: Path, everything: bool = False) -> list[ValueTest]:
     """A test for each name in both formats; with `everything`, for the commented-out names too."""
     names = []
-    for line in read_lines(path):
+    for line in filter(None, read_lines(path)):
         entry = ENTRY.fullmatch(line)
         if entry and (everything or not entry[1]):
             names.append(entry[2])
