@@ -1,11 +1,12 @@
-"""Object code to executables, libraries and WebAssembly modules, by the linker that ziglang ships."""
+"""Object code to executables, libraries and WebAssembly modules, by the linkers that ziglang ships."""
 
 from __future__ import annotations
 
 import importlib.util
+import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,48 +16,88 @@ from strop.memory import ALIGNMENT
 from strop.simd import Module
 from strop.simd.target import Target
 
+ARCHIVES = {"elf": "gnu", "wasm": "gnu", "coff": "coff", "macho": "darwin"}
+OLDEST_APPLE = {"macos": "11.0", "ios": "14.0"}  # where a triple gives no version
 
-def embed(module: Module, name: str, data: np.ndarray) -> str:
-    """Put bytes in the module's read-only data, and return their symbol."""
-    escaped = "\\" + data.tobytes().hex("\\") if data.size else ""
-    module.declare(f'@{name} = internal constant [{data.nbytes} x i8] c"{escaped}", align {ALIGNMENT}')
+
+def embed(module: Module, name: str, data: np.ndarray, writable: bool = False) -> str:
+    """Put bytes in the module's data, and return their symbol."""
+    escaped, kind = "\\" + data.tobytes().hex("\\") if data.size else "", "global" if writable else "constant"
+    module.declare(f'@{name} = internal {kind} [{data.nbytes} x i8] c"{escaped}", align {ALIGNMENT}')
     return f"@{name}"
 
 
-def static_library(code: bytes, name: str) -> bytes:
-    return _zig(code, ["ar", "rcsD", "output"], f"{name}.o")
+def static_library(code: bytes, target: Target, name: str) -> bytes:
+    command = ["ar", f"--format={ARCHIVES[target.object_format]}", "rcsD", "output", f"{name}.o"]
+    return _zig({f"{name}.o": code}, command)
 
 
-def shared_library(code: bytes) -> bytes:
-    return _zig(code, ["ld.lld", "-shared", "-Bsymbolic", "-z", "noexecstack", "-o", "output"])
+def shared_library(code: bytes, target: Target, file: str, exports: Sequence[str]) -> bytes:
+    """A library that will be called `file`, and needs nothing but its system's loader."""
+    if target.object_format == "coff":
+        return _dll(code, target, file, exports)
+    if target.object_format == "macho":
+        system = re.search(r"(?:macosx?|ios)([\d.]+)", target.triple)
+        machine = f"{target.architecture}-{target.system}.{system[1] if system else OLDEST_APPLE[target.system]}"
+        machine += "-simulator" * target.triple.endswith("-simulator")
+        command = ["build-lib", "-dynamic", "-target", machine, "-fno-compiler-rt", "-install_name", f"@rpath/{file}"]
+        return _zig({"code.o": code}, [*command, "-OReleaseSmall", "-femit-bin=output", "code.o"])
+    options = ["-shared", "-Bsymbolic", "--exclude-libs=ALL", "--gc-sections", "-z", "noexecstack", f"-soname={file}"]
+    options += ["-z", "max-page-size=16384"] * (target.system == "android")
+    return _elf(code, target, options)
+
+
+def import_library(target: Target, file: str, exports: Sequence[str]) -> bytes:
+    """What a Windows program links, to call these functions of the DLL `file`."""
+    definition = "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
+    machine = {"x86_64": "x64", "aarch64": "arm64"}.get(target.architecture)
+    if not machine:
+        raise InputError(f"a DLL must be for x86_64 or aarch64, not {target.architecture}; write a .lib")
+    return _zig({"names.def": definition}, ["lld-link", f"-machine:{machine}", "-def:names.def", "-out:output"])
 
 
 def wasm_module(code: bytes, exports: Sequence[str]) -> bytes:
     """A module with no imports, which exports its memory and those of the functions that it has."""
     options = ["--no-entry", "--stack-first", "--strip-all", *[f"--export-if-defined={name}" for name in exports]]
-    return _zig(code, ["wasm-ld", *options, "-o", "output"])
+    return _zig({"code.o": code}, ["wasm-ld", *options, "-o", "output", "code.o"])
 
 
 def executable(code: bytes, target: Target) -> bytes:
-    """A static program that starts at `_start`. For a CPU named by its triple, zig builds the arithmetic helpers."""
-    if not target.needs_helpers:
-        return _zig(code, ["ld.lld", "-static", "-o", "output"])
-    abi = (
-        "-" + target.triple.rpartition("-")[2].removeprefix("gnu").removeprefix("musl")
-        if "eabi" in target.triple
-        else ""
-    )
-    machine = ["-target", f"{target.architecture}-freestanding{abi}", "-mcpu", target.cpu.replace("-", "_")]
-    return _zig(code, ["build-exe", *machine[: 4 if target.cpu else 2], "-OReleaseSmall", "-femit-bin=output"])
+    """A static program that starts at `_start`."""
+    return _elf(code, target, ["-static", "--gc-sections"])
 
 
-def _zig(code: bytes, arguments: Sequence[str], name: str = "code.o") -> bytes:
+def _elf(code: bytes, target: Target, options: Sequence[str]) -> bytes:
+    files = {"code.o": code} | ({"helpers.a": _helpers(target)} if target.needs_helpers else {})
+    return _zig(files, ["ld.lld", *options, "-o", "output", *files])
+
+
+def _helpers(target: Target) -> bytes:
+    """The compiler's arithmetic helpers, such as soft float and long division. zig builds them once for each CPU."""
+    abi = re.search(r"eabi(hf)?", target.triple)
+    machine = ["-target", f"{target.architecture}-freestanding" + (f"-{abi[0]}" if abi else "")]
+    machine += ["-mcpu", target.cpu.replace("-", "_")] * (target.cpu not in ("", "generic"))
+    command = ["build-lib", *machine, "-OReleaseSmall", "-fPIC", "-fcompiler-rt", "-femit-bin=output", "empty.zig"]
+    return _zig({"empty.zig": b""}, command)
+
+
+def _dll(code: bytes, target: Target, file: str, exports: Sequence[str]) -> bytes:
+    """With no C runtime: the stack probe is the system's, and `_fltused` is a mark that nothing reads."""
+    files = {"code.obj": code, "system.lib": import_library(target, "ntdll.dll", ["__chkstk"])}
+    files["names.def"] = "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
+    options = ["-dll", "-noentry", "-brepro", f"-alternatename:_fltused={exports[0]}", "-def:names.def"]
+    return _zig(files, ["lld-link", *options, "-out:output", "code.obj", "system.lib"])
+
+
+def _zig(files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
+    """Run a command among these files, and return the one called "output"."""
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
         raise InputError("linking needs ziglang: pip install ziglang")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, name).write_bytes(code)
-        command = [str(Path(package.origin).with_name("zig")), *arguments, name]
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        command = [str(Path(package.origin).with_name("zig")), *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise StropError(f"linking failed: {done.stderr.strip()}")

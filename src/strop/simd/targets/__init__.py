@@ -19,9 +19,9 @@ TARGETS: dict[str, Target] = {target.name: target for family in (x86, arm, riscv
 def find_target(name: str) -> Target:
     """The target called `name`; "host" is the best one that this CPU has, and "TRIPLE:CPU" is scalar code for any."""
     if ":" in name:
-        from strop.simd.targets.scalar import scalar_target
+        from strop.simd.targets.cpus import cpu_target
 
-        return scalar_target(*name.split(":", 1))
+        return cpu_target(*name.split(":", 1))
     if name == "scalar":
         return _plain("scalar")
     if name == "host":
