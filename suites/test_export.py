@@ -1,19 +1,32 @@
-"""Exported code in other people's toolchains: C, Node.js and microcontrollers."""
+"""Exported code in other people's toolchains: C, other systems and microcontrollers."""
 
+import os
 import re
-import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
+import onnxruntime
 import pytest
+from catalog import big_model
 from commands import DIGITS, FLOAT, INT8
 from commands import strop as command
 from tflite_micro import runtime as micro
 
 import strop
+from strop.devices.emulated import EmulatedDevice
+from strop.devices.protocol import State
+from strop.passes.decompose import decompose
+from strop.simd.targets import find_target
 
-MICROCONTROLLERS = [("thumbv7em-none-eabi", "cortex-m4"), ("riscv32-none-elf", "sifive-e31")]
+EXAMPLES = DIGITS.parent
+CC = [sys.executable, "-m", "ziglang", "cc", "-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I."]
+MICROCONTROLLERS = [
+    ("thumbv7em-none-eabi", "cortex-m4"),
+    ("thumbv8.1m.main-none-eabi", "cortex-m55"),
+    ("riscv32-none-elf", "sifive-e31"),
+]
 HELPER = re.compile(r"__aeabi_([fd]\w+|u?[il](2[fd]|div\w*|mul|ls[lr]|asr))|__[a-z]+[sd][fi]\d?")
 
 
@@ -31,20 +44,82 @@ def shell(folder, *words):
 def test_the_c_example(tmp_path):
     for model, name in ((INT8, "small.o"), (FLOAT, "libexact.a")):
         assert command("compile", model, "-o", tmp_path / name).status == 0
-    flags = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I."]
-    compiler = [sys.executable, "-m", "ziglang", "cc"]
-    shell(tmp_path, *compiler, *flags, DIGITS.parent / "c/classify.c", "small.o", "libexact.a", "-o", "classify")
+    shell(tmp_path, *CC, EXAMPLES / "c/classify.c", "small.o", "libexact.a", "-o", "classify")
     assert [line.split()[:2] for line in shell(tmp_path, "./classify").splitlines()] == [
         ["float32:", "7"],
         ["int8:", "7"],
     ]
 
 
-@pytest.mark.parametrize("target", ["wasm", "wasmsimd"])
-def test_the_node_example(tmp_path, target):
-    assert command("compile", INT8, "--target", target, "-o", tmp_path / "digits.wasm").status == 0
-    shutil.copy(DIGITS.parent / "node/classify.mjs", tmp_path)
-    assert shell(tmp_path, "node", "classify.mjs", DIGITS / "seven.pgm").startswith("7 ")
+def test_one_encoder_serves_every_length_on_threads(tmp_path):
+    names, path = ("input_ids", "attention_mask", "token_type_ids"), big_model("minilm_f32")
+    shapes = [f"--shape={name}=1,tokens" for name in names]
+    assert command("compile", path, *shapes, "--threads", 2, "-o", tmp_path / "encoder.o").status == 0
+    shell(tmp_path, *CC, "-pthread", EXAMPLES / "c/embed.c", EXAMPLES / "c/pool.c", "encoder.o", "-o", "embed")
+    oracle = onnxruntime.InferenceSession(path)
+    for length in (1, 7, 64, 301):
+        ids = np.random.default_rng(length).integers(1000, 20000, (1, length))
+        want = oracle.run(None, dict(zip(names, (ids, ids * 0 + 1, ids * 0))))[0][0].mean(0)
+        got = np.array(shell(tmp_path, "./embed", *ids[0]).split(), np.float32)
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.ptp(want))
+
+
+def test_windows_libraries_run_under_wine(tmp_path):
+    for model, name in ((INT8, "small.dll"), (FLOAT, "libexact.lib")):
+        assert command("compile", model, "--target", "sse41", "-o", tmp_path / name).status == 0
+    sources = EXAMPLES / "c/classify.c", "small.dll.lib", "libexact.lib"
+    shell(tmp_path, *CC, "-target", "x86_64-windows-gnu", *sources, "-o", "classify.exe")
+    prefix = os.environ.get("STROP_WINE_PREFIX") or tmp_path / "wine"
+    settings = [f"WINEPREFIX={prefix}", "WINEDLLOVERRIDES=mscoree,mshtml,winedbg.exe=", "WINEDEBUG=-all"]
+    lines = shell(tmp_path, "env", *settings, "wine", "classify.exe").splitlines()
+    assert [line.split()[:2] for line in lines] == [["float32:", "7"], ["int8:", "7"]]
+
+
+@pytest.mark.parametrize(
+    ("target", "triple", "suffixes"),
+    [
+        ("neondot", "aarch64-linux-android24", ".a .so"),
+        ("sse41", "x86_64-linux-android24", ".so"),
+        (None, "armv7a-linux-androideabi24", ".so"),
+        ("neondot", "arm64-apple-macos12.0", ".a .dylib"),
+        ("avx2", "x86_64-apple-macos", ".dylib"),
+        (None, "arm64-apple-ios15.0", ".a .dylib"),
+        ("neon", "arm64-apple-ios15.0-simulator", ".dylib"),
+        ("neon", "aarch64-pc-windows-msvc", ".lib .dll"),
+    ],
+)
+def test_libraries_for_other_systems_need_nothing(tmp_path, target, triple, suffixes):
+    for suffix in suffixes.split():
+        code = strop.compile(INT8, tmp_path / f"libm{suffix}", target=target, triple=triple, threads=2).code
+        text = shell(tmp_path, "llvm-objdump-19", "-dtp", code)
+        assert "m_run_parallel" in text and not re.search(r"\b[xw]18\b", text)
+        # zig gives a macOS library the system loader's own lazy binder.
+        assert set(shell(tmp_path, "llvm-nm-19", "-uj", code).split()) <= {"m.o:", "dyld_stub_binder"}
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "floats"),
+    [
+        ("thumbv7em-none-eabi", "cortex-m4", False),
+        ("thumbv7em-none-eabi", "cortex-m4+fp", True),
+        ("thumbv7em-none-eabihf", "cortex-m4", True),
+        ("thumbv8.1m.main-none-eabi", "cortex-m55+nomve+nofp", False),
+    ],
+)
+def test_a_cortex_m_export_follows_its_float_abi(tmp_path, triple, cpu, floats):
+    strop.compile(FLOAT, tmp_path / "m.o", triple=triple, cpu=cpu)
+    assert bool(re.search(r"\tv\w+", shell(tmp_path, "llvm-objdump-19", "-d", "m.o"))) == floats
+    (tmp_path / "main.c").write_text('#include "m.h"\nvoid _start(void) { m_run(0, 0, 0); }\n')
+    machine = f"thumb-freestanding-{triple.rpartition('-')[2]}", "-mcpu=" + cpu.split("+")[0].replace("-", "_")
+    shell(tmp_path, *CC, "-target", *machine, "-O2", "main.c", "m.o", "-o", "firmware")
+
+
+def test_soft_float_code_runs_on_a_board_whose_unit_is_off():
+    target, x = find_target("thumbv7em-none-eabi:cortex-m4"), np.linspace(0, 1, 256, dtype="f4").reshape(1, 16, 16, 1)
+    host = strop.load(FLOAT)
+    graph = decompose(host.graph, facts=host.graph.usual).graph
+    (got,) = EmulatedDevice(replace(target, qemu_board="mps3-an547")).compile(graph).run([x], {}, State())
+    np.testing.assert_allclose(got, host.run(x)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(("triple", "cpu"), MICROCONTROLLERS)

@@ -55,12 +55,87 @@ def test_state_lives_in_the_callers_memory_and_checks_give_a_status(tmp_path):
     assert macros(export)["SUM_MESSAGES"].count('"') == 4
 
 
-def test_shapes_must_be_fixed(tmp_path):
+def test_a_shape_can_be_fixed(tmp_path):
     graph = strop.trace(lambda x: x + 1, strop.TensorType("float32", ("n", 3)))
-    with pytest.raises(strop.InputError, match="--shape"):
-        strop.compile(graph, tmp_path / "m.o")
     export = strop.compile(graph, tmp_path / "m.o", shapes={graph.inputs[0].name: (5, 3)})
     assert macros(export)["M_OUTPUT0_SHAPE"] == "{5, 3}"
+
+
+def test_open_sizes_give_the_arena_and_the_shapes_and_are_checked(tmp_path):
+    weights = np.random.default_rng(0).integers(-3, 4, (8, 3, 3, 4)).astype(np.float32)
+    function = lambda x: p.convolve(p.maximum(x, 0.0), p.constant(weights), strides=(2, 2))  # noqa: E731
+    graph = strop.trace(function, strop.TensorType("float32", (1, "rows", "columns", 4)))
+    export = strop.compile(graph, tmp_path / "m.so")
+    library, stated = ctypes.CDLL(export.code), macros(export)
+    library.m_arena_bytes.restype = library.m_tensor_bytes.restype = ctypes.c_int64
+    assert (stated["M_SIZE_ROWS"], stated["M_SIZE_COLUMNS"], stated["M_OUTPUT0_SHAPE"]) == ("0", "1", "{1, -1, -1, 8}")
+    for rows, columns in ((3, 3), (4, 19), (41, 6)):
+        x = np.random.default_rng(rows).integers(-9, 9, (1, rows, columns, 4)).astype(np.float32)
+        windows = np.lib.stride_tricks.sliding_window_view(np.maximum(x, 0), (3, 3), (1, 2))[:, ::2, ::2]
+        want, sizes, shape = (
+            np.einsum("nhwcij,oijc->nhwo", windows, weights),
+            np.array([rows, columns]),
+            np.zeros(4, int),
+        )
+        assert (
+            library.m_tensor_bytes(*addresses(sizes), int(stated["M_OUTPUT0_NUMBER"]), *addresses(shape)) == want.nbytes
+        )
+        arena = fenced(np.zeros(library.m_arena_bytes(*addresses(sizes)), np.uint8), True)
+        assert library.m_run(*addresses(sizes, arena, x, y := fenced(np.zeros(shape, np.float32), True))) == 0
+        np.testing.assert_array_equal(y, want, strict=True)
+    for sizes, cause in (([0, 5], "at least 1"), ([2**40, 2**40], "at most"), ([2**14, 2**14], "at most")):
+        status = library.m_run(*addresses(given := np.array(sizes)), None, None, None)
+        assert cause in export.contract.problems[status - 1] and library.m_arena_bytes(*addresses(given)) == -status
+
+
+def test_sizes_that_break_an_assumption_are_refused_by_the_run(tmp_path):
+    from onnx import helper
+
+    x, y, z = (helper.make_tensor_value_info(name, 1, [name + "s"]) for name in "xyz")
+    model = helper.make_model(helper.make_graph([helper.make_node("Add", ["x", "y"], ["z"])], "g", [x, y], [z]))
+    export = strop.compile(model.SerializeToString(), tmp_path / "m.so")
+    status = ctypes.CDLL(export.code).m_run(*addresses(sizes := np.array([3, 4])), None, None, None, None)
+    assert "do not suit" in export.contract.problems[status - 1], sizes
+
+
+def test_the_callers_parallel_for_gets_the_parts_in_any_order(tmp_path):
+    rng, calls = np.random.default_rng(0), []
+    x, weights = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((96, 256), (256, 192)))
+    graph = strop.trace(lambda x: p.contract(x, p.constant(weights)), x)
+    export = strop.compile(graph, tmp_path / "m.so", threads=3)
+    task_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, task_type, ctypes.c_void_p, ctypes.c_ssize_t)
+    def backwards(user, task, context, parts):
+        calls.append((user, parts > 1))
+        for part in reversed(range(parts)):
+            task(context, part)
+
+    library, arena = ctypes.CDLL(export.code), fenced(np.zeros(export.contract.arena_bytes, np.uint8), False)
+    shared, alone = np.zeros((2, 96, 192), np.float32)
+    assert library.m_run_parallel(backwards, ctypes.c_void_p(77), *addresses(arena, x, shared)) == 0
+    assert library.m_run(*addresses(arena, x, alone)) == 0
+    assert set(calls) == {(77, True)} and shared.tolist() == alone.tolist() == (x @ weights).tolist()
+
+
+def test_a_wasm_module_holds_its_weights_narrow(tmp_path):
+    import wasmtime
+
+    rng = np.random.default_rng(0)
+    values = [rng.integers(-100, 156, 5000), rng.standard_normal(77), rng.standard_normal(9000).astype(np.float16)]
+    values += [rng.choice([0.0, -0.0, 3.0], 300), rng.integers(-(2**20), 2**20, 50)]
+    tables = [each.astype(np.float32) for each in values]
+    graph = strop.trace(lambda x: p.concat([x * p.constant(each) for each in tables], 0), np.ones(1, np.float32))
+    export = strop.compile(graph, tmp_path / "m.wasm", target="wasmsimd")
+    assert export.code.stat().st_size < 5000 + 2 * 9000 + 5000 < export.contract.weight_bytes / 2
+    store = wasmtime.Store()
+    exports = wasmtime.Instance(store, wasmtime.Module.from_file(store.engine, export.code), []).exports(store)
+    memory, want = exports["memory"], np.concatenate(tables).tobytes()
+    start = memory.grow(store, 4) << 16
+    memory.write(store, np.float32(1).tobytes(), start)
+    for _ in range(2):
+        assert exports["m_run"](store, start + (2 << 16), start, start + 64) == 0
+        assert memory.read(store, start + 64, start + 64 + len(want)) == want
 
 
 def test_a_shape_from_data_is_refused_with_its_node(tmp_path):
@@ -79,6 +154,11 @@ def test_a_shape_from_data_is_refused_with_its_node(tmp_path):
         ("m.exe", [], "must end in"),
         ("m.wasm", ["--target", "neon"], "must end in"),
         ("m.o", ["--target", "z80"], "unknown target"),
+        ("m.so", ["--target", "avx2", "--triple", "x86_64-windows-msvc"], "must end in"),
+        ("m.o", ["--target", "avx2", "--triple", "aarch64-linux-android"], "is for x86_64"),
+        ("m.o", ["--triple", "thumbv7em-none-eabihf", "--cpu", "cortex-m4+nofp"], "no floating-point unit"),
+        ("m.o", ["--triple", "thumbv7em-none-eabi", "--cpu", "cortex-m4+nothing"], "not a recognized feature"),
+        ("m.wasm", ["--target", "wasmsimd", "--threads", "2"], "one thread"),
         ("m.o", ["--prefix", "a b"], "prefix"),
         ("m.o", ["--cpu", "cortex-m4"], "needs a triple"),
         ("m.o", ["--triple", "riscv32-none-elf", "--cpu", "cortex-m4"], "not a recognized processor"),

@@ -52,7 +52,7 @@ def load_options(
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
     options = {"threads": threads, "rounding": rounding, "target": target, "device": device}
-    tables = {"shapes": dict(map(_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
+    tables = {"shapes": dict(map(parse_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
     return {name: option for name, option in (options | tables).items() if option}
 
 
@@ -94,7 +94,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _shape(text: str) -> tuple[str, list[int]]:
+def parse_shape(text: str) -> tuple[str, list[int]]:
     name, equals, dims = text.rpartition("=")
     sizes = dims.strip("[]() ").replace("x", " ").replace(",", " ").split()
     if not equals or not all(size.isdecimal() and len(size) < 20 for size in sizes):

@@ -28,13 +28,27 @@ SYSTEM_CALLS = {
     "riscv64": _RISCV,
 }
 
+# Arm's MPS3 AN547 board. The program lies at the start of its memory, and the image after that.
+BOARD_MEMORY, BOARD_BYTES, BOARD_IMAGE, BOARD_STACK = 0x6000_0000, 2 << 30, 1 << 29, 0x2008_0000
+BOARD_LAYOUT = f"""SECTIONS {{
+  .vectors 0 : {{ KEEP(*(.vectors)) }}
+  .text {BOARD_MEMORY} : {{ *(.text*) *(.rodata*) }}
+  /DISCARD/ : {{ *(.ARM.exidx*) }}
+}}"""
+CPACR, UNITS_ON = 0xE000_ED88, 0xF << 20  # the register that switches on floats and vectors
+AIRCR, RESET = 0xE000_ED0C, 0x05FA_0004
+
 
 def link_harness(generated: Generated) -> bytes:
-    """A WebAssembly module that exports `run(image)`, or a Linux program whose image is the file on standard input."""
+    """A WebAssembly module that exports `run(image)`, a board's firmware, or a Linux program whose image is the file
+    on standard input."""
     module, target = generated.module, generated.module.target
     _add_run(generated)
     if target.architecture == "wasm32":
         return link.wasm_module(llvm.compile_object(str(module), target), ["run"])
+    if target.qemu_board:
+        _add_reset_handler(module)
+        return link.executable(llvm.compile_object(str(module), target), target, BOARD_LAYOUT)
     _add_start(module)
     return link.executable(llvm.compile_object(str(module), target), target)
 
@@ -51,6 +65,20 @@ def _add_run(generated: Generated) -> None:
     status = fn.call("@entry", f"ptr {weights}", arena, state, io, dims, "ptr null", returns=np.int32)
     (words + STATUS).store(status.to(np.int64))
     module.add(fn, "run", public=True)
+
+
+def _add_reset_handler(module: Module) -> None:
+    """It ends by resetting the board, which stops qemu. A fault finds no handler, and qemu reports that."""
+    fn = Function(module.target)
+    if "-fpregs" not in module.target.features:
+        fn.emit(f"store volatile i32 {UNITS_ON}, ptr inttoptr (i32 {CPACR} to ptr)")
+        fn.emit("call void @llvm.arm.isb(i32 15)")
+    fn.call("@run", f"ptr inttoptr (i32 {BOARD_MEMORY + BOARD_IMAGE} to ptr)")
+    fn.emit(f"store volatile i32 {RESET}, ptr inttoptr (i32 {AIRCR} to ptr)")
+    with fn.forever():
+        pass
+    module.add(fn, "_start", public=True)
+    module.declare(f'@vectors = constant {{i32, ptr}} {{i32 {BOARD_STACK}, ptr @_start}}, section ".vectors"')
 
 
 def _add_start(module: Module) -> None:

@@ -62,13 +62,15 @@ def wasm_module(code: bytes, exports: Sequence[str]) -> bytes:
     return _zig({"code.o": code}, ["wasm-ld", *options, "-o", "output", "code.o"])
 
 
-def executable(code: bytes, target: Target) -> bytes:
-    """A static program that starts at `_start`."""
-    return _elf(code, target, ["-static", "--gc-sections"])
+def executable(code: bytes, target: Target, script: str = "") -> bytes:
+    """A static program that starts at `_start`, laid out by the linker script if there is one."""
+    return _elf(code, target, ["-static", "--gc-sections"], script)
 
 
-def _elf(code: bytes, target: Target, options: Sequence[str]) -> bytes:
-    files = {"code.o": code} | ({"helpers.a": _helpers(target)} if target.needs_helpers else {})
+def _elf(code: bytes, target: Target, options: Sequence[str], script: str = "") -> bytes:
+    files = {"code.o": code, "layout.ld": script.encode()} | (
+        {"helpers.a": _helpers(target)} if target.needs_helpers else {}
+    )
     return _zig(files, ["ld.lld", *options, "-o", "output", *files])
 
 

@@ -1,4 +1,4 @@
-"""The emulated device: code for a target that this CPU lacks, run under qemu-user or wasmtime."""
+"""The emulated device: code for a target that this CPU lacks, run under qemu or wasmtime."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from strop.codegen import harness
 from strop.codegen.generate import generate
 from strop.codegen.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
 from strop.codegen.interface import Interface
@@ -39,10 +40,12 @@ class EmulatedDevice:
         return EmulatedProgram(link_harness(generated), generated.interface, emulator_for(self.target))
 
 
-def emulator_for(target: Target) -> Qemu | Wasmtime:
+def emulator_for(target: Target) -> Emulator:
     machine = target.architecture
     if machine == "wasm32":
         return Wasmtime()
+    if target.qemu_board:
+        return Board("qemu-system-arm", target.qemu_board)
     if not (target.qemu_cpu or (target.needs_helpers and machine in SYSTEM_CALLS)):
         raise InputError(f"neither this CPU nor qemu runs {target.name}; `strop compile` can still export for it")
     return Qemu(f"qemu-{machine.replace('thumb', 'arm')}", target.qemu_cpu)
@@ -54,7 +57,7 @@ class EmulatedProgram:
 
     code: bytes
     interface: Interface
-    emulator: Qemu | Wasmtime
+    emulator: Emulator
     cacheable = True
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
@@ -105,10 +108,41 @@ class Qemu:
             image.tofile(file)
             file.seek(0)
             command = [self.program, *(["-cpu", self.cpu.format(bits=bits)] if self.cpu else []), str(program)]
-            done = subprocess.run(command, stdin=file, cwd=folder, capture_output=True, text=True)
-            if done.returncode:
-                raise StropError(f"{self.program} ended with status {done.returncode}: {done.stderr.strip()}")
+            _emulate(command, folder, file)
             image[...] = np.fromfile(file.name, np.uint8)
+
+
+@dataclass(frozen=True)
+class Board:
+    """A microcontroller whose memory is a sparse file."""
+
+    program: str
+    machine: str
+
+    def check(self) -> None:
+        if not shutil.which(self.program):
+            raise InputError(f"this target runs under {self.program}: install it (apt-get install {self.program})")
+
+    def run(self, code: bytes, image: np.ndarray) -> None:
+        self.check()
+        if len(code) > harness.BOARD_IMAGE or image.size > harness.BOARD_IMAGE:
+            raise InputError(f"the board has {harness.BOARD_IMAGE >> 20} MB for weights, and as much for tensors")
+        with tempfile.TemporaryDirectory() as folder, open(Path(folder, "memory"), "w+b", buffering=0) as file:
+            Path(folder, "program").write_bytes(code)
+            file.truncate(harness.BOARD_BYTES)
+            file.seek(harness.BOARD_IMAGE)
+            image.tofile(file)
+            memory = f"memory-backend-file,id=memory,mem-path=memory,size={harness.BOARD_BYTES},share=on"
+            command = [self.program, "-machine", f"{self.machine},memory-backend=memory", "-object", memory]
+            command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel", "program"]
+            _emulate(command, folder, subprocess.DEVNULL)
+            image[...] = np.fromfile(file.name, np.uint8, image.size, offset=harness.BOARD_IMAGE)
+
+
+def _emulate(command: Sequence[str], folder: str, stdin: Any) -> None:
+    done = subprocess.run(command, stdin=stdin, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise StropError(f"{command[0]} ended with status {done.returncode}: {done.stderr.strip()}")
 
 
 @dataclass(frozen=True)
@@ -132,6 +166,9 @@ class Wasmtime:
         except (wasmtime.Trap, wasmtime.WasmtimeError) as error:
             raise StropError(f"wasmtime stopped: {error}") from error
         image[...] = memory
+
+
+Emulator: TypeAlias = Qemu | Board | Wasmtime
 
 
 @functools.lru_cache(maxsize=8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,31 +15,30 @@ import numpy as np
 from strop.codegen import link
 from strop.codegen.generate import Generated, generate
 from strop.codegen.interface import state_offsets
-from strop.devices.protocol import State
 from strop.errors import InputError
 from strop.export.contract import Contract
+from strop.export.functions import Functions, size_problems
 from strop.export.header import c_header
-from strop.export.loader import javascript_loader
-from strop.export.lowering import lower_whole
+from strop.export.loader import javascript_loader, typescript_declarations
+from strop.export.lowering import lower_whole, must_be_fixed, open_sizes
+from strop.export.systems import OBJECTS, SHARED, STATIC, choose_target
 from strop.files import whole_file
-from strop.ir import Graph
+from strop.ir import Expr, Graph, NeedsFacts
 from strop.operators.tape import Rounding
 from strop.runtime.binding import Spec
 from strop.runtime.model import load
-from strop.simd import Function, Pointer, llvm
+from strop.simd import llvm
 from strop.simd.target import Target
-from strop.simd.targets import find_target
-
-SUFFIXES = (".o", ".a", ".so", ".wasm")
 
 
 @dataclass(frozen=True)
 class Export:
-    """What `compile` wrote: the code, and its C header or JavaScript loader."""
+    """What `compile` wrote: the code, its C header or JavaScript loader, and an import library or type declarations."""
 
     code: Path
     header: Path
     contract: Contract
+    others: tuple[Path, ...] = ()
 
 
 def compile(
@@ -49,52 +49,40 @@ def compile(
     triple: str | None = None,
     cpu: str | None = None,
     prefix: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
     rounding: Rounding = "fast",
+    threads: int = 1,
 ) -> Export:
     """Write `model` (a path, a file's bytes or a Graph) as an object file, a library or a WebAssembly module.
 
-    The extension of `output` (.o, .a, .so or .wasm) says which. `triple` and `cpu` name any CPU that LLVM knows, for
-    scalar code. Symbols start with `prefix`, by default the output's name.
+    The extension of `output` says which. `target` names the instructions and `triple` the system; a `triple` and a
+    `cpu` alone name any CPU that LLVM knows. Symbols start with `prefix`, by default the output's name. A name in one
+    of the `shapes` leaves that dimension open. With `threads`, the caller may share a run among so many.
     """
-    path, machine = Path(output), _choose_target(target, triple, cpu)
-    _check_suffix(path, machine)
-    prefix = _choose_prefix(prefix, path)
-    graph = load(model, device="reference", devices=(), shapes=shapes, rounding=rounding).graph
-    generated = generate(lower_whole(graph, rounding, shapes or {}), machine, name=f"{prefix}_entry")
-    contract = _contract(prefix, graph, generated)
-    _add_run(generated, contract)
-    if contract.state_bytes:
-        _add_reset(generated, prefix)
-    code = _package(llvm.compile_object(str(generated.module), machine), path.suffix, prefix)
-    wasm = path.suffix == ".wasm"
-    header = path.with_suffix(".mjs" if wasm else ".h")
-    with whole_file(path) as code_file, whole_file(header) as header_file:
-        code_file.write(code)
-        header_file.write((javascript_loader(contract, path.name) if wasm else c_header(contract)).encode())
-    return Export(path, header, contract)
-
-
-def _choose_target(target: str | None, triple: str | None, cpu: str | None) -> Target:
-    if not (triple or cpu):
-        return find_target(target or "host")
-    if not triple:
-        raise InputError("a CPU needs a triple, as in --triple thumbv7em-none-eabi --cpu cortex-m4")
-    if target not in (None, "scalar"):
-        raise InputError(f"a triple gives scalar code, so it cannot go with the target {target!r}")
-    return find_target(f"{triple}:{cpu or ''}")
-
-
-def _check_suffix(path: Path, target: Target) -> None:
-    wasm = target.architecture == "wasm32"
-    allowed = [suffix for suffix in SUFFIXES if suffix != (".so" if wasm else ".wasm")]
-    if path.suffix not in allowed:
-        raise InputError(f"{path}: for {target.name}, the output's name must end in {', '.join(allowed)}")
+    path = Path(output)
+    machine, prefix = choose_target(path, target, triple, cpu), _choose_prefix(prefix, path)
+    if path.suffix == ".wasm" and threads != 1:
+        raise InputError("a .wasm module has memory of its own, and so runs on one thread")
+    loaded = load(model, device="reference", devices=(), shapes=shapes, rounding=rounding, threads=threads)
+    given = {spec.name: spec.shape for spec in loaded.inputs if spec.name in (shapes or {})}
+    lowered = lower_whole(loaded.graph, rounding, given)
+    try:
+        generated = generate(lowered.graph, machine, threads, name=f"{prefix}_entry")
+    except NeedsFacts as need:
+        raise must_be_fixed(need.names) from None
+    contract = _contract(prefix, loaded.graph, generated, lowered.guards, threads)
+    Functions(generated, contract, lowered.guards).add(compact=path.suffix == ".wasm")
+    files = _files(llvm.compile_object(str(generated.module), machine), path, machine, contract)
+    with ExitStack() as stack:
+        for name, data in files.items():
+            stack.enter_context(whole_file(name)).write(data)
+    _, header, *others = files
+    return Export(path, header, contract, tuple(others))
 
 
 def _choose_prefix(prefix: str | None, path: Path) -> str:
     if prefix is None:
-        stem = path.stem.removeprefix("lib") if path.suffix in (".a", ".so") else path.stem
+        stem = path.stem.removeprefix("lib") if path.suffix in STATIC + SHARED else path.stem
         prefix = re.sub(r"\W", "_", stem, flags=re.ASCII)
         return prefix if prefix[:1].isalpha() else f"model_{prefix}"
     if not re.fullmatch(r"[A-Za-z]\w*", prefix, re.ASCII):
@@ -102,45 +90,35 @@ def _choose_prefix(prefix: str | None, path: Path) -> str:
     return prefix
 
 
-def _contract(prefix: str, graph: Graph, generated: Generated) -> Contract:
+def _contract(prefix: str, graph: Graph, generated: Generated, guards: Sequence[Expr], threads: int) -> Contract:
     interface, target = generated.interface, generated.module.target
     inputs, outputs = (
         [Spec(value.name, type.shape, type.dtype, value.quantization) for value, type in zip(values, types)]
         for values, types in ((graph.inputs, interface.inputs), (graph.outputs, interface.outputs))
     )
-    sizes = interface.arena_bytes({}), state_offsets(interface.variables)[-1], generated.weights.nbytes
-    if sum(sizes) + sum(int(spec.type.nbytes) for spec in inputs + outputs) > np.iinfo(target.index).max:
+    fixed = state_offsets(interface.variables)[-1], generated.weights.nbytes
+    if sizes := open_sizes([spec.shape for spec in inputs]):
+        problems = (*interface.problems, *size_problems(guards))
+        return Contract(prefix, target.name, inputs, outputs, None, *fixed, problems, sizes, threads)
+    arena = interface.arena_bytes({})
+    if arena + sum(fixed) + sum(int(spec.type.nbytes) for spec in inputs + outputs) > np.iinfo(target.index).max:
         raise InputError(f"the model's tensors do not fit the addresses of {target.name}")
-    return Contract(prefix, target.name, inputs, outputs, *sizes, interface.problems)
+    return Contract(prefix, target.name, inputs, outputs, arena, *fixed, interface.problems, (), threads)
 
 
-def _add_run(generated: Generated, contract: Contract) -> None:
-    """`int32 run(arena, [state,] inputs..., outputs...)`."""
-    module, prefix = generated.module, contract.prefix
-    fn, count = Function(module.target, "i32"), len(contract.inputs) + len(contract.outputs)
-    arena, state = fn.pointer_parameter(), fn.pointer_parameter() if contract.state_bytes else "ptr null"
-    io = fn.stack(module.target.index, count)
-    for i in range(count):
-        io.store_pointer(i, fn.pointer_parameter())
-    weights = link.embed(module, f"{prefix}_weights", generated.weights)
-    fn.ret(fn.call(f"@{prefix}_entry", f"ptr {weights}", arena, state, io, "ptr null", "ptr null", returns="int32"))
-    module.add(fn, f"{prefix}_run", public=True)
-
-
-def _add_reset(generated: Generated, prefix: str) -> None:
-    """`void reset(state)`."""
-    module = generated.module
-    fn, initial = Function(module.target), State().block(generated.interface.variables)
-    state = fn.pointer_parameter()
-    source = Pointer(fn, link.embed(module, f"{prefix}_initial", initial), state.dtype)
-    for i in fn.loop(initial.size):
-        (state + i).store((source + i).load())
-    module.add(fn, f"{prefix}_reset", public=True)
-
-
-def _package(code: bytes, suffix: str, prefix: str) -> bytes:
-    if suffix == ".wasm":
-        return link.wasm_module(code, [f"{prefix}_run", f"{prefix}_reset"])
-    if suffix == ".a":
-        return link.static_library(code, prefix)
-    return link.shared_library(code) if suffix == ".so" else code
+def _files(code: bytes, path: Path, target: Target, contract: Contract) -> dict[Path, bytes]:
+    """The code, its header or loader, and any others."""
+    if path.suffix == ".wasm":
+        return {
+            path: link.wasm_module(code, contract.functions),
+            path.with_suffix(".mjs"): javascript_loader(contract, path.name).encode(),
+            path.with_suffix(".d.mts"): typescript_declarations(contract).encode(),
+        }
+    if path.suffix in STATIC:
+        code = link.static_library(code, target, contract.prefix)
+    elif path.suffix not in OBJECTS:
+        code = link.shared_library(code, target, path.name, contract.functions)
+    files = {path: code, path.with_suffix(".h"): c_header(contract).encode()}
+    if path.suffix == ".dll":
+        files[path.with_suffix(".dll.lib")] = link.import_library(target, path.name, contract.functions)
+    return files

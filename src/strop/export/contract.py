@@ -14,7 +14,15 @@ class Contract:
     target: str
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
-    arena_bytes: int
+    arena_bytes: int | None  # `None` where it depends on `sizes`
     state_bytes: int
     weight_bytes: int
     problems: Sequence[str]  # what status 1, 2, ... mean
+    sizes: Sequence[str] = ()  # the open dimensions, in the order in which a call gives them
+    threads: int = 1
+
+    @property
+    def functions(self) -> list[str]:
+        """The public symbols."""
+        names = ["run", *["run_parallel"] * (self.threads > 1), *["reset"] * bool(self.state_bytes)]
+        return [f"{self.prefix}_{name}" for name in names + ["arena_bytes", "tensor_bytes"] * bool(self.sizes)]

@@ -1,26 +1,28 @@
-"""Lowering for export, which has no Python to fall back on: one region, with every shape fixed."""
+"""Lowering for export, which has no Python to fall back on: one region, for every size that is left open."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from strop.errors import InputError, ModelError
-from strop.ir import Graph
-from strop.ir.dims import is_static
+from strop.ir import Graph, Shape
+from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact, shape_fact
 from strop.operators.tape import Rounding
-from strop.passes.decompose import decompose
+from strop.passes.decompose import Lowered, decompose
 
 REASONS = {"bind": "a shape there depends on the data", "host": "it runs in Python"}
 
 
-def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """A dimension that `shapes` leaves open takes the size that the file declares for it."""
-    given = {shape_fact(i): tuple(shapes[value.name]) for i, value in enumerate(graph.inputs) if value.name in shapes}
-    lowered = decompose(graph, rounding, {**graph.usual, **given})
+def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -> Lowered:
+    """A dimension that `shapes` does not give takes the size that the file declares for it, if there is one."""
+    given = {shape_fact(i): shapes[value.name] for i, value in enumerate(graph.inputs) if value.name in shapes}
+    named = symbols_of(dim for shape in shapes.values() for dim in shape)
+    usual = {name: size for name, size in graph.usual.items() if name not in named}
+    lowered = decompose(graph, rounding, usual | given)
     for value in lowered.graph.inputs:
-        if not (value.type.ranked and is_static(value.shape)):
-            raise InputError(f"input {value.name!r} is {value.type}: fix its shape, as in --shape {value.name}=1,2,3")
+        if not value.type.ranked:
+            raise InputError(f"input {value.name!r} is {value.type}: give its shape, as in --shape {value.name}=1,2,3")
     for node in lowered.graph.walk():
         if node.op in REASONS:
             raise ModelError(f"cannot export the node {node.name!r}: {REASONS[node.op]}")
@@ -28,4 +30,15 @@ def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Sequence[
         if input_fact(i) in lowered.needs:
             readers = ", ".join(map(repr, graph.users()[value]))
             raise ModelError(f"cannot export {readers}: a shape depends on the contents of the input {value.name!r}")
-    return lowered.graph
+    if lowered.needs:
+        raise must_be_fixed(lowered.needs)
+    return lowered
+
+
+def must_be_fixed(names: Iterable[str]) -> InputError:
+    return InputError(f"this model's code depends on {', '.join(sorted(names))}: give that a size with --shape")
+
+
+def open_sizes(shapes: Sequence[Shape]) -> list[str]:
+    """In the order in which they first occur."""
+    return list(dict.fromkeys(name for shape in shapes for dim in shape for name in sorted(symbols_of([dim]))))

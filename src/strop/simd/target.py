@@ -38,6 +38,7 @@ class Target:
     l2_bytes: int = 512 << 10
     needs_helpers: bool = False  # whether code may call the C compiler's arithmetic helpers, and so must be linked
     qemu_cpu: str = ""  # the least CPU of qemu's that has it, so that an instruction from a later one traps
+    qemu_board: str = ""  # a whole machine to emulate instead
 
     @property
     def architecture(self) -> str:

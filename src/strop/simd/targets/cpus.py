@@ -26,11 +26,11 @@ print(machine.emit_assembly(llvm.parse_assembly(f'target triple = "{sys.argv[1]}
 _ARM_FEATURES = {"fp": "", "nofp": "-vfp2sp", "nofp.dp": "-fp64", "simd": "+neon", "nosimd": "-neon"}
 # Tags of Arm's build attributes, by which LLVM says what it may use.
 ARCHITECTURE, PROFILE, HARD_FLOAT, DSP, MVE = 6, 7, 28, 46, 48
-V7EM = 13
-_QEMU_CORES = {10: "m3", 11: "m0", 12: "m0", V7EM: "m7", 16: "m33", 17: "m33", 21: "m55"}  # by architecture
+V7EM, V81M = 13, 21
 
 
-def cpu_target(triple: str, cpu: str) -> Target:
+def cpu_target(triple: str, cpu: str, vectors: bool = True) -> Target:
+    """Scalar code, unless `vectors` allows what a 32-bit Arm processor has."""
     name, triple = f"{triple}:{cpu}", spelled_out(triple)
     is_arm = architecture(triple) in ("arm", "thumb")
     cpu, *extras = cpu.split("+")
@@ -42,7 +42,9 @@ def cpu_target(triple: str, cpu: str) -> Target:
     if not assembly.startswith("e") or bits not in (32, 64):
         raise InputError(f"{triple} is not a little-endian machine with 32-bit or 64-bit addresses")
     registers = 10 if bits == 32 else 16  # sums share them with addresses
-    target = Scalar(name, triple, cpu, features, registers=registers, index=np.dtype(f"i{bits // 8}"), needs_helpers=True)
+    target = Scalar(
+        name, triple, cpu, features, registers=registers, index=np.dtype(f"i{bits // 8}"), needs_helpers=True
+    )
     return _arm(target, extras, assembly) if is_arm else target
 
 
@@ -64,9 +66,6 @@ def _arm(target: Target, extras: list[str], assembly: str) -> Target:
         raise InputError(f"{target.name} has no floating-point unit, so its triple must end in eabi, not eabihf")
     # Start-up code leaves the unit off in a soft-float program.
     if MVE not in tags and (not has_fpu or (microcontroller and HARD_FLOAT not in tags and "fp" not in extras)):
-        target, has_fpu = replace(target, features=f"{target.features},-fpregs".lstrip(",")), False
-    if not microcontroller:
-        return target
-    core = _QEMU_CORES.get(tags[ARCHITECTURE], "m55")
-    switched_off = not has_fpu and MVE not in tags and core not in ("m0", "m3")
-    return replace(target, qemu_cpu=f"cortex-{core}" + ",vfp=off" * switched_off)
+        target = replace(target, features=f"{target.features},-fpregs".lstrip(","))
+    # Earlier microcontrollers have only instructions that qemu-user's processors have too.
+    return replace(target, qemu_board="mps3-an547") if tags[ARCHITECTURE] == V81M else target

@@ -17,7 +17,7 @@ import numpy as np
 from strop import system
 from strop.codegen.generate import Generated
 from strop.codegen.harness import PAGE, SYSTEM_CALLS, link_harness
-from strop.devices.emulated import EmulatedProgram, Qemu, Wasmtime
+from strop.devices.emulated import EmulatedProgram, Emulator
 from strop.devices.protocol import State
 from strop.errors import StropError
 from strop.ir import TensorType
@@ -48,7 +48,7 @@ def fenced(data: np.ndarray, at_end: bool) -> np.ndarray:
     return copy
 
 
-def run_fenced(kernel: Microkernel, calls: Sequence[Call], emulator: Qemu | Wasmtime | None) -> list[np.ndarray]:
+def run_fenced(kernel: Microkernel, calls: Sequence[Call], emulator: Emulator | None) -> list[np.ndarray]:
     """Each slab after its call. A fault raises `StropError`."""
     starts = np.cumsum([0, *[call.slab.size for call in calls]])
     rows = [[call.length, call.at_end, start, call.slab.size, *call.offsets] for call, start in zip(calls, starts)]

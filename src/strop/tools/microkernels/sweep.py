@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from strop.devices.emulated import VECTOR_BITS, Qemu, Wasmtime, emulator_for
+from strop.devices.emulated import VECTOR_BITS, Emulator, Qemu, Wasmtime, emulator_for
 from strop.errors import InputError, StropError
 from strop.memory import aligned_bytes
 from strop.simd.targets import runs_here
@@ -60,14 +60,14 @@ def time_kernels(kernels: Sequence[Microkernel], length: int, seconds: float) ->
     return race({k.name: k.bind(*(x, y)[: k.family.arrays], *k.family.numbers[:1]) for k in native}, seconds, 5)
 
 
-def _runners(kernel: Microkernel) -> dict[str, tuple[Qemu | Wasmtime | None, int]]:
+def _runners(kernel: Microkernel) -> dict[str, tuple[Emulator | None, int]]:
     """Each place where the kernel runs, with its emulator and its vector scale."""
     if runs_here(kernel.target):
         return {"this CPU": (None, 1)}
     emulator = emulator_for(kernel.target)
     if isinstance(emulator, Wasmtime):
         return {"wasmtime": (emulator, 1)}
-    if not kernel.target.scalable:
+    if not (kernel.target.scalable and isinstance(emulator, Qemu)):
         return {emulator.program: (emulator, 1)}
     cpus = {bits: replace(emulator, cpu=emulator.cpu.format(bits=bits)) for bits in VECTOR_BITS[:3]}
     return {f"qemu at {bits} bits": (each, int(bits) // 64) for bits, each in cpus.items()}
