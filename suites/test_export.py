@@ -64,15 +64,27 @@ def test_one_encoder_serves_every_length_on_threads(tmp_path):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.ptp(want))
 
 
-def test_windows_libraries_run_under_wine(tmp_path):
-    for model, name in ((INT8, "small.dll"), (FLOAT, "libexact.lib")):
-        assert command("compile", model, "--target", "sse41", "-o", tmp_path / name).status == 0
-    sources = EXAMPLES / "c/classify.c", "small.dll.lib", "libexact.lib"
-    shell(tmp_path, *CC, "-target", "x86_64-windows-gnu", *sources, "-o", "classify.exe")
-    prefix = os.environ.get("STROP_WINE_PREFIX") or tmp_path / "wine"
-    settings = [f"WINEPREFIX={prefix}", "WINEDLLOVERRIDES=mscoree,mshtml,winedbg.exe=", "WINEDEBUG=-all"]
-    lines = shell(tmp_path, "env", *settings, "wine", "classify.exe").splitlines()
-    assert [line.split()[:2] for line in lines] == [["float32:", "7"], ["int8:", "7"]]
+@pytest.mark.parametrize(("name", "linked"), [("m.dll", "m.dll.lib"), ("m.lib", "m.lib")])
+def test_a_windows_library_gives_the_hosts_bytes_under_wine(tmp_path, tmp_path_factory, name, linked):
+    strop.compile(INT8, tmp_path / name, target="sse41")
+    x = np.random.default_rng(0).integers(-128, 128, (1, 16, 16, 1), np.int8)
+    given, wanted = (", ".join(map(str, each.ravel())) for each in (x, strop.load(INT8).run(x)[0]))
+    (tmp_path / "main.c").write_text(f"""
+        #include "m.h"
+        static _Alignas(M_ALIGNMENT) char arena[M_ARENA_BYTES];
+        static int8_t x[] = {{{given}}}, wanted[] = {{{wanted}}}, y[M_OUTPUT0_ELEMENTS];
+        int _fltused;
+        int start(void) {{
+            int equal = m_run(arena, x, y);
+            for (int i = 0; i < M_OUTPUT0_ELEMENTS; i++) equal += y[i] == wanted[i];
+            return 100 + equal;
+        }}
+    """)
+    shell(tmp_path, *CC, "-target", "x86_64-windows-gnu", "-O2", "-c", "main.c", "-o", "main.obj")
+    shell(tmp_path, *CC[:3], "lld-link", "-entry:start", "-subsystem:console", "-nodefaultlib", "main.obj", linked)
+    prefix = os.environ.get("WINEPREFIX") or tmp_path_factory.getbasetemp() / "wine"
+    settings = {"WINEPREFIX": str(prefix), "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=", "WINEDEBUG": "-all"}
+    assert subprocess.run(["wine", "main.exe"], cwd=tmp_path, env=os.environ | settings).returncode == 110
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def test_open_sizes_give_the_arena_and_the_shapes_and_are_checked(tmp_path):
             library.m_tensor_bytes(*addresses(sizes), int(stated["M_OUTPUT0_NUMBER"]), *addresses(shape)) == want.nbytes
         )
         arena = fenced(np.zeros(library.m_arena_bytes(*addresses(sizes)), np.uint8), True)
-        assert library.m_run(*addresses(sizes, arena, x, y := fenced(np.zeros(shape, np.float32), True))) == 0
+        y = fenced(np.zeros(shape, np.float32), True)
+        assert library.m_run(*addresses(sizes, arena, x, y)) == 0
         np.testing.assert_array_equal(y, want, strict=True)
     for sizes, cause in (([0, 5], "at least 1"), ([2**40, 2**40], "at most"), ([2**14, 2**14], "at most")):
         status = library.m_run(*addresses(given := np.array(sizes)), None, None, None)

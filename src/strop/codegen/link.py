@@ -49,11 +49,12 @@ def shared_library(code: bytes, target: Target, file: str, exports: Sequence[str
 
 def import_library(target: Target, file: str, exports: Sequence[str]) -> bytes:
     """What a Windows program links, to call these functions of the DLL `file`."""
-    definition = "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
-    machine = {"x86_64": "x64", "aarch64": "arm64"}.get(target.architecture)
+    machine = {"x86_64": "i386:x86-64", "aarch64": "arm64"}.get(target.architecture)
     if not machine:
         raise InputError(f"a DLL must be for x86_64 or aarch64, not {target.architecture}; write a .lib")
-    return _zig({"names.def": definition}, ["lld-link", f"-machine:{machine}", "-def:names.def", "-out:output"])
+    return _zig(
+        {"names.def": _definition(file, exports)}, ["dlltool", "-m", machine, "-d", "names.def", "-l", "output"]
+    )
 
 
 def wasm_module(code: bytes, exports: Sequence[str]) -> bytes:
@@ -86,9 +87,13 @@ def _helpers(target: Target) -> bytes:
 def _dll(code: bytes, target: Target, file: str, exports: Sequence[str]) -> bytes:
     """With no C runtime: the stack probe is the system's, and `_fltused` is a mark that nothing reads."""
     files = {"code.obj": code, "system.lib": import_library(target, "ntdll.dll", ["__chkstk"])}
-    files["names.def"] = "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
+    files["names.def"] = _definition(file, exports)
     options = ["-dll", "-noentry", "-brepro", f"-alternatename:_fltused={exports[0]}", "-def:names.def"]
     return _zig(files, ["lld-link", *options, "-out:output", "code.obj", "system.lib"])
+
+
+def _definition(file: str, exports: Sequence[str]) -> bytes:
+    return "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
 
 
 def _zig(files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:

@@ -14,7 +14,7 @@ import numpy as np
 from strop.codegen import link
 from strop.codegen.bands import parts_of
 from strop.codegen.generate import Generated
-from strop.codegen.schedule import items_within, views_of
+from strop.codegen.items import items_within, views_of
 from strop.memory import ALIGNMENT
 from strop.simd import Function, Module, Pointer
 

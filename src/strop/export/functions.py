@@ -18,6 +18,7 @@ from strop.memory import ALIGNMENT
 from strop.simd import Function, Pointer, Vec, select
 
 I64 = np.dtype(np.int64)
+TASK, CONTEXT, PARTS, UNTAKEN = range(4)  # the words of a job
 MOST_POSITIONS = 1 << 26  # the product of all open sizes; beyond it, formulas of them might overflow
 
 
@@ -66,9 +67,7 @@ class Functions:
 
     def _pool(self, fn: Function) -> Pointer:
         """A pool as the entry point takes it, followed by the caller's function and its argument."""
-        run = Function(fn.target)
-        own, task, context = (run.pointer_parameter() for _ in range(3))
-        run.call(own.load_pointer(2).name, own.load_pointer(3), task, context, run.parameter())
+        run = self._pool_run()
         cancelled = Function(fn.target, "i32")
         cancelled.pointer_parameter()
         cancelled.ret(cancelled.constant(0, np.int32))
@@ -77,6 +76,29 @@ class Functions:
         for i, entry in enumerate([*entries, fn.pointer_parameter(), fn.pointer_parameter()]):
             pool.store_pointer(i, entry)
         return pool
+
+    def _pool_run(self) -> Function:
+        """The caller's parallel-for gets one task for each thread."""
+        fn = Function(self.module.target)
+        pool, task, context = (fn.pointer_parameter() for _ in range(3))
+        parts, threads, job = fn.parameter(), fn.parameter(), fn.stack(fn.target.index, 4)
+        job.store_pointer(TASK, task)
+        job.store_pointer(CONTEXT, context)
+        (job + PARTS).store(parts)
+        (job + UNTAKEN).store(threads)
+        fn.call(pool.load_pointer(2).name, pool.load_pointer(3), f"ptr @{self._take_parts()}", job, threads)
+        return fn
+
+    def _take_parts(self) -> str:
+        """`void take_parts(job, thread)`: the part of that number, and then any that no thread has begun."""
+        fn = Function(self.module.target)
+        job, thread = fn.pointer_parameter(fn.target.index), fn.parameter()
+        part = fn.var(thread)
+        with fn.forever() as done:
+            fn.leave(done, part.get() >= (job + PARTS).load())
+            fn.call(job.load_pointer(TASK).name, job.load_pointer(CONTEXT), part.get(), thread)
+            part.set(Vec(fn, fn.assign(f"atomicrmw add {job + UNTAKEN}, {fn.index(1)} monotonic"), job.dtype, 1))
+        return self.module.add(fn, "take_parts")
 
     def _checked_dims(self, fn: Function) -> Pointer:
         """The entry point's `dims`, from the caller's sizes."""
