@@ -80,15 +80,17 @@ def test_the_number_of_nodes_is_limited(monkeypatch):
 
 def test_ctrl_c_stops_an_endless_loop():
     script = """
-        import signal
+        import signal, threading
         from runtime.models import load, p
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for device in ("native", "reference"):
+        from strop.devices.native import builtin
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for device, builtins in (("native", True), ("native", False), ("reference", True)):
+            builtin.layouts_hold = lambda: builtins
             model = load(lambda x: p.loop_while(x > 0, lambda i, y: [y > 0, y + 1], [x]), ((), "f4"), device=device)
             try:
-                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
                 model.run(1.0)
             except KeyboardInterrupt:
                 print(model.run(-2.0)[0])
     """
-    assert python(script).split() == ["-2.0", "-2.0"]
+    assert python(script).split() == ["-2.0"] * 3

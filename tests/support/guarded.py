@@ -56,7 +56,7 @@ class Guarded:
             )
         self.reference = strop.load(self.graph, device="reference")
 
-    def run(self, arrays, at_end):
+    def run(self, arrays, at_end, pool=0):
         interface = self.generated.interface
         sizes = {str(dim): n for type, x in zip(interface.inputs, arrays) for dim, n in zip(type.shape, x.shape)}
         if hasattr(self, "emulated"):
@@ -67,7 +67,7 @@ class Guarded:
         arena = np.full(interface.arena_bytes(sizes), 0xFF, np.uint8)
         io, dims = np.array([x.ctypes.data for x in tensors]), np.array([sizes[s] for s in interface.symbols], np.int64)
         blocks = [fenced(block, at_end) for block in (self.generated.weights, arena, np.zeros(0), io, dims)]
-        assert call_words(self.library["entry"], *[block.ctypes.data for block in blocks]) == 0
+        assert call_words(self.library["entry"], *[block.ctypes.data for block in blocks], pool) == 0
         return outputs
 
     def check(self, *arrays, terms=1):

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.bands import Chain, Link
+from strop.codegen.sharing import ALONE, Sharing, is_one
 from strop.codegen.steps import copy_step
 from strop.ir import Dim, symbol
-from strop.ir.dims import at_least, ceil_div, estimate, product, round_up, symbols_of
+from strop.ir.dims import at_least, ceil_div, product, round_up, symbols_of
 from strop.kernels.cursor import Cursor
 from strop.kernels.step import Buffer, Step, View
 from strop.simd import Function, Index, Module, Pointer
 from strop.simd.function import index_max, index_min
 
-FIRST, COUNT = symbol("#first", least=0), symbol("#count")
+FIRST, COUNT, DISTANCE = symbol("#first", least=0), symbol("#count"), symbol("#distance")
 
 
 @dataclass
@@ -48,42 +49,68 @@ class Caller:
             values = {**fn.sizes, **(sizes or {})}
             fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *map(values.get, names))
 
-    def part(self, step: Step, axis: int, part: Index, parts: int) -> None:
-        """One of equal parts. The last overlaps its neighbour where it may, so that one kernel serves all."""
+    def part(self, step: Step, sharing: Sharing, part: Index) -> None:
+        self._cut(step, self._positions(sharing.cuts, part), {})
+
+    def _positions(self, cuts: Mapping[int, Dim], part: Index) -> dict[int, tuple[Index, Dim]]:
+        """For each axis that is cut, which part along it this is, and of how many."""
+        positions = {}
+        for i, (axis, count) in reversed(list(enumerate(cuts.items()))):
+            outer = self.fn.index(part) / self.fn.size(count) if i else 0
+            positions[axis], part = (part - outer * self.fn.size(count), count), outer
+        return positions
+
+    def _cut(self, step: Step, positions: dict[int, tuple[Index, Dim]], sizes: dict[str, Index]) -> None:
+        """Parts are equal. The last overlaps its neighbour where it may, so that one kernel serves all."""
+        if not positions:
+            return self.step(step, sizes)
+        (axis, (position, count)), *others = positions.items()
         fn, extent, granule = self.fn, step.space[axis], step.kernel.granule(step, axis)
-        share = round_up(ceil_div(extent, parts), granule)
-        first, rest = fn.index(part) * fn.size(share), extent % share
-        if (
-            granule == 1
-            and step.kernel.overlaps
-            and (not isinstance(extent, int) or (share * parts - extent) * 16 <= extent)
-        ):
-            self.step(step.cut(axis, FIRST, share), {"#first": index_min(first, fn.size(extent - share))})
+        share, name = round_up(ceil_div(extent, count), granule), f"#first{axis}"
+        first, rest = fn.index(position) * fn.size(share), extent % share
+        piece = step.cut(axis, symbol(name, least=0), share)
+        if granule == 1 and step.kernel.overlaps and (not isinstance(extent, int) or -extent % share * 16 <= extent):
+            with fn.when(first < fn.size(extent)):
+                self._cut(piece, dict(others), sizes | {name: index_min(first, fn.size(extent - share))})
             return
         with fn.when(first + fn.size(share) <= fn.size(extent)):
-            self.step(step.cut(axis, FIRST, share), {"#first": first})
+            self._cut(piece, dict(others), sizes | {name: first})
         if rest != 0:
             with fn.when(first.equals(fn.size(extent - rest))):
-                self.step(step.cut(axis, extent - rest, rest))
+                self._cut(step.cut(axis, extent - rest, rest), dict(others), sizes)
 
-    def chain(self, chain: Chain, part: Index, parts: int) -> None:
-        fn, last = self.fn, chain.links[-1]
-        share = fn.size(ceil_div(last.rows, parts))
-        start, band = part * share, fn.size(chain.band)
-        stop = index_min(start + share, fn.size(last.rows))
-        for image in fn.nest([fn.size(count) for count in last.images]):
-            for t in fn.loop(stop, start - chain.lead, band):
-                for buffer, window in chain.windows.items():
-                    self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
-                for link in chain.links:
-                    slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
-                    first = index_max(index_max(t * slope + high, start * slope + low), 0)
-                    end = index_min(index_min(t + band, stop) * slope + high, fn.size(link.rows))
-                    with fn.when(first < end):
-                        self._band(link, image, first, end - first)
-                self.shifts.clear()
-                with fn.when(t + band < stop):
-                    self._slide(chain)
+    def chain(self, chain: Chain, sharing: Sharing = ALONE, part: Index = 0, follows: Index = 0) -> None:
+        """`follows` is 1 if this thread has just done the part before, whose last rows its windows may still hold."""
+        fn, last, positions = self.fn, chain.links[-1], self._positions(sharing.cuts, part)
+
+        def span(axis: int) -> tuple[Index, Index]:
+            position, count = positions.get(axis, (0, 1))
+            share = fn.size(ceil_div(last.step.space[axis], count))
+            return position * share, index_min((position + 1) * share, fn.size(last.step.space[axis]))
+
+        (start, stop), images = span(last.axis), list(map(span, last.image_axes))
+        carries = list(sharing.cuts) == [last.axis] and sharing.parts != sharing.threads
+        lead = chain.lead * (1 - follows * fn.size(is_one(product(last.images)))) if carries else chain.lead
+        with fn.when(isinstance(start, int) or start < index_max(stop, 1)):
+            for offsets in fn.nest([end - first for first, end in images]):
+                image = [first + offset for (first, _), offset in zip(images, offsets)]
+                for t in fn.loop(stop, start - lead, band := fn.size(chain.band)):
+                    self._bands(chain, image, start, t, end := index_min(t + band, stop))
+                    with fn.when(fn.index(end) < (fn.size(last.rows) if carries else stop)):
+                        self._slide(chain, end - t)
+
+    def _bands(self, chain: Chain, image: Sequence[Index], start: Index, t: Index, stop: Index) -> None:
+        """Take the last step from row `t` to `stop`, in a part that begins at `start`."""
+        fn = self.fn
+        for buffer, window in chain.windows.items():
+            self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
+        for link in chain.links:
+            slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
+            first = index_max(index_max(t * slope + high, start * slope + low), 0)
+            end = index_min(stop * slope + high, fn.size(link.rows))
+            with fn.when(fn.index(first) < end):
+                self._band(link, image, first, end - first)
+        self.shifts.clear()
 
     def _band(self, link: Link, image: Sequence[Index], first: Index, count: Index) -> None:
         step, sizes = (
@@ -94,13 +121,16 @@ class Caller:
             step, sizes[f"#image{axis}"] = step.cut(axis, symbol(f"#image{axis}", least=0), 1), index
         self.step(step, sizes)
 
-    def _slide(self, chain: Chain) -> None:
-        """Move the rows that the next band needs to the top of each window."""
+    def _slide(self, chain: Chain, rows: Index) -> None:
+        """Move the rows that the next band needs to the top of each window, in pieces that do not overlap."""
+        fn = self.fn
         for buffer, window in chain.windows.items():
             if window.halo:
-                top = View(buffer, np.dtype(np.uint8), 0, (1,))
-                source = replace(top, offset=window.reach.slope * chain.band * window.row_bytes)
-                self.step(copy_step(source, top, (COUNT,)), {"#count": self.fn.size(window.halo * window.row_bytes)})
+                top, row = View(buffer, np.dtype(np.uint8), FIRST, (1,)), fn.size(window.row_bytes)
+                distance, total = rows * window.reach.slope * row, window.halo * row
+                for done in fn.loop(total, 0, distance):
+                    sizes = {"#first": done, "#distance": distance, "#count": index_min(distance, total - done)}
+                    self.step(copy_step(replace(top, offset=FIRST + DISTANCE), top, (COUNT,)), sizes)
 
     def _kernel(self, step: Step, names: list[str]) -> str:
         target = self.module.target
@@ -109,18 +139,3 @@ class Caller:
         fn.sizes = {name: fn.parameter() for name in names}
         step.kernel.generate(Cursor(fn, step, places))
         return self.module.add(fn, step.kernel.describe(step, target))
-
-
-def split_axis(step: Step, parts: int) -> int | None:
-    """The axis to share among threads: rows, which each thread then keeps from layer to layer, or else channels if
-    the weights outweigh the image, so that each thread reads only its share of them."""
-
-    def length(axis: int) -> Dim:
-        return estimate(step.space[axis]) // step.kernel.granule(step, axis)
-
-    axes = [axis for axis in range(len(step.space)) if step.kernel.splits and length(axis) > 1]
-    axes = [axis for axis in axes if step.kernel.granule(step, axis) == 1 or isinstance(step.space[axis], int)]
-    even = [axis for axis in axes if length(axis) >= 6 * parts or length(axis) % parts == 0]
-    if step.weights and len(step.space) - 1 in even and step.weights.typical_bytes > 4 * step.views[1].typical_bytes:
-        return len(step.space) - 1
-    return even[0] if even else max(axes, key=length, default=None)

@@ -1,32 +1,31 @@
 """The entry point: `int32 entry(weights, arena, state, io, dims, pool)`.
 
 `io` holds the addresses of the inputs and then the outputs, and `dims` the int64 value of each symbol. `pool` is null,
-or starts with two function pointers. `run(pool, task, context, parts, threads)` calls `task(context, part, thread)` for
-every part, on threads numbered below `threads`. `int32 cancelled(pool)` tells a loop to stop. The status is 0,
-`CANCELLED`, or the number of a failed check.
+or starts with two function pointers. `run(pool, task, context, parts, threads)` calls `task(context, part, thread,
+follows)` for every part, on threads numbered below `threads`; `follows` is 1 if that thread just did the part before.
+`int32 cancelled(pool)` tells a loop to stop. The status is 0, `CANCELLED`, or the number of a failed check.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 
 from strop.codegen.arena import Arena
 from strop.codegen.bands import Chain, parts_of
-from strop.codegen.calls import Caller, split_axis
+from strop.codegen.calls import Caller
 from strop.codegen.interface import CANCELLED
 from strop.codegen.items import Assign, Branch, Check, Item, Loop, Unshared, items_within
+from strop.codegen.sharing import PART_CYCLES, Sharing, share_chain, share_step, threads_for
 from strop.ir import Dim
 from strop.ir.dims import estimate, product
 from strop.kernels.step import Step, View
 from strop.simd import Function, Index, Module, Pointer, Vec
+from strop.simd.function import index_min
 
 REGIONS = ("weights", "arena", "state", "io")
-# Each part is posted in turn, so n of them need n * n times this much work.
-PART_CYCLES = 1500
 POLL_CYCLES = 50_000_000  # of work in loops, between asking whether to stop
 
 
@@ -149,34 +148,34 @@ class Entry:
     def work(self, item: Step | Chain) -> None:
         steps = [step.merged() for step in parts_of(item) if isinstance(step, Step)]
         cycles = self.cycles(steps) if self.threads > 1 else 0
-        parts = min(self.threads, math.isqrt(int(cycles // PART_CYCLES)))
-        axis = split_axis(steps[0], parts) if parts > 1 else None
-        size = product(steps[-1].extents)
-        if isinstance(item, Chain) and parts > 1:
-            self.spread(lambda caller, part: caller.chain(item, part, parts), parts, size, cycles)
+        work, threads = item if isinstance(item, Chain) else steps[0], threads_for(cycles, self.threads)
+        sharing = share_chain(work, cycles, threads) if isinstance(work, Chain) else share_step(work, cycles, threads)
+        if sharing.threads > 1:
+            self.spread(work, sharing, product(steps[-1].extents), cycles)
         elif isinstance(item, Chain):
-            self.caller.chain(item, 0, 1)
-        elif axis is not None:
-            self.spread(lambda caller, part: caller.part(steps[0], axis, part, parts), parts, size, cycles)
+            self.caller.chain(item)
         else:
             self.caller.step(item)
 
-    def spread(self, body: Callable[[Caller, Vec], None], parts: int, size: Dim, cycles: float) -> None:
-        """Run `body` for each part: on the pool, unless there is none or the shapes of this call are small."""
-        fn, task = self.fn, Function(self.module.target)
-        context, part, thread = task.pointer_parameter(fn.target.index), task.parameter(), task.parameter()
+    def spread(self, item: Step | Chain, sharing: Sharing, size: Dim, cycles: float) -> None:
+        """Run each part: on the pool, unless there is none or the shapes of this call are small."""
+        fn, task, threads = self.fn, Function(self.module.target), sharing.threads
+        context, part, thread, follows = task.pointer_parameter(fn.target.index), *(task.parameter() for _ in range(3))
         caller = Caller(
             self.module, task, {r: context.load_pointer(i) for i, r in enumerate(REGIONS)}, self.caller.kernels
         )
         task.sizes = {name: (context + (len(REGIONS) + self.slots.index(name))).load() for name in fn.sizes}
         caller.regions = _with_scratch(caller, self.arena, thread)
         with self.float_mode(task):
-            body(caller, part)
+            if isinstance(item, Chain):
+                caller.chain(item, sharing, part, follows)
+            else:
+                caller.part(item, sharing, part)
         address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
-        small = fn.index(fn.size(size)) < int(estimate(size) * parts * parts * PART_CYCLES / 2 / cycles)
+        small = fn.index(fn.size(size)) < int(estimate(size) * threads * threads * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
-        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, parts, parts, alone)
-        self.most_threads = max(self.most_threads, parts)
+        fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, fn.size(sharing.parts), threads, alone)
+        self.most_threads = max(self.most_threads, threads)
 
     def dispatcher(self) -> str:
         fn = Function(self.module.target)
@@ -184,7 +183,7 @@ class Entry:
         parts, threads, alone = fn.parameter(), fn.parameter(), fn.parameter(bool)
         with fn.when(alone):
             for part in fn.loop(parts, runs=True):
-                fn.call(task.name, context, part, 0)
+                fn.call(task.name, context, part, 0, index_min(part, 1))
         with fn.when(~alone):
             fn.call(pool.load_pointer(0).name, pool, task, context, parts, threads)
         return self.module.add(fn, "spread")

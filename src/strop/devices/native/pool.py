@@ -131,7 +131,7 @@ def write_run(fn: Function) -> None:
         atomic_store(pool + BUSY, 0)
         fn.ret()
     for part in fn.loop(parts):
-        fn.call(task.name, context, part, 0)
+        fn.call(task.name, context, part, 0, index_min(part, 1))
 
 
 def _share(pool: Pointer, task: Pointer, context: Pointer, parts: Vec, threads: Vec) -> None:
@@ -180,11 +180,13 @@ def _take_parts(pool: Pointer, own: Pointer, threads: Vec) -> None:
     """Do what is left in the ranges of so many threads, beginning with one's own."""
     fn, thread = pool.fn, (own + SLOT.thread).load()
     task, context = own.load_pointer(SLOT.task), own.load_pointer(SLOT.context)
+    following = fn.var(-1)
     for step in fn.loop(threads, runs=True):
         other, stealing = thread + step, fn.index(step) > 0
         other = select(stealing & (other >= threads), other - threads, other)
         for part in _claimed(_slot(pool, other) + SLOT.range, stealing):
-            fn.call(task.name, context, part, thread)
+            fn.call(task.name, context, part, thread, part.equals(following.get()).to(WORD))
+            following.set(part + 1)
 
 
 def _claimed(word: Pointer, from_back: Vec) -> Iterator[Vec]:
