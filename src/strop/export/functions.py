@@ -18,7 +18,7 @@ from strop.memory import ALIGNMENT
 from strop.simd import Function, Pointer, Vec, select
 
 I64 = np.dtype(np.int64)
-TASK, CONTEXT, PARTS, UNTAKEN = range(4)  # the words of a job
+TASK, CONTEXT, PARTS, THREADS = range(4)  # the words of a job
 MOST_POSITIONS = 1 << 26  # the product of all open sizes; beyond it, formulas of them might overflow
 
 
@@ -85,19 +85,17 @@ class Functions:
         job.store_pointer(TASK, task)
         job.store_pointer(CONTEXT, context)
         (job + PARTS).store(parts)
-        (job + UNTAKEN).store(threads)
+        (job + THREADS).store(threads)
         fn.call(pool.load_pointer(2).name, pool.load_pointer(3), f"ptr @{self._take_parts()}", job, threads)
         return fn
 
     def _take_parts(self) -> str:
-        """`void take_parts(job, thread)`: the part of that number, and then any that no thread has begun."""
+        """`void take_parts(job, thread)`: that thread's equal run of the parts."""
         fn = Function(self.module.target)
         job, thread = fn.pointer_parameter(fn.target.index), fn.parameter()
-        part = fn.var(thread)
-        with fn.forever() as done:
-            fn.leave(done, part.get() >= (job + PARTS).load())
-            fn.call(job.load_pointer(TASK).name, job.load_pointer(CONTEXT), part.get(), thread)
-            part.set(Vec(fn, fn.assign(f"atomicrmw add {job + UNTAKEN}, {fn.index(1)} monotonic"), job.dtype, 1))
+        first, end = ((job + PARTS).load() * each / (job + THREADS).load() for each in (thread, thread + 1))
+        for part in fn.loop(end, first):
+            fn.call(job.load_pointer(TASK).name, job.load_pointer(CONTEXT), part, thread, fn.index(part - first).min(1))
         return self.module.add(fn, "take_parts")
 
     def _checked_dims(self, fn: Function) -> Pointer:
