@@ -12,6 +12,7 @@ import onnx.parser
 import pytest
 from commands import INT8
 from commands import strop as command
+from decoder_folders import write_decoder
 
 import strop
 
@@ -53,6 +54,8 @@ def folder(tmp_path, monkeypatch, shared, big_model):
     strop.save(strop.load(INT8), "network.mlir")
     shutil.copy(shared / "tosa/broadcast_i32.old.mlir", "old.mlir")
     np.save("input.npy", np.zeros((1, 16, 16, 1), np.int8))
+    Path("decoder").mkdir()
+    write_decoder(Path("decoder"))
     Path("list.yaml").write_text("- name: xnn_f32_rmax_ukernel__scalar_u2_acc2\n")
 
 

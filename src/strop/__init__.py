@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from strop.export import compile
     from strop.formats import save
     from strop.formats.tflite import custom_operator
+    from strop.generation import Decoder, generate
     from strop.ir import Graph, Quantization, TensorType
     from strop.operators.tracing import trace
     from strop.runtime.model import Model, load
@@ -19,18 +20,20 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError", "TensorType",
-    "compile", "custom_operator", "load", "ops", "save", "trace", "warm",
+    "Decoder", "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError", "TensorType",
+    "compile", "custom_operator", "generate", "load", "ops", "save", "trace", "warm",
 ]  # fmt: skip
 
 # Imported on first use, so that `strop --help` and a cached load pay only for what they need.
 _HOMES = {
+    "Decoder": "strop.generation",
     "Graph": "strop.ir",
     "Model": "strop.runtime.model",
     "Quantization": "strop.ir",
     "TensorType": "strop.ir",
     "custom_operator": "strop.formats.tflite",
     "compile": "strop.export",
+    "generate": "strop.generation",
     "load": "strop.runtime.model",
     "save": "strop.formats",
     "trace": "strop.operators.tracing",

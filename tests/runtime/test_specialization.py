@@ -62,7 +62,7 @@ def test_bound_calls_are_bounded():
     model = load(lambda x: x + 1, VECTOR)
     for size in range(1, 600):
         assert model.run(np.zeros(size, np.float32))[0].sum() == size
-    assert len(model._calls) <= 256
+    assert max(len(model._calls.by_shapes), len(model._calls._route.calls)) <= 256
 
 
 @both_devices

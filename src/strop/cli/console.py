@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,15 @@ def say(*lines: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def say_as_it_comes(pieces: Iterable[str]) -> None:
+    """Text that a model writes. Only control characters are escaped, and of those not its lines and tabs."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for piece in pieces:
+        safe = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), piece)
+        print(safe.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(flush=True)
 
 
 def say_table(rows: Sequence[Sequence[Any]], align: str = "", indent: str = "") -> None:

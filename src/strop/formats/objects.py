@@ -37,7 +37,7 @@ def export_onnx(program: Any) -> Any:
         raise StropError(f"PyTorch's exporter needs {error.name}: install strop's `torch` extra") from error
     except torch.onnx.OnnxExporterError as error:
         raise ModelError(f"PyTorch cannot export it to ONNX: {error.__cause__ or error}") from error
-    signature = exported.exported_program.graph_signature  # type: ignore[union-attr]
+    signature = exported.exported_program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise ModelError(f"it changes {', '.join(changed)} in place, which an ONNX model cannot")
     return exported

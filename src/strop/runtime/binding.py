@@ -48,8 +48,6 @@ def arrange(specs: Sequence[Spec], given: Sequence[Any]) -> list[np.ndarray]:
 
 def deliver(specs: Sequence[Spec], results: list[Any], out: Out) -> list[Any]:
     """`results`, with each that has an array in `out` and is not yet there copied into it."""
-    if len(out) != len(specs):
-        raise InputError(f"out must have an array or None for each of {[spec.name for spec in specs]}, not {len(out)}")
     moves = [(i, array) for i, array in enumerate(out) if array is not None and array is not results[i]]
     for i, array in moves:
         wanted = TensorType(results[i].dtype, results[i].shape)

@@ -14,8 +14,9 @@ from strop.devices.protocol import State
 from strop.errors import InputError, ModelError
 from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
-from strop.ir.facts import input_fact, shape_fact
+from strop.ir.facts import shape_fact
 from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver
+from strop.runtime.calls import Call, Calls, decline
 from strop.runtime.compiled import Compiled, Part, latest
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
@@ -25,13 +26,6 @@ from strop.runtime.variants import Search
 
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
-
-Call = Callable[..., list[np.ndarray] | None]
-SHAPES_KEPT = 256  # input shapes whose calls stay bound
-
-
-def _decline(*inputs: Any) -> None:
-    return None
 
 
 class Model:
@@ -57,8 +51,8 @@ class Model:
 
     def _start(self, state: State) -> None:
         self.state = state
-        self._call: Call = _decline
-        self._calls: dict[Any, Call] = {}
+        self._call: Call = decline
+        self._calls, self._calls_into = Calls(state, into=False), Calls(state, into=True)
         self._parts: dict[Any, Model] = {}
 
     def run(self, *inputs: Any, tensors: Sequence[str | int] = (), out: Out | None = None) -> list[np.ndarray]:
@@ -67,12 +61,12 @@ class Model:
         `tensors` adds inner tensors, by their names or indices in the file. `out` has for each output an array to
         write it to, or `None`.
         """
-        if out is not None:
-            return deliver(self.outputs, self.run(*inputs, tensors=tensors), out)
         if tensors != ():
-            return self._run_with(inputs, tensors)
+            return self._run_with(inputs, tensors, out)
+        if out is not None:
+            return self._run_into(inputs, out)
         outputs = self._call(*inputs)
-        return self._run(arrange(self._specs, inputs)) if outputs is None else outputs
+        return self._run(inputs) if outputs is None else outputs
 
     def reset(self) -> None:
         """Return streaming state to how it began."""
@@ -152,29 +146,45 @@ class Model:
         with self.state.lock:
             return self.state.snapshot()
 
-    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        shapes = tuple([array.shape for array in arrays])
-        call = self._calls.get(shapes, _decline)
-        if (outputs := call(*arrays)) is not None:
+    def _run_into(self, inputs: Sequence[Any], out: Out) -> list[np.ndarray]:
+        """The code writes to `out` if it can: not to arrays with gaps, nor to ones that overlap what it still reads."""
+        if len(out) != len(self.outputs):
+            raise InputError(f"out must have an array or None for each of {[spec.name for spec in self.outputs]}")
+        outputs = self._calls_into.resized(inputs)(*inputs, *out) if len(inputs) == len(self.inputs) else None
+        return deliver(self.outputs, self._run(inputs, out), out) if outputs is None else outputs
+
+    def _run(self, inputs: Sequence[Any], out: Out = ()) -> list[np.ndarray]:
+        calls = self._calls_into if out else self._calls
+        if not out and (outputs := (call := calls.resized(inputs))(*inputs)) is not None:
             self._call = call
+            return outputs
+        arrays = arrange(self._specs, inputs)
+        shapes = tuple([array.shape for array in arrays])
+        if (outputs := (call := calls.by_shapes.get(shapes, decline))(*arrays, *out)) is not None:
+            self._call = self._call if out else call
             return outputs
         batch = batch_of(self._specs, shapes, self._usual)
         fixed = self.metadata.get("fixed_batch") or all(spec.shape[:1] == (1,) for spec in self._specs)
         if batch > 1 and fixed:
             return self._run_singles(arrays, batch)
         try:
-            return self._search(arrays, self._compiled.plan, bind=True)
+            return self._search(arrays, self._compiled.plan, calls, out)
         except (MemoryError, ModelError, ZeroDivisionError) as error:
             given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
             raise InputError(f"with inputs {given}: {error}") from error
 
-    def _search(self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], bind: bool = False) -> list[np.ndarray]:
+    def _search(
+        self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], calls: Calls | None = None, out: Out = ()
+    ) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""
         search = Search(self._specs, arrays, self._pinned, self._usual)
         while True:
             plan = plans(search.facts)
-            if bind and not search.by_data and (outputs := self._bind(plan, search)(*arrays)) is not None:
-                return outputs
+            if calls and not search.by_data:
+                call = calls.bind(plan, search, resizable=not (self._usual or self.metadata.get("fixed_batch")))
+                if (outputs := call(*arrays, *out)) is not None:
+                    self._call = self._call if out else call
+                    return outputs
             if isinstance(result := self._attempt(plan, arrays, search.found), list):
                 return result
             search.meet(result)
@@ -189,25 +199,6 @@ class Model:
                 self.state.restore(before)
             return result
 
-    def _bind(self, plan: Plan, search: Search) -> Call:
-        """Let later calls with these shapes go straight to the code, if one native call is all there is to it."""
-        stage, arrays, facts = plan.stages[0], search.arrays, search.facts
-        if (
-            len(plan.stages) > 1
-            or plan.needs
-            or not hasattr(stage.program, "bind")
-            or plan.objection(stage, search.found)
-        ):
-            return _decline
-        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
-        with self.state.lock:
-            call = stage.program.bind(search.found, self.state, pinned)
-            self._call = call = _in_turn(call, self.state) if plan.stateful else call
-            if len(self._calls) >= SHAPES_KEPT:
-                self._calls = {}
-            self._calls[tuple([array.shape for array in arrays])] = call
-        return call
-
     def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
         problem = f"the model is made for a batch of 1, and cannot run {batch}"
         if self._plan.stateful:
@@ -218,19 +209,19 @@ class Model:
                 raise InputError(f"{problem}: the node that gives {spec.name!r} leaves it no batch axis")
         return [np.concatenate(outputs) for outputs in zip(*results)]
 
-    def _run_with(self, inputs: Sequence[Any], tensors: Sequence[str | int]) -> list[np.ndarray]:
+    def _run_with(self, inputs: Sequence[Any], tensors: Sequence[str | int], out: Out | None) -> list[np.ndarray]:
         """Inner tensors come from a program of their own, so asking cannot change the outputs."""
         if isinstance(tensors, str) or not isinstance(tensors, Iterable):
             raise InputError(f"tensors must be a list of names or indices, not {tensors!r}")
         if not (wanted := tuple(tensors)):
-            return self.run(*inputs)
+            return self.run(*inputs, out=out)
         if (part := self._parts.get(wanted)) is None:
             part = Model(self._compiled.with_part(tensors=wanted), self._shapes)
             self._parts = latest(self._parts | {wanted: part}, limits.max_specializations)
         with self.state.lock:
             part.__setstate__(self._snapshot())
             inner = part.run(*inputs)
-            return self.run(*inputs) + inner
+            return self.run(*inputs, out=out) + inner
 
 
 def load(
@@ -259,16 +250,6 @@ def load(
         devices, device = [device], "native"
     options = Options(system.usable_cores() if threads is None else threads, rounding, target, device, compile=compile)
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
-
-
-def _in_turn(call: Call, state: State) -> Call:
-    memory = state.memory
-
-    def run(*inputs: Any) -> list[np.ndarray] | None:
-        with state.lock:
-            return call(*inputs) if state.memory is memory else None
-
-    return run
 
 
 def _reload(source: Any, options: Any, part: Any, place: Any, shapes: Any) -> Model:

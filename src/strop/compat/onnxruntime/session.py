@@ -57,7 +57,8 @@ class InferenceSession:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
         self._file = file = os.fspath(path_or_bytes)
-        self._model_path, self._model_bytes = (None, file) if isinstance(file, bytes) else (file, None)
+        self._model_path = file if isinstance(file, str) else None
+        self._model_bytes = file if isinstance(file, bytes) else None
         if self._model_bytes is None and not os.path.isfile(file):
             raise errors.NoSuchFile(f"there is no file {file!r}")
         self._sess_options = options = sess_options or SessionOptions()

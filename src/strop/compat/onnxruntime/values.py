@@ -14,7 +14,7 @@ from strop.compat import dlpack
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from strop.compat.onnxruntime.environment import check_cpu
 
-_Memory = ctypes.c_char * sys.maxsize  # one type for every length: ctypes is slow to make types
+_Memory: Any = ctypes.c_char * sys.maxsize  # one type for every length: ctypes is slow to make types
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def array_at(address: int, element_type: Any, shape: Sequence[int]) -> np.ndarra
 
 class OrtValue:
     def __init__(self, array: Any) -> None:
-        self._array = array._array if isinstance(array, OrtValue) else array
+        self._array: Any = array.numpy() if isinstance(array, OrtValue) else array
 
     @classmethod
     def ortvalue_from_numpy(

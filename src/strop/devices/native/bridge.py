@@ -10,6 +10,7 @@ import numpy as np
 
 from strop import system
 from strop.cache import cached
+from strop.codegen.interface import Interface
 from strop.devices.native import builtin, entering, pool
 from strop.devices.native.foreign import ForeignCalls
 from strop.errors import StropError
@@ -42,11 +43,9 @@ class Bridge:
         self.pool = pool.Pool(self.library)
         self.relay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + WORDS))(self.library["relay"])
 
-    def calls(
-        self, dtypes: Sequence[np.dtype], inputs: int, problems: tuple[str, ...]
-    ) -> builtin.Builtins | ForeignCalls:
+    def calls(self, dtypes: Sequence[np.dtype], interface: Interface) -> builtin.Builtins | ForeignCalls:
         """What makes the calls of a program whose inputs and outputs have these types."""
-        return (builtin.Builtins if builtin.layouts_hold() else ForeignCalls)(self.library, dtypes, inputs, problems)
+        return (builtin.Builtins if builtin.layouts_hold() else ForeignCalls)(self.library, dtypes, interface)
 
 
 _made: list[Bridge] = []

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen.interface import CANCELLED
+from strop.codegen.interface import CANCELLED, Interface
 from strop.devices.native.entering import Binding, Call, enter
 from strop.devices.native.records import (
     WORD,
@@ -43,7 +43,8 @@ DENSE_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 ABI_VERSION, ARRAY_TYPE, NEW_FROM_DESCR = 0, 2, 94  # places in NumPy's table of C functions
 NUMPY_2, FASTCALL = 0x02000000, 0x80
 
-# A program's record is followed by the dtype of each input and output, and of the arena.
+# A program's record is followed by the dtype of each input and output, and of the arena; then, for each input
+# and output, the bytes of an element, and the input whose place it may take or else -1.
 PROGRAM = IntEnum(
     "PROGRAM",
     "Py_IncRef Py_DecRef PyList_New PyList_SetItem PyTuple_GetItem PyErr_SetObject "
@@ -104,13 +105,16 @@ def _builtin_maker(code: int) -> Callable[[Record], Call]:
 class Builtins:
     """Makes the calls of one program."""
 
-    def __init__(self, library: Library, dtypes: Sequence[np.dtype], inputs: int, problems: tuple[str, ...]) -> None:
+    def __init__(self, library: Library, dtypes: Sequence[np.dtype], interface: Interface) -> None:
+        inputs, problems = len(interface.inputs), interface.problems
+        partners = {inputs + output: source for source, output in interface.in_place}
+        sharing = [word for i, dtype in enumerate(dtypes) for word in (dtype.itemsize, partners.get(i, -1))]
         self.inputs, self.new_builtin = inputs, _builtin_maker(library["call"])
         arenas = np.empty(ARENAS, object)  # NumPy drops the references in it, and passes over nulls
         ctypes.memset(address(arenas), 0, arenas.nbytes)
         dtypes = [*dtypes, np.dtype(np.uint8)]
         words = [*_shared_words(), id(problems), address(arenas), inputs, len(dtypes) - 1, *map(id, dtypes)]
-        self.program = record(words, problems, arenas, dtypes)
+        self.program = record(words + sharing, problems, arenas, dtypes)
         self.address = address(self.program)
 
     def make(self, binding: Binding) -> Call:
@@ -145,6 +149,8 @@ class _Call:
         fn = self.fn
         io = Pointer(fn, fn.assign(f"alloca i64, {self.tensors}"), WORD)
         self.check_arguments(io)
+        with fn.when(self.given > self.inputs):
+            self.check_overlaps(io)
         self.results = self.python("PyList_New", self.tensors - self.inputs, returns="ptr")
         self.fail(self.results.is_null())
         for i in fn.loop(self.tensors, self.inputs):
@@ -193,6 +199,24 @@ class _Call:
             data, value = (io + (words + at).load()).load_pointer(), (words + at).load_pointer(1)
             for byte in fn.loop((words + at + 2).load()):
                 self.decline((data + byte).load().differs((value + byte).load()))
+
+    def check_overlaps(self, io: Pointer) -> None:
+        """Compare the span of each given output with those of the arguments before it. A new output spans nothing."""
+        fn, sharing = self.fn, self.program + len(PROGRAM) + self.tensors + 1
+        ends = Pointer(fn, fn.assign(f"alloca i64, {self.tensors}"), WORD)
+        for i in fn.loop(self.tensors):
+            (_, rank, shape), size = self.tensor(i), fn.var((sharing + 2 * i).load())
+            for axis in fn.loop(rank):
+                size.set(size.get() * (shape + axis).load())
+            (ends + i).store(0)
+            with fn.when((self.arguments + i).load().differs(as_word(self.none)) & size.get().differs(0)):
+                (ends + i).store((io + i).load() + size.get())
+        for i in fn.loop(self.tensors, self.inputs):
+            start, end, partner = (io + i).load(), (ends + i).load(), (sharing + 2 * i + 1).load()
+            for j in fn.loop(i * end.differs(0).to(WORD)):
+                with fn.when(start < (ends + j).load()):
+                    other = (io + j).load()
+                    self.decline((other < end) & (partner.differs(j) | other.differs(start)))
 
     def check(self, array: Pointer, i: Index, flags: Vec) -> None:
         dtype, rank, shape = self.tensor(i)

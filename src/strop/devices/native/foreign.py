@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.codegen.interface import Interface
 from strop.devices.native.entering import Binding, Call
 from strop.devices.native.records import WORD, address, record
 from strop.errors import InputError
@@ -18,10 +19,11 @@ from strop.simd.llvm import Library
 class ForeignCalls:
     """Makes the calls of one program, as `Builtins` does."""
 
-    def __init__(self, library: Library, dtypes: Sequence[np.dtype], inputs: int, problems: tuple[str, ...]) -> None:
+    def __init__(self, library: Library, dtypes: Sequence[np.dtype], interface: Interface) -> None:
         # This kind of prototype raises what a signal's handler has raised meanwhile.
         self.enter = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(library["enter"])
-        self.dtypes, self.inputs, self.problems = dtypes, inputs, problems
+        self.dtypes, self.inputs, self.problems = dtypes, len(interface.inputs), interface.problems
+        self.partners = {self.inputs + output: source for source, output in interface.in_place}
         self.arenas: list[np.ndarray] = []
 
     def make(self, binding: Binding) -> Call:
@@ -30,13 +32,15 @@ class ForeignCalls:
         def run(*given: Any) -> list[np.ndarray] | None:
             if len(given) != (len(types) if binding.into else self.inputs):
                 return None
-            arrays = [*given, *[None] * (len(types) - len(given))]
+            arrays: list[Any] = [*given, *[None] * (len(types) - len(given))]
             for i, (shape, dtype) in enumerate(types):
                 if i >= self.inputs and arrays[i] is None:
                     arrays[i] = np.empty(shape, dtype)
                 elif not _suits(arrays[i], shape, dtype, written=i >= self.inputs):
                     return None
             if any(arrays[i].tobytes() != value.tobytes() for i, value in binding.pinned.items()):
+                return None
+            if binding.into and self._overlap(arrays):
                 return None
             arena, io = self._take_arena(binding.arena_bytes), np.array([address(each) for each in arrays], WORD)
             status = self.enter(address(words), address(arena), address(io))
@@ -46,6 +50,14 @@ class ForeignCalls:
             return arrays[self.inputs :]
 
         return run
+
+    def _overlap(self, arrays: Sequence[np.ndarray]) -> bool:
+        return any(
+            np.may_share_memory(arrays[i], arrays[j])
+            and not (self.partners.get(i) == j and address(arrays[i]) == address(arrays[j]))
+            for i in range(self.inputs, len(arrays))
+            for j in range(i)
+        )
 
     def _take_arena(self, size: int) -> np.ndarray:
         try:

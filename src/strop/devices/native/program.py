@@ -44,7 +44,7 @@ class NativeProgram:
         self._library = llvm.Library(code, ["entry"])
         # The bridge compares types by identity, which a pickled dtype has lost.
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
-        self._calls = bridge().calls(self._dtypes, len(interface.inputs), interface.problems)
+        self._calls = bridge().calls(self._dtypes, interface)
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
@@ -60,7 +60,8 @@ class NativeProgram:
     ) -> Call:
         """A call for these sizes, which declines other inputs, and those that differ from the `pinned` ones.
 
-        With `into`, it also takes an array to write each output to, or `None` for a new one. Overlaps are not checked.
+        With `into`, it also takes an array to write each output to, or `None` for a new one. It declines those that
+        overlap another argument, but for an output that lies just where the input does that it updates in place.
         """
         dims, shapes, arena = self.interface.measure(sizes)
         shapes = [tuple(shape) for shape in shapes]

@@ -1,0 +1,69 @@
+"""What a decoder's folder says: which file is the model, how long its context is, and which tokens end an answer."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from strop.errors import ModelError
+
+USUAL_FILES = ("model.onnx", "decoder_model_merged.onnx")
+CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+class DecoderFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """`path` is the folder, or one of the models in it or in its `onnx` folder."""
+        path = Path(path)
+        if not path.exists():
+            raise ModelError(f"{path}: there is no such folder")
+        places = [path] if path.is_dir() else [path.parent, path.parent.parent]
+        self.path = next((place for place in places if (place / "tokenizer.json").is_file()), places[0])
+        genai = _table(self.read("genai_config.json"), "model")
+        self.decoder = _table(genai, "decoder")
+        self.config = self.read("config.json") | genai
+        if self.config.get("is_encoder_decoder") or "encoder" in genai:
+            raise ModelError(f"{self.path} holds an encoder and a decoder; run it with optimum, after `install()`")
+        self.model = self._find_model() if path.is_dir() else path
+        self.context = next((size for key in CONTEXT_KEYS if isinstance(size := self.config.get(key), int)), None)
+        ends = [each.get("eos_token_id") for each in (self.config, self.read("generation_config.json"))]
+        self.stop_tokens = {i for each in ends for i in (each if isinstance(each, list) else [each]) if type(i) is int}
+
+    def text(self, name: str) -> str | None:
+        """The contents of a file, if it is there."""
+        try:
+            return (self.path / name).read_text("utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{self.path / name}: {error}") from None
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON object, which is empty if its file is missing."""
+        try:
+            content = json.loads(self.text(name) or "{}")
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{self.path / name}: not JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.path / name}: expected a JSON object")
+        return content
+
+    def _find_model(self) -> Path:
+        if isinstance(name := self.decoder.get("filename"), str):
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ModelError(f"{self.path / 'genai_config.json'}: the model {name!r} lies outside the folder")
+            return self.path / name
+        found = [*sorted(self.path.glob("*.onnx")), *sorted(self.path.glob("onnx/*.onnx"))]
+        if usual := [file for name in USUAL_FILES for file in found if file.name == name]:
+            return usual[0]
+        if not found:
+            raise ModelError(f"{self.path} has no .onnx file; `optimum-cli export onnx` writes one")
+        if len(found) > 1:
+            raise ModelError(f"{self.path} has several models; give the path of one: {', '.join(map(str, found))}")
+        return found[0]
+
+
+def _table(content: dict[str, Any], key: str) -> dict[str, Any]:
+    return content[key] if isinstance(content.get(key), dict) else {}

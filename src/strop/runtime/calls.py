@@ -1,0 +1,105 @@
+"""Calls that go straight to a plan's code. Each checks its arguments, and declines with `None` if they are others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strop.devices.protocol import State
+from strop.errors import ModelError
+from strop.ir import Expr
+from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
+from strop.runtime.plan import Plan
+from strop.runtime.variants import Search
+
+Call = Callable[..., list[np.ndarray] | None]
+SHAPES_KEPT = 256  # input shapes whose calls stay bound
+
+
+def decline(*inputs: Any) -> None:
+    return None
+
+
+@dataclass
+class _Route:
+    """How to bind the last plan again for other sizes, which a decoder needs for every token."""
+
+    plan: Plan
+    places: dict[str, tuple[int, int]]  # an input and an axis that show each symbol
+    fixed: dict[str, int]
+    pinned: dict[int, np.ndarray]
+    calls: dict[tuple[int, ...], Call]
+
+
+class Calls:
+    """Those of one model. With `into`, each takes an array or `None` for every output after its inputs."""
+
+    def __init__(self, state: State, into: bool) -> None:
+        self.state, self.into = state, into
+        self.by_shapes: dict[Any, Call] = {}
+        self._route: _Route | None = None
+
+    def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
+        """A call for the search's inputs, if one native call is all there is to the plan.
+
+        It is `resizable` if no sizes have a plan that was made to be faster for them.
+        """
+        stage, arrays, facts = plan.stages[0], search.arrays, search.facts
+        whole = len(plan.stages) == 1 and not plan.needs and hasattr(stage.program, "bind")
+        if not whole or plan.objection(stage, search.found):
+            return decline
+        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
+        call = self._make(plan, search.found, pinned)
+        _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
+        if resizable and CAUTIOUS not in facts:
+            shapes = [facts.get(shape_fact(i), spec.shape) for i, spec in enumerate(search.specs)]
+            axes = [(dim, i, axis) for i, shape in enumerate(shapes) for axis, dim in enumerate(shape)]
+            places = {str(dim): (i, axis) for dim, i, axis in axes if isinstance(dim, Expr)}
+            self._route = _Route(plan, places, {name: facts[name] for name in places if name in facts}, pinned, {})
+        return call
+
+    def resized(self, inputs: Sequence[Any]) -> Call:
+        """The last plan's call for the sizes that these inputs seem to have, if that plan holds for them."""
+        if (route := self._route) is None:
+            return decline
+        try:
+            key = tuple([inputs[i].shape[axis] for i, axis in route.places.values()])
+            if (call := route.calls.get(key)) is not None:
+                return call
+        except (AttributeError, LookupError, TypeError):
+            return decline
+        sizes, plan = dict(zip(route.places, key)), route.plan
+        usable = all(type(size) is int and size == route.fixed.get(name, max(size, 1)) for name, size in sizes.items())
+        if not usable or plan.objection(plan.stages[0], sizes):
+            return decline
+        try:
+            call = self._make(plan, sizes, route.pinned)
+        except (ModelError, ZeroDivisionError):  # the search will say what is wrong
+            return decline
+        _keep(route.calls, key, call)
+        return call
+
+    def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
+        program: Any = plan.stages[0].program
+        with self.state.lock:
+            call = program.bind(sizes, self.state, pinned, self.into)
+            return _in_turn(call, self.state) if plan.stateful else call
+
+
+def _keep(calls: dict[Any, Call], key: Any, call: Call) -> None:
+    if len(calls) >= SHAPES_KEPT:
+        calls.clear()
+    calls[key] = call
+
+
+def _in_turn(call: Call, state: State) -> Call:
+    memory = state.memory
+
+    def run(*inputs: Any) -> list[np.ndarray] | None:
+        with state.lock:
+            return call(*inputs) if state.memory is memory else None
+
+    return run

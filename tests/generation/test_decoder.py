@@ -1,0 +1,155 @@
+"""Generating, against ONNX Runtime run afresh on all the tokens so far."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from commands import strop as command
+from decoder_folders import CONTEXT, END, FORMS, VOCABULARY, oracle, write_decoder
+
+import strop
+from strop.generation.folder import DecoderFolder
+from strop.generation.sampling import Sampler
+from strop.generation.stream import Generation
+from strop.generation.text import Text
+from strop.ir.dims import evaluate
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(scope="module")
+def decoder(folder):
+    return strop.Decoder(folder)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_logits_agree_as_the_cache_grows(form, tmp_path):
+    decoder, expected = strop.Decoder(write_decoder(tmp_path, form)), oracle(tmp_path)
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=CONTEXT).tolist()
+    for counts in [(1, 1, 5, 1, 250, 1, 1, 300), (600, 1, 99)]:
+        context = decoder.context()
+        for count in counts:
+            got = context.extend(tokens[context.length : context.length + count])
+            wanted = expected(tokens[: context.length])
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
+    (plan,) = decoder.model._compiled.plans.values()
+    (interface,) = plan.interfaces
+    assert form != "concat" or len(interface.in_place) == 2
+
+
+def test_only_the_last_logits_are_computed(decoder):
+    two, one = (evaluate(decoder.model.macs, {"tokens": n, "ruler": 1, "capacity": 9}) for n in (2, 1))
+    assert one > 16 * VOCABULARY > two - one
+
+
+def test_greedy_tokens_are_the_likeliest(folder, decoder):
+    answer, logits = decoder.generate("Hello", chat=False, max_tokens=30), oracle(folder)
+    tokens = list(b"Hello")
+    for _ in range(30):
+        tokens.append(int(logits(tokens).argmax()))
+    assert answer.text and (answer.prompt_tokens + answer.tokens, answer.reason) == (tokens, "length")
+    assert answer.prompt_speed > 0 and answer.speed > 0
+
+
+def test_the_chat_template_is_applied(decoder):
+    expected = [*b"[system] {{ 1 }}", END, *"\n[user] é".encode(), END, *b"\n[assistant]"]
+    messages = [{"role": "system", "content": "{{ 1 }}"}, {"role": "user", "content": "é"}]
+    assert decoder.generate("é", system="{{ 1 }}").prompt_tokens == decoder.generate(messages).prompt_tokens == expected
+
+
+def test_an_answer_ends_at_a_stop_token_or_with_the_context(folder, decoder, tmp_path):
+    whole = decoder.generate([1, 2, 3], max_tokens=20)
+    assert whole.text
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [whole.tokens[9], 999]}))
+    short = strop.generate(tmp_path, [1, 2, 3], threads=1)
+    list(short)
+    assert (short.tokens, short.reason) == (whole.tokens[: whole.tokens.index(whole.tokens[9])], "stop")
+    late = decoder.generate([7] * (CONTEXT - 2), max_tokens=None)
+    list(late)
+    assert (len(late.tokens), late.reason) == (3, "context")
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [((), "añ中 ab 😀 abc!"), (["abc", "zz"], "añ中 ab 😀 "), (["!?"], "añ中 ab 😀 abc!")]
+)
+def test_pieces_are_whole_characters_and_end_before_a_stop_string(stop, expected, folder, decoder):
+    script = iter([*"añ中 ab 😀 abc!".encode(), END])
+    pieces = list(Generation(decoder.context(), Text(DecoderFolder(folder)), [65], lambda _: next(script), None, stop))
+    assert "".join(pieces) == expected and len(pieces) > 5
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ((1, None, None), [0.1, 0.4, 0.2, 0.3, 0]),
+        ((0.5, None, None), [1, 16, 4, 9, 0]),
+        ((None, 2, None), [0, 4, 0, 3, 0]),
+        ((None, None, 0.75), [0, 4, 2, 3, 0]),
+        ((None, 3, 0.75), [0, 4, 0, 3, 0]),
+        ((0, 3, None), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_samples_follow_the_distribution(options, expected):
+    sampler, logits = Sampler(*options, seed=0), np.float32([*np.log([0.1, 0.4, 0.2, 0.3]) + 5, -np.inf])
+    counts = np.bincount([sampler(logits) for _ in range(3000)], minlength=5)
+    np.testing.assert_allclose(counts / 3000, np.divide(expected, sum(expected)), atol=0.025)
+    np.testing.assert_equal(counts == 0, np.equal(expected, 0))
+
+
+def test_a_seed_repeats_an_answer(decoder):
+    texts = [decoder.generate("a", top_k=40, top_p=0.9, seed=seed, max_tokens=20).text for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "problem"),
+    [
+        ("x" * (CONTEXT + 1), {"chat": False}, f"{CONTEXT + 1} tokens, but the model's context is {CONTEXT}"),
+        ("", {"chat": False}, "no tokens"),
+        ("\udc80", {}, "Unicode"),
+        ([3, VOCABULARY], {}, "token 258"),
+        (["hello"], {}, "a prompt is"),
+        ([{"role": "tool", "content": ""}], {}, "no tools"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"stop": [""]}, "stop"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) and value.isascii() else "",
+)
+def test_a_bad_prompt_is_refused(prompt, options, problem, decoder):
+    with pytest.raises(strop.InputError, match=problem):
+        decoder.generate(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("model.onnx", None, "no .onnx file"),
+        ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer.json", "{}", "tokenizer.json"),
+        ("config.json", "[", "config.json: not JSON"),
+        ("config.json", '{"is_encoder_decoder": true}', "optimum"),
+        ("genai_config.json", '{"model": {"decoder": {"filename": "../model.onnx"}}}', "outside"),
+        ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "template failed.*unsafe"),
+    ],
+)
+def test_a_bad_folder_is_refused(name, content, problem, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).unlink() if content is None else (tmp_path / name).write_text(content)
+    with pytest.raises(strop.ModelError, match=problem):
+        strop.generate(tmp_path, "a")
+
+
+def test_the_command(folder, decoder):
+    expected = decoder.generate("Hi", max_tokens=9, top_k=5, seed=3)
+    arguments = ["generate", folder, "Hi", "--max-tokens", "9", "--top-k", "5", "--seed", "3"]
+    printed = json.loads(command(*arguments, "--json").out)
+    assert (printed["text"], printed["tokens"]) == (expected.text, expected.tokens)
+    outcome = command(*arguments)
+    assert outcome.status == 0 and "\x1b" not in outcome.out and "answer: 9 tokens" in outcome.err
+    assert command("generate", folder, "x" * 999).status == 2
