@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -60,15 +60,19 @@ def record(folder: Path, names: list[str], target: str) -> None:
     """Each model's IR and a digest of its packed weights, caught on their way to LLVM, which is spared the work."""
     from strop.codegen import generate as module
 
-    generate, texts = module.generate, []
+    generate, pack_weights, texts, digests = module.generate, module.pack_weights, [], []
+
+    def digested(buffers):
+        digests.append(zlib.crc32(b"".join(buffer.data.tobytes() for buffer in buffers)))
+        return pack_weights(buffers)
 
     def caught(*args, **options):
         generated = generate(*args, **options)
-        texts.append(f"{generated.module}; weights {hashlib.sha256(generated.weights).hexdigest()}\n")
+        texts.append(f"{generated.module}; weights {digests.pop()}\n")
         generated.module.definitions[:] = ["define i32 @entry() {\nret i32 0\n}"]
         return generated
 
-    module.generate = caught
+    module.generate, module.pack_weights = caught, digested
     for model in benchmarks(*names):
         texts.clear()
         strop.load(model.path, target=target, threads=2)

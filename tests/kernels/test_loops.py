@@ -27,7 +27,7 @@ def test_every_length_from_one_compilation(target, dtype):
 
     guarded = Guarded(kernels, [TensorType(dtype, (3, "n")), TensorType(dtype, ("n",))], target)
     for n in LENGTHS:
-        guarded.check(noise(rng, (3, n), dtype), noise(rng, n, dtype))
+        guarded.check(noise(rng, (3, n), dtype), noise(rng, n, dtype), terms=1)
 
 
 @each_target
@@ -63,6 +63,7 @@ def test_floats_at_their_edges(target, dtype):
     def results(a, b):
         rounded = [op(a) for op in (p.floor, p.ceil, p.trunc, p.round_even, p.sqrt)]
         extremes = [p.maximum(a, b), p.minimum(a, b), p.maximum(a, 0.0), p.reduce(p.reshape(a, (16, 16)), "max", [0])]
+        extremes = [each + 0.0 for each in extremes]  # either of two zeros may win
         casts = [p.cast(a, to) for to in (*INTEGERS, "bool", "float16")]
         return [*rounded, *extremes, *casts, p.cast(p.round_even(p.clamp(a, -100.0, 100.0)), "int8"), a / b, a <= b]
 

@@ -98,13 +98,6 @@ def largest(nodes, op):
     return max(node.output.size for node in nodes if node.op == op)
 
 
-def test_squeeze_and_excite_scales_the_weights_and_not_the_image():
-    rng = np.random.default_rng(4)
-    network = lambda x: pointwise(rng, p.sigmoid(p.reduce(x, "sum", (1, 2))) * x, 4)  # noqa: E731
-    nodes = nodes_after(["lighten-operands"], network, noise(rng, (2, 9, 8, 6), "f"), rtol=1e-6)
-    assert largest(nodes, "mul") == 2 * 6 * 4
-
-
 def test_attention_divides_its_result_and_not_its_scores():
     rng = np.random.default_rng(5)
     arrays = noise(rng, (2, 9, 11), "f"), noise(rng, (2, 11, 3), "f")

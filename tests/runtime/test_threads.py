@@ -170,7 +170,7 @@ def test_the_callers_floating_point_mode_is_kept():
     model = load(checked, ((256, 128), np.float32), threads=2)
     assert libm.fesetround(toward_zero) == 0
     try:
-        assert not model.run(np.full((256, 128), tiny))[0].any()  # products take denormals as zero, which is fast
+        assert model.run(np.full((256, 128), tiny))[0].any()
         with pytest.raises(strop.InputError):
             model.run(np.full((256, 128), 1e9))
         assert (tiny * 2).view(np.int32) == 2 * tiny.view(np.int32) > 0

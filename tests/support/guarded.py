@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from strop.codegen.generate import generate
 from strop.codegen.harness import link_harness
 from strop.devices.emulated import EmulatedProgram, emulator_for
 from strop.devices.native.bridge import call_words
+from strop.devices.prepared import PreparedDevice
 from strop.devices.protocol import State
 from strop.ir.dims import evaluate
 from strop.passes.decompose import decompose
+from strop.settings import DEFAULT
 from strop.simd import llvm
 from strop.simd.products import FLOATS, integer_product
 from strop.simd.target import Target
@@ -39,26 +42,41 @@ KERNEL_TARGETS = {
     "narrow-words": modelled("words", 16, WORDS),
 }
 HOST = find_target("host").name
-if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others instead, emulated ones too
+ALL_TARGETS = {**TARGETS, **KERNEL_TARGETS, "host": find_target("host")}
+if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others to sweep instead, emulated ones too
     KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}
+    ALL_TARGETS |= KERNEL_TARGETS
 
 
 class Guarded:
-    def __init__(self, function, specs, target, threads=1, **changes):
-        target = replace(KERNEL_TARGETS[target], **changes)
-        self.graph = strop.trace(function, *specs)
-        self.generated = generate(decompose(self.graph).graph, target, threads)
+    def __init__(self, function, specs, target, threads=1, settings=DEFAULT, **changes):
+        self.target = target = replace(ALL_TARGETS[target], **changes)
+        self.graph, self.settings = strop.trace(function, *specs), settings
+        self.generated = generate(decompose(self.graph).graph, target, threads, settings=settings)
         if runs_here(target):
             self.library = llvm.Library(llvm.compile_object(str(self.generated.module), target), ["entry"])
         else:
             self.emulated = EmulatedProgram(
                 link_harness(self.generated), self.generated.interface, emulator_for(target)
             )
-        self.reference = strop.load(self.graph, device="reference")
+
+    @cached_property
+    def reference(self):
+        return strop.load(self.graph, device="reference")
+
+    @cached_property
+    def prepared(self):
+        return PreparedDevice(self.target, self.settings).compile(decompose(self.graph).graph)
+
+    def sizes(self, arrays):
+        return {str(dim): n for value, x in zip(self.graph.inputs, arrays) for dim, n in zip(value.shape, x.shape)}
+
+    def run_prepared(self, arrays):
+        """By the NumPy meanings of the kernels that were chosen."""
+        return self.prepared.run(arrays, self.sizes(arrays), State())
 
     def run(self, arrays, at_end, pool=0):
-        interface = self.generated.interface
-        sizes = {str(dim): n for type, x in zip(interface.inputs, arrays) for dim, n in zip(type.shape, x.shape)}
+        interface, sizes = self.generated.interface, self.sizes(arrays)
         if hasattr(self, "emulated"):
             return self.emulated.run(arrays, sizes, State())
         shapes = [[evaluate(dim, sizes) for dim in type.shape] for type in interface.outputs]
@@ -70,22 +88,24 @@ class Guarded:
         assert call_words(self.library["entry"], *[block.ctypes.data for block in blocks], pool) == 0
         return outputs
 
-    def check(self, *arrays, terms=1):
-        """Integers must be equal. A float sum of `terms` products may be off by about their root in the last place."""
+    def check(self, *arrays, terms=0, share=0):
+        """Results must be equal to the bit, unless they are float sums of `terms` terms, which may be off by about
+        their root in the last place, or from several layers, which may be off by a `share` of the largest."""
         expected = self.reference.run(*arrays)
         for at_end in (True, False):
             for got, want in zip(self.run(arrays, at_end), expected, strict=True):
-                if want.dtype.kind == "f":
-                    tolerance = 4 * np.finfo(want.dtype).eps * terms**0.5
-                    scale = np.abs(want[np.isfinite(want)]).max(initial=0) * (terms > 1)
+                if want.dtype.kind == "f" and (terms or share):
+                    tolerance = share or 4 * np.finfo(want.dtype).eps * terms**0.5
+                    scale = np.abs(want[np.isfinite(want)]).max(initial=0) * (terms != 1)
                     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * scale, strict=True)
                 else:
                     np.testing.assert_array_equal(got, want, strict=True)
+                    np.testing.assert_array_equal(*[np.signbit(each[want == 0]) for each in (got, want)])
 
 
-def check(function, *arrays, target, terms=1, **options):
+def check(function, *arrays, target, terms=0, share=0, **options):
     guarded = Guarded(function, arrays, target, **options)
-    guarded.check(*arrays, terms=terms)
+    guarded.check(*arrays, terms=terms, share=share)
     return guarded.generated
 
 

@@ -16,6 +16,9 @@ def profile(
     path: o.ModelFile,
     top: Annotated[int | None, Option(min=1, metavar="N", help="List only the slowest layers, slowest first.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
+    candidates: Annotated[
+        bool, Option("--candidates", help="List the kernels that each layer was chosen from.")
+    ] = False,
     html: o.Html = None,
     inputs: o.Inputs = None,
     seed: o.Seed = 0,
@@ -45,6 +48,12 @@ def profile(
     layers = report["layers"]
     shown = sorted(layers, key=lambda layer: -layer["seconds"])[:top] if top else layers
     console.say_table([["time", "share", "GMAC/s", "of peak", "limit", "kernel", "layer"], *map(_row, shown)], ">>>>")
+    for choice in (choice for layer in shown for choice in layer["choices"] if candidates):
+        rows = [
+            [f"{cycles:.0f}", name + " (chosen)" * (name == choice["chosen"])]
+            for name, cycles in choice["cycles"].items()
+        ]
+        console.say_table([["cycles", _short(choice["layer"])], *rows], ">")
     console.say(
         f"{len(layers)} layers add up to {duration(sum(layer['seconds'] for layer in layers))}; "
         f"an unprofiled call takes {duration(report['seconds'])} on {report['threads']} thread(s), "

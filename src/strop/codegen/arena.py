@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -39,11 +39,13 @@ class Arena:
         return symbol(name, least=0)
 
 
-def plan_arena(items: Sequence[Item | Chain], threads: int) -> Arena:
+def plan_arena(items: Sequence[Item | Chain], threads: int, typical: Mapping[str, int] | None = None) -> Arena:
     lives = _Lives(items).spans
     arena = Arena()
     fixed = {buffer: life for buffer, life in lives.items() if isinstance(buffer.nbytes, int)}
-    arena.scratch = _place_varying({b: life for b, life in lives.items() if b not in fixed}, _place_fixed(fixed), arena)
+    arena.scratch = _place_varying(
+        {b: life for b, life in lives.items() if b not in fixed}, _place_fixed(fixed), arena, typical
+    )
     for chain in (item for item in items if isinstance(item, Chain)):
         arena.derived |= chain.derived
         arena.scratch_bytes = arena.name(dim_max(arena.scratch_bytes, side_by_side(chain.windows)))
@@ -126,14 +128,16 @@ def _place_in_order(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, in
     return top
 
 
-def _place_varying(lives: dict[Buffer, tuple[int, int]], start: Dim, arena: Arena) -> Dim:
+def _place_varying(
+    lives: dict[Buffer, tuple[int, int]], start: Dim, arena: Arena, typical: Mapping[str, int] | None
+) -> Dim:
     """In slots, each as large as its largest tenant, since no order of sizes holds for all shapes."""
     slots: list[list[Buffer]] = []
     for buffer, (first, _) in lives.items():
         free = [slot for slot in slots if lives[slot[-1]][1] < first]
-        size = estimate(buffer.nbytes)
+        size = estimate(buffer.nbytes, typical)
         if free:
-            min(free, key=lambda slot: abs(estimate(slot[0].nbytes) - size)).append(buffer)
+            min(free, key=lambda slot: abs(estimate(slot[0].nbytes, typical) - size)).append(buffer)
         else:
             slots.append([buffer])
     for slot in slots:

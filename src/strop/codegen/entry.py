@@ -9,7 +9,6 @@ follows)` for every part, on threads numbered below `threads`; `follows` is 1 if
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from strop.codegen.calls import Caller
 from strop.codegen.interface import CANCELLED
 from strop.codegen.items import Assign, Branch, Check, Item, Loop, Unshared, items_within
 from strop.codegen.sharing import PART_CYCLES, Sharing, share_chain, share_step, threads_for
-from strop.ir import Dim
-from strop.ir.dims import estimate, product
+from strop.ir.dims import product
 from strop.kernels.step import Step, View
 from strop.simd import Function, Index, Module, Pointer, Vec
 from strop.simd.function import index_min
@@ -51,8 +49,6 @@ class Entry:
         inner = dict.fromkeys(name for item in nested if isinstance(item, Assign) for name in item.sizes)
         self.slots = [*self.symbols, *self.arena.derived, *counters, *inner]
         self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
-        # Where exact tiny values cannot matter, since sums of products drown them, denormals only cost time.
-        self.flushes = any(isinstance(s, Step) and s.macs != 0 and s.views[1].dtype.kind == "f" for s in nested)
         for i, region in enumerate(REGIONS):
             self.context.store_pointer(i, self.caller.regions[region])
         for i, each in enumerate(self.symbols):
@@ -60,7 +56,7 @@ class Entry:
         for each, dim in self.arena.derived.items():
             self.define(each, fn.size(dim))
         self.caller.regions = _with_scratch(self.caller, self.arena, 0)
-        with self.float_mode(fn), fn.forever() as self.exit:
+        with fn.target.standard_floats(fn), fn.forever() as self.exit:
             for position, item in enumerate(items):
                 self.clock(position)
                 self.item(item)
@@ -70,9 +66,6 @@ class Entry:
             fn.leave(self.exit, fn.constant(True, bool))
         fn.ret(self.status.get())
         self.module.add(fn, name, public=True)
-
-    def float_mode(self, fn: Function) -> AbstractContextManager[None]:
-        return fn.target.flushing_denormals(fn) if self.flushes else fn.target.standard_floats(fn)
 
     def define(self, name: str, value: Index) -> None:
         self.fn.sizes[name] = value
@@ -151,13 +144,13 @@ class Entry:
         work, threads = item if isinstance(item, Chain) else steps[0], threads_for(cycles, self.threads)
         sharing = share_chain(work, cycles, threads) if isinstance(work, Chain) else share_step(work, cycles, threads)
         if sharing.threads > 1:
-            self.spread(work, sharing, product(steps[-1].extents), cycles)
+            self.spread(work, sharing, steps[-1], cycles)
         elif isinstance(item, Chain):
             self.caller.chain(item)
         else:
             self.caller.step(item)
 
-    def spread(self, item: Step | Chain, sharing: Sharing, size: Dim, cycles: float) -> None:
+    def spread(self, item: Step | Chain, sharing: Sharing, last: Step, cycles: float) -> None:
         """Run each part: on the pool, unless there is none or the shapes of this call are small."""
         fn, task, threads = self.fn, Function(self.module.target), sharing.threads
         context, part, thread, follows = task.pointer_parameter(fn.target.index), *(task.parameter() for _ in range(3))
@@ -166,13 +159,14 @@ class Entry:
         )
         task.sizes = {name: (context + (len(REGIONS) + self.slots.index(name))).load() for name in fn.sizes}
         caller.regions = _with_scratch(caller, self.arena, thread)
-        with self.float_mode(task):
+        with task.target.standard_floats(task):
             if isinstance(item, Chain):
                 caller.chain(item, sharing, part, follows)
             else:
                 caller.part(item, sharing, part)
         address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
-        small = fn.index(fn.size(size)) < int(estimate(size) * threads * threads * PART_CYCLES / 2 / cycles)
+        size = product(last.extents)
+        small = fn.index(fn.size(size)) < int(last.estimate(size) * threads * threads * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
         fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, fn.size(sharing.parts), threads, alone)
         self.most_threads = max(self.most_threads, threads)

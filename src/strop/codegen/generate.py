@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from strop.codegen.arena import pack_weights, plan_arena
-from strop.codegen.bands import Chain, chain_steps, parts_of
+from strop.codegen.band_costs import BandCosts
+from strop.codegen.bands import Chain, parts_of
+from strop.codegen.chaining import chain_steps
+from strop.codegen.contractions import Choice
 from strop.codegen.entry import Entry
 from strop.codegen.interface import Interface, state_offsets
 from strop.codegen.items import Item, Unshared, items_within, views_of
-from strop.codegen.prepare import prepare
+from strop.codegen.prepare import prepare, typical_sizes
 from strop.codegen.schedule import make_schedule
 from strop.ir import Graph
-from strop.ir.dims import TYPICAL, evaluate, symbols_of
+from strop.ir.dims import evaluate, symbols_of
 from strop.ir.inner import INNER, inner_symbols
 from strop.kernels.step import Step
-from strop.passes import simplify
+from strop.settings import DEFAULT, Settings
 from strop.simd import Module
 from strop.simd.target import Target
+
+LONG_SEQUENCE = 256  # for bands, which cost a short sequence little and save a long one much
 
 
 @dataclass
@@ -31,20 +34,23 @@ class Generated:
     interface: Interface
     items: list[Item | Chain]
     kernels: list[list[str]]  # for each item, the functions that it calls
+    choices: list[Choice] = field(default_factory=list)
 
 
-def generate(graph: Graph, target: Target, threads: int = 1, name: str = "entry", timed: bool = False) -> Generated:
+def generate(
+    graph: Graph,
+    target: Target,
+    threads: int = 1,
+    name: str = "entry",
+    timed: bool = False,
+    settings: Settings = DEFAULT,
+) -> Generated:
     """Code whose one public function is `name`; `codegen.entry` describes it."""
-    with _tuning_for(graph, sequence=64):
-        return _generate(graph, target, threads, name, timed)
-
-
-def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool) -> Generated:
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
-    schedule = make_schedule(prepare(simplify(graph), target), target)
-    with _tuning_for(graph, sequence=256):  # bands cost a short sequence little, and save a long one much
-        items = chain_steps(schedule.items, target, threads)
-    arena, weights = plan_arena(items, threads), pack_weights(list(schedule.constants.values()))
+    (prepared, choices), typical = prepare(graph, target, settings), typical_sizes(graph)
+    schedule = make_schedule(prepared, target, typical)
+    items = chain_steps(schedule.items, BandCosts(target, threads, typical_sizes(graph, LONG_SEQUENCE), settings))
+    arena, weights = plan_arena(items, threads, typical), pack_weights(list(schedule.constants.values()))
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
         buffer.position = offset
@@ -60,20 +66,4 @@ def _generate(graph: Graph, target: Target, threads: int, name: str, timed: bool
     in_place = tuple(item.ends(len(inputs)) for item in items if isinstance(item, Unshared))
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
     interface = replace(interface, threads=entry.most_threads, in_place=in_place)
-    return Generated(entry.module, weights, interface, items, entry.kernels)
-
-
-@contextmanager
-def _tuning_for(graph: Graph, sequence: int) -> Iterator[None]:
-    """Guess sizes from each symbol's name and place: a batch of 1, an image side, a sequence, or a long vector."""
-    sizes = {"#count": 4}
-    for value in graph.inputs:
-        for axis, dim in enumerate(value.shape):
-            guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else sequence
-            for name in symbols_of([dim]):
-                sizes[name] = 1 if "batch" in name.lower() else min(sizes.get(name, guess), guess)
-    token = TYPICAL.set(sizes)
-    try:
-        yield
-    finally:
-        TYPICAL.reset(token)
+    return Generated(entry.module, weights, interface, items, entry.kernels, choices)

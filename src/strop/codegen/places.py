@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from strop.codegen.fuse import fused_values
@@ -20,6 +20,7 @@ from strop.simd.target import Target
 @dataclass
 class Schedule:
     target: Target
+    typical: Mapping[str, int] | None
     items: list[Item] = field(default_factory=list)
     constants: dict[Value, Buffer] = field(default_factory=dict)
     variables: dict[Variable, Buffer] = field(default_factory=dict)
@@ -90,7 +91,7 @@ class Places:
 
     def add(self, step: Step) -> None:
         if 0 not in step.space:
-            self.items.append(step)
+            self.items.append(replace(step, typical=self.schedule.typical))
 
     def living_in(self, buffer: Buffer | None) -> list[Value]:
         """The values there that are read after this node."""

@@ -1,35 +1,83 @@
 """Put a graph in the form that one target's kernels take.
 
-Contractions become `matrix` and `depthwise` nodes. Their padding, operand conversion and weight packing are ordinary
-nodes, which fold where they are constant and otherwise fuse with their neighbours.
+Contractions become `kernel` nodes. Their padding, operand conversion and weight packing are ordinary nodes, which fold
+where they are constant and otherwise fuse with their neighbours. The reference device can run the result.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from strop.codegen import narrow, pairing, winograd
-from strop.codegen.operands import WHOLE_FLOATS, depthwise_operands
-from strop.codegen.packing import pack
-from strop.ir import Dim, Graph, Node, TensorType, Value
-from strop.ir.dims import estimate, product
-from strop.kernels.depthwise import Depthwise
-from strop.kernels.zipped import ZippedDepthwise
+from strop.codegen.contractions import METHODS, Choice, choose, winograd
+from strop.codegen.contractions.operands import WHOLE_FLOATS
+from strop.codegen.contractions.problem import Problem, Window
+from strop.codegen.padding import pad_once, slide_window
+from strop.errors import InputError
+from strop.ir import Graph, Node, Value, check_graph
+from strop.ir.dims import estimate, product, symbols_of
 from strop.operators import primitives as p
-from strop.operators.primitives.contraction import is_pointwise
-from strop.operators.primitives.reduction import identity
-from strop.operators.registry import apply, record
+from strop.operators.registry import apply
+from strop.passes import PASSES, simplify
+from strop.passes.exactness import delicate_values
 from strop.passes.layout import ALIASES
-from strop.passes.rewrite import is_elementwise, made_by, rewrite
+from strop.passes.rewrite import Rule, is_elementwise, made_by, rewrite
+from strop.settings import DEFAULT, Settings
 from strop.simd.target import Target
 
+SEQUENCE = 64  # the length that code is tuned for where it varies
 
-def prepare(graph: Graph, target: Target) -> Graph:
-    return _packing_early(rewrite(graph, lambda _: partial(_rule, target)))
+
+def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple[Graph, list[Choice]]:
+    """The graph, simplified and with its kernels chosen, and what they were chosen from."""
+    known = [*PASSES, *METHODS, "bands"]
+    if unknown := [name for name in (*settings.force, *settings.skip) if name.partition("/")[0] not in known]:
+        raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
+    chooser = _Chooser(target, settings, typical_sizes(graph))
+    prepared = _packing_early(rewrite(simplify(graph, settings), chooser.rule))
+    check_graph(prepared)
+    return prepared, chooser.choices
+
+
+def typical_sizes(graph: Graph, sequence: int = SEQUENCE) -> dict[str, int]:
+    """Guess sizes from each symbol's name and place: a batch of 1, an image side, a sequence, or a long vector."""
+    sizes = {"#count": 4}
+    for value in graph.inputs:
+        for axis, dim in enumerate(value.shape):
+            guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else sequence
+            for name in symbols_of([dim]):
+                sizes[name] = 1 if "batch" in name.lower() else min(sizes.get(name, guess), guess)
+    return sizes
+
+
+@dataclass
+class _Chooser:
+    target: Target
+    settings: Settings
+    typical: Mapping[str, int]
+    choices: list[Choice] = field(default_factory=list)
+
+    def rule(self, graph: Graph) -> Rule:
+        return partial(self._rule, graph.users(), delicate_values(graph))
+
+    def _rule(
+        self, users: dict[Value, list[Node]], delicate: set[Value], node: Node, inputs: list[Value]
+    ) -> Value | None:
+        if node.op not in ("contract", "convolve"):
+            return _rule(node, inputs)
+        (x, weights), type = inputs, node.output.type
+        if 0 in (x.size, weights.size):
+            return p.full(type.shape, 0, type.dtype)
+        window = Window(*[node.attrs[name] for name in Window._fields]) if node.op == "convolve" else None
+        macs = type.size * (product(weights.shape[1:]) if window else x.shape[-1])
+        traits = {"delicate": node.output in delicate, "owns_x": len(users[node.inputs[0]]) == 1}
+        problem = Problem(x, weights, window, type, macs, self.target, self.settings, self.typical, **traits)
+        result, choice = choose(problem, node.name)
+        self.choices.append(choice)
+        return result
 
 
 def _packing_early(graph: Graph) -> Graph:
@@ -44,26 +92,18 @@ def _packing_early(graph: Graph) -> Graph:
     return replace(graph, nodes=sorted(graph.nodes, key=times.__getitem__))
 
 
-def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
+def _rule(node: Node, inputs: list[Value]) -> Value | None:
     attrs = node.attrs
-    if node.op in ("contract", "convolve") and 0 in (inputs[0].size, inputs[1].size):
-        return p.full(node.output.shape, 0, node.output.dtype)
     if node.op in ("window", "scan", "sort", "scatter") and inputs[0].dtype == np.float16:
         wide = [p.cast(x, np.float32) if x.dtype == np.float16 else x for x in inputs]
         return p.cast(
-            _window(*wide, **attrs) if node.op == "window" else apply(node.op, *wide, **attrs), node.output.dtype
+            slide_window(*wide, **attrs) if node.op == "window" else apply(node.op, *wide, **attrs), node.output.dtype
         )
     if is_elementwise(node) and (fused := winograd.before_crop(node, inputs)) is not None:
         return fused
-    if node.op in ("contract", "convolve") and (paired := pairing.rewritten(target, node, *inputs)) is not None:
-        return paired
     match node.op:
-        case "contract":
-            return _contract(target, node.output.type, inputs[0], inputs[1])
-        case "convolve":
-            return _convolve(target, node.output.type, inputs[0], inputs[1], **attrs)
         case "window":
-            return _window(*inputs, **attrs)
+            return slide_window(*inputs, **attrs)
         case "cast" if node.output.dtype == np.float32:
             return _stay_in_floats(inputs[0])
         case "add" if node.output.dtype == np.int32 and inputs[0].shape == node.output.shape:
@@ -71,7 +111,7 @@ def _rule(target: Target, node: Node, inputs: list[Value]) -> Value | None:
         case "reduce" if node.output.dtype == bool:  # as bytes, which fill vector registers as they fill memory
             return p.cast(apply("reduce", p.cast(inputs[0], np.uint8), **attrs), bool)
         case "pad":
-            return _pad(inputs[0], inputs[1], attrs["pads"])
+            return pad_once(inputs[0], inputs[1], attrs["pads"])
     return None
 
 
@@ -84,7 +124,7 @@ def _with_bias(x: Value, bias: Value) -> Value | None:
     if node.op == "add":
         return (
             first + (second + bias)
-            if first.op == "kernel" and "macs" in first.producer.attrs and second.data is not None
+            if (kernel := made_by(first, "kernel")) and "macs" in kernel.attrs and second.data is not None
             else None
         )
     biased = _with_bias(first, bias) if first.op == "add" else None
@@ -103,105 +143,3 @@ def _stay_in_floats(x: Value) -> Value | None:
     ):
         return None
     return whole.inputs[0] + bias.astype(np.float32)
-
-
-def _pad(x: Value, fill: Value, pads: Any) -> Value:
-    earlier = made_by(x, "pad")
-    if earlier and earlier.inputs[1] is fill:
-        return p.pad(earlier.inputs[0], np.add(np.array(pads, object), earlier.attrs["pads"]).tolist(), fill)
-    return p.pad(x, pads, fill)
-
-
-def _pad_image(x: Value, fill: Any, pads: Any, gap: int = 0) -> Value:
-    """`gap` leaves so many elements unused after each pixel."""
-    padded = _pad(x, p.reshape(p.as_values(x, fill)[1], ()), ((0, 0), *pads, (0, 0)))
-    if not gap or padded.op != "pad" or not padded.producer:
-        return padded
-    return apply("pad", *padded.producer.inputs, **padded.producer.attrs, gap=gap)[..., : padded.shape[3]]
-
-
-def _window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: Any) -> Value:
-    return p.window(_pad_image(x, identity(kind, x.dtype), pads), kind, size, strides, dilations)
-
-
-def _contract(target: Target, type: TensorType, a: Value, b: Value, macs: Dim | None = None) -> Value:
-    own = (1,) * (len(type.shape) - b.rank) + b.shape[:-2]
-    pixels = product(dim for dim, each in zip(type.shape, own) if each == 1) * type.shape[-2]  # that share weights
-    by_channel = p.transpose(b, (*range(b.rank - 2), -1, -2))
-    if (sums := narrow.along_depth(target, a, by_channel)) is not None:
-        return sums
-    packing = pack(target, type.dtype, a, by_channel[..., None, :], pixels)
-    macs = type.size * a.shape[-1] if macs is None else macs
-    total = packing.kernel(packing.operands.source, *packing.tables, channels=type.shape[-1], macs=macs)
-    return packing.operands.corrected(
-        total, lambda each: each[..., None, :], lambda: p.reduce(p.cast(a, type.dtype), "sum", [-1])
-    )
-
-
-def _convolve(
-    target: Target, type: TensorType, x: Value, weights: Value, groups: int, dtype: Any, **geometry: Any
-) -> Value:
-    channels, _, _, depth = map(int, weights.shape)
-    if depth == 1 and groups > 1:
-        return _depthwise(target, type, x, weights, geometry)
-    sums = narrow.along_depth(target, x, weights[:, 0, 0]) if groups == 1 and is_pointwise(weights, geometry) else None
-    if sums is not None:
-        return sums
-    if groups == 1 and (count := narrow.pixels_per_vector(target, type, weights, geometry)) > 1:
-        wide, spanning = narrow.widened_geometry(type, count, geometry)
-        total = _direct(target, wide, x, narrow.widened(weights, count, geometry["strides"][1]), 1, spanning)
-        return p.take_slice(p.reshape(total, (*wide.shape[:2], wide.shape[2] * count, channels)), (0,) * 4, type.shape)
-    if groups == 1 and (forms := winograd.choose(target, type, x, weights, geometry)):
-        return winograd.convolve(forms, type, x, weights, geometry, _pad_image, partial(_contract, target))
-    return _direct(target, type, x, weights, groups, geometry)
-
-
-def _direct(target: Target, type: TensorType, x: Value, weights: Value, groups: int, geometry: dict[str, Any]) -> Value:
-    (channels, height, width, depth), dtype = map(int, weights.shape), type.dtype
-    # The taps of one row are a single run of memory, unless they are dilated or other groups lie between.
-    joined = groups == 1 and (geometry["dilations"][1] == 1 or width == 1)
-    taps = (height, width * depth) if joined else (height * width, depth)
-    grouped = p.reshape(weights, (groups, channels // groups, *taps))
-    packing = pack(target, dtype, x, grouped, product(type.shape[:-1]), offsets=groups == 1)
-    source = _pad_image(packing.operands.source, packing.operands.fill, geometry["pads"])
-    attrs = {"size": (height, width), "joined": joined, "macs": type.size * height * width * depth}
-    total = packing.kernel(
-        source,
-        *packing.tables,
-        channels=channels // groups,
-        strides=geometry["strides"],
-        dilations=geometry["dilations"],
-        **attrs,
-    )
-
-    def sums() -> Value:
-        each = p.reduce(p.cast(x, dtype), "sum", [-1])
-        return each if is_pointwise(weights, geometry) else _window(each, "sum", (height, width), **geometry)
-
-    return packing.operands.corrected(total, lambda each: p.reshape(each, (-1,)), sums)
-
-
-def _depthwise(target: Target, type: TensorType, x: Value, weights: Value, geometry: dict[str, Any]) -> Value:
-    channels, height, width, _ = map(int, weights.shape)
-    operands = depthwise_operands(target, type.dtype, x, weights)
-    source, kind = operands.source, operands.product
-    if copies := channels // int(x.shape[3]) - 1:
-        source = p.reshape(p.broadcast_to(source[..., None], (*x.shape, copies + 1)), (*x.shape[:3], channels))
-    family = ZippedDepthwise if ZippedDepthwise.suits(target, kind.depth, channels, height, width) else Depthwise
-    kernel = family(kind, target.lanes(kind.total), int(operands.weights.shape[3]))
-    packed = kernel.pack(operands.weights)
-    # Pixels a multiple of 512 bytes apart would compete for a few sets of the cache.
-    crowded = channels * source.dtype.itemsize % 512 == 0
-    source = _pad_image(source, operands.fill, geometry["pads"], 64 // source.dtype.itemsize * crowded)
-    total = kernel(
-        source,
-        packed,
-        size=(height, width),
-        strides=geometry["strides"],
-        dilations=geometry["dilations"],
-        macs=type.size * height * width,
-        bound=operands.bound,
-    )
-    if kind.total != type.dtype:
-        total = record("whole", [total], [type], {})[0]
-    return operands.corrected(total, lambda each: each)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -24,8 +24,8 @@ from strop.passes.layout import ALIASES
 from strop.simd.target import Target
 
 
-def make_schedule(graph: Graph, target: Target) -> Schedule:
-    schedule = Schedule(target)
+def make_schedule(graph: Graph, target: Target, typical: Mapping[str, int] | None = None) -> Schedule:
+    schedule = Schedule(target, typical)
     io = [dense_view(Buffer("io", v.type.nbytes, i), v) for i, v in enumerate([*graph.inputs, *graph.outputs])]
     inputs, outputs = io[: len(graph.inputs)], io[len(graph.inputs) :]
     scheduler = Scheduler(schedule, graph, inputs)

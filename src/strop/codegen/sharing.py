@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from strop.codegen.bands import Chain
 from strop.ir import Dim
-from strop.ir.dims import ceil_div, dim_max, dim_min, estimate, product
+from strop.ir.dims import ceil_div, dim_max, dim_min, product
 from strop.kernels.step import Step
 
 PART_CYCLES = 1500  # each thread is called in turn, so n of them need n * n times this much work
@@ -59,7 +59,7 @@ def share_step(step: Step, cycles: float, threads: int) -> Sharing:
         """The cycles of the largest part."""
         shares = {axis: ceil_div(n := _length(step, axis), count) / n for axis, count in cuts.items()}
         fetched = sum(
-            view.typical_bytes * math.prod(share for axis, share in shares.items() if view.strides[axis] != 0)
+            step.typical_bytes(view) * math.prod(share for axis, share in shares.items() if view.strides[axis] != 0)
             for view in step.views
         )
         return cycles * math.prod(shares.values()) + fetched * FETCH_CYCLES
@@ -72,7 +72,7 @@ def share_step(step: Step, cycles: float, threads: int) -> Sharing:
     threads, axis = int(product(cuts.values())), max(cuts)
     least = _length(step, axis) * FINE_CYCLES * threads / int(cuts[axis]) / cycles
     if step.weights and step.weights.strides[axis] == 0:
-        pixels = estimate(product(step.space[:-1])) * int(cuts[axis]) / threads
+        pixels = step.estimate(product(step.space[:-1])) * int(cuts[axis]) / threads
         least = max(least, _length(step, axis) * FINE_PIXELS / max(pixels, 1))
     if step.kernel.granule(step, axis) == 1 or step.space[axis] % step.kernel.granule(step, axis) == 0:
         cuts[axis] *= _each(_blocks(step, axis), int(cuts[axis]), least)
@@ -81,23 +81,25 @@ def share_step(step: Step, cycles: float, threads: int) -> Sharing:
 
 def share_chain(chain: Chain, cycles: float, threads: int) -> Sharing:
     """Rows, and images too where the rows that each part repeats would cost more."""
-    last = chain.links[-1]
+    last, step = chain.links[-1], chain.links[-1].step
     if threads < 2:
         return ALONE
-    image = max(last.image_axes, key=lambda axis: estimate(last.step.space[axis]), default=None)
-    images = 1 if image is None else last.step.space[image]
+    image = max(last.image_axes, key=lambda axis: step.estimate(step.space[axis]), default=None)
+    images = 1 if image is None else step.space[image]
 
     def cost(count: int) -> float:
-        rows = ceil_div(estimate(last.rows), threads // count) + chain.lead + 2  # for the calls, and partly used tiles
-        return ceil_div(estimate(images), count) * rows * (1 if count > 1 else MARGIN)
+        rows = (
+            ceil_div(step.estimate(last.rows), threads // count) + chain.lead + 2
+        )  # for the calls, and partly used tiles
+        return ceil_div(step.estimate(images), count) * rows * (1 if count > 1 else MARGIN)
 
-    count = min(range(1, max(min(threads, estimate(images)), 1) + 1), key=cost)
+    count = min(range(1, max(min(threads, step.estimate(images)), 1) + 1), key=cost)
     rows, count = _needed(last.rows, threads // count), _needed(images, count)
-    if image is not None and estimate(images) > 1:
-        least = estimate(images) * FINE_CYCLES * rows / cycles
+    if image is not None and step.estimate(images) > 1:
+        least = step.estimate(images) * FINE_CYCLES * rows / cycles
         return Sharing(rows * count, {last.axis: rows, image: count * _each(images, count, least)})
     # A thread's windows carry over from one of its parts to the next, but only if there is a single image.
-    least = max(estimate(last.rows) * FINE_CYCLES / cycles, estimate(chain.band))
+    least = max(step.estimate(last.rows) * FINE_CYCLES / cycles, step.estimate(chain.band))
     return Sharing(rows, {last.axis: rows * dim_max(_each(last.rows, rows, least) * is_one(product(last.images)), 1)})
 
 
@@ -105,7 +107,8 @@ def _best_axis(step: Step, axes: list[int], threads: int) -> int:
     """Rows, which each thread then keeps from layer to layer, or else channels if the weights outweigh the image, so
     that each thread reads only its share of them."""
     even = [axis for axis in axes if _length(step, axis) >= 6 * threads or _length(step, axis) % threads == 0]
-    if step.weights and len(step.space) - 1 in even and step.weights.typical_bytes > 4 * step.views[1].typical_bytes:
+    heavy = step.weights and step.typical_bytes(step.weights) > 4 * step.typical_bytes(step.views[1])
+    if heavy and len(step.space) - 1 in even:
         return len(step.space) - 1
     return even[0] if even else max(axes, key=lambda axis: _length(step, axis))
 
@@ -115,7 +118,7 @@ def _blocks(step: Step, axis: int) -> Dim:
 
 
 def _length(step: Step, axis: int) -> int:
-    return estimate(step.space[axis]) // max(step.kernel.granule(step, axis), 1)
+    return step.estimate(step.space[axis]) // max(step.kernel.granule(step, axis), 1)
 
 
 def _needed(length: Dim, count: int) -> int:

@@ -25,18 +25,19 @@ from strop.errors import InputError, StropError
 from strop.ir import Graph
 from strop.ir.dims import evaluate, round_up
 from strop.memory import ALIGNMENT
+from strop.settings import DEFAULT, Settings
 from strop.simd.target import Target
 
 VECTOR_BITS = ("128", "256", "512", "1024")
 
 
 class EmulatedDevice:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, settings: Settings = DEFAULT) -> None:
+        self.target, self.settings = target, settings
         emulator_for(target).check()
 
     def compile(self, graph: Graph) -> EmulatedProgram:
-        generated = generate(graph, self.target)
+        generated = generate(graph, self.target, settings=self.settings)
         return EmulatedProgram(link_harness(generated), generated.interface, emulator_for(self.target))
 
 

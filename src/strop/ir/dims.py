@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -222,14 +221,11 @@ def is_static(dims: Iterable[Dim]) -> bool:
     return not any(isinstance(dim, Expr) for dim in dims)
 
 
-TYPICAL: ContextVar[Mapping[str, int]] = ContextVar("typical")  # the sizes that code is being tuned for
-
-
-def estimate(dim: Dim) -> int:
-    """A plausible size, for choices that affect only speed."""
+def estimate(dim: Dim, typical: Mapping[str, int] | None = None) -> int:
+    """A plausible size, for choices that affect only speed. A symbol with no `typical` value counts as 64."""
     if not isinstance(dim, Expr):
         return dim
-    return max(evaluate(dim, {**dict.fromkeys(dim.symbols, 64), **TYPICAL.get({})}), 1)
+    return max(evaluate(dim, {**dict.fromkeys(dim.symbols, 64), **(typical or {})}), 1)
 
 
 def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:

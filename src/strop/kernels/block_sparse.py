@@ -2,11 +2,12 @@
 
 Steps whose weights are all zero are left out. For a product that adds a few bytes in 16 bits before it widens them, the
 list links only steps whose sum cannot overflow whatever the input, and takes a step twice where once would.
+Zero times NaN or infinity is NaN, so a float tile that reads one also takes the other steps, which end its list.
 
 For one block of channels whose five steps of depth hold A, zeros, B, zeros and C, with a group of 4:
 
     weights  A B C
-    list     3 3 | 0 8 16     three entries, and where in the inputs each starts
+    list     3 3 | 0 8 16     three entries, and where in the inputs each starts; for floats, 4 and 12 follow
 
 With a linked product, if A and C fit 16 bits together and B is too large even alone, it is cut into B1 + B2:
 
@@ -16,22 +17,28 @@ With a linked product, if A and C fit 16 bits together and B is too large even a
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-from strop.ir import Value
+from strop.ir import Node, Value
 from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor
+from strop.kernels.kernel import Builder, Strides
+from strop.kernels.long_sums import Blocks
 from strop.kernels.matrix import Matrix
 from strop.kernels.prefetch import Prefetch
 from strop.kernels.step import Step
+from strop.kernels.views import broadcast_strides
 from strop.operators import primitives as p
-from strop.simd import Index, Var
+from strop.simd import Index, Pointer, Var
 from strop.simd.target import Target
 
 LISTS = 3  # the view with, for each block and tap, a header and then the offsets of the steps
+UNUSUAL = 4  # for floats, the view with a NaN for each pixel that reads what is not finite
 HEADER = 2  # the number of linked steps, which come first, and of all steps
 ALONE = 0.65  # the cost of a step with no partner, over that of a pair
 ROUNDS = 16  # of looking for partners
@@ -40,22 +47,41 @@ ROUNDS = 16  # of looking for partners
 @dataclass(frozen=True)
 class BlockSparse(Matrix):
     most_blocks = 1  # each has a list of its own
+    tables = 2
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        arrange = super().lay_out(step, node)
+        for unusual in node.inputs[1 + self.tables :]:
+            view = step.dense(unusual, unusual.rank)
+            strides = arrange(broadcast_strides(view.strides, unusual.shape, node.output.rank))
+            step.add(view, (*strides, *[0] * (3 if "size" in node.attrs else 1)))
+        return arrange
 
     def describe(self, step: Step, target: Target) -> str:
-        return f"{super().describe(step, target)}_listed"
+        return f"{super().describe(step, target)}_sparse"
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, blocks: Blocks) -> None:
         fn, kind, places = rows[0].fn, self.product, rows[0].places
         stride = fn.size(rows[0].stride(SOURCE, len(rows[0].step.extents) - 1)) if kind.depth == 1 else 1
+
+        def sources(first: Index, links: int) -> list[list[Pointer]]:
+            listed = places[LISTS] + first + HEADER
+            offsets = [(listed + link).load().to(fn.target.index) * stride for link in range(links)]
+            return [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
+
         end: Index = 0
         for run, links in enumerate(dict.fromkeys([kind.links, 1])):
             begin, end = end, (places[LISTS] + run).load().to(fn.target.index)
-            for first in fn.loop(end, begin, links):
-                prefetch.advance(links * self.step_weights * 9 // 8)  # lists are stored with room to spare
-                listed = places[LISTS] + first + HEADER
-                offsets = [(listed + link).load().to(fn.target.index) * stride for link in range(links)]
-                sources = [[row.places[SOURCE] + offset for offset in offsets] for row in rows]
-                self.accumulate(totals, sources, [places[WEIGHTS] + first * self.step_weights])
+            for low, high in blocks.runs(end - begin):
+                for first in fn.loop(begin + high, begin + low, links):
+                    prefetch.advance(links * self.step_weights * 9 // 8)  # lists are stored with room to spare
+                    self.accumulate(totals, sources(first, links), [places[WEIGHTS] + first * self.step_weights])
+        if kind.total.kind == "f":
+            with fn.when(reduce(operator.add, [row.places[UNUSUAL].load() for row in rows]).is_nan(), rarely=True):
+                for first in fn.loop(fn.size(rows[0].step.inner[-1]), end):
+                    for (source,), sums in zip(sources(first, 1), totals):
+                        for total in sums:
+                            total.set(total.get() + source.load() * 0)
 
     def pack(self, weights: Value) -> list[Value]:
         steps = self.steps(weights)
@@ -94,6 +120,8 @@ class BlockSparse(Matrix):
         weights = np.zeros((count, max(lengths.max(), 1), pieces.shape[1]), kind.b)
         offsets = np.zeros(weights.shape[:2], np.int32)
         weights[places], offsets[places] = pieces[order], origins[order] % depth * kind.depth
+        if kind.total.kind == "f":
+            offsets = np.argsort(~steps.any((2, 3)), 1, kind="stable")
         linked = np.bincount(owners[pairs], minlength=count) if kind.links > 1 else lengths
         return weights, np.column_stack([linked, lengths, offsets]).astype(np.int32)
 

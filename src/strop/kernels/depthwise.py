@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from strop.ir import Node, TensorType, Value
-from strop.ir.dims import Dim, ceil_div, estimate, product
+from strop.ir.dims import Dim, ceil_div, product
 from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.encodings import PLAIN
@@ -83,7 +83,11 @@ class Depthwise(Kernel):
         return f"{self.product.a.name}_depthwise{taps}_{self._columns(step, target)}x{self.lanes}"
 
     def cycles(self, step: Step, target: Target) -> float:
-        return estimate(product(step.space)) / self.lanes * (estimate(product(step.inner)) / 2 + cost(step.result) / 3)
+        return (
+            step.estimate(product(step.space))
+            / self.lanes
+            * (step.estimate(product(step.inner)) / 2 + cost(step.result) / 3)
+        )
 
     def granule(self, step: Step, axis: int) -> int:
         return self.lanes if axis == len(step.space) - 1 else 1
@@ -103,7 +107,10 @@ class Depthwise(Kernel):
     def _chunk(self, step: Step, target: Target) -> int:
         """The most channels, dividing all of them, whose inputs for one tile leave room in the first-level cache."""
         channels, (height, width) = int(step.space[-1]), map(int, step.inner)
-        strides, columns = [abs(estimate(each)) for each in step.views[SOURCE].strides], self._columns(step, target)
+        strides, columns = (
+            [abs(step.estimate(each)) for each in step.views[SOURCE].strides],
+            self._columns(step, target),
+        )
         down = max(strides[-5], 1)
         rows = ((height - 1) * strides[-2] + 2 * down) / min(down, strides[-2] or down)
         across = len({pixel * strides[-4] + tap * strides[-1] for pixel, tap in np.ndindex(columns, width)})
@@ -144,7 +151,7 @@ class Depthwise(Kernel):
         uses = self._uses(at, len(totals), width)
         sums = [total.get() for total in totals]
         weights: dict[int, list[Vec]] = {}
-        order = sorted(uses, key=estimate)
+        order = sorted(uses, key=at.step.estimate)
         for i in range(len(order)):
             offset = order[i // 2 + i % 2 * -(-len(order) // 2)]  # from two places in turn, to use other sums
             source = self._source(at, lanes, offset, rows)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from strop.ir import Dim, Node, Shape, TensorType, Value
-from strop.ir.dims import estimate, product
+from strop.ir.dims import product
 from strop.operators.registry import PRIMITIVES, Primitive, apply
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Kernel:
 
     def cycles(self, step: Step, target: Target) -> float:
         """A rough cost, which decides whether threads are worth waking."""
-        return estimate(product(step.extents))
+        return step.estimate(product(step.extents))
 
     def is_scalable(self, step: Step, target: Target) -> bool:
         """Whether its vectors grow with the CPU's."""

@@ -6,23 +6,25 @@ along the vector from the strides that it finds.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
-from strop.ir import Node
-from strop.ir.dims import Dim, at_least, estimate, is_static, product
+from strop.ir import Node, symbol
+from strop.ir.dims import Dim, at_least, is_static, product
 from strop.kernels import strategies
 from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.long_sums import SHORT_RUN, Carried
 from strop.kernels.step import Step
 from strop.kernels.tiling import full_tiles, next_power, sweep, tiles
 from strop.kernels.views import windows
 from strop.operators.primitives.reduction import identity
-from strop.simd import Vec, portable, select
+from strop.simd import Index, Vec, portable, select
+from strop.simd.function import index_min
 from strop.simd.target import Target
 from strop.simd.vector import transposed
 
@@ -61,7 +63,7 @@ class Loops(Kernel):
 
     def cycles(self, step: Step, target: Target) -> float:
         layout = _Layout(self, step, target)
-        return estimate(product(step.extents)) * layout.cost(layout.axis) / 2
+        return step.estimate(product(step.extents)) * layout.cost(layout.axis) / 2
 
     def is_scalable(self, step: Step, target: Target) -> bool:
         """Strides and transposes move lanes by position, which needs a fixed width."""
@@ -131,9 +133,17 @@ class Loops(Kernel):
             places = [at.at(zip(axes, index)) for index in np.ndindex(*map(int, step.inner))]
             return reduce(combine, [place.evaluate(step.summand, lanes, dict(known)) for place in places])
         total = at.fn.var(self._start(at, lanes.width))
-        for here in at.nest(axes, at_least(product(step.inner), 1)):
-            total.set(combine(total.get(), here.evaluate(step.summand, lanes, dict(known))))
-        return total.get()
+        carried = [Carried(total)] if self._is_long(step, 1) else []
+        for outer in at.nest(axes[:-1], at_least(product(step.inner), 1)):
+            for run in _runs(outer, axes[-1], SHORT_RUN, carried):
+                for here in run.nest(axes[-1:], at_least(step.inner[-1], 1)):
+                    total.set(combine(total.get(), here.evaluate(step.summand, lanes, dict(known))))
+        return (carried[0] if carried else total).get()
+
+    def _is_long(self, step: Step, width: int) -> bool:
+        """Whether it is a float sum of which `width` lanes might each take enough terms to drift."""
+        is_float = step.summand is not None and step.summand.dtype.kind == "f"
+        return self.kind == "sum" and is_float and not at_least(SHORT_RUN * width, product(step.inner))
 
     def _reduce_along(self, at: Cursor, layout: _Layout, axis: int) -> Vec:
         """The lanes are parts of one result."""
@@ -143,7 +153,10 @@ class Loops(Kernel):
         totals = [fn.var(start) for _ in range(layout.accumulators)]
         single = fn.var(self._start(at, 1))
         others = [each for each in range(len(step.space), len(step.extents)) if each != axis]
-        for here in at.nest(others, at_least(product(step.inner), 1)):
+        carried = [Carried(each) for each in (*totals, single)] if self._is_long(step, width * len(totals)) else []
+        run = SHORT_RUN * fn.elements(width) * len(totals)
+        outers = at.nest(others, at_least(product(step.inner), 1))
+        for here in (each for outer in outers for each in _runs(outer, axis, run, carried)):
             known = here.hoist(step.summand, here.varying(axis))
             for there, lanes in layout.sweep(here, axis):
                 if lanes.width == 1 < width:
@@ -161,8 +174,27 @@ class Loops(Kernel):
                         piece = there.moved(axis, i * fn.elements(width))
                         total = totals[i % len(totals)]
                         total.set(combine(total.get(), piece.evaluate(step.summand, Lanes(axis, width), dict(known))))
-        vector = reduce(combine, [total.get() for total in totals])
-        return combine(fn.target.fold(vector, self.kind, combine), single.get()) if width > 1 else vector
+        *vectors, rest = [each.get() for each in carried or (*totals, single)]
+        vector = reduce(combine, vectors)
+        return combine(fn.target.fold(vector, self.kind, combine), rest) if width > 1 else vector
+
+
+def _runs(at: Cursor, axis: int, size: Index, carried: Sequence[Carried]) -> Iterator[Cursor]:
+    """Cursors whose steps have only a run of an inner axis. Sums are carried after each."""
+    fn, extent = at.fn, at.step.extents[axis]
+    if not carried or (isinstance(size, int) and at_least(size, extent)):
+        yield at
+    else:
+        inner, count = list(at.step.inner), fn.size(extent)
+        inner[axis - len(at.step.space)] = symbol("#run")
+        for first in fn.loop(count, step=size):
+            fn.sizes["#run"] = index_min(count - first, size)
+            yield replace(at.moved(axis, first), step=replace(at.step, inner=tuple(inner)))
+            for each in carried:
+                each.carry()
+        return
+    for each in carried:
+        each.carry()
 
 
 class _Layout:
@@ -194,14 +226,14 @@ class _Layout:
             return 1
         if any(term.op == "gather" and term.dtype.itemsize == 1 for term in self.terms):  # shuffles take whole vectors
             return max(self.target.lanes(np.dtype(np.uint8)) // self.lanes, most)
-        unrolled = estimate(product(self.step.inner)) if self.axis < len(self.step.space) else 1
+        unrolled = self.step.estimate(product(self.step.inner)) if self.axis < len(self.step.space) else 1
         work = self.work * (unrolled if unrolled <= UNROLLED else 1)
         return most if work <= 12 else min(most, 2) if work <= 60 else 1
 
     def sweep(self, at: Cursor, axis: int) -> Iterable[tuple[Cursor, Lanes]]:
         in_memory = [view for view in self.step.views if view.buffer and view.strides[axis] != 0]
         masked = self.is_contiguous(axis) and all(self.target.has_masks(view.dtype) for view in in_memory)
-        for start, lanes in sweep(at.fn, self.step.extents[axis], axis, self.lanes, self.block, masked):
+        for start, lanes in sweep(at.fn, at.step.extents[axis], axis, self.lanes, self.block, masked):
             yield at.moved(axis, start), lanes
 
     def is_contiguous(self, axis: int) -> bool:
@@ -214,7 +246,7 @@ class _Layout:
         return short and strides[last] == 1 and strides[axis] == self.step.space[last]
 
     def is_large_byte_transpose(self, *axes: int | None) -> bool:
-        sides = [estimate(self.step.extents[axis]) for axis in axes if axis is not None]
+        sides = [self.step.estimate(self.step.extents[axis]) for axis in axes if axis is not None]
         return min(sides) >= 16 and all(term.dtype.itemsize == 1 for term in self.terms)
 
     def is_crosswise(self, view: int, axis: int, across: int) -> bool:
@@ -223,7 +255,7 @@ class _Layout:
 
     def crosswise_axis(self, axis: int) -> int | None:
         loads = [term.detail for term in self.terms if term.op == "load"] if self.work <= 40 else []
-        wide = [across for across, extent in enumerate(self.step.space) if estimate(extent) > NEAR]
+        wide = [across for across, extent in enumerate(self.step.space) if self.step.estimate(extent) > NEAR]
         return next((across for across in wide for view in loads if self.is_crosswise(view, axis, across)), None)
 
     def cost(self, axis: int | None) -> float:
@@ -231,9 +263,9 @@ class _Layout:
         if axis is None:
             return self.work
         step = self.step
-        extent = max(estimate(step.extents[axis]), 1)
+        extent = max(step.estimate(step.extents[axis]), 1)
         used = extent / -(-extent // self.lanes)
-        inner = max(estimate(product(step.inner)), 1)
+        inner = max(step.estimate(product(step.inner)), 1)
         across = None if step.summand else self.crosswise_axis(axis)
         varying = {i for i, view in enumerate(step.views) if view.strides[axis] != 0}
         total = self.work + 2 * used * sum(t.op == "gather" and bool(t.args[0].reads & varying) for t in self.terms)

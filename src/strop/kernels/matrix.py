@@ -11,18 +11,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from strop.ir import Node, TensorType, Value
-from strop.ir.dims import Dim, Expr, at_least, ceil_div, estimate, product, round_up
+from strop.ir.dims import Dim, Expr, at_least, ceil_div, product, round_up
 from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.encodings import PLAIN, Encoding
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
-from strop.kernels.matrix_costs import MANY_PIXELS, Size, best_rows, cover_cycles, fits, planned_pixels
+from strop.kernels.long_sums import LONG_SUM, Blocks
+from strop.kernels.matrix_costs import MANY_PIXELS, Size, best_rows, cover_cycles, fits
 from strop.kernels.prefetch import Prefetch
 from strop.kernels.step import Step, View, dense_strides
 from strop.kernels.tiling import next_power, tiles, vector_pieces
@@ -50,6 +51,7 @@ class Matrix(Kernel):
     encoding: Encoding = PLAIN
     fixed_axes = 1
     weights_view = WEIGHTS
+    tables = 1  # operands that `pack` makes
 
     @property
     def block(self) -> int:
@@ -69,20 +71,21 @@ class Matrix(Kernel):
         """In a tile of one pixel."""
         return max(MOST_VECTORS // self.vectors, 1)
 
-    @staticmethod
-    def choose(target: Target, kind: Product, size: Size, folds: bool = True) -> Matrix:
-        """The block of channels that makes the cheapest tiles; weights are packed for it."""
+    @classmethod
+    def options(cls, target: Target, kind: Product, size: Size, folds: bool = True) -> list[Self]:
+        """For each fold, the block of channels that makes the cheapest tiles; weights are packed for it."""
         known, widest, options = isinstance(size.channels, int), target.lanes(kind.total), []
         folds = folds and known and isinstance(size.depth, int) and widest >= 8
         # Four sums keep up with weights from the second-level cache, and leave more blocks to share among threads.
-        weights = size.taps * estimate(size.depth * size.channels) * kind.b.itemsize
+        weights = size.taps * size.estimate(size.depth * size.channels) * kind.b.itemsize
         limit = 4 if size.pixels == 1 and weights > target.l2_bytes // 4 else MOST_VECTORS
         for fold in (1, 2, 4) if folds else (1,):
-            columns = max(estimate(size.channels), 1) * fold
+            columns = max(size.estimate(size.channels), 1) * fold
             lanes = min(widest, max(next_power(columns), 4)) if known else widest
             most = min(limit, -(-columns // lanes)) if lanes > 1 or known else 1
-            options += [Matrix(kind, lanes, n, fold) for n in range(1, most + 1) if fits(target, kind, 1, n)]
-        return min(options, key=lambda option: option.total_cycles(target, size))
+            fitting = [cls(kind, lanes, n, fold) for n in range(1, most + 1) if fits(target, kind, 1, n)]
+            options.append(min(fitting, key=lambda option: option.total_cycles(target, size)))
+        return options
 
     def pack(self, weights: Value) -> list[Value]:
         """The tables that the kernel reads, from weights of [..., channels, taps, depth]."""
@@ -119,7 +122,7 @@ class Matrix(Kernel):
     def lay_out(self, step: Builder, node: Node) -> Strides:
         if "size" in node.attrs:
             return self._lay_out_convolution(step, node)
-        (x, *tables), shape, group = node.inputs, node.output.shape, self.group
+        (x, *tables), shape, group = node.inputs[: 1 + self.tables], node.output.shape, self.group
         source = self._source(step, x, x.rank - 1 if group > 1 else x.rank, x.shape[-1])
         step.start(self.for_depth(x.shape[-1]), shape, [ceil_div(x.shape[-1], group)])
         pixels = broadcast_strides(source.strides[:-1], x.shape[:-1], len(shape) - 1)
@@ -132,7 +135,7 @@ class Matrix(Kernel):
 
     def _lay_out_convolution(self, step: Builder, node: Node) -> Strides:
         """The space is (image, row, column, group, channel). A row of taps is one run of the depth where it can be."""
-        (x, *tables), shape, group = node.inputs, node.output.shape, self.group
+        (x, *tables), shape, group = node.inputs[: 1 + self.tables], node.output.shape, self.group
         (height, width), groups = node.attrs["size"], tables[0].shape[0]
         depth, channels, joined = x.shape[3] // groups, shape[3] // groups, node.attrs["joined"]
         inseparable = joined and width > 1 and (depth % group != 0 or len(tables) > 1)
@@ -160,15 +163,15 @@ class Matrix(Kernel):
         return self.rest or self.group if view == SOURCE else 1
 
     def total_cycles(self, target: Target, size: Size) -> float:
-        steps = size.taps * -(-estimate(size.depth) // self.group)
-        vectors = planned_pixels(size.pixels) * -(-estimate(size.channels) * self.fold // self.lanes)
+        steps = size.taps * -(-size.estimate(size.depth) // self.group)
+        vectors = size.planned_pixels * -(-size.estimate(size.channels) * self.fold // self.lanes)
         cycles = steps * self.depth_cycles(target, size)
         return cycles if self.fold == 1 else 1.03 * cycles + vectors * FOLD_CYCLES
 
     def depth_cycles(self, target: Target, size: Size) -> float:
         """For one step of depth over the whole result."""
-        pixels = planned_pixels(size.pixels)
-        blocks, rest = divmod(-(-estimate(size.channels) * self.fold // self.lanes), self.vectors)
+        pixels = size.planned_pixels
+        blocks, rest = divmod(-(-size.estimate(size.channels) * self.fold // self.lanes), self.vectors)
         rows = best_rows(target, self.product, self.vectors, pixels if isinstance(size.pixels, int) else None)
         each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
         return sum(count * cover_cycles(self.product, pixels, rows, width) for width, count in each)
@@ -180,9 +183,9 @@ class Matrix(Kernel):
         )
 
     def cycles(self, step: Step, target: Target) -> float:
-        vectors = estimate(product(step.space)) / self.lanes
-        steps = estimate(product(step.inner)) * self.fold / self.product.links
-        weights = estimate(step.space[-1] * product(step.inner)) * self.group * step.views[WEIGHTS].dtype.itemsize
+        vectors = step.estimate(product(step.space)) / self.lanes
+        steps = step.estimate(product(step.inner)) * self.fold / self.product.links
+        weights = step.estimate(step.space[-1] * product(step.inner)) * self.group * step.views[WEIGHTS].dtype.itemsize
         return max(vectors * (steps * self.product.cycles + cost(step.result) / 3), weights * BYTE_CYCLES)
 
     def granule(self, step: Step, axis: int) -> int:
@@ -190,7 +193,7 @@ class Matrix(Kernel):
 
     def generate(self, at: Cursor) -> None:
         fn, step = at.fn, at.step
-        last, pixels = len(step.space) - 1, _pixel_axis(step)
+        last, pixels = len(step.space) - 1, pixel_axis(step)
         shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
         for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
             if pixels is None or not _may_be_single(step, pixels):
@@ -199,7 +202,7 @@ class Matrix(Kernel):
             single = fn.index(fn.size(step.space[pixels])).equals(1)
             with fn.when(single):
                 for image in batch.nest(shared):
-                    self._one_pixel(image, pixels)
+                    self.across_channels([image], pixels, self.most_blocks)
             with fn.when(~single):
                 self._by_spans(batch, shared, pixels)
 
@@ -208,7 +211,7 @@ class Matrix(Kernel):
         fn, step, last = at.fn, at.step, len(at.step.space) - 1
         channels, even = fn.size(step.space[last]), step.space[last] % self.block == 0
         whole = floor_div(channels, self.block) * self.block
-        block_bytes = estimate(product(step.inner)) * self.step_weights * step.views[WEIGHTS].dtype.itemsize
+        block_bytes = step.estimate(product(step.inner)) * self.step_weights * step.views[WEIGHTS].dtype.itemsize
         span = self.block * max(1, fn.target.l2_bytes // 4 // max(block_bytes, 1))
         for first in fn.loop(channels, step=span, runs=True):
             following = at.moved(last, index_min(first + span, channels))
@@ -216,22 +219,23 @@ class Matrix(Kernel):
             for image in at.nest(shared):
                 for rows in self._pixel_tiles(image, pixels):
                     for start in fn.loop(index_min(first + span, whole), first, self.block, runs=even):
-                        self._tile([row.moved(last, start) for row in rows], pixels, self.block, prefetch)
+                        self.tile([row.moved(last, start) for row in rows], pixels, self.block, prefetch)
                     if not even:
                         with fn.when(first + span > whole), fn.when(whole < channels):
-                            self._tile([row.moved(last, whole) for row in rows], pixels, channels - whole, prefetch)
+                            self.tile([row.moved(last, whole) for row in rows], pixels, channels - whole, prefetch)
 
-    def _one_pixel(self, at: Cursor, pixels: int) -> None:
-        """Several blocks at once, since one has too few sums to keep the multipliers busy."""
+    def across_channels(self, rows: Sequence[Cursor], pixels: int | None, most: int) -> None:
+        """All the results of a few pixels. One pixel needs `most` blocks at once to keep the multipliers busy."""
+        at = rows[0]
         last, prefetch = len(at.step.space) - 1, Prefetch(at, (), None, 1)
         blocks, rest = divmod(int(at.step.space[last]), self.block)
-        for start, count in tiles(at.fn, blocks, self.most_blocks) if blocks else ():
-            self._tile([at.moved(last, start * self.block)], pixels, count * self.block, prefetch)
+        for start, count in tiles(at.fn, blocks, most) if blocks else ():
+            self.tile([row.moved(last, start * self.block) for row in rows], pixels, count * self.block, prefetch)
         if rest:
-            self._tile([at.moved(last, blocks * self.block)], pixels, rest, prefetch)
+            self.tile([row.moved(last, blocks * self.block) for row in rows], pixels, rest, prefetch)
 
     def _rows(self, step: Step, target: Target) -> int:
-        axis = _pixel_axis(step)
+        axis = pixel_axis(step)
         if axis is None:
             return 1
         extent = step.space[axis]
@@ -251,9 +255,9 @@ class Matrix(Kernel):
                 for start in at.fn.loop(length, step=few, runs=True):
                     yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(few)]
 
-    def _tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:
+    def tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:
         fn, step = rows[0].fn, rows[0].step
-        last, depth = len(step.space) - 1, len(step.extents) - 1
+        last = len(step.space) - 1
         if isinstance(channels, int):
             pieces = vector_pieces(channels, last, self.lanes, fn.target.joins_freely)
         else:
@@ -265,8 +269,7 @@ class Matrix(Kernel):
             assert isinstance(channels, int)
             first = [fn.constant(0, self.product.total, self.lanes)] * -(-channels * self.fold // self.lanes)
         totals = [[fn.var(vector) for vector in first] for _ in rows]
-        for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
-            self.sum_depth([row.at(zip(range(last + 1, depth), taps)) for row in rows], totals, prefetch)
+        self.sum_taps(rows, totals, prefetch)
         sums = [[total.get() for total in row] for row in totals]
         tail.store(rows, [self._unfolded(row, start) for row in sums] if self.fold > 1 else sums)
 
@@ -277,26 +280,38 @@ class Matrix(Kernel):
         sums = [total.part(0, first.lanes) for total, first in zip(sums, start)]
         return sums if self.product.total.kind == "f" else [total + first for total, first in zip(sums, start)]
 
-    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
+    def is_long(self, step: Step) -> bool:
+        """Whether one float sum might take so many steps that it drifts."""
+        return self.product.total.kind == "f" and not at_least(LONG_SUM, product(step.inner))
+
+    def sum_taps(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
+        fn, step = rows[0].fn, rows[0].step
+        axes = range(len(step.space), len(step.extents) - 1)
+        with Blocks(fn, totals, product(step.inner) if self.is_long(step) else 0) as blocks:
+            for taps in fn.nest([fn.size(extent) for extent in step.inner[:-1]], runs=True):
+                self.sum_depth([row.at(zip(axes, taps)) for row in rows], totals, prefetch, blocks)
+
+    def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, blocks: Blocks) -> None:
         fn, step = rows[0].fn, rows[0].step
         short = self.rest > 0 and self.product.total.kind == "f"  # zero weights cancel stray integers, but not a NaN
         whole, depth, last = step.inner[-1] - short, len(step.extents) - 1, len(step.space) - 1
-        unroll = self._unroll(fn.target, whole, len(rows) * len(totals[0]))
-        blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
+        unroll = self.unroll(fn.target, whole, len(rows) * len(totals[0]))
+        starts = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
 
         def take(first: Index, k: int, count: int = 0) -> None:
             sources = [[row.moved(depth, first).moved(depth, k).places[SOURCE]] for row in rows]
-            packed = [block.moved(depth, first).moved(depth, k).places[WEIGHTS] for block in blocks]
+            packed = [block.moved(depth, first).moved(depth, k).places[WEIGHTS] for block in starts]
             self.accumulate(totals, sources, packed, count)
 
-        for first in fn.loop(fn.size(whole), step=unroll, runs=at_least(whole, 1)):
-            prefetch.advance(unroll * self.step_weights)
-            for k in range(unroll):
-                take(first, k)
+        for begin, end in blocks.runs(fn.size(whole)):
+            for first in fn.loop(end, begin, unroll, runs=at_least(whole, 1)):
+                prefetch.advance(unroll * self.step_weights)
+                for k in range(unroll):
+                    take(first, k)
         if short:
             take(0, int(whole), self.rest)
 
-    def _unroll(self, target: Target, depth: Dim, size: int) -> int:
+    def unroll(self, target: Target, depth: Dim, size: int) -> int:
         if not isinstance(depth, int) or depth == 0:
             return 1
         # LLVM regroups a longer chain of separate integer additions, and then spills; on RISC-V, the addresses.
@@ -321,17 +336,20 @@ class Matrix(Kernel):
                 weights[j] = [self.encoding.load(place, kind, self.lanes) for place in places]
             if i not in inputs:
                 inputs[i] = [kind.load_a(place, self.lanes, self.fold, count) for place in sources[i]]
-            totals[i][j].set(packed[0].fn.target.dot_linked(kind, totals[i][j].get(), inputs[i], weights[j]))
+            totals[i][j].set(self.multiply(totals[i][j].get(), inputs[i], weights[j]))
+
+    def multiply(self, total: Vec, inputs: Sequence[Vec], weights: Sequence[Vec]) -> Vec:
+        return total.fn.target.dot_linked(self.product, total, inputs, weights)
 
 
 def _may_be_single(step: Step, pixels: int) -> bool:
     """Whether the product is worth a second form for one pixel: a batch or a sequence varies, not an image."""
     extent, weights = step.space[pixels], step.views[WEIGHTS].buffer
-    varies = isinstance(extent, Expr) and not at_least(extent, 2) and estimate(extent) < 4 * MANY_PIXELS
+    varies = isinstance(extent, Expr) and not at_least(extent, 2) and step.estimate(extent) < 4 * MANY_PIXELS
     return varies and isinstance(step.space[-1], int) and weights is not None and weights.region == "weights"
 
 
-def _pixel_axis(step: Step) -> int | None:
+def pixel_axis(step: Step) -> int | None:
     """The axis along which a tile's pixels lie: the last of those that share weights, unless it is very short."""
     shared = [axis for axis in range(len(step.space) - 1) if step.views[WEIGHTS].strides[axis] == 0]
-    return max(reversed(shared), key=lambda axis: min(estimate(step.space[axis]), 4), default=None)
+    return max(reversed(shared), key=lambda axis: min(step.estimate(step.space[axis]), 4), default=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from strop.ir.dims import Dim, estimate
@@ -20,10 +21,14 @@ class Size(NamedTuple):
     channels: Dim
     taps: int
     depth: Dim
+    typical: Mapping[str, int]
 
+    def estimate(self, dim: Dim) -> int:
+        return estimate(dim, self.typical)
 
-def planned_pixels(pixels: Dim) -> int:
-    return max(estimate(pixels), 1 if isinstance(pixels, int) else MANY_PIXELS)
+    @property
+    def planned_pixels(self) -> int:
+        return max(self.estimate(self.pixels), 1 if isinstance(self.pixels, int) else MANY_PIXELS)
 
 
 def fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:

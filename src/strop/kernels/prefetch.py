@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from strop.ir.dims import estimate, product
+from strop.ir.dims import product
 from strop.kernels.accumulate import WEIGHTS
 from strop.kernels.cursor import Cursor
 
@@ -16,8 +16,8 @@ class Prefetch:
 
     def __init__(self, following: Cursor, shared: Sequence[int], pixels: int | None, rows: int) -> None:
         step, self.start = following.step, following.places[WEIGHTS]
-        tiles = 1 if pixels is None else -(-estimate(step.space[pixels]) // rows)
-        self.tiles = tiles * estimate(product(step.space[axis] for axis in shared))
+        tiles = 1 if pixels is None else -(-step.estimate(step.space[pixels]) // rows)
+        self.tiles = tiles * step.estimate(product(step.space[axis] for axis in shared))
         self.done = following.fn.var(0)
         buffer = step.views[WEIGHTS].buffer
         self.wanted = 1 < self.tiles <= MOST_TILES and buffer is not None and buffer.region == "weights"

@@ -6,7 +6,7 @@ Slices, transposes, broadcasts, padding, concatenation and sliding windows are a
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
@@ -40,11 +40,6 @@ class View:
     offset: Dim
     strides: Shape
 
-    @property
-    def typical_bytes(self) -> int:
-        """Of its whole buffer."""
-        return estimate(self.buffer.nbytes) if self.buffer else 0
-
     def moved(self, axis: int, count: Dim) -> View:
         return replace(self, offset=self.offset + count * self.strides[axis])
 
@@ -71,6 +66,14 @@ class Step:
     summand: Term | None = None
     layers: tuple[str, ...] = ()
     macs: Dim = 0
+    typical: Mapping[str, int] | None = None  # the values of symbols that its code is tuned for
+
+    def estimate(self, dim: Dim) -> int:
+        return estimate(dim, self.typical)
+
+    def typical_bytes(self, view: View) -> int:
+        """Of the view's whole buffer."""
+        return self.estimate(view.buffer.nbytes) if view.buffer else 0
 
     @property
     def extents(self) -> Shape:

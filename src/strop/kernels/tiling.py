@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from strop.ir.dims import Dim, at_least
 from strop.kernels.cursor import Lanes
-from strop.simd import Function, Index, portable
+from strop.simd import Function, Index, Vec, portable, select
 from strop.simd.function import index_min
 
 WASTE = 0.04  # the share of work that may be done twice before a second, smaller tile is generated
@@ -85,3 +85,11 @@ def tiles(fn: Function, extent: Dim, size: int, short: bool = True) -> Iterator[
         with fn.when(length < size):
             for start in fn.loop(length, runs=True):
                 yield start, 1
+
+
+def whole_vectors(value: Vec, lanes: Lanes, width: int) -> list[Vec]:
+    """What `sweep` gave lanes for, as vectors of one width, with zeros in the lanes that do not exist."""
+    if lanes.width >= width and lanes.count is None:
+        return value.split(width)
+    count = lanes.width if lanes.count is None else lanes.count
+    return [select(portable.first_lanes(value, width, count), value.part(0, width), 0)]

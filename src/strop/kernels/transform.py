@@ -5,14 +5,15 @@ The space is (tiles..., row, column, channel) of the result, and the inner axes 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from strop.ir import Node, Shape, TensorType
-from strop.ir.dims import estimate, product
+from strop.ir import Dim, Node, Shape, TensorType, Value
+from strop.ir.dims import product
 from strop.kernels.accumulate import SOURCE
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
@@ -62,20 +63,22 @@ class Transform(Kernel):
         return "{}_winograd_{}x{}to{}x{}".format(step.views[SOURCE].dtype.name, *self.operands, *self.results)
 
     def cycles(self, step: Step, target: Target) -> float:
-        return estimate(product(step.space)) / target.lanes(step.views[SOURCE].dtype) * (4 + cost(step.result) / 3)
+        return step.estimate(product(step.space)) / target.lanes(step.views[SOURCE].dtype) * (4 + cost(step.result) / 3)
 
     def granule(self, step: Step, axis: int) -> int:
-        return 1 if axis < len(step.space) - 3 else estimate(step.space[axis])
+        return 1 if axis < len(step.space) - 3 else step.estimate(step.space[axis])
 
     def generate(self, at: Cursor) -> None:
-        fn, step = at.fn, at.step
-        channel, width = len(step.space) - 1, fn.target.lanes(step.views[SOURCE].dtype)
-        for tile in at.nest(range(channel - 2)):
-            for first, lanes in sweep(fn, int(step.space[channel]), channel, width, width, True):
-                self._tile(tile.moved(channel, first), lanes)
+        for tile in at.nest(range(len(at.step.space) - 3)):
+            self.tile(tile)
 
-    def _tile(self, at: Cursor, lanes: Lanes) -> None:
-        row, column, _, source_row, source_column = range(len(at.step.space) - 3, len(at.step.extents))
+    def tile(self, at: Cursor) -> None:
+        channel, width = len(at.step.space) - 1, at.fn.target.lanes(at.step.views[SOURCE].dtype)
+        for first, lanes in sweep(at.fn, int(at.step.space[channel]), channel, width, width, True):
+            self._vector(at.moved(channel, first), lanes)
+
+    def _vector(self, at: Cursor, lanes: Lanes) -> None:
+        row, column, _, source_row, source_column = range(len(at.step.space) - 3, len(at.step.space) + 2)
         columns = []
         for j in range(self.operands[1]):
             places = [at.at([(source_row, i), (source_column, j)]) for i in range(self.operands[0])]
@@ -116,16 +119,22 @@ class TilesOut(Transform):
         return TensorType(x.dtype, (x.shape[0], *sides, x.shape[7]))
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        tiles = self.transformed(x.reshape(*x.shape[:5], *self.operands, -1)).transpose(0, 1, 5, 2, 3, 6, 4, 7)
-        return tiles.reshape(len(x), np.prod(tiles.shape[1:4]), -1, x.shape[7])
+        return self.as_image(self.transformed(x.reshape(*x.shape[:5], *self.operands, -1)))
+
+    def as_image(self, tiles: np.ndarray) -> np.ndarray:
+        moved = tiles.transpose(0, 1, 5, 2, 3, 6, 4, 7)
+        return moved.reshape(len(moved), math.prod(moved.shape[1:4]), math.prod(moved.shape[4:7]), moved.shape[7])
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
-        x = node.inputs[0]
-        source = step.dense(x, 7)
-        step.start(self, (*x.shape[:5], *self.results, x.shape[7]), self.operands)
-        *tiles, point, _, channel = source.strides
-        step.add(source, (*tiles, 0, 0, channel, point * self.operands[1], point))
+        self.start(step, node.inputs[0])
         return self.by_tile
+
+    def start(self, step: Builder, x: Value, *inner: Dim) -> None:
+        """With any further inner axes, along which the products do not move."""
+        source = step.dense(x, 7)
+        step.start(self, (*x.shape[:5], *self.results, x.shape[7]), (*self.operands, *inner))
+        *tiles, point, _, channel = source.strides
+        step.add(source, (*tiles, 0, 0, channel, point * self.operands[1], point, *[0] * len(inner)))
 
 
 def _times(matrix: Rows, vectors: Sequence[Vec]) -> list[Vec]:

@@ -12,26 +12,27 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strop.ir.dims import estimate
 from strop.kernels.accumulate import SOURCE, Tail
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.depthwise import Depthwise, side_by_side
 from strop.kernels.step import Step
 from strop.kernels.tiling import sweep, tiles
 from strop.simd import Vec, join, portable
+from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.vector import zips
 
 VECTORS = 4  # of sums, from one of bytes
+LIVE_PIXELS = 5  # whose registers it needs: the sums of two, and inputs and weights as many as three
 MOST_STEPS = 16  # of the product, for one result
 
 
 @dataclass(frozen=True)
 class ZippedDepthwise(Depthwise):
     @staticmethod
-    def suits(target: Target, group: int, channels: int, height: int, width: int) -> bool:
-        lanes = target.vector_bytes // 4
-        return group == 4 and target.registers > 16 and channels >= 2 * lanes and -(-height // 4) * width <= MOST_STEPS
+    def suits(target: Target, product: Product, channels: int, height: int, width: int) -> bool:
+        fits = target.registers >= LIVE_PIXELS * VECTORS and -(-height // 4) * width <= MOST_STEPS
+        return product.depth == 4 and fits and channels >= 2 * target.lanes(product.total)
 
     def channel_order(self, channels: int) -> list[int]:
         runs = portable.pieces(channels // self.lanes, VECTORS)
@@ -71,7 +72,7 @@ class ZippedDepthwise(Depthwise):
 
     def _columns(self, step: Step, target: Target) -> int:
         """Sums are finished as soon as they can be, so only those under the filter need registers."""
-        pixel, tap = (abs(estimate(step.views[SOURCE].strides[axis])) for axis in (len(step.space) - 2, -1))
+        pixel, tap = (abs(step.estimate(step.views[SOURCE].strides[axis])) for axis in (len(step.space) - 2, -1))
         most = target.registers // VECTORS - 3
         columns = super()._columns(step, target)
         return columns if (int(step.inner[1]) - 1) * tap < most * pixel else min(most, columns)
@@ -82,7 +83,7 @@ class ZippedDepthwise(Depthwise):
         kind, (height, width), channel = self.product, map(int, at.step.inner), len(at.step.space) - 1
         uses = self._uses(at, count, width)
         sums, left = defaultdict[int, list[Vec]](lambda: list(start())), Counter(dict.fromkeys(range(count), width))
-        for offset in sorted(uses, key=estimate):
+        for offset in sorted(uses, key=at.step.estimate):
             for top in range(0, height, kind.depth):
                 rows = [at.moved(channel + 1, i) for i in range(top, min(top + kind.depth, height))]
                 sources = self._zipped([row.load(SOURCE, lanes, at.fn.size(offset)).splat(lanes.width) for row in rows])

@@ -6,8 +6,10 @@ Weights are [out, *kernel, in / groups]. `dtype` is the type of an integer sum, 
 from __future__ import annotations
 
 from functools import reduce
-from math import prod
+from itertools import groupby
+from math import gcd, prod
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
@@ -19,6 +21,8 @@ from strop.operators.blocks import depth_to_space
 from strop.operators.reductions import widen
 from strop.operators.tape import assume_at_least
 from strop.operators.windows import Padding, Pads, Steps, halves, pad_pairs, per_axis, sliding, spans
+
+Run = tuple[range, range]  # phases of a transposed convolution, and their taps
 
 
 def convolve(
@@ -104,9 +108,52 @@ def convolve_transposed(
         image = _spread_pixels(x, filters, *steps, dtype=dtype)
     else:
         dilations = [gap if step == 1 else 1 for step, gap in zip(steps, gaps)]
-        phases = convolve(x, filters, 1, dilations, border, groups, dtype)
+        runs = [_phase_runs(*each) for each in zip(kernel, steps, gaps)]
+        if x.dtype.kind == "f" and any(len(each) > 1 for each in runs):
+            phases = _by_runs(shapes.pad(x, [(0, 0), *border, (0, 0)]), filters, runs, dilations, groups, dtype)
+        else:
+            phases = convolve(x, filters, 1, dilations, border, groups, dtype)
         image = depth_to_space(phases, steps, "DCR" if groups == 1 else "CRD")
     return p.take_slice(image, *zip((0, image.shape[0]), *kept, (0, image.shape[-1])))
+
+
+def _phase_runs(taps: int, stride: int, dilation: int) -> list[Run]:
+    """Along one axis, neighbouring phases that use the same taps of the filter from `_phase_weights`."""
+    gap = dilation if stride > 1 else 1
+    starts = np.arange(-(-((taps - 1) * gap + 1) // stride))[::-1] * stride
+
+    def used(phase: int) -> range:
+        own = np.flatnonzero(((starts + phase) % gap == 0) & (starts + phase < taps * gap)).tolist()
+        return range(own[0], own[-1] + 1, gap // gcd(gap, stride)) if own else range(0)
+
+    runs = [(list(phases), own) for own, phases in groupby(range(stride), used)]
+    return [(range(phases[0], phases[-1] + 1), own) for phases, own in runs]
+
+
+def _by_runs(
+    x: Value, filters: Value, runs: list[list[Run]], dilations: list[int], groups: int, dtype: DTypeLike | None
+) -> Value:
+    """One convolution for each run of phases, without the taps that it lacks: as zeros they would spread NaN."""
+    steps = [each[-1][0].stop for each in runs]
+    sides = [dim - (taps - 1) * gap for dim, taps, gap in zip(x.shape[1:], filters.shape[1:-1], dilations)]
+    out, before = filters.shape[0] // prod(steps), int(groups > 1)
+    split = p.reshape(filters, (*([out, *steps] if before else [*steps, out]), *filters.shape[1:]))
+
+    def part(*chosen: Run) -> Value:
+        if (axis := len(chosen)) < len(runs):
+            return p.concat([part(*chosen, run) for run in runs[axis]], 1 + len(runs) + before + axis)
+        own, image = split, x
+        for i, ((phases, taps), side, gap) in enumerate(zip(chosen, sides, dilations)):
+            own = shapes.slice_axis(own, before + i, phases.start, len(phases))
+            own = shapes.slice_axis(own, len(runs) + 1 + i, taps.start, len(taps), taps.step)
+            image = shapes.slice_axis(image, 1 + i, taps.start * gap, side + max(len(taps) - 1, 0) * taps.step * gap)
+        channels, gaps = own.shape[: len(runs) + 1], [taps.step * gap for (_, taps), gap in zip(chosen, dilations)]
+        if own.size == 0:
+            return p.full((x.shape[0], *sides, *channels), 0, dtype or x.dtype)
+        total = convolve(image, p.reshape(own, (-1, *own.shape[len(runs) + 1 :])), 1, gaps, 0, groups, dtype)
+        return p.reshape(total, (x.shape[0], *sides, *channels))
+
+    return p.reshape(part(), (x.shape[0], *sides, filters.shape[0]))
 
 
 def _spread_pixels(x: Value, filters: Value, *steps: int, dtype: DTypeLike | None) -> Value:

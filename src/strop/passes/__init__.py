@@ -7,6 +7,7 @@ from strop.passes.operands import lighten_operands
 from strop.passes.scales import fold_scales
 from strop.passes.shuffles import absorb_shuffles
 from strop.passes.tables import tabulate_bytes
+from strop.settings import DEFAULT, Settings
 
 # Passes over primitives that suit every target, in the order in which they run.
 PASSES = {
@@ -19,7 +20,7 @@ PASSES = {
 }
 
 
-def simplify(graph: Graph) -> Graph:
-    for run in PASSES.values():
-        graph = run(graph)
+def simplify(graph: Graph, settings: Settings = DEFAULT) -> Graph:
+    for name, run in PASSES.items():
+        graph = graph if settings.skips(name) else run(graph)
     return graph

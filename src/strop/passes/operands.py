@@ -7,32 +7,32 @@ import functools
 import numpy as np
 
 from strop.ir import Graph, Node, Value
-from strop.ir.dims import estimate, product
+from strop.ir.dims import estimate
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import is_pointwise
 from strop.operators.registry import apply
+from strop.passes.exactness import delicate_values
 from strop.passes.rewrite import made_by, rewrite
-
-WEIGHT_PASSES = 3  # weights that are made at run time cost so many times their size
 
 
 def lighten_operands(graph: Graph) -> Graph:
-    """Move scales and repetitions of a float contraction's operand to its weights or its result."""
-    return rewrite(graph, lambda each: functools.partial(_rule, each.users()))
+    """Move scales and repetitions of a float contraction's operand to its result."""
+    return rewrite(graph, lambda each: functools.partial(_rule, each.users(), delicate_values(each)))
 
 
-def _rule(users: dict[Value, list[Node]], node: Node, inputs: list[Value]) -> Value | None:
+def _rule(users: dict[Value, list[Node]], delicate: set[Value], node: Node, inputs: list[Value]) -> Value | None:
     if node.op not in ("contract", "convolve") or node.output.dtype != np.float32:
         return None
     x, weights = inputs
     scaled = made_by(x, "mul") if len(users[node.inputs[0]]) == 1 else None
     if node.op == "contract":
-        return _scale_result(scaled.inputs[0], scaled.inputs[1], weights) if scaled else None
+        return (
+            _scale_result(scaled.inputs[0], scaled.inputs[1], weights)
+            if scaled and node.output not in delicate
+            else None
+        )
     if weights.data is None or node.attrs["groups"] != 1 or not is_pointwise(weights, node.attrs):
         return None
-    if scaled:
-        image, scale = sorted(scaled.inputs, key=lambda each: each.shape != x.shape)
-        return _scale_weights(image, scale, weights)
     return _before_repeating(x, weights)
 
 
@@ -40,14 +40,6 @@ def _rule(users: dict[Value, list[Node]], node: Node, inputs: list[Value]) -> Va
 def _scale_result(powers: Value, scale: Value, b: Value) -> Value | None:
     fits = powers.op == "exp" and scale.shape == (*powers.shape[:-1], 1)
     return p.contract(powers, b) * scale if fits and estimate(b.shape[-1]) <= estimate(b.shape[-2]) else None
-
-
-# convolve(x * s, w) -> x @ (w * s), for one s in each channel: squeeze-and-excite
-def _scale_weights(x: Value, scale: Value, weights: Value) -> Value | None:
-    fits = scale.shape == (x.shape[0], 1, 1, weights.shape[3]) and x.shape[3] == weights.shape[3]
-    if not fits or estimate(product(x.shape[1:3])) < WEIGHT_PASSES * int(weights.shape[0]):
-        return None
-    return p.contract(x, p.transpose(weights[:, 0, 0], (1, 0)) * p.reshape(scale, (x.shape[0], 1, x.shape[3], 1)))
 
 
 # convolve(concat(repeat(a), b), w) -> repeat(convolve(a, w1)) + convolve(b, w2): pooled or upsampled features

@@ -1,7 +1,8 @@
 """Fold constant scales and offsets that follow a float contraction: batch norms, gains, divisions.
 
 These rewrites move results by a rounding error, so they touch only values that came through a contraction, whose order
-of summation is already free. Float steps inside integer operators are left exactly as written.
+of summation is already free, and none that `exactness` protects.
+Float steps inside integer operators are left exactly as written.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import numpy as np
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply
+from strop.passes.exactness import delicate_values, sum_exactly
 from strop.passes.rewrite import is_elementwise, keep, made_by, rewrite
 
 CONTRACTIONS = ("convolve", "contract")
@@ -28,10 +30,16 @@ class _Folder:
         self.shared = {value for value in users if len(users[value]) > 1} | set(graph.outputs)
         self.inexact: set[Value] = set()
         self.sole: set[Value] = set()  # rebuilt values that have one use
+        delicate = delicate_values(graph)
         for node in graph.nodes:
             floats = all(value.dtype == np.float32 for value in node.outputs) and node.op not in ROUNDINGS
-            if floats and (node.op in CONTRACTIONS or not self.inexact.isdisjoint(node.inputs)):
+            if node.op in CONTRACTIONS:
+                inexact = not any(x.data is not None and sum_exactly(x.data) for x in node.inputs)
+            else:
+                inexact = not self.inexact.isdisjoint(node.inputs)
+            if floats and inexact:
                 self.inexact.update(node.outputs)
+        self.inexact -= delicate
 
     def __call__(self, node: Node, inputs: list[Value]) -> Value | None:
         if not (is_elementwise(node) or node.op in CONTRACTIONS) or node.output not in self.inexact:

@@ -61,7 +61,7 @@ class Compiled:
         self.dropped = 0  # how many plans have had to go
         self._graph: Graph | None = None
         self._shown = False  # whether a user has had the graph
-        cacheable = source.digest and not place and options.device != "reference"
+        cacheable = source.digest and not place and options.device == "native"
         self._key: Any = (source.digest, source.rewrites, part) if cacheable else None
         with _COMPILING:
             self.summary = self._summary()
@@ -141,7 +141,7 @@ class Compiled:
         return None
 
     def _make(self, facts: Mapping[str, Any]) -> Plan:
-        if not self.options.compile and self.options.device != "reference":
+        if not self.options.compile and self.options.device == "native":
             self.source.named(lambda: _refuse(self._key is not None, facts))
         plan = self.compile(facts)
         if self._key and plan.cacheable:

@@ -23,6 +23,7 @@ from strop.runtime.placement import placement
 from strop.runtime.plan import Demand, Plan
 from strop.runtime.source import Source
 from strop.runtime.variants import Search
+from strop.settings import Settings
 
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
@@ -235,6 +236,9 @@ def load(
     devices: Iterable[Any] | None = None,
     pin: Mapping[str, str] | None = None,
     compile: bool = True,
+    precision: int = 32,
+    force: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
 ) -> Model:
     """Compile a TFLite, Circle, ONNX or TOSA model, given as a path, the file's bytes or a graph.
 
@@ -245,10 +249,15 @@ def load(
     shapes: by input name, shapes to compile for in place of those that the file declares.
     devices, pin: the custom devices to offer nodes to (by default all), and a device for some nodes or operators.
     compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
+    precision: 32, 16 or 8, the bits in which a float model's large products may be multiplied.
+    force, skip: methods to use wherever they can be, and methods or passes to leave out, to track down a wrong result.
     """
-    if device not in ("native", "reference"):
+    if device not in ("native", "reference", "prepared"):
         devices, device = [device], "native"
-    options = Options(system.usable_cores() if threads is None else threads, rounding, target, device, compile=compile)
+    settings = Settings(precision, *[(each,) if isinstance(each, str) else tuple(each) for each in (force, skip)])
+    options = Options(
+        system.usable_cores() if threads is None else threads, rounding, target, device, compile, settings
+    )
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
 
 

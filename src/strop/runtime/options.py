@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from strop.errors import InputError
+from strop.settings import DEFAULT, Settings
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device
@@ -18,6 +19,7 @@ class Options:
     target: str = "host"
     device: str = "native"
     compile: bool = field(default=True, repr=False, compare=False)  # the code is the same either way
+    settings: Settings = DEFAULT
 
     def __post_init__(self) -> None:
         if self.rounding not in ("fast", "reference", "micro"):
@@ -34,8 +36,12 @@ class Options:
         from strop.simd.targets import find_target, runs_here
 
         target = find_target(self.target)
+        if self.device == "prepared":
+            from strop.devices.prepared import PreparedDevice
+
+            return PreparedDevice(target, self.settings)
         if runs_here(target):
-            return NativeDevice(target, self.threads)
+            return NativeDevice(target, self.threads, self.settings)
         from strop.devices.emulated import EmulatedDevice
 
-        return EmulatedDevice(target)
+        return EmulatedDevice(target, self.settings)

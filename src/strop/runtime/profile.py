@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.codegen.bands import Chain, parts_of
+from strop.codegen.contractions import Choice
 from strop.codegen.generate import Generated, generate
 from strop.codegen.items import Item, items_within
 from strop.devices.native import NativeDevice, NativeProgram
@@ -49,6 +50,7 @@ class Layer:
     reads: list[int]
     writes: list[int]
     assembly: Callable[[], str] = field(repr=False)
+    choices: list[Choice] = field(default_factory=list)  # for its products and convolutions
 
 
 @dataclass
@@ -106,9 +108,9 @@ class _TimingDevice:
     programs: list[_TimedProgram] = field(default_factory=list)
 
     def compile(self, graph: Graph) -> _TimedProgram:
-        self.programs.append(
-            _TimedProgram(generate(graph, self.device.target, self.device.threads, timed=True), self.device)
-        )
+        device = self.device
+        generated = generate(graph, device.target, device.threads, timed=True, settings=device.settings)
+        self.programs.append(_TimedProgram(generated, device))
         return self.programs[-1]
 
 
@@ -142,6 +144,9 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
     seconds = np.median(np.diff(program.readings), axis=0) / _clock_rate()
     profile.arena_bytes = max(profile.arena_bytes, generated.interface.arena_bytes(sizes))
     blocks: dict[Any, Block] = {}
+    unlisted: dict[str, list[Choice]] = {}
+    for choice in generated.choices:
+        unlisted.setdefault(choice.layer, []).append(choice)
     for item, kernels, spent in zip(generated.items, generated.kernels, seconds):
         steps = _steps(item)
         outer = [
@@ -158,6 +163,7 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
                 place = evaluate(buffer.position, sizes), evaluate(buffer.nbytes, sizes)
                 blocks.setdefault(buffer, Block(number, *place, len(profile.layers), 0)).last = len(profile.layers)
         names = [name for name in dict.fromkeys(name for step in steps for name in step.layers) if name]
+        products = [step.layers[0] for step in steps if step.macs != 0 and step.layers]
         layer = Layer(
             name=names[0] if names else type(item).__name__.lower(),
             fused=names,
@@ -170,6 +176,7 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
             reads=sorted(reads - writes),
             writes=sorted(writes),
             assembly=functools.partial(program.assembly, kernels),
+            choices=[choice for name in products for choice in unlisted.pop(name, [])],
         )
         profile.layers.append(layer)
     profile.buffers += blocks.values()

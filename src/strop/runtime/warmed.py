@@ -40,7 +40,9 @@ class Build:
         from strop.devices.native import NativeDevice
         from strop.simd.targets import find_target
 
-        return NativeDevice(find_target(self.options.target).on(host.code_triple()), self.options.threads)
+        return NativeDevice(
+            find_target(self.options.target).on(host.code_triple()), self.options.threads, self.options.settings
+        )
 
 
 @dataclass

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from strop.simd.target import Target
 
 U8 = np.dtype(np.uint8)
+RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class Module:
@@ -150,6 +151,10 @@ class Function:
         variable.set(value)
         return variable
 
+    def spilled(self, like: Vec) -> Var:
+        """A variable that stays in memory, and has no value until it is set."""
+        return Var(self._slot(like.type), like, "volatile ")
+
     def label(self) -> str:
         self._count += 1
         return f"b{self._count}"
@@ -167,12 +172,13 @@ class Function:
             self._known.popitem()
 
     @contextmanager
-    def when(self, condition: Vec | bool) -> Iterator[None]:
+    def when(self, condition: Vec | bool, rarely: bool = False) -> Iterator[None]:
+        """With `rarely`, the block lies out of the way, and the rest has first claim on the registers."""
         if condition is True:
             yield
             return
         body, after = self.label(), self.label()
-        self.emit(f"br {'i1 0' if condition is False else condition}, label %{body}, label %{after}")
+        self.emit(f"br {'i1 0' if condition is False else condition}, label %{body}, label %{after}{RARELY * rarely}")
         self.enter(body)
         with self._scope():
             yield
@@ -242,13 +248,14 @@ class Var:
 
     slot: str
     like: Vec
+    access: str = ""
 
     def get(self) -> Vec:
         like = self.like
-        return Vec(like.fn, like.fn.assign(f"load {like.type}, ptr {self.slot}"), like.dtype, like.lanes)
+        return Vec(like.fn, like.fn.assign(f"load {self.access}{like.type}, ptr {self.slot}"), like.dtype, like.lanes)
 
     def set(self, value: Any) -> None:
-        self.like.fn.emit(f"store {self.like.like(value).splat(self.like.lanes)}, ptr {self.slot}")
+        self.like.fn.emit(f"store {self.access}{self.like.like(value).splat(self.like.lanes)}, ptr {self.slot}")
 
 
 @dataclass(frozen=True)

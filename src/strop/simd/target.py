@@ -29,6 +29,7 @@ class Target:
     scalable: bool = False  # whether functions may use vectors whose length only the CPU knows
     products: tuple[Product, ...] = (FLOATS, integer_product("int8", "int8", 1))
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
+    frugal: bool = False  # whether memory is too scarce for methods that store more than the weights themselves
     has_half: bool = False  # whether one instruction widens float16
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
@@ -71,7 +72,7 @@ class Target:
 
     def plain_product(self, operands: np.dtype, total: np.dtype) -> Product:
         """Lane by lane: as the target lists it, or else by the portable default."""
-        wanted = Product(operands, operands, total)
+        wanted = Product(operands, operands, total, cycles=0.5 if total.kind == "f" else 1.5)
         listed = [each for each in self.products_into(total) if each.is_plain and each.depth == each.rows == 1]
         return next((each for each in listed if each.a == each.b == operands), wanted)
 
@@ -170,9 +171,4 @@ class Target:
     @contextmanager
     def standard_floats(self, fn: Function) -> Iterator[None]:
         """Round each float operation inside the block to its own type."""
-        yield
-
-    @contextmanager
-    def flushing_denormals(self, fn: Function) -> Iterator[None]:
-        """Treat denormal floats as zero inside the block, where they would be slow."""
         yield

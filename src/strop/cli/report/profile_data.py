@@ -47,6 +47,7 @@ def _describe(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, 
     }
     limit = max(floors, key=floors.__getitem__)
     return {name: getattr(layer, name) for name in LAYER_FIELDS} | {
+        "choices": list(map(asdict, layer.choices)),
         "share": layer.seconds / (total or 1),
         "macs_per_second": layer.macs / seconds,
         "limit": limit,

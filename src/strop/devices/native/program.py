@@ -17,6 +17,7 @@ from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Graph, TensorType
 from strop.ir.check import check_arena, check_type
+from strop.settings import DEFAULT, Settings
 from strop.simd import llvm
 
 if TYPE_CHECKING:
@@ -27,11 +28,12 @@ if TYPE_CHECKING:
 class NativeDevice:
     target: Target
     threads: int = 1
+    settings: Settings = DEFAULT
 
     def compile(self, graph: Graph) -> NativeProgram:
         from strop.codegen.generate import generate
 
-        generated = generate(graph, self.target, self.threads)
+        generated = generate(graph, self.target, self.threads, settings=self.settings)
         code = llvm.compile_object(str(generated.module), self.target)
         return NativeProgram(code, generated.weights, generated.interface, self.threads)
 

@@ -43,4 +43,4 @@ def runs_here(target: Target) -> bool:
 def _plain(name: str, vector_bytes: int = 0) -> Target:
     """For this architecture, with nothing but the portable defaults."""
     features = "+reserve-x18" * (host.architecture() == "aarch64")
-    return Target(name, host.code_triple(), "generic", features, vector_bytes)
+    return Target(name, host.code_triple(), "generic", features, vector_bytes, frugal=not vector_bytes)

@@ -43,7 +43,14 @@ def cpu_target(triple: str, cpu: str, vectors: bool = True) -> Target:
         raise InputError(f"{triple} is not a little-endian machine with 32-bit or 64-bit addresses")
     registers = 10 if bits == 32 else 16  # sums share them with addresses
     target = Scalar(
-        name, triple, cpu, features, registers=registers, index=np.dtype(f"i{bits // 8}"), needs_helpers=True
+        name,
+        triple,
+        cpu,
+        features,
+        registers=registers,
+        index=np.dtype(f"i{bits // 8}"),
+        needs_helpers=True,
+        frugal=True,
     )
     return _arm(target, extras, assembly) if is_arm else target
 

@@ -42,9 +42,9 @@ def _swizzle(part: Vec, positions: Vec) -> Vec:
 
 
 # Conversions must not trap: lanes past the end of a tensor hold any value.
-WASM = Wasm("wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32)
+WASM = Wasm("wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32, frugal=True)
 WASMSIMD = replace(
-    WASM, name="wasmsimd", features=f"{WASM.features},+simd128", vector_bytes=16, products=(FLOATS, WORDS)
+    WASM, name="wasmsimd", features=f"{WASM.features},+simd128", vector_bytes=16, frugal=False, products=(FLOATS, WORDS)
 )
 
 TARGETS = [WASMSIMD, WASM]

@@ -23,7 +23,6 @@ BYTES = integer_product("uint8", "int8", 4)
 FUSED_WORDS = integer_product("int16", "int16", 2)
 # Two additions and a multiply-add do the work of two multiply-adds, beside a third that is left as it is.
 PAIRED = replace(FLOATS, cycles=0.36, spare=6, paired=True)
-FLUSH_TO_ZERO = 0x8040  # the FTZ and DAZ bits of MXCSR
 EXTENDED_PRECISION = 0x100  # in the x87 control word
 
 
@@ -154,23 +153,9 @@ class X86(Target):
     def pause(self, fn: Function) -> None:
         fn.emit("call void @llvm.x86.sse2.pause()")
 
-    @contextmanager
-    def flushing_denormals(self, fn: Function) -> Iterator[None]:
-        saved, changed = fn.stack(I32, 1), fn.stack(I32, 1)
-        fn.call("@llvm.x86.sse.stmxcsr", saved)
-        changed.store(saved.load() | FLUSH_TO_ZERO)
-        fn.call("@llvm.x86.sse.ldmxcsr", changed)
-        yield
-        fn.call("@llvm.x86.sse.ldmxcsr", saved)
-
 
 @dataclass(frozen=True)
 class Sse(X86):
-    @contextmanager
-    def flushing_denormals(self, fn: Function) -> Iterator[None]:
-        with self.standard_floats(fn), super().flushing_denormals(fn):
-            yield
-
     @contextmanager
     def standard_floats(self, fn: Function) -> Iterator[None]:
         """The x87 unit computes float64 here, and keeps 64 bits unless it is told otherwise."""

@@ -26,7 +26,6 @@ from strop.kernels.loops import Loops
 from strop.kernels.step import Step
 from strop.kernels.terms import F32
 from strop.operators.tracing import trace
-from strop.passes import simplify
 from strop.simd import Module, llvm
 from strop.simd.targets import find_target, runs_here
 from strop.tools.microkernels.families import FAMILIES
@@ -88,7 +87,7 @@ class Microkernel:
         types = [TensorType(F32, (symbol("n", least=0),))] * self.family.arrays
         types += [TensorType(F32, ())] * bool(self.family.numbers)
         graph = trace(lambda *operands: self.family.operator(*operands), *types)
-        (step,) = make_schedule(prepare(simplify(graph), self.target), self.target).items
+        (step,) = make_schedule(prepare(graph, self.target)[0], self.target).items
         assert isinstance(step, Step)
         items: list[Any] = [replace(step, kernel=self.loops)]
         entry = Entry(Module(self.target), plan_arena(items, 1), ["n"], 1, None)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from strop.ir import TensorType, Value
+from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.registry import apply, record
+from strop.operators.registry import apply
 from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.target import Target
@@ -43,38 +43,43 @@ class Operands:
         return total - source_sums() * (spread(self.weight_zero) if self.weight_zero.rank else self.weight_zero)
 
 
-def matrix_operands(target: Target, total: np.dtype, x: Value, weights: Value, offsets: bool) -> Operands:
-    """For the fastest product that can take them. `weights` is [..., channels, taps, depth]."""
-    for product in target.products[1:] if total == I32 and x.dtype.kind in "iu" else ():
-        if product.a == I16 and np.can_cast(x.dtype, I16):
-            return Operands(product, p.cast(x, I16), p.cast(weights, I16))
-        if product.a.itemsize == 1 and (found := _as_bytes(product, x, weights, offsets)):
-            return found
-    return Operands(Product(x.dtype, x.dtype, total), x, weights)
+def products_for(target: Target, operands: np.dtype, total: np.dtype) -> list[Product]:
+    """The plain products that may take such operands, fastest first. The last is sure to."""
+    small = operands.kind in "iu" and np.can_cast(operands, I16)
+    listed = [each for each in target.products_into(total) if each.is_plain and each.rows == 1 and small]
+    listed.sort(key=lambda each: each.cycles / each.depth)
+    return list(dict.fromkeys([*listed, target.plain_product(operands, total)]))
 
 
-def listed_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands | None:
-    """For the target's linked product, whose kernel cuts weights of any size into bytes."""
-    product = next((each for each in target.products if each.limit), None)
-    if not product or total != I32 or target.products[1].depth == 4 or x.dtype not in (np.int8, np.uint8, I16):
-        return None
-    return _with_source(product, x, p.cast(weights, I16)) if np.abs(p.static(weights)).max() <= 255 else None
+def matrix_operands(product: Product, x: Value, weights: Value, offsets: bool) -> Operands | None:
+    """`weights` is [..., channels, taps, depth]. `offsets` allows them to keep a zero point for the tail to undo."""
+    if product.a == product.b and np.can_cast(x.dtype, product.a):
+        return Operands(product, p.cast(x, product.a), p.cast(weights, product.b))
+    return _as_bytes(product, x, weights, offsets)
 
 
-def depthwise_operands(target: Target, total: np.dtype, x: Value, weights: Value) -> Operands:
-    """Without a byte dot product, bytes are multiplied as floats: that is exact here, and the fastest multiply."""
-    first = target.products[1]
-    if total == I32 and (first.depth == 4 or not target.vector_bytes) and first.a.itemsize == 1:
-        if found := _as_bytes(first, x, weights[..., 0], offsets=False):
+def limited_operands(product: Product, x: Value, weights: Value) -> Operands | None:
+    """For a product with a limit, whose kernel cuts weights of any size into bytes."""
+    fits = x.dtype in (np.int8, np.uint8, I16) and np.abs(p.static(weights)).max() <= 255
+    return _with_source(product, x, p.cast(weights, I16)) if fits else None
+
+
+def depthwise_operands(product: Product, x: Value, weights: Value) -> Operands | None:
+    """`weights` is [channels, height, width, 1]; in the result, the last axis has the parts that add up to each."""
+    if product.a == product.b and np.can_cast(x.dtype, product.a) and product.a.kind == x.dtype.kind:
+        return Operands(product, p.cast(x, product.a), p.cast(weights, product.b))
+    if product.a.itemsize == 1:
+        if found := _as_bytes(product, x, weights[..., 0], offsets=False):
             return replace(found, weights=found.weights[..., None])
-        if target.vector_bytes and (found := _in_two_parts(first, x, weights[..., 0])):
-            return found
-    if total == I32 and target.vector_bytes and weights.data is not None and bytes_under(x):
-        bound = 255 * np.abs(weights.data.astype(float)).sum((1, 2, 3)).max() + 1
-        if bound < WHOLE_FLOATS:
-            source = record("as_float", [x], [TensorType(F32, x.shape)], {})[0]
-            return Operands(Product(F32, F32, F32), source, p.cast(weights, F32), bound=float(bound))
-    return Operands(Product(x.dtype, x.dtype, total), x, weights)
+        return _in_two_parts(product, x, weights[..., 0]) if product.depth > 1 else None
+    if product.a != F32 or weights.data is None or not bytes_under(x):
+        return None
+    bound = 255 * np.abs(weights.data.astype(float)).sum((1, 2, 3)).max() + 1
+    return (
+        Operands(product, apply("as_float", x), p.cast(weights, F32), bound=float(bound))
+        if bound < WHOLE_FLOATS
+        else None
+    )
 
 
 def _as_bytes(product: Product, x: Value, weights: Value, offsets: bool) -> Operands | None:

@@ -1,7 +1,5 @@
 """Matrix, convolution and depthwise kernels, at sizes under, at and over their tiles."""
 
-import re
-
 import numpy as np
 import pytest
 from guarded import HOST, KERNEL_TARGETS, Guarded, check, noise
@@ -11,6 +9,7 @@ from strop.codegen.bands import Chain
 from strop.operators import primitives as p
 from strop.operators.normalization import softmax
 from strop.operators.quantized import centered, requantize_float
+from strop.settings import Settings
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
 each_type = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
@@ -133,7 +132,7 @@ def test_chains_over_bands_of_rows(dtype, seed):
     )
     assert any(isinstance(item, Chain) for item in guarded.generated.items)
     for shape in [(2, 83, 61, 3), (1, 4, 5, 3), (1, 30, 17, 3)][: 3 if seed < 2 else 1]:
-        guarded.check(noise(rng, shape, dtype), terms=500)
+        guarded.check(noise(rng, shape, dtype), share=1e-5)
 
 
 @each_type
@@ -149,7 +148,7 @@ def test_winograd_convolutions(dtype, shape):
     guarded = Guarded(network, [TensorType(dtype, shape)], "narrow-words", threads=2)
     assert "winograd" in str(guarded.generated.module)
     for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
-        guarded.check(noise(rng, each, dtype), terms=36 * 64)
+        guarded.check(noise(rng, each, dtype), share=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -169,19 +168,22 @@ def test_winograd_on_other_filters(dtype, size, dilations, image):
     weights, geometry = noise(rng, (96, *size, 96), dtype), {"dilations": dilations, "pads": ((0, size[0] - 1), (1, 2))}
     x = noise(rng, (2, *image, 96), dtype)
     generated = check(
-        lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-words", terms=3456
+        lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-words", share=1e-5
     )
     assert "winograd" in str(generated.module)
 
 
-@pytest.mark.parametrize(("depth", "form"), [(112, "6x6to4x4"), (120, "to")])
+@pytest.mark.parametrize(("depth", "form"), [(112, "winograd/4x4"), (120, "winograd/2x2")])
 def test_integer_winograd_is_exact_at_the_end_of_its_range(depth, form):
     """The largest tile leaves 26 bits for a result: 112 channels of extremes just fit, and 120 need another form."""
     weights = np.full((64, 3, 3, depth), 127, np.int16) * np.resize(np.int16([1, -1]), (64, 1, 1, 1))
     x = np.full((1, 18, 18, depth), 255, np.uint8)
     x[0, 9:, ::2] = 0
-    text = str(check(lambda x: p.convolve(centered(x, 0), p.constant(weights)), x, target="narrow-words").module)
-    assert form in text and ("6x6to4x4" in text) == (depth == 112)
+    settings = Settings(force=("winograd/4x4", "winograd/2x2"))
+    generated = check(
+        lambda x: p.convolve(centered(x, 0), p.constant(weights)), x, target="narrow-words", settings=settings
+    )
+    assert generated.choices[0].chosen == form
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -200,7 +202,7 @@ def test_attention_runs_over_bands_of_queries(threads, symbolic):
     chains = [item for item in guarded.generated.items if isinstance(item, Chain)]
     assert any(chain.links[-1].axis == 2 and len(chain.links) > 4 for chain in chains)
     for shape in [(2, 2, 400, 8), (1, 2, 1, 8), (3, 2, 25, 8)][: 3 if symbolic else 1]:
-        guarded.check(noise(rng, shape, "f"), terms=999)
+        guarded.check(noise(rng, shape, "f"), share=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
@@ -220,7 +222,7 @@ def test_signals_run_over_bands_of_samples(dtype, threads):
         noise(rng, (2, 1, 3001, 2), dtype),
         target="narrow-words",
         threads=threads,
-        terms=500,
+        share=1e-5,
         l2_bytes=99 << 10,
     )
     assert any(isinstance(item, Chain) for item in generated.items)
@@ -247,7 +249,7 @@ def test_small_weights_with_outliers_stay_exact(target, rows):
     guarded = Guarded(
         lambda x: p.convolve(centered(x, 9), p.constant(weights)), [TensorType("uint8", (rows, 1, 3, 150))], target
     )
-    assert ("listed" in str(guarded.generated.module)) == (target in ("sse41", "avx", "avx2", "avx512f"))
+    assert ("sparse" in str(guarded.generated.module)) == (target in ("sse41", "avx", "avx2", "avx512f"))
     for start in range(0, len(signs) - rows + 1, rows):
         guarded.check((255 * signs[start : start + rows]).astype(np.uint8))
 
@@ -265,7 +267,7 @@ def test_pruned_weights_are_skipped(dtype):
         return p.convolve(*operands, pads=((1, 1), (1, 0)))
 
     for target in ("narrow-words", "wide-unsigned-dot"):
-        assert "listed" in str(check(network, noise(rng, (1, 4, 9, 64), dtype), target=target, terms=99).module)
+        assert "sparse" in str(check(network, noise(rng, (1, 4, 9, 64), dtype), target=target, terms=99).module)
 
 
 def test_weights_that_float16_holds_are_stored_in_it():
@@ -322,8 +324,12 @@ def test_channels_that_share_a_vector_with_the_depth(target, dtype):
     def layers(x):
         return [layer(rng, p.convolve, x, noise(rng, (n, k, k, 11), dtype), n, strides=(2, s)) for n, k, s in filters]
 
-    generated = check(layers, noise(rng, (1, 9, 41, 11), dtype), target=target, terms=49 * 11)
-    assert lanes < 16 or re.search(r"conv_\d+x\d+k[24]", str(generated.module))
+    target_lanes = KERNEL_TARGETS[target].lanes(np.dtype("f" if dtype == "float32" else "i4"))
+    folds = tuple(f"direct/{product.name}/fold4" for product in KERNEL_TARGETS[target].products)
+    generated = check(
+        layers, noise(rng, (1, 9, 41, 11), dtype), target=target, terms=49 * 11, settings=Settings(force=folds)
+    )
+    assert all(choice.chosen.endswith("/fold4") == (target_lanes >= 8) for choice in generated.choices)
 
 
 @pytest.mark.parametrize("target", ["wide-unsigned-dot", "narrow-signed-dot", HOST])
@@ -356,7 +362,7 @@ def test_bands_of_an_image_that_shrinks_to_no_width():
     guarded = Guarded(network, [TensorType("f", (1, "h", "w", 4))], "narrow-words")
     assert any(isinstance(item, Chain) for item in guarded.generated.items)
     for width in (2, 9):
-        guarded.check(noise(rng, (1, 5, width, 4), "f"), terms=400)
+        guarded.check(noise(rng, (1, 5, width, 4), "f"), share=1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [("float32", 1), ("float32", 2), ("float32", 3), ("uint8", 2)])

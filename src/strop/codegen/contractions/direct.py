@@ -1,0 +1,73 @@
+"""The plain way: the register-tiled matrix kernel, with any product of the target's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from strop.codegen.contractions.operands import Operands, matrix_operands, products_for
+from strop.codegen.contractions.problem import Candidate, Problem
+from strop.codegen.padding import pad_image, slide_window
+from strop.ir import Value
+from strop.kernels.encodings import smallest_encoding
+from strop.kernels.matrix import Matrix
+from strop.operators import primitives as p
+from strop.operators.registry import apply
+
+FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored in as few bytes as hold them
+PACKING_PASSES = 3  # weights that are made at run time cost so many passes over them
+
+
+def candidates(problem: Problem, family: type[Matrix] = Matrix) -> Iterator[Candidate]:
+    constant = problem.weights.data is not None
+    packing = 0 if constant else PACKING_PASSES * problem.pass_cycles(problem.weights.size)
+    for product in products_for(problem.target, problem.x.dtype, problem.type.dtype):
+        for kernel in family.options(problem.target, product, problem.size, folds=constant):
+            cycles = problem.matrices * kernel.total_cycles(problem.target, problem.size)
+            variant = product.name + f"/fold{kernel.fold}"
+            total = problem.with_weights(cycles, product.b.itemsize) + packing
+            yield Candidate(variant, total, partial(_build, problem, kernel))
+
+
+def cheapest(problem: Problem, family: type[Matrix] = Matrix) -> Candidate:
+    """For a method that ends in a plain product."""
+    return min(candidates(problem, family), key=lambda candidate: candidate.cycles)
+
+
+def build_cheapest(problem: Problem) -> Value:
+    results = (each.build() for each in sorted(candidates(problem), key=lambda candidate: candidate.cycles))
+    return next(result for result in results if result is not None)
+
+
+def _build(problem: Problem, kernel: Matrix) -> Value | None:
+    operands = matrix_operands(kernel.product, problem.x, problem.filters, offsets=problem.groups == 1)
+    if not operands:
+        return None
+    data, target = operands.weights.data, problem.target
+    if data is not None and problem.estimate(problem.size.pixels) <= FEW_PIXELS and data.nbytes >= target.l1_bytes:
+        kernel = replace(kernel, encoding=smallest_encoding(target, data))
+    return multiply(problem, kernel, operands)
+
+
+def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value) -> Value:
+    """The problem's result, by a kernel of the matrix family. It gets `more` operands after its tables."""
+    tables = [table if table.data is not None else apply("store", table) for table in kernel.pack(operands.weights)]
+    source, attrs = operands.source, {"channels": problem.size.channels, "macs": problem.macs}
+    if window := problem.window:
+        source = pad_image(source, operands.fill, window.pads)
+        attrs |= {"size": problem.filter_size, "strides": window.strides, "dilations": window.dilations}  # type: ignore[dict-item]
+        attrs |= {"joined": problem.joins_taps}
+    return operands.corrected(
+        kernel(source, *tables, *more, **attrs),
+        lambda each: p.reshape(each, (-1,)) if window else each[..., None, :],
+        lambda: sums_read(problem, p.cast(problem.x, problem.type.dtype)),
+    )
+
+
+def sums_read(problem: Problem, x: Value) -> Value:
+    """For each pixel of the result, the sum of all that it reads of a tensor shaped like the problem's `x`."""
+    each, window = p.reduce(x, "sum", [-1]), problem.window
+    if not window or (problem.filter_size == window.strides == (1, 1) and window.pads == ((0, 0), (0, 0))):
+        return each
+    return slide_window(each, "sum", problem.filter_size, window.strides, window.dilations, window.pads)

@@ -1,0 +1,179 @@
+"""Convolutions by Winograd's minimal filtering: transform tiles, multiply matrices, transform back.
+
+A tile of 4x4 results of a 3x3 filter takes 36 products for each pair of channels, where the direct way takes 144. On
+integers the transforms are scaled to whole numbers and sums may wrap; the result is still exact. On floats each
+tile is checked as it runs, and summed plainly if its pixels differ too much in size.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from strop.codegen.contractions import direct
+from strop.codegen.contractions.operands import bytes_under
+from strop.codegen.contractions.problem import Candidate, Problem
+from strop.codegen.contractions.toom_cook import Form, forms_for
+from strop.codegen.padding import pad_image
+from strop.ir import Node, Shape, TensorType, Value
+from strop.ir.dims import ceil_div, product
+from strop.kernels.checked_transform import LEAST_WEIGHT, CheckedTilesOut
+from strop.kernels.matrix import Matrix
+from strop.kernels.pixel_sizes import PixelSizes
+from strop.kernels.transform import TilesIn, TilesOut
+from strop.operators import primitives as p
+from strop.operators.registry import apply
+from strop.passes.rewrite import made_by
+from strop.simd.products import Product
+from strop.simd.vector import F32
+
+Forms = Sequence[Form]  # for rows and for columns
+MOVE_CYCLES = 6.4  # to transform a vector of one point of a tile, store it and load it again
+SHALLOW = 1.18  # the cost of products with one tap's depth, which start and finish more often, over that of deep ones
+FEWEST_CHANNELS = 12
+IGNORED, MOST_IGNORED = 0.01, 0.02  # a filter under this share of its usual size, and the share of them that may be
+
+
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    window, taps, dtype = problem.window, problem.filter_size, problem.type.dtype
+    if not window or window.strides != (1, 1) or problem.groups > 1 or taps == (1, 1):
+        return
+    if problem.weights.data is None or problem.target.frugal or not (kind := _product(problem)):
+        return
+    for forms in itertools.product(*[forms_for(each, dtype) for each in taps]):
+        # Rounding errors multiply over the two axes, so only a filter along one may use the longest form.
+        if 1 in taps or max(form.side for form in forms) <= 6:
+            variant = "x".join(str(form.size) for form in forms)
+            yield Candidate(variant, _cycles(problem, forms, kind), partial(_build, problem, forms))
+
+
+def _product(problem: Problem) -> Product | None:
+    """Transformed bytes need 16 bits."""
+    if problem.is_float:  # with few channels, the check would find quiet groups in any image
+        return problem.target.plain_product(F32, F32) if int(problem.weights.shape[3]) >= FEWEST_CHANNELS else None
+    words = [each for each in problem.target.products_into(problem.type.dtype) if each.a == problem.x.dtype == np.int16]
+    return words[0] if words else None
+
+
+def _cycles(problem: Problem, forms: Forms, kind: Product) -> float:
+    assert problem.window
+    target, (outs, _, _, ins) = problem.target, map(int, problem.weights.shape)
+    tiles, points = (
+        product(_tiles(problem.type.shape, forms, problem.window.dilations)),
+        math.prod(f.side for f in forms),
+    )
+    size = problem.size._replace(pixels=tiles, taps=1, depth=ins)
+    products = min(each.total_cycles(target, size) for each in Matrix.options(target, kind, size))
+    moved = size.planned_pixels * (-(-ins // target.lanes(kind.a)) + -(-outs // target.lanes(kind.total)))
+    growth = points / math.prod(problem.filter_size)
+    checks = problem.pass_cycles(problem.x.size) * problem.is_float
+    return (
+        problem.with_weights(points * products * SHALLOW, growth * kind.b.itemsize)
+        + points * moved * MOVE_CYCLES
+        + checks
+    )
+
+
+def _build(problem: Problem, forms: Forms) -> Value | None:
+    """A tile's points lie together, so that the three steps can share bands of rows. Each is a one-row matrix."""
+    assert problem.window
+    weights, type, gaps = p.static(problem.weights), problem.type, problem.window.dilations
+    if problem.is_float:
+        if not problem.may_share_arithmetic or (channel_sizes := _channel_sizes(weights)) is None:
+            return None
+    elif not bytes_under(problem.x) or not _is_exact(forms, weights):
+        return None
+    tiles, sizes = _tiles(type.shape, forms, gaps), [form.size for form in forms]
+    covered = [count * gap * size for count, gap, size in zip(tiles[1::2], gaps, sizes)]
+    pads = [(a, b + more - dim) for (a, b), more, dim in zip(problem.window.pads, covered, type.shape[1:])]
+    image = pad_image(problem.x, 0, pads)
+    spread = TilesIn.of([form.inwards for form in forms], sizes, gaps)(image, tiles=tiles)
+    each = TensorType(type.dtype, (*spread.shape[:-1], type.shape[3]))
+    inner = replace(problem, x=spread, weights=_spread_filters(forms, weights), window=None, type=each)
+    products, outwards = direct.build_cheapest(inner), [form.outwards for form in forms]
+    if problem.is_float:
+        pixel_sizes = PixelSizes()(image, p.constant(channel_sizes))
+        plain = p.constant(weights.transpose(1, 2, 3, 0))
+        total = CheckedTilesOut.of(outwards, sizes, gaps)(products, image, pixel_sizes, plain, wanted=type.shape[1:3])
+    else:
+        total = _unscaled(forms, TilesOut.of(outwards, sizes, gaps)(products))
+    return p.take_slice(total, (0, 0, 0, 0), type.shape)
+
+
+def _channel_sizes(weights: np.ndarray) -> np.ndarray | None:
+    """How much each input channel counts towards a pixel's size. `None` if many results ignore some."""
+    filters = np.abs(weights).sum((1, 2), float)
+    filters = filters[filters.any(1)]
+    if not filters.size:
+        return None
+    filters /= filters.mean(1, keepdims=True)
+    sizes = filters.mean(0)
+    ignored = np.count_nonzero(filters < IGNORED * sizes) / filters.size
+    return np.maximum(sizes, LEAST_WEIGHT).astype(np.float32) if ignored <= MOST_IGNORED else None
+
+
+def _tiles(shape: Shape, forms: Forms, gaps: Sequence[int]) -> Shape:
+    """(images, down, phases, across, phases). The tiles of a dilated filter interleave, one for each phase."""
+    down, across = (ceil_div(dim, form.size * gap) for dim, form, gap in zip(shape[1:], forms, gaps))
+    return shape[0], down, gaps[0], across, gaps[1]
+
+
+def _spread_filters(forms: Forms, weights: np.ndarray) -> Value:
+    """[out, height, width, in] to [point, in, out]."""
+    both = np.kron(*[form.filters for form in forms]).astype(np.float32)
+    spread = both @ weights.transpose(1, 2, 3, 0).reshape(both.shape[1], -1).astype(np.float32)
+    return p.constant(spread.astype(weights.dtype).reshape(len(both), weights.shape[3], -1))
+
+
+def _gain(forms: Forms) -> tuple[int, int]:
+    """What integer results come out multiplied by, as an odd factor and a shift."""
+    gain = math.prod(form.gains[0] for form in forms)
+    return gain // (gain & -gain), (gain & -gain).bit_length() - 1
+
+
+def _unscaled(forms: Forms, total: Value) -> Value:
+    """An odd factor has an inverse modulo 2**32, so only the shift costs range."""
+    odd, shift = _gain(forms)
+    return (total * np.uint32(pow(odd, -1, 2**32)).view(np.int32)) >> shift if shift else total
+
+
+def _is_exact(forms: Forms, weights: np.ndarray) -> bool:
+    """On centred bytes: whether the transformed weights fit 16 bits, and the results with their gain 32."""
+    sizes = np.abs(weights.astype(np.int32))
+    peak, total = int(sizes.max()), int(sizes.sum((1, 2, 3)).max())
+    growth = math.prod(np.abs(form.filters).sum(1).max() for form in forms)
+    return peak * growth < 2**15 and 255 * total << _gain(forms)[1] < 2**31
+
+
+# f(crop(tiles), c) -> crop(f(tiles, c)) for `c` the same at every pixel, so that the tail fuses
+def before_crop(node: Node, inputs: list[Value]) -> Value | None:
+    crops = {crop for x in inputs if (crop := made_by(x, "slice")) and _from_tiles(crop.inputs[0])}
+    rest = [x for x in inputs if x.producer not in crops]
+    if len({(crop.inputs[0].shape, *crop.attrs.values()) for crop in crops}) != 1 or any(
+        x.size != x.shape[-1] for x in rest if x.rank
+    ):
+        return None
+    attrs = next(iter(crops)).attrs
+    if (
+        attrs["sizes"] != node.output.shape
+        or attrs["sizes"][3] != next(iter(crops)).inputs[0].shape[3]
+        or attrs["steps"][3] != 1
+    ):
+        return None
+    whole = [x.producer.inputs[0] if x.producer and x.producer in crops else x for x in inputs]
+    return apply("slice", apply(node.op, *whole, **node.attrs), **attrs)
+
+
+def _from_tiles(x: Value) -> bool:
+    while (
+        x.producer
+        and not isinstance(x.producer.attrs.get("kernel"), TilesOut)
+        and (same := [v for v in x.producer.inputs if v.shape == x.shape])
+    ):
+        x = same[0]
+    return x.producer is not None and isinstance(x.producer.attrs.get("kernel"), TilesOut)
