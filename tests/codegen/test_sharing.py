@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from codegen.test_contractions import layer
+from codegen.contractions.test_layers import layer
 from guarded import Guarded, noise
 from numpy.testing import assert_array_equal
 
