@@ -77,7 +77,10 @@ class Entry:
 
     def number(self, view: View) -> Vec:
         place = self.caller.place(view)
-        return place.load().to(self.fn.target.index) if view.buffer else self.fn.index(place)
+        if view.buffer is None:
+            return self.fn.index(place)
+        most = 1 << 8 * self.fn.target.index.itemsize - 2
+        return place.load().min(most).max(-most).to(self.fn.target.index)
 
     def clock(self, position: int) -> None:
         if self.timed is not None:

@@ -84,6 +84,8 @@ def _packing_early(graph: Graph) -> Graph:
     """Pack run-time weights as soon as they exist, so that doing so does not cut a chain of bands."""
     early: set[Node | None] = set()
     for node in reversed(graph.nodes):
+        if node.op == "measure":  # nothing may pass the node that defines a size
+            return graph
         if node.op == "store" or node in early:
             early.update([node, *[made_by(x, *ALIASES, "pad", "cast") for x in node.inputs]])
     times: dict[Node | None, int] = {}

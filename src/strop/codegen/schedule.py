@@ -12,7 +12,7 @@ from strop.codegen.fuse import COUNTERS, is_per_element, kernel_of
 from strop.codegen.items import Assign, Check, number
 from strop.codegen.places import Places, Schedule, is_same
 from strop.codegen.steps import StepBuilder
-from strop.ir import Graph, Node, Shape, Value
+from strop.ir import Dim, Graph, Node, Shape, Value
 from strop.ir.dims import product
 from strop.ir.inner import MISJUDGED, inner_symbols
 from strop.kernels import terms
@@ -58,7 +58,7 @@ class Scheduler(Places):
         for value, view in zip(self.graph.outputs, homes):
             self.offer(value, view)
         for node in reversed(self.graph.nodes):
-            if node.op in ("concat", "pad") and not inner_symbols(node.output.shape):
+            if node.op in ("concat", "pad") and not inner_symbols(_joined_sizes(node)):
                 for value, view in in_place.parts_of(node, self.home(node.output)):
                     self.offer(value, view)
             elif node.op == "scatter" and _is_private(node.inputs[0], uses):
@@ -195,6 +195,11 @@ class Scheduler(Places):
 def _is_placeable(node: Node) -> bool:
     """Whether the node can write its result through a view that it is given."""
     return node.op in ("concat", "pad", "scatter", "spill") or kernel_of(node) is not None or is_per_element(node)
+
+
+def _joined_sizes(node: Node) -> list[Dim]:
+    """Those that decide where the parts lie. Any of them being inner leaves the place to `in_place.to_join`."""
+    return [dim for value in (node.output, *node.inputs * (node.op == "concat")) for dim in value.shape]
 
 
 def _is_private(value: Value, uses: Counter[Value]) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from strop.codegen import link
 from strop.codegen.generate import Generated, generate
 from strop.codegen.interface import state_offsets
-from strop.errors import InputError
+from strop.errors import InputError, ModelError
 from strop.export.contract import Contract
 from strop.export.functions import Functions, size_problems
 from strop.export.header import c_header
@@ -24,6 +24,7 @@ from strop.export.lowering import lower_whole, must_be_fixed, open_sizes
 from strop.export.systems import OBJECTS, SHARED, STATIC, choose_target
 from strop.files import whole_file
 from strop.ir import Expr, Graph, NeedsFacts
+from strop.ir.inner import ROOM
 from strop.operators.tape import Rounding
 from strop.runtime.binding import Spec
 from strop.runtime.model import load
@@ -70,6 +71,8 @@ def compile(
         generated = generate(lowered.graph, machine, threads, name=f"{prefix}_entry")
     except NeedsFacts as need:
         raise must_be_fixed(need.names) from None
+    if ROOM.text in generated.interface.symbols:
+        raise ModelError("cannot export a loop that copies a slice whose size has no bound")
     contract = _contract(prefix, loaded.graph, generated, lowered.guards, threads)
     Functions(generated, contract, lowered.guards).add(compact=path.suffix == ".wasm")
     files = _files(llvm.compile_object(str(generated.module), machine), path, machine, contract)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from strop.errors import InputError, ModelError
-from strop.ir import Graph, Shape
+from strop.ir import Graph, Node, Shape
 from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact, shape_fact
+from strop.ir.inner import upper_bound
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose
 
@@ -19,7 +20,9 @@ def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -
     given = {shape_fact(i): shapes[value.name] for i, value in enumerate(graph.inputs) if value.name in shapes}
     named = symbols_of(dim for shape in shapes.values() for dim in shape)
     usual = {name: size for name, size in graph.usual.items() if name not in named}
-    lowered = decompose(graph, rounding, usual | given)
+    lowered = decompose(graph, rounding, usual | given, measures=True)
+    if lowered.needs or any(map(_is_unbounded, lowered.graph.walk())):  # unrolled, its sizes may be fixed
+        lowered = decompose(graph, rounding, usual | given)
     for value in lowered.graph.inputs:
         if not value.type.ranked:
             raise InputError(f"input {value.name!r} is {value.type}: give its shape, as in --shape {value.name}=1,2,3")
@@ -33,6 +36,12 @@ def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -
     if lowered.needs:
         raise must_be_fixed(lowered.needs)
     return lowered
+
+
+def _is_unbounded(node: Node) -> bool:
+    """Whether only a run can tell how much memory the node needs."""
+    stored = () if node.op == "slice" else node.outputs
+    return node.op in ("bind", "spill") or any(upper_bound(value.size) is None for value in stored)
 
 
 def must_be_fixed(names: Iterable[str]) -> InputError:

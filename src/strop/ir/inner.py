@@ -30,6 +30,16 @@ def inner_symbols(dims: Iterable[Dim]) -> set[str]:
     return {name for name in symbols_of(dims) if name.startswith(INNER)}
 
 
+def overflow_margins(dim: Expr) -> list[Dim]:
+    """Dimensions that are non-negative if no product of inner sizes in `dim` can overflow."""
+    margins: list[Dim] = []
+    for term in dim.terms:
+        factors = [factor for atom in term if inner_symbols([factor := Expr({(atom,): 1})])]
+        if len(factors) > 1:
+            margins += [(1 << 56 // len(factors)) - dim_max(factor, -factor) for factor in factors]
+    return [margin for margin in margins if not at_least(margin, 0)]
+
+
 def upper_bound(dim: Dim) -> Dim | None:
     """A dimension with no inner sizes that is never less than `dim`, if there is one."""
     if not isinstance(dim, Expr) or not inner_symbols([dim]):

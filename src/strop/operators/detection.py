@@ -11,12 +11,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from strop.ir import Dim, Value
+from strop.ir.dims import estimate, round_up
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.activations import round_half_away
-from strop.operators.indexing import checked
+from strop.operators.indexing import checked, first_positions
+from strop.operators.primitives.inner import size_up_to
 from strop.operators.reductions import argmax, widen
-from strop.operators.tape import assume_shape
+from strop.operators.tape import assume_shape, current
+
+ALL = -np.inf  # the threshold that every score passes
+BLOCK = 32  # scores that are dismissed together
 
 
 class Kept(NamedTuple):
@@ -32,7 +37,7 @@ def non_max_suppression(
     scores: Value,
     most: Dim,
     iou_threshold: Any,
-    score_threshold: Any = -np.inf,
+    score_threshold: Any = ALL,
     sigma: Any = None,
     inclusive: bool = False,
 ) -> Kept:
@@ -47,6 +52,11 @@ def non_max_suppression(
     nothing = [p.full([most], 0, np.int32), p.full([most], 0, scores.dtype), p.constant(0, np.int32)]
     if scores.size == 0 or most == 0:
         return Kept(*nothing)
+    if current().context.measures and estimate(scores.size) >= BLOCK * 2 and score_threshold is not ALL:
+        places = _passing(scores, score_threshold)
+        boxes, scores = p.take(boxes, places), p.take(scores, places)
+    else:
+        places = None
     a, b, c, d = shapes.unstack(boxes, 1)
     sides = [p.minimum(a, c), p.minimum(b, d), p.maximum(a, c), p.maximum(b, d)]
     sides.append((sides[2] - sides[0]) * (sides[3] - sides[1]))
@@ -58,11 +68,24 @@ def non_max_suppression(
         dropped = too_close | p.equal(p.iota(live.size), best)
         rest = live if sigma is None else live * p.exp(overlap * overlap * _decay(p.as_values(live, sigma)[1]))
         rest = p.where(~dropped & (rest > score_threshold), rest, -np.inf)
-        slot = p.equal(p.iota(most), count)
-        return [_any_left(rest), rest, p.where(slot, best, indices), p.where(slot, p.take(live, best), kept), count + 1]
+        slot, index = p.equal(p.iota(most), count), best if places is None else p.take(places, best)
+        indices, kept = p.where(slot, index, indices), p.where(slot, p.take(live, best), kept)
+        return [_any_left(rest), rest, indices, kept, count + 1]
 
     live = p.where(scores > score_threshold, scores, -np.inf)
     return Kept(*p.loop_while(_any_left(live), keep_best, [live, *nothing], p.constant(most))[1:])
+
+
+def _passing(scores: Value, threshold: Any) -> Value:
+    """The positions of the scores above the threshold, or of one that is not. Most blocks of them have none."""
+
+    def positions(truths: Value) -> Value:
+        return first_positions(truths, size_up_to(p.reduce(p.cast(truths, np.int32), "sum"), truths.size, least=1))
+
+    passes = p.reshape(p.pad(scores > threshold, [(0, round_up(scores.size, BLOCK) - scores.size)], False), (-1, BLOCK))
+    blocks = positions(p.reduce(passes, "max", [1], keepdims=False))
+    members = shapes.ravel(blocks[:, None] * BLOCK + p.iota(BLOCK))
+    return p.take(members, positions(shapes.ravel(p.take(passes, blocks))))
 
 
 def _check_rows(boxes: Value, each: Value) -> None:

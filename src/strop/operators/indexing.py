@@ -15,8 +15,9 @@ from strop.ir import Dim, Shape, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.primitives.inner import size_up_to
 from strop.operators.primitives.reduction import Kind, identity
-from strop.operators.tape import assume_at_least, assume_equal, assume_shape
+from strop.operators.tape import assume_at_least, assume_equal, assume_shape, current
 
 Combine = Literal["set", "sum", "prod", "max", "min"]
 
@@ -64,6 +65,13 @@ def gather(x: Value, indices: Value, axis: int = 0, batch_dims: int = 0, negativ
     return p.reshape(p.take(shapes.flatten(x, axis + 1), rows), shape)
 
 
+def row_of(x: Value, index: Value) -> Value:
+    """`x[index]` for a scalar that is in range. In a loop it is not copied."""
+    if x.shape[0] == 1 or not current().context.looping:
+        return x[0] if x.shape[0] == 1 else p.take(x, index)
+    return p.reshape(shapes.slice_axis(x, 0, size_up_to(index, x.shape[0] - 1), 1), x.shape[1:])
+
+
 def _batch(first: Shape, second: Shape, count: int) -> Dim:
     problem = f"{list(first)} and {list(second)} do not share {count} batch axes"
     if not 0 <= count <= min(len(first), len(second)):
@@ -73,6 +81,8 @@ def _batch(first: Shape, second: Shape, count: int) -> Dim:
 
 def slice_at_run_time(x: Value, axis: int, item: slice) -> Value:
     """Python's slice along one axis, whose bounds may be scalar values. New bounds need no compiling."""
+    if current().context.looping:
+        return _slice_in_loop(x, axis, item)
     dim = x.shape[axis]
     low, high = (0, dim) if item.step > 0 else (-1, dim - 1)
 
@@ -84,6 +94,14 @@ def slice_at_run_time(x: Value, axis: int, item: slice) -> Value:
 
     first, last = (low, high) if item.step > 0 else (high, low)
     return p.take(x, shapes.arange(position(item.start, first), position(item.stop, last), item.step), axis)
+
+
+def _slice_in_loop(x: Value, axis: int, item: slice) -> Value:
+    """A view. `x[i : i + 1]` is taken to lie inside, so that it keeps a fixed shape."""
+    start, stop = (p.static_dims(end)[0] if isinstance(end, Value) else end for end in (item.start, item.stop))
+    if item.step == 1 and None not in (start, stop) and stop - start == 1:
+        return shapes.slice_axis(x, axis, start, 1)
+    return x[(*[slice(None)] * axis, slice(start, stop, item.step))]
 
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0, negative: bool = False) -> Value:
@@ -172,9 +190,14 @@ def one_hot(indices: Value, depth: Dim, axis: int = -1, on: Any = 1.0, off: Any 
 def true_positions(mask: Value) -> Value:
     """`np.flatnonzero`."""
     flat = p.cast(shapes.ravel(mask), bool)
+    return first_positions(flat, p.size_from(p.reduce(p.cast(flat, np.int32), "sum")))
+
+
+def first_positions(flat: Value, count: Dim) -> Value:
+    """Those of the first `count` truths in a vector, and then zeros."""
     ones = p.cast(flat, np.int32)
     slots = p.where(flat, p.scan(ones, "sum", 0) - 1, -1)
-    return p.put(p.full([p.size_from(p.reduce(ones, "sum"))], 0, np.int32), slots, p.iota(flat.size))
+    return p.put(p.full([count], 0, np.int32), slots, p.iota(flat.size))
 
 
 def nonzero(x: Value) -> Value:

@@ -14,9 +14,10 @@ from strop.ir import Dim, Expr, Graph, Node, Shape, Value, Variable
 from strop.ir.check import check_count
 from strop.ir.dims import at_least, bounds, constant_term
 from strop.ir.facts import Guard
+from strop.ir.inner import inner_symbols, overflow_margins
 
 Rounding = Literal["fast", "reference", "micro"]
-EFFECTS = frozenset({"write_state", "check", "bind", "host"})
+EFFECTS = frozenset({"write_state", "check", "bind", "host", "measure", "assume"})
 
 
 @dataclass
@@ -37,6 +38,9 @@ class Context:
     replayed: int = 0  # nodes of graphs, which may be very many and yet record nothing
     presumes: bool = False  # someone will check the guards, so some may be added only to keep sizes simple
     folds_all: bool = False  # the inputs are a run's own, and everything is computed as it is recorded
+    measures: bool = False  # whether there may be inner sizes
+    looping: bool = False  # there may, and a loop's body is being recorded
+    inner_sizes: list[str] = field(default_factory=list)
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
 
     def fresh_name(self) -> str:
@@ -99,7 +103,9 @@ def rounding() -> Rounding:
 
 
 def has_effects(node: Node) -> bool:
-    return node.op in EFFECTS or any(has_effects(inner) for graph in node.subgraphs for inner in graph.nodes)
+    if node.op in EFFECTS or "varying" in node.attrs:  # what follows may use only the sizes that it defines
+        return True
+    return any(has_effects(inner) for graph in node.subgraphs for inner in graph.nodes)
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
@@ -140,8 +146,16 @@ def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] =
     low, high = bounds(margin := dim - least)
     if high < 0:
         raise ModelError(problem)
-    if isinstance(margin, Expr) and low < 0:
-        current().context.guards.setdefault(margin, Guard(current().context.layer, sides=sides))
+    if not isinstance(margin, Expr) or low >= 0:
+        return
+    tape = current()
+    if not (tape.context.measures and inner_symbols([margin])):
+        tape.context.guards.setdefault(margin, Guard(tape.context.layer, sides=sides))
+        return
+    for each in (*overflow_margins(margin), margin):  # only the generated code can test these
+        if ("assume", each) not in tape.known:
+            tape.known["assume", each] = []
+            tape.append(Node("assume", [], [], {"margin": each}, tape.context.layer))
 
 
 def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:

@@ -32,10 +32,15 @@ class Lowered:
 
 
 def decompose(
-    graph: Graph, rounding: Rounding = "fast", facts: Mapping[str, Any] | None = None, presumes: bool = False
+    graph: Graph,
+    rounding: Rounding = "fast",
+    facts: Mapping[str, Any] | None = None,
+    presumes: bool = False,
+    measures: bool = False,
 ) -> Lowered:
+    """With `measures` it may use inner sizes, which need no unrolling and no cut."""
     facts = facts or {}
-    context = Context(rounding, facts, presumes=presumes)
+    context = Context(rounding, facts, presumes=presumes, measures=measures)
     inputs = [Value(_input_type(value, i, facts), value.name) for i, value in enumerate(graph.inputs)]
     if unranked := [shape_fact(i) for i, value in enumerate(inputs) if not value.type.ranked]:
         return Lowered(Graph(inputs, [], []), {}, NeedsFacts(unranked))

@@ -12,7 +12,8 @@ from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Expr
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
-from strop.runtime.plan import Plan
+from strop.ir.inner import ROOM
+from strop.runtime.plan import Plan, declining_setbacks
 from strop.runtime.variants import Search
 
 Call = Callable[..., list[np.ndarray] | None]
@@ -49,7 +50,8 @@ class Calls:
         """
         stage, arrays, facts = plan.stages[0], search.arrays, search.facts
         whole = len(plan.stages) == 1 and not plan.needs and hasattr(stage.program, "bind")
-        if not whole or plan.objection(stage, search.found):
+        repeatable = not (plan.tentative and (plan.stateful or self.into))  # as it was, after a setback
+        if not (whole and repeatable) or plan.objection(stage, search.found):
             return decline
         pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
         call = self._make(plan, search.found, pinned)
@@ -85,7 +87,8 @@ class Calls:
     def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
         program: Any = plan.stages[0].program
         with self.state.lock:
-            call = program.bind(sizes, self.state, pinned, self.into)
+            call = program.bind({**sizes, ROOM.text: plan.room}, self.state, pinned, self.into)
+            call = declining_setbacks(call) if plan.tentative else call
             return _in_turn(call, self.state) if plan.stateful else call
 
 

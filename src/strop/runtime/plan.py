@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from strop.errors import InputError
 from strop.ir import Expr, TensorType
+from strop.ir.check import check_type
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.facts import CAUTIOUS, Guard
 from strop.ir.formulas import Formulas
+from strop.ir.inner import MISJUDGED, ROOM, UNROLLED, Setback
 
 if TYPE_CHECKING:
     from strop.codegen.interface import Interface
@@ -75,6 +78,7 @@ class Plan:
     asked: tuple[Expr, ...] = ()
     node: str = ""
     origins: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of each name that a stage binds
+    room: int = 1 << 20  # bytes for each tensor of unbounded size; it stays as large as any call has needed
 
     @property
     def cacheable(self) -> bool:
@@ -85,8 +89,31 @@ class Plan:
         """Those of the regions that are generated code."""
         return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
 
+    @cached_property
+    def tentative(self) -> bool:
+        """Whether its code may stop with a setback."""
+        return any(isinstance(problem, Setback) for interface in self.interfaces for problem in interface.problems)
+
     def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | Demand:
         """The outputs, or the facts to pin before trying again. What it learns goes into `found`."""
+        before = state.snapshot() if self.stateful and self.tentative else {}
+        while True:
+            found[ROOM.text] = room = self.room
+            try:
+                return self._run_stages(inputs, found, state)
+            except InputError as error:
+                if not _is_setback(error):
+                    raise
+                if error.args[0] == MISJUDGED:
+                    return self._demand([{UNROLLED}], "", frozenset([UNROLLED]))
+            if self.stateful:
+                state.restore(before)
+            check_type(TensorType(np.uint8, [room * 4]), "the memory for a tensor that a loop extends")
+            self.room = room * 4
+
+    def _run_stages(
+        self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State
+    ) -> list[np.ndarray] | Demand:
         slots = dict(enumerate(inputs))
         for stage in self.stages:
             if demand := self.objection(stage, found):
@@ -117,6 +144,24 @@ class Plan:
     def _demand(self, choices: list[set[str]], node: str, symbols: frozenset[str]) -> Demand:
         origins = frozenset(origin for name in symbols for origin in self.origins.get(name, [name]))
         return Demand(choices, node, symbols, origins)
+
+
+def declining_setbacks(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A bound call that gives `None` after a setback, as for inputs that are not its own; `Plan.run` then copes."""
+
+    def run(*arrays: Any) -> Any:
+        try:
+            return call(*arrays)
+        except InputError as error:
+            if not _is_setback(error):
+                raise
+            return None
+
+    return run
+
+
+def _is_setback(error: InputError) -> bool:
+    return any(isinstance(problem, Setback) for problem in error.args)
 
 
 def _fact(array: np.ndarray) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.facts import CAUTIOUS
+from strop.ir.inner import INNER, ROOM, UNROLLED
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
 from strop.runtime.cuts import origins, sizes_first
@@ -20,8 +22,11 @@ from strop.runtime.plan import Nothing, Plan, Stage
 
 
 def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[str, Any]) -> Plan:
-    lowered = decompose(graph, rounding, facts, presumes=CAUTIOUS not in facts)
+    lower = partial(decompose, graph, rounding, facts, presumes=CAUTIOUS not in facts)
+    lowered = lower(measures=UNROLLED not in facts)
     while True:
+        if any(name.startswith(INNER) for name in lowered.needs):  # no fact can pin what changes within a call
+            lowered = lower()
         try:
             return _Planner(lowered, device).plan()
         except NeedsFacts as need:  # a kernel wants a dimension fixed
@@ -61,7 +66,7 @@ class _Planner:
         self.last_use = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
         self.unbound = {name for node in graph.nodes for name in names_bound_by(node)}
-        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape)
+        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape) | ROOM.symbols
         self.guards = dict(lowered.guards)
         self.stages: list[Stage] = []
 

@@ -12,6 +12,7 @@ from strop.errors import ModelError
 from strop.ir import Expr, Shape, symbol
 from strop.ir.dims import symbols_of
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
+from strop.ir.inner import UNROLLED
 from strop.runtime.binding import Spec, measure
 from strop.runtime.plan import Demand
 
@@ -94,6 +95,8 @@ class Search:
 
 
 def _describe(name: str, value: Any) -> str:
+    if name == UNROLLED:
+        return "sizes in a loop that are empty, broadcast or out of range"
     if name == CAUTIOUS:
         return "a size that is unusually small or large"
     text = np.array2string(np.asarray(value), threshold=8)

@@ -69,14 +69,14 @@ def test_loop_that_never_runs(device, body, width, count, running):
     assert last.tolist() == [1, 2] and rows.shape == (0, width)
 
 
-def test_growing_loop_is_unrolled():
+def test_growing_loop():
     assert_agrees(loop("m", "c", f"{GROW}  on = Identity(go)"), [3, 1, floats(2)], [1, 1, floats(4)])
+    assert_agrees(loop("m", "c", f"{GROW}  {BELOW_TOP}"), [50, 1, [1, 2]], [50, 1, [9, 9]], [4, 1, [1, 2]])
 
 
-def test_growing_loop_that_depends_on_data_falls_back():
-    assert_agrees(
-        loop("m", "c", f"{GROW}  {BELOW_TOP}"), [50, 1, [1, 2]], [50, 1, [9, 9]], [4, 1, [1, 2]], native=False
-    )
+def test_loop_whose_tensor_changes_rank_is_unrolled():
+    body = "axes = Constant<value_ints = [0]>()  w = Unsqueeze(v, axes)  r = Neg(x)  on = Identity(go)"
+    assert_agrees(loop("m", "c", body), [3, 1, floats(2)], [1, 1, floats(4)])
 
 
 def test_endless_loop_is_refused():

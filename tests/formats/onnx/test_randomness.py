@@ -97,13 +97,13 @@ def test_a_loop_stacks_the_numbers_that_stopped_it(seed, device):
 
 
 @on_each_device
-def test_each_trip_of_an_unrolled_loop_draws_anew(device):
+def test_each_trip_of_a_growing_loop_draws_anew(device):
     model = load(sampling_loop("<seed = 3.0>", "w = Concat<axis = 0>(v, x)  on = Identity(go)"), device)
     rows = [model.run(np.array(4), np.array(True), np.float32([0]))[1] for _ in range(2)]
     assert np.unique(rows).size == 8
 
 
 def test_a_loop_that_continues_in_numpy_cannot_draw():
-    model = sampling_loop("", "w = Concat<axis = 0>(v, x)  on = Less(r, top)")
+    model = sampling_loop("", "wide = Concat<axis = 0>(x, x)  w = Add(v, wide)  on = Less(r, top)")
     with pytest.raises(strop.StropError, match="cannot use variables or random"):
         load(model, "native").run(np.array(9), np.array(True), np.float32([0]))

@@ -8,7 +8,14 @@ from ai_edge_litert.interpreter import Interpreter
 from tflite_models import assert_same, build, compare, graph, litert, op, random_like, tensor
 
 import strop
+from strop import formats
+from strop.codegen.generate import generate
+from strop.codegen.items import Loop
+from strop.export.lowering import lower_whole
 from strop.formats import tflite
+from strop.ir.dims import product
+from strop.kernels.step import Step
+from strop.simd.targets import find_target
 
 F, I = np.float32, np.int32  # noqa: E741
 RNG = np.random.default_rng(0)
@@ -72,6 +79,25 @@ def test_a_loop_that_slices_by_its_counter_is_native():
     assert strop.load(data).native
 
 
+def test_a_loop_that_rebuilds_a_tensor_around_one_row_writes_only_that_row():
+    def step(i, row, rows):
+        def pair(first, second):
+            return op("PACK", [first, second], tensor(I, [2]), values_count=2)
+
+        before = op("SLICE", [rows, [0, 0], pair(i, -1)], tensor(F))
+        after = op("SLICE", [rows, pair(binary("ADD", i, 1), 0), [-1, -1]], tensor(F))
+        return [row := binary("ADD", row, 1.0), op("CONCATENATION", [before, row, after], tensor(F, [70, 3]))]
+
+    inputs = [tensor(I), tensor(F, [1, 3]), tensor(F, [70, 3])]
+    data = build(inputs, loop(step, inputs, 70))
+    compare(data, *[[np.array(start, I), *[random_like(x, RNG) for x in inputs[1:]]] for start in (0, 69, 70)])
+    items = generate(lower_whole(formats.read(data), "fast", {}).graph, find_target("host")).items
+    steps = [step for item in items if isinstance(item, Loop) for step in item.body if isinstance(step, Step)]
+    assert {product(step.space) for step in steps} == {1, 3}
+    with pytest.raises(strop.InputError):
+        strop.load(data).run(np.array(-5, I), np.ones((1, 3), F), np.ones((70, 3), F))
+
+
 def grow(i, x):
     return [op("CONCATENATION", [x, op("CAST", [op("RESHAPE", [i, [1]], tensor(I))], tensor(F))], tensor(F))]
 
@@ -81,14 +107,14 @@ def test_a_loop_whose_tensor_grows():
     compare(build(inputs, loop(grow, inputs, 4)), *[[np.array(i, I), np.ones(2, F)] for i in (0, 4, 2)])
 
 
-def test_a_growing_loop_with_a_known_count_is_unrolled():
+def test_a_growing_loop_with_a_known_count_is_native():
     x = tensor(F, [2])
     data = build([x], loop(grow, [op("RANK", [x], tensor(I)), x], 4))
     compare(data, [np.ones(2, F)])
     assert strop.load(data).native
 
 
-def test_an_unrolled_loop_draws_new_numbers_on_each_trip():
+def test_a_growing_loop_draws_new_numbers_on_each_trip():
     def pair():
         return op("RANDOM_UNIFORM", [[2]], tensor(F, [2]), seed=3, seed2=4)
 

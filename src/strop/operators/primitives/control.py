@@ -2,6 +2,9 @@
 
 As nodes, `if` takes (condition, *captured) and `loop` takes (count, running, *carried, *captured). The body of a
 loop maps (iteration, *carried, *captured) to (running, *carried, *stacked).
+
+Either may have the attribute `varying`: (value, axis) pairs for the inner sizes that it defines. They are those of a
+branch's results, and of the carried values in a loop's body; after the loop they are those of its last values.
 """
 
 from __future__ import annotations
@@ -13,13 +16,17 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Dim, Graph, NeedsFacts, TensorType, Value
-from strop.operators.primitives.effects import NeedsCut, static
+from strop.ir.dims import symbols_of
+from strop.ir.inner import INNER, inner_symbols
+from strop.operators.primitives.effects import NeedsCut, across_cut, static
 from strop.operators.primitives.elementwise import cast
+from strop.operators.primitives.inner import looping, new_size
 from strop.operators.primitives.movement import reshape
 from strop.operators.registry import constant, known, record
-from strop.operators.tape import assume_equal, current, recording
+from strop.operators.tape import assume_equal, current, holds, recording
 
 Body = Callable[..., Sequence[Value]]
+Varying = dict[tuple[int, int], Dim]  # for some axes of some values, other sizes
 FOREVER = np.iinfo(np.int64).max
 
 
@@ -28,7 +35,7 @@ def cond(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
     condition = _truth(condition)
     context = current().context
     names, guards = context.names, dict(context.guards)
-    if known(condition) is None:
+    if (truth := known(condition)) is None or inner_symbols(truth.flat):
         try:
             return _branch(condition, if_true, if_false)
         except (ModelError, NeedsCut, NeedsFacts):
@@ -53,7 +60,8 @@ def repeat(count: Dim, body: Body, carried: Sequence[Value]) -> list[Value]:
 def loop_while(running: Value, body: Body, carried: Sequence[Value], limit: Value | None = None) -> list[Value]:
     """While `running`, at most `limit` times: `running, *carried = body(i, *carried)`. Returns the carried values.
 
-    Raises `NeedsCut` if a carried value changes shape, or if the body needs a run-time value to fix a shape.
+    Raises `NeedsCut` if a carried value changes rank or type, or if the body needs a run-time value to fix one.
+    Where the lowering allows no inner sizes, the same goes for shapes.
     """
     count = constant(FOREVER, np.int64) if limit is None else cast(reshape(limit, ()), np.int64)
     return _loop(count, _truth(running), body, carried, None)
@@ -64,39 +72,105 @@ def _truth(x: Value) -> Value:
     return cast(reshape(x, ()), bool)
 
 
-def _plain(x: Value) -> TensorType:
-    return TensorType(x.dtype, x.shape)
+def _types(values: Sequence[Value], sizes: Varying) -> list[TensorType]:
+    shapes = [[sizes.get((i, axis), dim) for axis, dim in enumerate(x.shape)] for i, x in enumerate(values)]
+    return [TensorType(x.dtype, shape) for x, shape in zip(values, shapes)]
+
+
+def _differences(first: Sequence[Value], second: Sequence[Value], allowed: bool) -> list[tuple[int, int]]:
+    """The (value, axis) pairs at which their shapes differ."""
+    pairs = enumerate(zip(first, second))
+    found = [(i, axis) for i, (x, y) in pairs for axis, (a, b) in enumerate(zip(x.shape, y.shape)) if a != b]
+    if [(x.dtype, x.rank) for x in first] != [(y.dtype, y.rank) for y in second] or (found and not allowed):
+        raise NeedsCut
+    return found
 
 
 def _branch(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
     branches = [_trace(function, []) for function in (if_true, if_false)]
-    types, others = ([_plain(value) for value in graph.outputs] for graph in branches)
-    if types != others:
-        raise NeedsCut
-    captured = close(branches)
-    return record("if", [condition, *captured], types, {"if_true": branches[0], "if_false": branches[1]})
+    first, second = (graph.outputs for graph in branches)
+    sizes: Varying = {place: new_size() for place in _differences(first, second, current().context.looping)}
+    attrs = {"if_true": branches[0], "if_false": branches[1]} | _varying(sizes)
+    types = _types(first, sizes)
+    return record("if", [condition, *close(branches)], types, attrs)
+
+
+def _varying(sizes: Varying) -> dict[str, Any]:
+    return {"varying": tuple(sorted(sizes))} if sizes else {}
 
 
 def _loop(count: Value, running: Value, body: Body, carried: Sequence[Value], stacked: Dim | None) -> list[Value]:
+    context, split = current().context, len(carried)
+    names, earlier = context.names, len(context.inner_sizes)
+    try:
+        graph, sizes = _loop_body(body, carried)
+    except ModelError:
+        # A body that never runs may make no sense for empty tensors.
+        context.names = names + 1
+        if stacked is not None or not _has_empty_axes() or static(running & (count > 0)):
+            raise
+        return list(carried)
+    own, rows = set(context.inner_sizes[earlier:]), graph.outputs[1 + split :]
+    if (rows and stacked is None) or own & symbols_of(dim for row in rows for dim in row.shape):
+        raise NeedsCut
+    trips = known(count) if running.data and graph.outputs[0].data else None
+    last = sizes | ({} if trips is None else _steady_growth(graph, carried, sizes, trips.item(), own))
+    leaves = not context.looping and bool(inner_symbols(last.values()))
+    if leaves and current().depth:
+        raise NeedsCut
+    types = _types(carried, last) + [TensorType(row.dtype, (stacked, *row.shape)) for row in rows]
+    attrs = {"body": graph, "carried": split} | _varying(sizes)
+    results = record("loop", [count, running, *carried, *close([graph])], types, attrs)
+    return across_cut(results) if leaves else results
+
+
+def _loop_body(body: Body, carried: Sequence[Value]) -> tuple[Graph, Varying]:
+    """Each axis that a turn changes becomes an inner size, until the body suits every turn."""
+
     def step(*values: Value) -> list[Value]:
         again, *results = body(*values)
         return [_truth(again), *results]
 
-    types = [_plain(value) for value in carried]
-    graph = _trace(step, [TensorType(np.int64, ()), *types])
-    results = [_plain(value) for value in graph.outputs[1:]]
-    if results[: len(types)] != types or (stacked is None and len(results) != len(types)):
-        raise NeedsCut
-    types += [TensorType(type.dtype, (stacked, *type.shape)) for type in results[len(types) :]]
-    inputs = [count, running, *carried, *close([graph])]
-    return record("loop", inputs, types, {"body": graph, "carried": len(carried)})
+    context, sizes = current().context, Varying()
+    names, guards = context.names, context.guards
+    while True:
+        context.names, context.guards = names, dict(guards)
+        with looping():
+            graph = _trace(step, [TensorType(np.int64, ()), *_types(carried, sizes)])
+        changes = _differences(graph.inputs[1:], graph.outputs[1 : 1 + len(carried)], context.measures)
+        if not (fresh := {place: new_size() for place in changes if place not in sizes}):
+            return graph, sizes
+        sizes |= fresh
+
+
+def _steady_growth(body: Graph, carried: Sequence[Value], sizes: Varying, trips: Dim, own: set[str]) -> Varying:
+    """The last sizes of the values that gain as much in every turn, along one axis."""
+    last: Varying = {}
+    for (i, axis), size in sizes.items():
+        gain = body.outputs[1 + i].shape[axis] - size
+        alone = sum(each == i for each, _ in sizes) == 1
+        if alone and own.isdisjoint(symbols_of([gain])) and holds(gain) and holds(trips):
+            last[i, axis] = carried[i].shape[axis] + gain * trips
+    return last
+
+
+def _has_empty_axes() -> bool:
+    """Whether an input has one, or a size from data has been pinned to 0."""
+    context = current().context
+    pinned = [fact for fact in context.facts.values() if isinstance(fact, int)]
+    return 0 in pinned or any(0 in x.shape for x in context.shared.get("inputs", ()))
 
 
 def _trace(function: Body, types: Sequence[TensorType]) -> Graph:
     outer = current()
     with recording(outer.context, outer.depth + 1) as tape:
         inputs = [Value(type) for type in types]
-        return tape.graph(inputs, function(*inputs))
+        try:
+            return tape.graph(inputs, function(*inputs))
+        except NeedsFacts as need:
+            if any(name.startswith(INNER) for name in need.names):  # no fact can pin what changes within a call
+                raise NeedsCut from need
+            raise
 
 
 def close(graphs: Sequence[Graph]) -> list[Value]:

@@ -9,12 +9,14 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.ir import Dim, Expr, NeedsFacts, TensorType, Value, Variable, symbol
-from strop.ir.dims import dim_max, evaluate, symbols_of
+from strop.ir.dims import dim_max, evaluate, product, symbols_of
 from strop.ir.facts import input_fact
+from strop.ir.inner import ROOM, inner_symbols
 from strop.operators.primitives.elementwise import cast, clamp, less_equal
+from strop.operators.primitives.inner import measure
 from strop.operators.primitives.movement import reshape, take_slice
 from strop.operators.primitives.reduction import reduce
-from strop.operators.registry import known, record
+from strop.operators.registry import constant, known, record
 from strop.operators.size_sources import SMALL, Element, sources
 from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, settled
 
@@ -106,10 +108,27 @@ def _element(x: Value, index: int) -> Value:
 
 def _symbol_for(scalar: Value, name: str, least: int) -> Dim:
     """A name for an int64 scalar."""
+    if current().context.looping:
+        return measure(scalar, least)
     if name in current().context.facts:
         return int(current().context.facts[name])
     _bind(scalar, name)
     return symbol(name, least)
+
+
+def across_cut(values: Sequence[Value]) -> list[Value]:
+    """The values with ordinary symbols for their inner sizes. Each crosses the cut at the start of a larger array."""
+    name, results = current().context.fresh_name(), list(values)
+    sizes = {(i, axis): dim for i, x in enumerate(values) for axis, dim in enumerate(x.shape) if inner_symbols([dim])}
+    scalars = {place: constant(dim, np.int64) for place, dim in sizes.items()}
+    for i in (moved := dict.fromkeys(i for i, _ in sizes)):
+        dtype = values[i].dtype
+        (results[i],) = record("spill", [values[i]], [TensorType(dtype, [ROOM // dtype.itemsize])], {})
+    named = {(i, axis): _symbol_for(scalar, f"{name}[{i}][{axis}]", 0) for (i, axis), scalar in scalars.items()}
+    for i in moved:
+        shape = [named.get((i, axis), dim) for axis, dim in enumerate(values[i].shape)]
+        results[i] = reshape(take_slice(results[i], [0], [product(shape)]), shape)
+    return results
 
 
 def unknown_size() -> Dim:

@@ -8,24 +8,29 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import TensorType, Value
+from strop.ir.dims import dim_min
+from strop.operators.primitives.effects import check
 from strop.operators.primitives.elementwise import as_values, is_native
-from strop.operators.primitives.movement import axis_of
+from strop.operators.primitives.movement import axis_of, full
 from strop.operators.primitives.reduction import COMBINE
-from strop.operators.registry import PRIMITIVES, Primitive, apply
-from strop.operators.tape import assume_at_least, assume_equal
+from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
+from strop.operators.tape import assume_at_least, assume_equal, current
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Value:
     """`np.take`, with indices clamped to the axis. It fuses with elementwise neighbours, so it serves as a table."""
-    (table,) = as_values(x)
-    return apply("gather", table, *as_values(indices), axis=axis_of(axis, table.rank))
+    (table,), (places,) = as_values(x), as_values(indices)
+    axis = axis_of(axis, table.rank)
+    if table.shape[axis] == 0 and current().depth:  # in a body that may never run
+        check(constant(places.size, np.int64) < 1, f"cannot gather from the empty axis {axis} of {table.type}")
+        return full((*table.shape[:axis], *places.shape, *table.shape[axis + 1 :]), 0, table.dtype)
+    return apply("gather", table, places, axis=axis)
 
 
 def _gather_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
     if indices.dtype.kind not in "iu":
         raise ModelError(f"indices must be integers, not {indices.dtype.name}")
-    if indices.size != 0:
-        assume_at_least(x.shape[axis], 1, f"cannot gather from the empty axis {axis} of {x}")
+    assume_at_least(x.shape[axis], dim_min(indices.size, 1), f"cannot gather from the empty axis {axis} of {x}")
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

@@ -174,5 +174,4 @@ def _by_time(x: Value, heads: int, wanted: int) -> Value:
     """float32 [time, batch, wanted, 1, depth], with each of the `heads` repeated to fill `wanted`."""
     rows = shapes.moveaxis(a.split_heads(convert(x, np.float32), heads), 2, 0)[:, :, :, None]
     copies = p.broadcast_to(rows, (*rows.shape[:3], wanted // heads, rows.shape[4]))
-    result = p.reshape(copies, (*rows.shape[:2], wanted, 1, rows.shape[4]))
-    return shapes.pad_axis(result, 0, 0, int(x.shape[1] == 0))  # even a loop that never runs needs a row to read
+    return p.reshape(copies, (*rows.shape[:2], wanted, 1, rows.shape[4]))

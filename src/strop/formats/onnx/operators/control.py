@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import exact_operator
+from strop.formats.onnx.operators.lists import Packing, TensorList
 from strop.formats.onnx.operators.sequences import container_operator
 from strop.ir import Dim, Graph, Value
+from strop.ir.dims import symbols_of
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.loops import MAX_UNROLLED, while_loop
 from strop.operators.primitives.control import FOREVER
+from strop.operators.primitives.inner import looping
 from strop.operators.replay import call
 from strop.operators.tape import assume_equal, current, recording
 
@@ -27,21 +31,22 @@ def _are_tensors(values: Sequence[Value]) -> bool:
     return all(value.type.ranked for value in values)
 
 
-def _tensors_inside(values: Sequence[Value], depth: int) -> list[Value]:
-    """`values`, unless a sequence or an optional would have to pass through generated control flow."""
-    if current().depth > depth and not _are_tensors(values):
-        raise p.NeedsCut
-    return list(values)
-
-
 @container_operator
 def If(condition: Value, *outer: Value, then_branch: Graph, else_branch: Graph, captured: int) -> list[Value]:
-    depth = current().depth
-    return p.cond(
-        condition,
-        lambda: _tensors_inside(call(then_branch, outer, 0), depth),
-        lambda: _tensors_inside(call(else_branch, outer, 1), depth),
-    )
+    depth, packing, is_looping = current().depth, Packing(), current().context.looping
+
+    def branch(graph: Graph, number: int) -> list[Value]:
+        results = call(graph, outer, number)
+        if current().depth == depth:  # the condition is known
+            packing.forms.clear()
+        elif is_looping:
+            return packing.tensors(results)
+        elif not _are_tensors(results):
+            raise p.NeedsCut
+        return results
+
+    results = packing.settle(lambda: p.cond(condition, lambda: branch(then_branch, 0), lambda: branch(else_branch, 1)))
+    return packing.values(results, len(then_branch.outputs))
 
 
 @container_operator
@@ -52,14 +57,22 @@ def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
         raise ModelError("with neither a trip count nor a condition, it would never end")
     running = p.constant(True) if condition is None else p.reshape(condition, ())
     limit = p.constant(FOREVER) if limit is None else p.maximum(p.reshape(limit, ()), 0)
-    loop, context = _Loop(body, outer, condition is not None, current().depth), current().context
+    loop, context = _Loop(body, outer, condition is not None), current().context
     names, guards = context.names, dict(context.guards)
     try:
-        return loop.compiled(running, limit, _tensors_inside(carried, -1))
+        _pack_for_lookup(outer)
+        return loop.packing.settle(lambda: loop.compiled(running, limit, carried))
     except p.NeedsCut:
         # Pinning a symbol may change which way is taken, so the two must not share the name of an unknown.
         context.names, context.guards = names + NAMES_WHEN_COMPILED, guards
     return loop.unrolled(running, int(p.static(limit)), carried)
+
+
+def _pack_for_lookup(values: Sequence[Value]) -> None:
+    for value in values:
+        if isinstance(value, TensorList) and value.twin is None and not current().depth:
+            with suppress(p.NeedsCut):
+                value.twin = value.packed(form) if (form := value.form) else None
 
 
 @dataclass
@@ -67,33 +80,28 @@ class _Loop:
     body: Graph
     outer: Sequence[Value]
     conditional: bool  # if not, the condition that the body gives is ignored
-    depth: int
+    packing: Packing = field(default_factory=Packing)
 
     def step(self, i: Value, *carried: Value) -> list[Value]:
         """The next (running, *carried), then a row for each stacked output."""
         again, *results = call(self.body, [i, p.constant(True), *carried, *self.outer])
-        return _tensors_inside([p.reshape(again, ()) if self.conditional else p.constant(True), *results], self.depth)
+        return [p.reshape(again, ()) if self.conditional else p.constant(True), *results]
 
     def compiled(self, running: Value, limit: Value, carried: list[Value]) -> list[Value]:
-        def counting(i: Value, _: Value, *values: Value) -> list[Value]:
-            again, *results = self.step(i, *values)
-            return [again, i + 1, *results[: len(carried)]]
+        count = len(carried)
 
-        if len(self.body.outputs) == 1 + len(carried):
-            return p.loop_while(running, self.step, carried, limit)
-        with recording(current().context, self.depth + 1) as trial:
-            again = self.step(*[Value(value.type) for value in (limit, *carried)])[0]
-        if again.data:
-            trips = p.where(running, limit, 0)
-        else:  # stacks need their length first, so the loop runs once to find it
-            positions = {variable: p.read_state(variable) for variable in trial.variables()}
-            trips = p.loop_while(running, counting, [p.constant(0, np.int64), *carried], limit)[0]
-            for variable, position in positions.items():  # the second run must draw the same random numbers
-                p.write_state(variable, position)
-        return p.repeat(p.size_from(trips), lambda *values: self.step(*values)[1:], carried)
+        def step(i: Value, *tensors: Value) -> list[Value]:
+            again, *results = self.step(i, *self.packing.values(tensors, count))
+            if not _are_tensors(results[count:]):
+                raise p.NeedsCut
+            return [again, *self.packing.tensors(results[:count]), *results[count:]]
+
+        first, stacks = self.packing.tensors(carried), len(self.body.outputs) - 1 - count
+        last = _stacking(running, limit, step, first) if stacks else p.loop_while(running, step, first, limit)
+        return self.packing.values(last, count)
 
     def unrolled(self, running: Value, limit: int, carried: list[Value]) -> list[Value]:
-        """For sequences, and for tensors that change shape."""
+        """For what changes rank or type, and wherever inner sizes are not allowed."""
         rows: list[list[Value]] = []
         count = len(carried)
         while len(rows) < limit:
@@ -117,10 +125,43 @@ class _Loop:
 
         def grow(i: Value, *values: Value) -> list[Value]:
             again, *results = replace(self, outer=values[end:]).step(i, *values[:count])
+            if not _are_tensors(results):
+                raise p.NeedsCut
             grown = [p.concat([stack, row[None]], 0) for stack, row in zip(values[count:end], results[count:])]
             return [again & (i + 1 < limit), i + 1, *results[:count], *grown]
 
         return while_loop(running, grow, [done, *carried, *stacks], self.outer)[1:]
+
+
+def _stacking(running: Value, limit: Value, step: Callable[..., list[Value]], first: list[Value]) -> list[Value]:
+    """A loop whose steps also give rows. Their stacks grow with it, unless its length is known before it starts."""
+    context, count = current().context, len(first)
+    earlier = len(context.inner_sizes)
+    with recording(context, current().depth + 1) as trial, looping():
+        again, *results = step(*[Value(value.type) for value in (limit, *first)])
+    if any(symbols_of(row.shape) & {*context.inner_sizes[earlier:]} for row in results[count:]):
+        raise p.NeedsCut
+
+    def growing(i: Value, *values: Value) -> list[Value]:
+        again, *results = step(i, *values[:count])
+        return [again, *results[:count], *[p.concat([a, b[None]], 0) for a, b in zip(values[count:], results[count:])]]
+
+    def counting(i: Value, _: Value, *values: Value) -> list[Value]:
+        again, *results = step(i, *values)
+        return [again, i + 1, *results[:count]]
+
+    steady = [x.shape for x in first] == [x.shape for x in results[:count]]  # or the trial may not tell of later turns
+    if again.data and steady:
+        trips = p.where(running, limit, 0)
+    elif context.measures:
+        empty = [p.full((0, *row.shape), 0, row.dtype) for row in results[count:]]
+        return p.loop_while(running, growing, first + empty, limit)
+    else:  # with no inner sizes, the loop runs once more, to find the length
+        positions = {variable: p.read_state(variable) for variable in trial.variables()}
+        trips = p.loop_while(running, counting, [p.constant(0, np.int64), *first], limit)[0]
+        for variable, position in positions.items():  # the second run must draw the same random numbers
+            p.write_state(variable, position)
+    return p.repeat(p.size_from(trips), lambda *values: step(*values)[1:], first)
 
 
 @exact_operator

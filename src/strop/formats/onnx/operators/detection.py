@@ -40,11 +40,11 @@ def NonMaxSuppression(
     if center_point_box:
         boxes = p.concat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
     overlap = 0 if iou_threshold is None else p.reshape(iou_threshold, ())
-    least = -np.inf if score_threshold is None else p.reshape(score_threshold, ())
+    least = detection.ALL if score_threshold is None else p.reshape(score_threshold, ())
 
     def one_class(i: Value) -> list[Value]:
-        each = p.take(shapes.flatten(scores, 2), i)
-        kept = detection.non_max_suppression(p.take(boxes, i // classes), each, limit, overlap, least)
+        own, each = indexing.row_of(boxes, i // classes), indexing.row_of(shapes.flatten(scores, 2), i)
+        kept = detection.non_max_suppression(own, each, limit, overlap, least)
         return [p.where(p.iota(limit) < kept.count, kept.indices, -1)]
 
     chosen = shapes.ravel(p.repeat(batch * classes, one_class, [])[0])

@@ -11,6 +11,7 @@ from strop.formats.onnx.operators.define import choice, operator
 from strop.ir import Dim, Shape, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.primitives.inner import size_up_to
 from strop.operators.recurrent import Cell, Function, LstmCell, clipped, gru_cell, linear, over_time, rnn_cell
 from strop.operators.tape import assume_shape
 
@@ -48,6 +49,8 @@ class Layer:
         states = [p.full(shape, 0, x.dtype) if s is None else _exactly(self._swapped(s), shape) for s in initial]
         if lengths is not None:
             p.check((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
+            longest = size_up_to(p.reduce(lengths, "max"), steps, least=1) if steps != 0 else 0
+            x = shapes.slice_axis(x, 0, 0, longest)
         results = []
         for i, reverse in enumerate(backwards):
             project, cell = build(i, *functions[i * count : (i + 1) * count])
@@ -56,7 +59,8 @@ class Layer:
         finals = [shapes.stack(each) for each in last]
         if lengths is not None:
             finals = [p.where(lengths[:, None] > 0, final, 0) for final in finals]
-        return [shapes.moveaxis(shapes.stack(outputs, 1), 2, 0 if self.layout else 2), *map(self._swapped, finals)]
+        every = shapes.pad_axis(shapes.stack(outputs, 1), 0, 0, steps - x.shape[0])
+        return [shapes.moveaxis(every, 2, 0 if self.layout else 2), *map(self._swapped, finals)]
 
     def limited(self, activation: Function) -> Function:
         return lambda x: activation(clipped(x, self.clip))

@@ -11,12 +11,15 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Node, Value
 from strop.operators import indexing, shapes
 from strop.operators import primitives as p
-from strop.operators.tape import assume_equal
+from strop.operators.overloads import from_front
+from strop.operators.tape import assume_equal, current
 
 
 def _elements(vector: Value, count: Dim) -> list[Any]:
     """Dimensions if they are known, else scalar values."""
     assume_equal(vector.size, count, f"expected {count} numbers for a slice, not {vector.type}")
+    if current().context.looping:
+        return p.static_dims(vector)
     known = p.known(vector)
     return shapes.unstack(shapes.ravel(vector)) if known is None else known.ravel().tolist()
 
@@ -60,7 +63,7 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
 def _stop_after(start: Any, length: Any, dim: Dim, step: int) -> Any:
     if start is None:
         return length + (0 if step > 0 else dim - 1)
-    return length + (p.where(start < 0, start + dim, start) if isinstance(start, Value) else start + dim * (start < 0))
+    return length + (p.where(start < 0, start + dim, start) if isinstance(start, Value) else from_front(start, dim))
 
 
 def _subscript(x: Value, key: list[Any]) -> Value:
