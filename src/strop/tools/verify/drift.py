@@ -1,7 +1,7 @@
 """How far the results of a dynamically quantised model may drift although nothing is wrong.
 
 A float that differs in its last place may quantise to the next step, and later layers amplify that. So the model runs
-with the input of every such layer moved up, and then down, by the error that a float layer is allowed.
+with the input of every such layer moved one way, and then the other, by the error that a float layer is allowed.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def is_dynamic(graph: Graph) -> bool:
 
 
 def nudged_results(graph: Graph, calls: Sequence[Arrays], options: dict[str, Any]) -> list[list[list[np.ndarray]]]:
-    """The outputs of each call with the inputs moved up, and those with the inputs moved down."""
+    """The outputs of each call with the inputs moved one way, and those with them moved the other."""
     model, found = load(_with_nudges(graph), **options), []
     for share in np.float32([FLOAT_TOLERANCE, -FLOAT_TOLERANCE]):
         model.reset()
@@ -62,4 +62,7 @@ def _with_nudges(graph: Graph) -> Graph:
 
 @decomposition(NUDGE)
 def _nudge(node: Node, x: Value, share: Value) -> Value:
-    return x + (p.reduce(x, "max") - p.reduce(x, "min")) * p.cast(share, x.dtype)
+    """Elements move either way, by a hash of their place: a common offset would add up in the next sum."""
+    up = p.reshape(p.iota(x.size, np.uint32) * 2654435761 >> 31, x.shape) > 0
+    reach = (p.reduce(x, "max") - p.reduce(x, "min")) * p.cast(share, x.dtype)
+    return x + p.where(up, reach, -reach)
