@@ -1,6 +1,7 @@
 """Every benchmark script still runs. Nothing here judges a time."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -46,4 +47,11 @@ def test_speed(tmp_path):
     ],
 )
 def test_script(command):
-    assert run(*command.split(), "--quick").count("\n|") >= 2
+    """Each table is whole: every row names its case, has a cell for each column, and a figure that is not 0 or NaN."""
+    tables = re.findall(r"(?m)^(\|.*)\n\| --- .*\n((?:\|.*\n)*)", run(*command.split(), "--quick"))
+    assert tables
+    for head, body in tables:
+        rows = [row[2:-2].split(" | ") for row in body.splitlines()]
+        assert rows and {len(row) for row in rows} == {head.count(" | ") + 1}, body
+        for name, *cells in rows:
+            assert name and re.search(r"[1-9]", "".join(cells)) and not {"nan", "inf"} & set(" ".join(cells).split())

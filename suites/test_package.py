@@ -6,8 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 from commands import INT8, SEVEN
+from onnx_models import single
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = {"oldest": sys.executable, "newest": os.environ.get("STROP_NEWEST_PYTHON", "python3.15")}
@@ -42,4 +45,7 @@ def test_install_and_run(wheel, tmp_path, source, python):
 
     assert strop("run", INT8, SEVEN).splitlines()[1].endswith("class 7")
     assert "agrees with the reference device" in strop("verify", INT8, "--html", "a.html", "--against", "reference")
+    onnx.save(single("Relu", [x := np.float32([-1, 2])]), tmp_path / "a.onnx")
+    np.save(tmp_path / "x.npy", x)
+    assert "agrees" in strop("verify", "a.onnx", "--input", "x.npy", "--against", "reference")  # with no onnx package
     assert "litert is not installed" in strop("bench", INT8, "--seconds", "0")

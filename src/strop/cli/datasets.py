@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from strop.cli.summaries import save_outputs, summarize
 from strop.errors import InputError, StropError
 from strop.runtime.model import Model, load
 from strop.tools.images import ScalingError
 from strop.tools.inputs import InputReader
-from strop.tools.outputs import save_outputs, summarize
 
 # Beside Pillow's. HEIC is here so that a phone's photos get an error with a remedy, and are not passed over.
 SUFFIXES = {"", ".npy", ".npz", ".wav", ".heic"}

@@ -36,9 +36,9 @@ def run(
 ) -> None:
     """Run a model on input files, or on each file in a folder."""
     from strop.cli.datasets import FolderJob
+    from strop.cli.summaries import check_labels, save_outputs, summarize, summary_lines
     from strop.runtime.model import load
     from strop.tools.inputs import read_lines
-    from strop.tools.outputs import check_labels, save_outputs, summarize, summary_lines
 
     names = read_lines(labels) if labels else []
     with console.working(f"Compiling {path.name}"):
@@ -62,7 +62,7 @@ def run(
 
 
 def _run_folder(job: FolderJob, ray: bool, as_json: bool) -> None:
-    from strop.tools.outputs import gist
+    from strop.cli.summaries import gist
 
     names, failures = job.files(), 0
     results = job.run_on_ray(names) if ray else map(job.run, names)

@@ -154,6 +154,14 @@ def test_bfloat16(rng):
     compare(build([x], [op("CAST", [half], tensor(np.float32))]), [random_like(x, rng)], tolerance=0)
 
 
+@pytest.mark.parametrize("second", ["MEAN", "SUM", "SQRT"])
+def test_float16_is_rounded_between_operators_but_for_a_sum_of_squares(second):
+    x = tensor(np.float16, [2, 4])
+    squares = op("MUL", [x, x], like(x, x.shape))
+    y = op(second, [squares], like(x, x.shape)) if second == "SQRT" else op(second, [squares, [1]], like(x, [2]))
+    compare(build([x], [y]), [np.float16([[300, 1, -2, 3], [0.1, 7, 5, 1]])], kernels="default", tolerance=1e-3)
+
+
 def test_a_product_of_int16_into_bytes(rng):
     a, b = tensor(np.int16, [300], 2**-15), tensor(np.int16, [300], 2**-15)
     y = op("MUL", [a, b], tensor(np.int8, [], 2**-7))

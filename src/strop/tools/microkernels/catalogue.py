@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import yaml
-
 from strop.errors import InputError
 from strop.kernels.terms import F32
 from strop.simd.targets import TARGETS, find_target
@@ -40,6 +38,10 @@ def _variants(family: str, target_name: str) -> Iterator[str]:
 
 
 def _read(path: Path) -> list[str]:
+    try:
+        import yaml
+    except ImportError as error:
+        raise InputError(f"reading {path} needs PyYAML: install strop with its `yaml` extra") from error
     try:
         entries = yaml.load(path.read_bytes(), yaml.BaseLoader)  # every scalar stays text
     except (yaml.YAMLError, RecursionError) as error:

@@ -146,7 +146,7 @@ PEERS = {
         ),
         Peer(
             "onnxruntime",
-            "onnxruntime",
+            "onnxruntime onnx",
             ("onnx",),
             _onnxruntime,
             ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL"),

@@ -33,14 +33,14 @@ def reduce(kind: Kind, node: Node, x: Value, axes: Value) -> Value:
     return p.reduce(x, kind, _axes(x, axes), node.attrs["keep_dims"])
 
 
-@typed("SUM", FLOATS, QUANTIZED, INTEGERS, "bool")
+@typed("SUM", FLOATS, QUANTIZED, INTEGERS, "bool", rounds=False)
 def reduce_sum(node: Node, x: Value, axes: Value) -> Value:
     if not is_quantized(x):
         return reduce("max" if x.dtype == bool else "sum", node, x, axes)
     return requantize(_total(node, x, axes)[0], ratio(x, node.output), node.output)
 
 
-@typed("MEAN", FLOATS, QUANTIZED, INTEGERS)
+@typed("MEAN", FLOATS, QUANTIZED, INTEGERS, rounds=False)
 def mean(node: Node, x: Value, axes: Value) -> Value:
     if not is_quantized(x):
         return reductions.mean(x, _axes(x, axes), node.attrs["keep_dims"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Node, Value
+from strop.operators.halves import is_half, stored_as, unrounded
 from strop.operators.narrow_types import convert
 from strop.operators.registry import F, decomposition
 
@@ -23,8 +24,11 @@ def builtin(*names: str, types: str = "any") -> Callable[[F], F]:
     return decomposition(*qualified)
 
 
-def typed(name: str, *types: str, operand: int = 0) -> Callable[[F], F]:
-    """Register a builtin that takes these types as its main `operand`. It computes 16-bit floats in float32."""
+def typed(name: str, *types: str, operand: int = 0, rounds: bool = True) -> Callable[[F], F]:
+    """Register a builtin that takes these types as its main `operand`. It computes 16-bit floats in float32.
+
+    LiteRT rounds those between operators, except where a sum takes in the operator before it: there `rounds` is false.
+    """
     accepted = " ".join(types).split()
 
     def register(function: F) -> F:
@@ -32,7 +36,9 @@ def typed(name: str, *types: str, operand: int = 0) -> Callable[[F], F]:
         def checked(node: Node, *inputs: Any) -> Any:
             if inputs[operand].dtype.name not in accepted:
                 raise ModelError(f"takes {', '.join(accepted)}, not {inputs[operand].dtype.name}")
-            result = function(node, *[convert(x, np.float32) if x is not None and _is_half(x) else x for x in inputs])
+            if rounds:
+                inputs = tuple(convert(x, np.float32) if x is not None and is_half(x.dtype) else x for x in inputs)
+            result = function(node, *map(unrounded, inputs))
             return _declared(result, node.output) if isinstance(result, Value) else result
 
         return function
@@ -41,12 +47,8 @@ def typed(name: str, *types: str, operand: int = 0) -> Callable[[F], F]:
 
 
 def _declared(result: Value, output: Value) -> Value:
-    if result.dtype == np.float32 and _is_half(output):
-        return convert(result, output.dtype)
+    if result.dtype == np.float32 and is_half(output.dtype):
+        return stored_as(result, output.dtype)
     if result.dtype != output.dtype:
         raise ModelError(f"gives {result.dtype.name}, but its output is declared as {output.dtype.name}")
     return result
-
-
-def _is_half(x: Value) -> bool:
-    return x.dtype.name in ("float16", "bfloat16")

@@ -2,10 +2,15 @@
 
 import json
 import time
+from functools import partial
+from itertools import repeat
+from timeit import Timer
+from types import SimpleNamespace
 
 import pytest
 from commands import FLOAT, INT8, strop
 
+from strop.tools.bench import timing
 from strop.tools.bench.timing import race
 
 
@@ -18,9 +23,19 @@ def test_bench_gives_ratios_and_passes_over_peers():
     assert outcome.json["geometric_means"]["fastest peer"] == pytest.approx((a * b) ** 0.5)
 
 
-def test_a_race_finds_the_time_of_a_call():
-    times = race({"slow": lambda: time.sleep(0.02), "quick": int}, 0.01, 2)
-    assert 0.02 <= times["slow"] < 1 and times["quick"] < 1e-4
+def test_a_race_finds_the_median_call_of_the_best_turn(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now, process_time=lambda: 0, sleep=lambda seconds: None)
+    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(timing, "Timer", partial(Timer, timer=clock.perf_counter))
+
+    def taking(costs):
+        def call():
+            clock.now += next(costs)
+
+        return call
+
+    turns = [*[50, 4, 5, 6], *[1, 9, 3, 2]]  # the first call of a turn only warms up
+    assert race({"slow": taking(iter(turns)), "quick": taking(repeat(2**-20))}, 0, 2) == {"slow": 3, "quick": 2**-20}
 
 
 def test_a_race_waits_for_spinning_threads(monkeypatch):

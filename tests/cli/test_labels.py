@@ -1,6 +1,6 @@
 import pytest
 
-from strop.tools.labels import class_names
+from strop.cli.labels import class_names
 
 ALL, GAP = ["ant", "bee", "cat, small", "dog"], ["ant", "", "cat, small", "dog"]
 
