@@ -35,6 +35,7 @@ class Primitive:
     infer: Callable[..., TensorType]
     compute: Callable[..., Any]
     on_dims: Callable[..., Any] | None = None
+    folds: bool = True  # whether constant operands give a constant, and not only when everything is computed at once
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -128,7 +129,7 @@ def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, A
         return constant(np.empty(type.shape, type.dtype), quantization=type.quantization)
     if type.nbytes > max(LARGE, 16 * sum(value.type.nbytes for value in inputs)) and not current().context.folds_all:
         return None  # cheaper to make when it is needed than to keep
-    if all(value.data is not None for value in inputs):
+    if all(value.data is not None for value in inputs) and (primitive.folds or current().context.folds_all):
         with np.errstate(all="ignore"):
             result = primitive.compute(*[value.data for value in inputs], **attrs)
         return constant(result, type.dtype, type.quantization)

@@ -99,10 +99,14 @@ def test_circle_s_unsigned_and_ggml_weights():
     scale, plain = np.float16(0.25).tobytes(), dense_layer(const(steps, F), True)[0]
     blocks = {
         "GGML_Q4_0": [scale + bytes((row[:16] + 16 * row[16:]).tolist()) for row in steps],
+        "GGML_Q4_1": [scale + np.float16(-2).tobytes() + bytes((row[:16] + 16 * row[16:]).tolist()) for row in steps],
+        "GGML_Q8_1": [scale + bytes(2) + np.int8(row - 8).tobytes() for row in steps],
         "GGML_Q8_0": [scale + np.int8(row - 8).tobytes() for row in steps],
     }
     for type, rows in blocks.items():
-        assert_same(strop.load(rewritten(with_weights(plain, b"".join(rows), type=type))).run(*inputs), expected)
+        model = strop.load(rewritten(with_weights(plain, b"".join(rows), type=type)))
+        assert_same(model.run(*inputs), expected)
+        assert "_gemm" in (kernel := model.profile(*inputs).layers[0].kernel) and "_q" in kernel
 
 
 def test_buffers_past_the_flatbuffer(monkeypatch):

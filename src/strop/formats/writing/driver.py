@@ -14,6 +14,7 @@ from strop.operators.primitives import NeedsCut
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, current, recording
 from strop.operators.tracing import as_list
+from strop.passes.blocks import expand_blocks
 
 STATE_WRITES = ("write_state", "tosa.variable_write", "tflite.ASSIGN_VARIABLE")
 
@@ -39,7 +40,7 @@ class Format:
                 raise ModelError(f"input {x.name!r} is {x.type}; fix its shape first (strop opt --shape)")
         with recording(Context(rounding, graph.usual)) as tape:
             try:
-                return tape.graph(inputs, call(graph, inputs))
+                return expand_blocks(tape.graph(inputs, call(graph, inputs)))
             except (NeedsFacts, NeedsCut) as error:
                 near = f", at or after layer {tape.nodes[-1].name!r}" if tape.nodes else ""
                 raise self.refusal(

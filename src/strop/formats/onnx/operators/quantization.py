@@ -13,8 +13,8 @@ from strop.formats.onnx.operators.define import exact_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.ir.dims import ceil_div
+from strop.operators import block_quantized, shapes
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.halves import stored_as
 from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
 from strop.operators.quantized import round_into
@@ -51,11 +51,28 @@ def DequantizeLinear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    if (weights := compact_blocks(x, scale, zero, axis, block_size)) is not None:
+        return stored_as(weights, dtype)
     scale = p.cast(spread(scale, x, axis, block_size), np.float32)
     stored, zero = widen(x), None if zero is None else spread(zero, x, axis, block_size)
     if stored.dtype.kind == "f":
         return stored_as((stored if zero is None else stored - zero) * scale, dtype)
     return stored_as(qdq.steps(stored, scale, zero).real(), dtype)
+
+
+def compact_blocks(x: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value | None:
+    """The real values of a constant matrix of integers in blocks, in the form that keeps them compact."""
+    zero = p.constant(0, np.uint8) if zero is None else zero
+    is_integer = x.dtype.kind in "iu" or is_narrow_integer(x.dtype)
+    if block_size < 1 or x.rank != 2 or x.size == 0 or not is_integer or any(v.data is None for v in (x, scale, zero)):
+        return None
+    order = (0, 1) if p.axis_of(axis, 2) else (1, 0)
+    numbers, scales, zeros = (p.static(widen(each)) for each in (x, scale, zero))
+    numbers, scales, zeros = (each.transpose(order) if each.ndim == 2 else each for each in (numbers, scales, zeros))
+    if scales.shape != (len(numbers), -(-numbers.shape[1] // block_size)) or zeros.shape not in ((), scales.shape):
+        return None
+    weights = block_quantized.from_integers(numbers, scales, zeros, block_size)
+    return None if weights is None else p.transpose(weights, order)
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from strop.formats.tflite.operators.blockwise import compact
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.operators import indexing, shapes
@@ -20,6 +21,8 @@ SEGMENTS: dict[str, Kind] = {
 
 @builtin("GATHER")
 def gather(node: Node, x: Value, indices: Value) -> Value:
+    if x.dtype.kind == "f" and (blocks := compact(x)) is not None:
+        x = blocks
     return indexing.gather(x, indices, node.attrs["axis"], node.attrs["batch_dims"])
 
 

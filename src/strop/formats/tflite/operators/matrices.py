@@ -8,6 +8,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators import hybrid
+from strop.formats.tflite.operators.blockwise import compact
 from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, sums_wide, times_transposed
 from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import product_scale, requantize, scales_of, store
@@ -28,12 +29,15 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
         raise ModelError("its quant_spec names a quantisation scheme of its own, which is not supported")
     rows = x if node.attrs["keep_num_dims"] and x.rank > 1 else p.reshape(x, (-1, weights.shape[1]))
     weights = _unshuffled(weights, node.attrs["weights_format"])
+    blocks = compact(weights) if x.dtype.kind == "f" else None
     if x.dtype.kind != "f":
         result = _quantized(node, p.annotate(rows, x.quantization), weights, bias)
     elif weights.quantization and weights.quantization.block_size:
         steps, scale = hybrid.quantize_input(rows, asymmetric=True)
-        total = times_transposed(p.cast(steps, np.float32), dequantize(weights))
+        total = times_transposed(p.cast(steps, np.float32), dequantize(weights) if blocks is None else blocks)
         result = activate(biased(total * scale, bias), fused(node))
+    elif blocks is not None:
+        result = activate(biased(times_transposed(rows, blocks), bias), fused(node))
     else:
         result = activate(hybrid.dense([weights], bias, node.attrs["asymmetric_quantize_inputs"])(rows), fused(node))
     if node.attrs["keep_num_dims"]:
@@ -84,6 +88,8 @@ def batch_matmul(node: Node, a: Value, b: Value) -> Value:
 @typed("EMBEDDING_LOOKUP", FLOATS, QUANTIZED, INTEGERS, operand=1)
 def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
     ids = checked(ids, table.shape[0])
+    if node.output.dtype == np.float32 and (blocks := compact(table)) is not None:
+        return p.take(blocks, ids)
     rows = p.take(table, ids)
     if table.dtype.kind == "f" or node.output.dtype.kind in "iu":
         return rows

@@ -1,4 +1,4 @@
-"""Weights of a few bits, with a scale for each block. Constant ones are expanded to floats once, at load."""
+"""Weights of a few bits, with a scale for each block."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import microsoft_operator
-from strop.formats.onnx.operators.quantization import spread
+from strop.formats.onnx.operators.quantization import compact_blocks, spread
 from strop.ir import Value
 from strop.ir.dims import ceil_div
+from strop.operators import block_quantized, shapes
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.ggml import bit_fields
 from strop.operators.indexing import gather
 from strop.operators.narrow_types import widen
 from strop.operators.normalization import affine
 
+INT8_ACTIVATIONS = 4  # the accuracy level; the others permit less precision than they get
 # What bitsandbytes' two kinds of 4-bit code mean: a small float, and quantiles of the normal distribution.
 FP4 = np.outer([1, -1], np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12).ravel()
 NF4 = [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0]
@@ -35,20 +36,30 @@ def MatMulNBits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # permits less precision than this has
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
     if weight_prepacked:
         raise ModelError("its weights are packed for a GPU")
     blocks = ceil_div(K, block_size)
-    codes = shapes.slice_axis(bit_fields(p.reshape(packed, (N, -1)), bits), 1, 0, K)
+    packed, scales = p.reshape(packed, (N, -1)), p.reshape(scales, (N, blocks))
     if zeros is None:
         zeros = p.full((N, blocks), 1 << bits - 1, np.uint8)
     elif zeros.dtype == np.uint8:
         zeros = bit_fields(p.reshape(zeros, (N, -1)), bits)[:, :blocks]
+    zeros = p.reshape(zeros, (N, blocks))
+    is_plain = groups is None and bits in block_quantized.BITS and packed.shape[1] * 8 == blocks * block_size * bits
+    if is_plain and x.dtype == np.float32:
+        whole = zeros if zeros.dtype == np.uint8 else p.round_even(p.clamp(zeros, 0, (1 << bits) - 1))
+        offsets = 0 if whole is zeros else (whole - zeros) * scales
+        weights = block_quantized.dequantize(packed, scales, whole, offsets, bits=bits)[:, :K]
+        rounds = accuracy_level == INT8_ACTIVATIONS and whole is zeros
+        x = block_quantized.rounded(x, block_size) if rounds else x
+        return affine(x @ p.transpose(weights, (1, 0)), None, bias)
+    codes = shapes.slice_axis(bit_fields(packed, bits), 1, 0, K)
     scales, zeros = (
         spread(each, codes, 1, block_size) if groups is None else gather(each, groups[:K], 1)
-        for each in (p.cast(p.reshape(each, (N, blocks)), x.dtype) for each in (scales, zeros))
+        for each in (p.cast(each, x.dtype) for each in (scales, zeros))
     )
     return affine(x @ p.transpose((p.cast(codes, x.dtype) - zeros) * scales, (1, 0)), None, bias)
 
@@ -86,6 +97,10 @@ def GatherBlockQuantized(
     bits: int = 4,
 ) -> Value:
     middle = 0
+    if (p.axis_of(gather_axis, table.rank), p.axis_of(quantize_axis, table.rank), table.rank) == (0, 1, 2):
+        weights = _compact_table(table, scales, zeros, block_size, bits)
+        if weights is not None:
+            return gather(weights, indices, negative=True)
     if table.dtype == np.uint8:  # several codes share a byte, along the last axis
         table, middle = bit_fields(table, bits), 1 << bits - 1
         zeros = None if zeros is None else bit_fields(zeros, bits)[..., : scales.shape[-1]]
@@ -100,3 +115,15 @@ def GatherBlockQuantized(
 
     codes, new_axis = gather(table, indices, axis, negative=True), blocked + (indices.rank - 1) * (blocked > axis)
     return (p.cast(widen(codes), scales.dtype) - picked(zeros)) * picked(scales)
+
+
+def _compact_table(table: Value, scales: Value, zeros: Value | None, block: int, bits: int) -> Value | None:
+    if table.dtype != np.uint8:
+        return compact_blocks(table, scales, zeros, 1, block)
+    if bits not in block_quantized.BITS or (table.shape[0], table.shape[1] * 8) != (
+        scales.shape[0],
+        scales.shape[1] * block * bits,
+    ):
+        return None
+    middle = 1 << bits - 1 if zeros is None else bit_fields(zeros, bits)[..., : scales.shape[-1]]
+    return block_quantized.dequantize(table, scales, middle, bits=bits)

@@ -1,0 +1,99 @@
+"""Products and gathers with block-quantised weights, against float64 NumPy."""
+
+import numpy as np
+import pytest
+from guarded import KERNEL_TARGETS, Guarded
+
+import strop
+from strop.operators import block_quantized as blocks
+from strop.operators import primitives as p
+
+
+def weights(rng, channels, depth, bits, block, zeros=False, offsets=False, scales="float32"):
+    """A function that records them, and their values."""
+    count = -(-depth // block)
+    codes = rng.integers(0, 1 << bits, (channels, depth)).astype(np.uint8)
+    codes[0], codes[-1] = (1 << bits) - 1, 0
+    scale = rng.standard_normal((channels, count)).astype(np.float32)
+    scale = {"float32": scale, "float16": scale.astype("f2").astype("f4"), "bfloat16": np.round(scale * 8) / 8}[scales]
+    zero = rng.integers(0, 1 << bits, scale.shape) if zeros else np.full(scale.shape, 1 << bits - 1)
+    offset = rng.standard_normal(scale.shape).astype(np.float32) * offsets
+    each_scale, each_zero, each_offset = (each.repeat(block, 1)[:, :depth] for each in (scale, zero, offset))
+    real = (codes.astype(float) - each_zero) * each_scale + each_offset
+    return lambda: blocks.from_integers(codes, scale, zero, block, offset), real
+
+
+def rounded(x, block):
+    parts = np.split(x, range(block, x.shape[-1], block), -1)
+    sizes = [np.abs(part).max(-1, keepdims=True) for part in parts]
+    steps = [np.rint(part * (127 / np.where(size, size, 1))) for part, size in zip(parts, sizes)]
+    return np.concatenate([part.astype(float) * size / 127 for part, size in zip(steps, sizes)], -1)
+
+
+def source(rng, *shape):
+    """With a row of zeros, and one whose integer sums are as large as they can be."""
+    x = rng.standard_normal(shape, np.float32)
+    x.reshape(-1, shape[-1])[1:3] = np.array([[-3], [0]])[: x.size // shape[-1] - 1]
+    return x
+
+
+CASES = [
+    (4, 32, 96, 70, {"scales": "float16"}),
+    (4, 16, 40, 33, {"zeros": True, "scales": "bfloat16"}),
+    (2, 128, 256, 19, {"zeros": True}),
+    (8, 32, 64, 64, {}),
+    (8, 64, 100, 5, {"zeros": True}),
+    (4, 32, 64, 37, {"offsets": True}),
+]
+
+
+@pytest.mark.parametrize("target", KERNEL_TARGETS)
+@pytest.mark.parametrize("rounds", [False, True])
+def test_products(target, rounds):
+    """Each target takes a share of the cases, in turn; the host's takes all."""
+    first, rng = list(KERNEL_TARGETS).index(target) + rounds, np.random.default_rng(0)
+    for bits, block, depth, channels, traits in CASES if first - rounds == 1 else CASES[first % 3 :: 3]:
+        record, real = weights(rng, channels, depth, bits, block, **traits)
+        bias = rng.standard_normal(channels, np.float32)
+
+        def layer(x):
+            return (blocks.rounded(x, block) if rounds else x) @ p.transpose(record(), (1, 0)) + bias  # noqa: B023
+
+        guarded = Guarded(layer, [((2, "n", depth), np.float32)], target)
+        assert f"_q{bits}_gemm" in str(guarded.generated.module)
+        for rows in (1, 2, 7, 11, 12):
+            x = source(rng, 2, rows, depth)
+            exact = rounded(x, block) if rounds else x
+            (got,), size = guarded.run([x], at_end=rows % 2), np.abs(exact) @ np.abs(real).T + np.abs(bias)
+            assert (np.abs(got - (exact @ real.T + bias)) <= depth * 2**-24 * size).all()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 16, 23])
+@pytest.mark.parametrize("device", ["native", "reference"])
+def test_fixed_rows_on_several_threads(rows, device):
+    record, real = weights(rng := np.random.default_rng(rows), 1000, 512, 4, 32)
+    graph = strop.trace(lambda x: blocks.rounded(x, 32) @ p.transpose(record(), (1, 0)), x := source(rng, rows, 512))
+    np.testing.assert_allclose(
+        strop.load(graph, threads=3, device=device).run(x)[0], rounded(x, 32) @ real.T, atol=1e-2
+    )
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_table_stays_compact_and_a_tied_one_is_stored_once(bits, tied):
+    record, real = weights(rng := np.random.default_rng(bits), 250, 512, bits, 128, zeros=True)
+
+    def layers(ids):
+        rows = p.take(record(), ids)
+        return [rows, *[blocks.rounded(rows, 128) @ p.transpose(record(), (1, 0))] * tied]
+
+    guarded = Guarded(layers, [ids := np.array([[0, 249, 33], *rng.integers(0, 250, (3, 3))])], "narrow-signed-dot")
+    np.testing.assert_array_equal(guarded.run([ids], at_end=True)[0], real[ids].astype(np.float32))
+    assert guarded.generated.weights.nbytes < 1.4 * real.size * bits / 8
+
+
+def test_other_uses_expand_them():
+    record, real = weights(rng := np.random.default_rng(0), 40, 64, 4, 32)
+    graph = strop.trace(lambda x: [x @ record(), record()[:3, :40] + x], x := source(rng, 3, 40))
+    for got, expected in zip(strop.load(graph).run(x), [x @ real, real[:3, :40] + x], strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4)
