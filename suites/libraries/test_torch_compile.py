@@ -113,6 +113,14 @@ def test_numbers_layouts_and_narrow_floats(calls):
     assert len(calls) == 3
 
 
+def test_options_reach_the_model(calls):
+    model, x = small(), torch.randn(2, 3, 9, 9)
+    torch.compile(model, backend="strop", options={"precision": 16, "threads": 2})(x)
+    assert (calls[0][0].options.settings.precision, calls[0][0].options.threads) == (16, 2)
+    with pytest.raises(Exception, match="precision must be"):
+        torch.compile(model, backend="strop", options={"precision": 4})(x)
+
+
 def test_training_stays_with_pytorch():
     model, x = small().train(), torch.randn(2, 3, 9, 9)
     twin = copy.deepcopy(model)

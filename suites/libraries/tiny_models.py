@@ -13,7 +13,7 @@ SEQUENCES = {"decoder_start_token_id": 1, "d_model": 32}
 MODELS = {
     "classifier": ("BertForSequenceClassification", "text-classification", LAYERS),
     "encoder": ("BertModel", "feature-extraction", LAYERS),
-    "llama": ("LlamaForCausalLM", "text-generation-with-past", LAYERS | {"num_key_value_heads": 2}),
+    "llama": ("LlamaForCausalLM", "text-generation-with-past", LAYERS | {"hidden_size": 64, "num_key_value_heads": 2}),
     "gpt2": ("GPT2LMHeadModel", "text-generation-with-past", LAYERS),
     "t5": (
         "T5ForConditionalGeneration",

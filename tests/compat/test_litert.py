@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import compiled_model
 from ai_edge_litert import interpreter as original
+from commands import FLOAT
 from litert_script import assert_equal, transcript
 from tflite_models import build, const, graph, op, tensor
 
@@ -156,15 +157,16 @@ def test_a_compiled_model_gives_the_same_results(data, batch):
 
 def test_install_serves_later_imports_and_leaves_the_schema():
     script = """
-import importlib.metadata, strop.compat.litert
-strop.compat.litert.install()
+import importlib.metadata, sys, strop.compat.litert
+strop.compat.litert.install(precision=16)
 import tflite_runtime.interpreter
 from ai_edge_litert import interpreter, schema_py_generated
 from ai_edge_litert.compiled_model import CompiledModel
 assert importlib.metadata.version("tflite-runtime") == tflite_runtime.__version__
+assert interpreter.Interpreter(sys.argv[1])._model.options.settings.precision == 16
 for each in (tflite_runtime.interpreter.Interpreter, interpreter.Interpreter, CompiledModel, schema_py_generated.Model):
     print(each.__module__.split(".")[0])
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["strop"] * 3 + [
+    assert subprocess.check_output([sys.executable, "-c", script, FLOAT], text=True).split() == ["strop"] * 3 + [
         "ai_edge_litert"
     ]

@@ -220,6 +220,22 @@ print(onnxruntime.InferenceSession.__module__, Fail.__module__, onnxruntime.capi
     assert [module.split(".")[0] for module in printed(script)] == ["strop"] * 3
 
 
+def test_precision_comes_from_the_options_or_else_from_install(path):
+    script = """
+import sys, strop.compat.onnxruntime as ort
+before, options = ort.InferenceSession(sys.argv[1]), ort.SessionOptions()
+options.add_session_config_entry("strop.precision", "8")
+ort.install(precision=16)
+for session in (before, ort.InferenceSession(sys.argv[1]), ort.InferenceSession(sys.argv[1], options)):
+    print(session.model.options.settings.precision)
+"""
+    assert printed(script, path) == ["32", "16", "8"]
+    options = drop_in.SessionOptions()
+    options.add_session_config_entry("strop.precision", "half")
+    with pytest.raises(strop.InputError, match="half"):
+        drop_in.InferenceSession(path, options)
+
+
 TOOLS = """
 import sys
 import numpy as np, onnx

@@ -145,6 +145,11 @@ def test_a_bad_folder_is_refused(name, content, problem, folder, tmp_path):
         strop.generate(tmp_path, "a")
 
 
+def test_precision_reaches_the_model(folder):
+    assert strop.Decoder(folder, precision=16).model.options.settings.precision == 16
+    assert "precision must be" in command("generate", folder, "Hi", "--precision", "7").err
+
+
 def test_the_command(folder, decoder):
     expected = decoder.generate("Hi", max_tokens=9, top_k=5, seed=3)
     arguments = ["generate", folder, "Hi", "--max-tokens", "9", "--top-k", "5", "--seed", "3"]

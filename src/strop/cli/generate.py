@@ -33,6 +33,7 @@ def generate(
     seed: Annotated[int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer before this; repeat it.")] = None,
     threads: o.Threads = None,
+    precision: o.Precision = None,
     target: o.Target = None,
     as_json: o.Json = False,
 ) -> None:
@@ -41,7 +42,7 @@ def generate(
 
     prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     with console.working(f"Compiling {folder.name}"):
-        decoder = Decoder(folder, **o.load_options(threads=threads, target=target))
+        decoder = Decoder(folder, **o.load_options(threads=threads, precision=precision, target=target))
     answer = decoder.generate(
         prompt,
         system=system,

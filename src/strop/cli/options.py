@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A TFLite, Circle, ONNX or TOSA file.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use. Default: every core available.")]
 Rounding = Annotated[str | None, Option(metavar="fast|reference|micro", help="Integer rounding. Default: fast.")]
+Precision = Annotated[
+    int | None, Option(metavar="32|16|8", help="The bits in which large float products may be multiplied. Default: 32.")
+]
 Target = Annotated[
     str | None,
     Option(
@@ -45,13 +48,14 @@ SampleRate = Annotated[
 def load_options(
     threads: Threads = None,
     rounding: Rounding = None,
+    precision: Precision = None,
     target: Target = None,
     device: Device = None,
     shapes: Shapes = None,
     pins: Pins = None,
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
-    options = {"threads": threads, "rounding": rounding, "target": target, "device": device}
+    options = {"threads": threads, "rounding": rounding, "precision": precision, "target": target, "device": device}
     tables = {"shapes": dict(map(parse_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
     return {name: option for name, option in (options | tables).items() if option}
 

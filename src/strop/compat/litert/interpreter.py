@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from strop.compat.litert.details import operator_details
+from strop.compat.litert.options import DEFAULTS
 from strop.compat.litert.subgraph import Memory, Sizes, Subgraph
 from strop.errors import ModelError
 from strop.runtime.model import Model, load
@@ -58,7 +59,7 @@ class Interpreter:
         self._compress = experimental_compress_quantization_zero_points
         self._source: Any = os.path.abspath(model_path) if model_path else bytes(memoryview(model_content or b""))
         rounding: Any = "reference" if resolver == "BUILTIN_REF" else "fast"
-        self._load: Callable[..., Model] = partial(load, threads=num_threads or 1, rounding=rounding)
+        self._load: Callable[..., Model] = partial(load, threads=num_threads or 1, rounding=rounding, **DEFAULTS)
         self._resized = lru_cache(SHAPES_KEPT)(self._load_resized)
         self._model: Model | None = None
         try:

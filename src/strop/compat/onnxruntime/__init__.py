@@ -7,6 +7,8 @@ from strop.compat.onnxruntime.binding import IOBinding
 from strop.compat.onnxruntime.environment import *  # noqa: F403
 from strop.compat.onnxruntime.environment import VERSION
 from strop.compat.onnxruntime.options import (
+    DEFAULT_ENTRIES,
+    PRECISION,
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
@@ -15,6 +17,7 @@ from strop.compat.onnxruntime.options import (
 )
 from strop.compat.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
 from strop.compat.onnxruntime.values import OrtValue, SparseTensor, copy_tensors
+from strop.settings import Settings
 
 __version__ = version = VERSION
 package_name, cuda_version = "onnxruntime", ""
@@ -22,13 +25,14 @@ Session, SessionIOBinding = InferenceSession, IOBinding
 CAPI = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
 
 
-def install() -> None:
+def install(precision: int = 32) -> None:
     """Make every later `import onnxruntime` in this process run models on strop, for libraries that you cannot edit.
 
-    ONNX Runtime's tools stay its own.
+    ONNX Runtime's tools stay its own. `precision` is that of sessions whose options do not give one.
     """
     from strop.compat.standin import stand_in
 
+    DEFAULT_ENTRIES[PRECISION] = str(Settings(precision).precision)
     tooling.keep_tools()
     modules = {f"capi.{name}": vars(capi.onnxruntime_pybind11_state) for name in CAPI}
     stand_in("onnxruntime", {"": globals(), "capi": {}, **modules}, VERSION)

@@ -11,21 +11,24 @@ import numpy as np
 
 from strop import limits
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
-from strop.compat.onnxruntime.options import SessionOptions
+from strop.compat.onnxruntime.options import DEFAULT_ENTRIES, PRECISION, SessionOptions
 from strop.compat.variants import Overridden, Replaced, Selected
 from strop.errors import InputError, ModelError
 from strop.folder import Folder
 from strop.runtime.compiled import latest
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
+from strop.settings import PRECISIONS
 
 Out = Sequence[np.ndarray | None] | None
 
 
 class Network:
     def __init__(self, file: str | bytes, options: SessionOptions) -> None:
-        entries = options._entries
-        self._load = partial(load, threads=options.intra_op_num_threads or None)
+        entries = DEFAULT_ENTRIES | options._entries
+        if entries[PRECISION] not in map(str, PRECISIONS):
+            raise errors.InvalidArgument(f"{PRECISION} must be '32', '16' or '8', not {entries[PRECISION]!r}")
+        self._load = partial(load, threads=options.intra_op_num_threads or None, precision=int(entries[PRECISION]))
         try:
             self._source = Source.open(file)
             if folder := entries.get("session.model_external_initializers_file_folder_path"):

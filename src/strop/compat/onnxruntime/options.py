@@ -11,6 +11,9 @@ import numpy as np
 
 from strop.compat.onnxruntime.environment import PROVIDER
 
+PRECISION = "strop.precision"
+DEFAULT_ENTRIES = {PRECISION: "32"}
+
 
 class GraphOptimizationLevel(IntEnum):
     ORT_DISABLE_ALL = 0

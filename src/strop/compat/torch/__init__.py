@@ -10,8 +10,10 @@ import torch
 from strop.compat.torch.region import Region
 from strop.errors import InputError
 from strop.runtime.options import Options
+from strop.settings import Settings
+from strop.simd.targets import find_target
 
-OPTIONS = ("threads", "target")
+OPTIONS = ("precision", "threads", "target")
 
 
 def backend(
@@ -23,6 +25,8 @@ def backend(
     """`options` are those of `strop.load`. The modes are Inductor's, and change nothing."""
     if unknown := set(options or ()) - set(OPTIONS):
         raise InputError(f"the options of strop's backend are {', '.join(OPTIONS)}, not {min(unknown)!r}")
-    chosen = {"threads": torch.get_num_threads(), **(options or {})}
-    Options(**chosen)  # a bad value is the caller's mistake, and no reason to leave the graph to PyTorch
+    chosen: dict[str, Any] = {"threads": torch.get_num_threads(), **(options or {})}
+    # A bad value is the caller's mistake, and no reason to leave the graph to PyTorch.
+    Options(chosen["threads"], settings=Settings(chosen.get("precision", 32)))
+    find_target(chosen.get("target", "host"))
     return Region(graph, example_inputs, chosen).run

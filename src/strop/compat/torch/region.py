@@ -73,7 +73,7 @@ def _obstacle(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> str | Non
     if any(isinstance(each, torch.Tensor) and each.requires_grad for each in outputs):
         return "it needs gradients; for inference, call it under torch.no_grad()"
     if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
+        return "autocast is on; for fewer bits, pass options={'precision': 16}"
     for each in examples:
         plain = type(each) in (torch.Tensor, torch.nn.Parameter)
         if isinstance(each, torch.Tensor) and not (plain and each.is_cpu and each.layout == torch.strided):
