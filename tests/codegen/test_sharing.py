@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import strop
 from strop import TensorType
-from strop.codegen import bands, entry, sharing
+from strop.codegen import band_costs, entry, sharing
 from strop.codegen.bands import Chain
 from strop.operators import primitives as p
 from strop.simd import Function, Module, llvm
@@ -84,7 +84,7 @@ def test_parts_of_steps_cover_them(threads, shape, small_parts, sharings, backwa
     ],
 )
 def test_parts_of_chains_cover_them(threads, shape, cuts, small_parts, sharings, backwards, monkeypatch):
-    monkeypatch.setattr(bands, "_spill_cycles", lambda *sizes: 1e9)
+    monkeypatch.setattr(band_costs.BandCosts, "_spill_cycles", lambda *sizes: 1e9)
     rng = np.random.default_rng(threads)
 
     def network(x):

@@ -51,7 +51,7 @@ if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others to sweep instead,
 class Guarded:
     def __init__(self, function, specs, target, threads=1, settings=DEFAULT, **changes):
         self.target = target = replace(ALL_TARGETS[target], **changes)
-        self.graph, self.settings = strop.trace(function, *specs), settings
+        self.graph, self.settings = function if specs is None else strop.trace(function, *specs), settings
         self.generated = generate(decompose(self.graph).graph, target, threads, settings=settings)
         if runs_here(target):
             self.library = llvm.Library(llvm.compile_object(str(self.generated.module), target), ["entry"])
