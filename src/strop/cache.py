@@ -84,10 +84,7 @@ def readable_folders() -> list[Path]:
 def writable_folder() -> Path:
     """Raises `OSError` if there is none."""
     folder = root() / ("warm" if _warming.get() else f"code-{system.user_tag()}")
-    if _warming.get():
-        folder.mkdir(0o755, parents=True, exist_ok=True)
-    else:
-        system.make_private_folder(folder)
+    system.make_private_folder(folder, readable=_warming.get())
     if not _is_safe(folder):
         raise PermissionError(f"{folder} is a link, or another user could have written to it")
     return folder

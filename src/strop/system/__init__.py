@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import os
 import sys
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 if sys.platform == "win32":
     from strop.system import windows as _base
@@ -15,6 +18,8 @@ elif sys.platform == "darwin":
 else:
     from strop.system import linux as _own
     from strop.system import posix as _base
+
+T = TypeVar("T")
 
 usable_cores, cache_sizes, arm_features = _own.usable_cores, _own.cache_sizes, _own.arm_features
 CodePages, forbid_access, yield_function = _base.CodePages, _base.forbid_access, _base.yield_function
@@ -27,11 +32,24 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
-def run_forked(function: Callable[[], object]) -> int | None:
-    """Call `function` in a child that may crash, and give its exit status."""
+def run_apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a module's function in a child process that may crash; `ChildProcessError` then gives its exit status."""
     import multiprocessing
 
-    child = multiprocessing.get_context("fork").Process(target=function)
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(theirs, function, arguments))
     child.start()
-    child.join()
-    return child.exitcode
+    theirs.close()
+    with contextlib.suppress(EOFError):
+        try:
+            return ours.recv()
+        finally:
+            ours.close()
+            child.join()
+    raise ChildProcessError(child.exitcode)
+
+
+def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    faulthandler.disable()  # the parent reports a fault
+    pipe.send(function(*arguments))

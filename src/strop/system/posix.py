@@ -17,8 +17,9 @@ def user_tag() -> str:
     return str(os.geteuid())
 
 
-def make_private_folder(path: Path) -> None:
-    path.mkdir(0o700, parents=True, exist_ok=True)
+def make_private_folder(path: Path, readable: bool = False) -> None:
+    """One that others cannot write to, and cannot read unless it is `readable`."""
+    path.mkdir(0o755 if readable else 0o700, parents=True, exist_ok=True)
 
 
 def is_private(file: Path | int) -> bool:

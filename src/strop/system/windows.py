@@ -37,7 +37,7 @@ def _check(result: Any) -> Any:
 
 
 def usable_cores() -> int:
-    """Those in the affinity mask. It is empty, or whole, for a process that spans several groups of 64."""
+    """Those in the affinity mask. It is empty for a process that runs in several groups of 64 cores."""
     own, whole = c_size_t(), c_size_t()
     _check(kernel.GetProcessAffinityMask(THIS_PROCESS, byref(own), byref(whole)))
     return own.value.bit_count() or os.cpu_count() or 1
@@ -93,10 +93,13 @@ def user_tag() -> str:
     return _identifier(user[0])
 
 
-def make_private_folder(path: Path) -> None:
+def make_private_folder(path: Path, readable: bool = False) -> None:
     """It inherits no rights from its parent, and passes its own on."""
+    if path.is_dir():
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     rights = "D:P" + "".join(f"(A;OICI;FA;;;{who})" for who in sorted({user_tag(), *ADMINISTRATORS}))
+    rights += "(A;OICI;FRFX;;;WD)" * readable
     descriptor = c_void_p()
     _check(security.ConvertStringSecurityDescriptorToSecurityDescriptorW(rights, 1, byref(descriptor), None))
     try:

@@ -6,8 +6,6 @@ guard page or just before another, calls the kernel, and copies the slab back.
 
 from __future__ import annotations
 
-import ctypes
-import faulthandler
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +16,7 @@ from strop import system
 from strop.codegen.generate import Generated
 from strop.codegen.harness import PAGE, SYSTEM_CALLS, link_harness
 from strop.devices.emulated import EmulatedProgram, Emulator
+from strop.devices.native.bridge import bridge, call_words
 from strop.devices.protocol import State
 from strop.errors import StropError
 from strop.ir import TensorType
@@ -37,7 +36,7 @@ class Call:
 
 
 def fenced(data: np.ndarray, at_end: bool) -> np.ndarray:
-    """A copy that ends, or starts, at a page which cannot be touched. A forked child shares it."""
+    """A copy that ends, or starts, at a page which cannot be touched."""
     page = mmap.PAGESIZE
     size = -(-max(data.nbytes, 1) // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
@@ -63,17 +62,17 @@ def run_fenced(kernel: Microkernel, calls: Sequence[Call], emulator: Emulator | 
 
 
 def _run_in_child(driver: Generated, table: np.ndarray, before: np.ndarray) -> np.ndarray:
-    library = llvm.Library(llvm.compile_object(str(driver.module), driver.module.target), ["entry"])
-    entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 6)(library["entry"])
-    arena, after = fenced(np.zeros(PAGE, np.uint8), True), fenced(np.zeros_like(before), True)
+    bridge()  # once for all forked children
+    try:
+        return system.run_apart(_run, llvm.compile_object(str(driver.module), driver.module.target), table, before)
+    except ChildProcessError as error:
+        raise StropError(f"the kernel ended with status {error}") from None
+
+
+def _run(code: bytes, table: np.ndarray, before: np.ndarray) -> np.ndarray:
+    library, arena, after = llvm.Library(code, ["entry"]), fenced(np.zeros(PAGE, np.uint8), True), np.zeros_like(before)
     io = np.array([array.ctypes.data for array in (table, before, after)])
-
-    def run() -> None:
-        faulthandler.disable()  # the parent reports a fault
-        entry(None, arena.ctypes.data, None, io.ctypes.data, None, None)
-
-    if status := system.run_forked(run):
-        raise StropError(f"the kernel ended with status {status}")
+    call_words(library["entry"], 0, arena.ctypes.data, 0, io.ctypes.data)
     return after
 
 
