@@ -1,4 +1,4 @@
-"""Two threads over one, by the mean time of a call: on two idle cores, and beside a process that spins on one of them."""
+"""Two threads over one, by the mean time of a call: on idle cores, and beside a process that spins on one."""
 
 from __future__ import annotations
 

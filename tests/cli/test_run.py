@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -67,7 +68,7 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
         assert [(row["file"], "error" in row) for row in rows] == [
             ("a.png", False),
             ("cut.png", True),
-            ("deeper/z é.png", False),
+            (str(Path("deeper/z é.png")), False),
         ]
         assert status == 2 and "cut.png" in err and "1 of 3" in err
     assert np.load(tmp_path / "results/deeper/z é.png.npz")["digit"].argmax() == 7
@@ -85,7 +86,7 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
         (["run", FLOAT, SEVEN], "--mean and --std"),
         (["run", FLOAT, SEVEN, "--mean", "red"], "--mean and --std take a number"),
         (["run", INT8, SEVEN, "--labels", __file__], "[10] classes"),
-        (["run", INT8, SEVEN, "-o", "nowhere/out.npz"], "nowhere/out.npz: No such file"),
+        (["run", INT8, SEVEN, "-o", "nowhere/out.npz"], f"{Path('nowhere/out.npz')}: No such file"),
         (["run", INT8, SEVEN, "--ray"], "folder"),
         (["inspect", INT8, "--shape", "1,2"], "--shape takes"),
         (["inspect", INT8, "--shape", "other=1,2"], "other"),
@@ -148,6 +149,21 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "strop", "--help"], capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"numpy", "llvmlite", "rich", "PIL", "onnx"}
+
+
+def test_names_that_are_not_ascii(tmp_path, monkeypatch):
+    """In a process of its own, whose pipes have the system's encoding."""
+    (folder := tmp_path / "Zoë 模型 🦜").mkdir()
+    model, image, labels, results = (folder / name for name in ("数字.tflite", "sieben ü.png", "метки.txt", "結果.npz"))
+    shutil.copy(INT8, model)
+    shutil.copy(SEVEN, image)
+    labels.write_text("\n".join("零一二三四五六七八九"), "utf-8")
+    monkeypatch.setenv("STROP_CACHE_DIR", str(folder / "кэш"))
+    command = [sys.executable, "-m", "strop", "run", model, image, "--labels", labels]
+    assert json.dumps("七").encode() in subprocess.check_output([*command, "--json", "-o", results])
+    assert np.load(results)["digit"].argmax() == 7 and list(folder.glob("кэш/*/*"))
+    missing = subprocess.run([*command[:4], folder / "没有.onnx"], capture_output=True)
+    assert missing.returncode == 2 and b".onnx" in missing.stderr and b"Traceback" not in missing.stderr
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -1,8 +1,8 @@
 import errno
 import multiprocessing
 import os
-import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -104,12 +104,14 @@ def test_an_entry_under_another_name_is_not_used(folder):
     assert not is_hit("key")
 
 
+@pytest.mark.linux
 def test_entries_are_private_whatever_the_umask(folder):
     assert forked(lambda: (os.umask(0), is_hit("key"))) == [0]
     assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600]
 
 
 @pytest.mark.parametrize("mode", [0o720, 0o702])
+@pytest.mark.linux
 def test_what_others_could_write_is_not_loaded(folder, mode):
     is_hit("key")
     next(folder.iterdir()).chmod(mode)
@@ -118,6 +120,7 @@ def test_what_others_could_write_is_not_loaded(folder, mode):
     assert not is_hit("key") and not is_hit("key")
 
 
+@pytest.mark.linux
 def test_a_folder_of_another_user_or_a_link_is_not_used(folder, monkeypatch):
     is_hit("key")
     other = os.geteuid() + 1
@@ -130,12 +133,21 @@ def test_a_folder_of_another_user_or_a_link_is_not_used(folder, monkeypatch):
 
 def test_concurrent_writers_and_evictions(folder, monkeypatch):
     monkeypatch.setattr(limits, "max_cache_entries", 3)
-    assert forked(lambda: [is_hit(i % 5) for i in range(60)], count=4) == [0] * 4
+    script = """
+        from strop.cache import cached
+        strop.limits.max_cache_entries, data = 3, np.arange(50_000)
+        print(all(np.array_equal(cached(i % 5, lambda: data + i % 5), data + i % 5) for i in range(200)))
+    """
+    with ThreadPoolExecutor(3) as processes:
+        assert list(processes.map(python, [script] * 3)) == ["True"] * 3
     is_hit("last")
     assert len(list(folder.iterdir())) <= 3
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_write(folder):
+    import resource
+
     def killed():
         signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))
@@ -148,9 +160,23 @@ def test_a_kill_during_a_write(folder):
     assert not remnant.exists()
 
 
+@pytest.mark.linux
 def test_a_full_disk(folder):
+    import resource
+
     assert forked(lambda: (resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)), is_hit("key"))) == [0]
     assert not list(folder.iterdir())
+
+
+def test_an_entry_that_is_open_elsewhere_stops_no_eviction(folder, monkeypatch):
+    """Windows can neither delete nor replace it."""
+    is_hit("held")
+    (held,) = folder.iterdir()
+    monkeypatch.setattr(limits, "max_cache_entries", 1)
+    with open(held, "r+b", buffering=0) as file:
+        file.write(b"damage")
+        assert [is_hit(key) for key in ("held", "a", "b", "b")] == [False, False, False, True]
+        assert len(set(folder.iterdir()) - {held}) == 1
 
 
 def test_a_read_only_disk_still_gives_its_entries(monkeypatch):

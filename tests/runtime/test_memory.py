@@ -46,6 +46,7 @@ def test_dropping_a_large_model_frees_its_weights_at_once(no_collector):
     assert held() is None
 
 
+@pytest.mark.linux
 def test_memory_is_flat_over_calls_and_over_loads():
     script = """
     import contextlib

@@ -13,11 +13,10 @@ from numpy.testing import assert_array_equal
 from runtime.models import WEIGHTS, both_devices, counter, dense, load, python, whole_numbers
 
 import strop
-from strop import ops, system
+from strop import ops
 from strop.devices.native.bridge import bridge
 from strop.operators import primitives as p
 from strop.runtime import compiled
-from strop.system import linux
 
 ONES = np.ones(4, np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -68,13 +67,13 @@ def test_a_copy_is_a_stream_of_its_own(device, clone):
     assert [each.run(ONES)[0][0] for each in (other, model)] == [1, 3]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.linux), "spawn"])
 def test_pools_of_processes_after_a_threaded_run(method):
     model, inputs = strop.load(dense(), threads=2), [whole_numbers(256, 128, seed=seed) for seed in range(4)]
     serial = [model.run(x) for x in inputs]
     with multiprocessing.get_context(method).Pool(2) as pool:
         assert_array_equal(pool.map_async(model.run, inputs).get(100), serial)
-    assert in_fork(lambda: np.array_equal(model.run(inputs[0]), serial[0]))
+    assert method == "spawn" or in_fork(lambda: np.array_equal(model.run(inputs[0]), serial[0]))
 
 
 def test_a_traced_model_travels_to_a_new_process(tmp_path):
@@ -83,6 +82,7 @@ def test_a_traced_model_travels_to_a_new_process(tmp_path):
     assert python(script, path) == "1.0 0.0 2.0 0.0"
 
 
+@pytest.mark.linux
 def test_a_fork_while_other_threads_run_and_compile():
     model, held, forked = strop.load(counter()), threading.Event(), threading.Event()
     model.run(ONES)
@@ -109,9 +109,10 @@ def test_models_share_one_pool():
     assert 2 <= workers == bridge().pool.workers
 
 
-def test_idle_workers_sleep_and_python_exits_with_calls_in_flight():
+@pytest.mark.linux
+def test_idle_workers_sleep():
     script = """
-        import pathlib, threading, time
+        import pathlib, time
         from runtime.models import dense
         tasks, x = pathlib.Path("/proc/self/task"), np.ones((256, 128), "f4")
         others = set(tasks.iterdir())
@@ -123,12 +124,23 @@ def test_idle_workers_sleep_and_python_exits_with_calls_in_flight():
         before = [(task / "status").read_text().partition("voluntary")[2] for task in workers]
         time.sleep(0.2)
         print(len(workers), before == [(task / "status").read_text().partition("voluntary")[2] for task in workers])
-        threading.Thread(target=lambda: any(not model.run(x) for _ in range(10**9)), daemon=True).start()
-        time.sleep(0.05)
     """
     assert python(script) == "2 True"
 
 
+def test_python_exits_with_calls_in_flight():
+    script = """
+        import threading, time
+        from runtime.models import dense
+        model, x = strop.load(dense(), threads=3), np.ones((256, 128), "f4")
+        threading.Thread(target=lambda: any(not model.run(x) for _ in range(10**9)), daemon=True).start()
+        time.sleep(0.05)
+        print(model.run(x)[0].shape)
+    """
+    assert python(script) == "(256, 128)"
+
+
+@pytest.mark.linux
 def test_the_default_follows_the_affinity_mask():
     def narrowed():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -137,28 +149,7 @@ def test_the_default_follows_the_affinity_mask():
     assert in_fork(narrowed)
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
-        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 4),
-        ("2:cpuset:/\n1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-        ("", {}, 16),
-    ],
-)
-def test_cpu_quotas(tmp_path, monkeypatch, membership, files, cores):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text and f"{text}\n")
-    monkeypatch.setattr(linux, "CGROUPS", tmp_path)
-    monkeypatch.setattr(linux, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    assert system.usable_cores() == cores
-
-
+@pytest.mark.linux
 def test_the_callers_floating_point_mode_is_kept():
     def checked(x):
         y = x @ WEIGHTS

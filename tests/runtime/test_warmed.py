@@ -1,5 +1,4 @@
 import os
-import platform
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,15 +12,15 @@ import strop
 from strop import blobs
 from strop.cli import main
 from strop.runtime.warmed import COMMON, Build, suitable
-from strop.simd import targets
+from strop.simd import host, targets
 
-X, PLAIN = whole_numbers(256, 128), COMMON[platform.machine()]
+X, PLAIN = whole_numbers(256, 128), COMMON[host.architecture()]
 
 
 @pytest.fixture
 def path(monkeypatch):
     """In a folder that other users can enter."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chmod(folder, 0o755)
         monkeypatch.setenv("STROP_CACHE_DIR", f"{folder}/cache")
         monkeypatch.setattr(blobs, "MAPPED", 1 << 15)
@@ -63,6 +62,7 @@ def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
     assert_array_equal(strop.load(path, compile=False).run(X)[0], X @ WEIGHTS)
 
 
+@pytest.mark.linux
 def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     """Only root can become another user; anyone else checks that the cache serves while it is read-only."""
     assert warm(path, "--threads", 4) == 0

@@ -66,7 +66,7 @@ def test_a_model_outlives_its_files_and_the_cache(path, cache, change, warm):
     model = strop.load(path)
     for file in path.parent.iterdir():
         change(file)
-    shutil.rmtree(cache)
+    shutil.rmtree(cache, ignore_errors=os.name == "nt")  # which keeps what is mapped
     results = [*model.run(X, tensors=["y0"]), *pickle.loads(pickle.dumps(model)).run(X)]
     assert_array_equal(results, [X @ W] * 3)
 
@@ -86,6 +86,7 @@ def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_read_again(path)
 )
 def test_damaged_or_missing_weights_are_made_again(path, cache, damage, monkeypatch):
     strop.load(path)
+    gc.collect()  # Windows lets nothing change a mapped file
     found = list(cache.glob("*/*.blob"))
     assert len(found) == 2
     for blob in found:
@@ -137,6 +138,7 @@ def test_variants_are_bounded_in_bytes(monkeypatch):
     assert len(packs(model)) == 3
 
 
+@pytest.mark.linux
 def test_a_process_keeps_no_private_copy_of_the_weights(tmp_path):
     weights = whole_numbers(2048, 4096) + np.float32(0.001)
     (path := tmp_path / "model").write_bytes(tflite.write(strop.trace(lambda x: x @ weights, weights.T[:1])))

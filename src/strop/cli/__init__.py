@@ -16,7 +16,7 @@ import typer
 import strop
 from strop.cli import console, options
 
-COMMANDS = ("run", "generate", "inspect", "bench", "profile", "verify", "compile", "warm", "opt", "kernels")
+COMMANDS = ("run", "generate", "inspect", "bench", "profile", "verify", "compile", "warm", "opt", "kernels", "info")
 
 
 def _show_version(asked: bool) -> None:
