@@ -227,7 +227,7 @@ def test_extreme_values(device):
             reductions.logsumexp(x, 1),
             normalization.log_softmax(x[:1]),
             reductions.argmax(x, 1),
-            activations.round_half_away(x),
+            p.round_half_away(x),
             activations.gelu(x[:1] / 9 + 1, approximate=True),
         ]
 

@@ -8,8 +8,7 @@ import strop
 from strop.ir import Variable
 from strop.operators import fixed_point, reductions
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
-from strop.operators.quantized import centered, requantize_float, round_into, saturate
+from strop.operators.quantized import centered, requantize_double, requantize_float, saturate
 
 rng = np.random.default_rng(7)
 
@@ -30,14 +29,14 @@ def layer(dtype, weights, scale, zeros=(3, 0, -5), low=None, **geometry):
 
     def function(x):
         total = p.convolve(centered(x, zeros[0]), centered(w, zeros[1]), **geometry) + bias
-        return saturate(scale(total, multiplier, shift) + zeros[2], dtype, low)
+        return saturate(scale(total, multiplier, shift), dtype, low, zero_point=zeros[2])
 
     return function
 
 
 def in_float64(scale):
     def function(x):
-        return round_into(round_half_away(p.cast(x, np.float64) * np.array(scale)), -3, np.int8, -100)
+        return requantize_double(x, np.array(scale), -3, np.int8, -100)
 
     return function
 

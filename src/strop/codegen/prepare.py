@@ -23,6 +23,7 @@ from strop.operators import primitives as p
 from strop.operators.registry import apply
 from strop.passes import PASSES, simplify
 from strop.passes.exactness import delicate_values
+from strop.passes.expansion import expand_all
 from strop.passes.layout import ALIASES
 from strop.passes.rewrite import Rule, is_elementwise, made_by, rewrite
 from strop.settings import DEFAULT, Settings
@@ -37,7 +38,7 @@ def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple
     if unknown := [name for name in (*settings.force, *settings.skip) if name.partition("/")[0] not in known]:
         raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
     chooser = _Chooser(target, settings, typical_sizes(graph))
-    prepared = _packing_early(rewrite(simplify(graph, settings), chooser.rule))
+    prepared = _packing_early(expand_all(rewrite(simplify(graph, settings), chooser.rule)))
     check_graph(prepared)
     return prepared, chooser.choices
 

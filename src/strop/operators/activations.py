@@ -65,12 +65,6 @@ def sign(x: Value) -> Value:
     return p.minimum(x, 1) if x.dtype.kind == "u" else p.where(x > 0, 1, p.where(x < 0, -1, x))
 
 
-def round_half_away(x: Value) -> Value:
-    """Just under a half is added, so that the sum never rounds up to a whole number that `x` should not reach."""
-    half = p.constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
-    return p.trunc(x + p.where(x < 0, -half, half))
-
-
 def isnan(x: Value) -> Value:
     return p.not_equal(x, x)
 

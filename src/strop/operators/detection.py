@@ -14,7 +14,6 @@ from strop.ir import Dim, Value
 from strop.ir.dims import estimate, round_up
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.activations import round_half_away
 from strop.operators.indexing import checked, first_positions
 from strop.operators.primitives.inner import size_up_to
 from strop.operators.reductions import argmax, widen
@@ -184,7 +183,7 @@ def _samples(start: Value, end: Value, bins: int, dim: Dim, ratio: int, aligned:
 def roi_pool(x: Value, regions: Value, images: Value, size: Sequence[int], scale: float = 1) -> Value:
     """[R, *size, C]: the maximum of each bin of each region, whose scaled corners are rounded; 0 for an empty bin."""
     _check_rows(regions, images)
-    x1, y1, x2, y2 = shapes.unstack(round_half_away(widen(regions) * scale), 1)
+    x1, y1, x2, y2 = shapes.unstack(p.round_half_away(widen(regions) * scale), 1)
     spans = [(y1, p.maximum(y2 - y1 + 1, 1)), (x1, p.maximum(x2 - x1 + 1, 1))]
     return _pool_bins(x[..., None, :], images, spans, size, "max")
 
@@ -192,7 +191,7 @@ def roi_pool(x: Value, regions: Value, images: Value, size: Sequence[int], scale
 def position_sensitive_roi_pool(x: Value, regions: Value, images: Value, bins: int, scale: float = 1) -> Value:
     """R-FCN's pooling, [R, bins, bins, D]: bin (i, j) of output d is a mean in channel `(d * bins + i) * bins + j`."""
     _check_rows(regions, images)
-    corners = round_half_away(widen(regions)) + p.constant([0, 0, 1, 1], widen(regions).dtype)
+    corners = p.round_half_away(widen(regions)) + p.constant([0, 0, 1, 1], widen(regions).dtype)
     x1, y1, x2, y2 = shapes.unstack(corners * scale, 1)
     spans = [(y1, p.maximum(y2 - y1, 0.1)), (x1, p.maximum(x2 - x1, 0.1))]
     planes = shapes.moveaxis(p.reshape(x, (*x.shape[:3], x.shape[3] // bins**2, bins**2)), 3, 4)

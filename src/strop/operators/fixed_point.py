@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from strop.ir import Value
 from strop.operators import primitives as p
+from strop.operators.primitives import quantization as late
 
 
 def round_half_away(x: ArrayLike) -> np.ndarray:
@@ -49,7 +50,14 @@ def scale_once(x: Value, multiplier: Any, shift: Any) -> Value:
 def scale_twice(x: Value, multiplier: Any, shift: Any, ties_up: bool = False) -> Value:
     """`x` scaled as gemmlowp does: a high product that rounds ties up, and then `divide_by_power`."""
     left, right = np.maximum(shift, 0), np.maximum(np.negative(shift), 0)
-    return divide_by_power(high_mul(x << _lanes(left) if left.any() else x, multiplier), right, ties_up)
+    return shift_twice(x << _lanes(left) if left.any() else x, multiplier, 31, right, ties_up)
+
+
+def shift_twice(x: Value, multiplier: Any, first: Any, second: Any, ties_up: bool = False) -> Value:
+    """`x * multiplier`, shifted right by two constants in turn. Ties go up in the first, and then away or up."""
+    if not np.any(second):
+        return p.mul_shift(x, _lanes(multiplier), _lanes(first))
+    return late.rescale(x, *map(_lanes, (multiplier, first, second)), ties="up" if ties_up else "away")
 
 
 def rescale(x: Value, scale: ArrayLike, ties_up: bool = False) -> Value:
@@ -71,16 +79,7 @@ def high_mul(a: Value, b: Any) -> Value:
 
 def divide_by_power(x: Value, exponent: Any, ties_up: bool = False) -> Value:
     """`x / 2**exponent`, with ties going away from zero, or up. `x` lies strictly between the ends of int32."""
-    exponent = _lanes(exponent)
-    rounds = p.minimum(exponent, 1)
-    if rounds.data is not None and not rounds.data.any():
-        return x
-    always = rounds.data is not None and rounds.data.all()
-    if not ties_up:
-        x = x + (x >> 31 if always else x >> 31 & -rounds)
-    # Shifting in two steps keeps the rounding constant from overflowing.
-    last = 1 if always else rounds
-    return ((x >> exponent - last) + last) >> last
+    return late.divide_by_power(x, _lanes(exponent), ties_up)
 
 
 def _lanes(operand: Any) -> Value:

@@ -1,6 +1,7 @@
 """Quantised arithmetic as ordinary integer and float arithmetic, shared by every format.
 
 A quantised layer is `contraction(centered(x), centered(w)) + bias`, then one of the requantisations here.
+Each records a late primitive, which writers and the choice of kernels read through `bytes_under` and its attributes.
 """
 
 from __future__ import annotations
@@ -13,6 +14,10 @@ from numpy.typing import DTypeLike
 from strop.errors import ModelError
 from strop.ir import Quantization, Value
 from strop.operators import primitives as p
+from strop.operators.primitives import quantization as late
+from strop.operators.registry import apply
+
+MOVES = ("annotate", "reshape", "transpose", "slice", "broadcast_to", "pad")
 
 
 def parameters(x: Value, quantization: Quantization | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -36,10 +41,49 @@ def parameters(x: Value, quantization: Quantization | None = None) -> tuple[np.n
 def centered(x: Value, zero_point: Any = None, dtype: DTypeLike | None = None) -> Value:
     """`x - zero_point` in a type that holds it: int16 for bytes, else int32. By default, its own zero point."""
     dtype = dtype or (np.int16 if x.dtype.itemsize == 1 else np.int32)
-    zero = _as(parameters(x)[1] if zero_point is None else zero_point, dtype)
-    if zero.data is not None and not zero.data.any():
-        return p.cast(x, dtype)
-    return p.cast(x, dtype) - zero
+    zero = _value(parameters(x)[1] if zero_point is None else zero_point)
+    return p.cast(x, dtype) if is_zero(zero) else late.center(x, zero, dtype=np.dtype(dtype))
+
+
+def bytes_under(x: Value) -> tuple[Value, Value] | None:
+    """(bytes, int32 zero point) whose difference is `x`. The zero point lies in the range of the bytes' type.
+
+    Whatever has moved the elements since they were centered moves the bytes instead.
+    """
+    node = x.producer
+    if x.dtype in (np.int8, np.uint8):
+        return x, p.constant(0, np.int32)
+    if node is None or x.dtype.kind != "i":
+        return None
+    if node.op == "cast":
+        return bytes_under(node.inputs[0])
+    if node.op == "center":
+        stored, zero = node.inputs
+        if stored.dtype.itemsize > 1 or stored.shape != x.shape:
+            return None
+        fits = zero.dtype == stored.dtype if zero.data is None else (zero.data == zero.data.astype(stored.dtype)).all()
+        return (stored, p.cast(zero, np.int32)) if fits else None
+    if node.op not in MOVES or not (under := bytes_under(node.inputs[0])) or under[1].size != 1:
+        return None
+    stored, zero = under
+    if node.op == "pad":
+        fill = p.cast(zero, stored.dtype)
+        return (p.pad(stored, node.attrs["pads"], fill), zero) if is_zero(node.inputs[1]) else None
+    return stored if node.op == "annotate" else apply(node.op, stored, **node.attrs), zero
+
+
+def constant_bytes(data: np.ndarray, dtype: DTypeLike, axes: Any = None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Whole numbers as bytes, and the least zero point that makes them fit; one for all that differ only in `axes`."""
+    span = np.iinfo(np.dtype(dtype).name)
+    low, high = (pick(data, axes, keepdims=axes is not None).astype(np.int64) for pick in (np.min, np.max))
+    zero = np.maximum(span.min - low, 0) - np.maximum(high - span.max, 0)
+    if (high - low).max() > 255 or abs(zero).max() > 2**15:
+        return None
+    return (data + zero.astype(np.int32)).astype(dtype), zero
+
+
+def is_zero(x: Value) -> bool:
+    return x.data is not None and not x.data.any()
 
 
 def dequantize(x: Value, scale: Any = None, zero_point: Any = None) -> Value:
@@ -54,22 +98,12 @@ def round_into(
     steps: Value, zero_point: Any, dtype: DTypeLike, low: int | None = None, high: int | None = None
 ) -> Value:
     """Float `steps` rounded to nearest-even, plus the zero point, held in [low, high] or the type's range."""
-    low, high = _span(dtype, low, high)
-    wide = np.int32 if np.dtype(dtype).itemsize < 4 else np.int64
-    zero = _as(zero_point, wide)
-    if zero.data is None and np.dtype(dtype).itemsize == 1 and zero_point.dtype == dtype:
-        # Constant bounds tell kernels that the conversion cannot overflow.
-        return saturate(p.cast(p.round_even(p.clamp(steps, -256.0, 256.0)), wide) + zero, dtype, low, high)
-    held = p.clamp(steps, p.cast(low - zero, steps.dtype), p.cast(high - zero, steps.dtype))
-    result = p.cast(p.round_even(held), wide) + zero
-    return p.cast(result if wide == np.int32 else p.clamp(result, low, high), dtype)
+    return late.round_into(steps, _value(zero_point), **_range(dtype, low, high))
 
 
-def saturate(x: Value, dtype: DTypeLike, low: int | None = None, high: int | None = None) -> Value:
-    """An integer held in [low, high], by default the range of `dtype`, and narrowed to it."""
-    low, high = _span(dtype, low, high)
-    own = np.iinfo(x.dtype)
-    return p.cast(p.clamp(x, low if low > own.min else None, high if high < own.max else None), dtype)
+def saturate(x: Value, dtype: DTypeLike, low: int | None = None, high: int | None = None, zero_point: Any = 0) -> Value:
+    """An integer plus the zero point, held in [low, high], by default the range of `dtype`, and narrowed to it."""
+    return late.saturate(x, _value(zero_point), **_range(dtype, low, high))
 
 
 def quantize(x: Value, quantization: Quantization, dtype: DTypeLike) -> Value:
@@ -82,13 +116,27 @@ def requantize_float(
     total: Value, scale: Any, zero_point: Any, dtype: DTypeLike, low: int | None = None, high: int | None = None
 ) -> Value:
     """The "fast" rounding: an integer total times a float32 scale, to nearest-even."""
-    return round_into(p.cast(total, np.float32) * _as(scale, np.float32), zero_point, dtype, low, high)
+    scale = _as(scale, np.float32)
+    return late.requantize(total, scale, _value(zero_point), **_range(dtype, low, high), ties="even")
+
+
+def requantize_double(
+    total: Value, scale: Any, zero_point: Any, dtype: DTypeLike, low: int | None = None, high: int | None = None
+) -> Value:
+    """An integer total times a float64 scale, with ties going away from zero."""
+    scale = _as(scale, np.float64)
+    return late.requantize(total, scale, _value(zero_point), **_range(dtype, low, high), ties="away")
+
+
+def _value(operand: Any) -> Value:
+    return operand if isinstance(operand, Value) else p.constant(operand)
 
 
 def _as(operand: Any, dtype: DTypeLike) -> Value:
-    return p.cast(operand if isinstance(operand, Value) else p.constant(operand), dtype)
+    return p.cast(_value(operand), dtype)
 
 
-def _span(dtype: DTypeLike, low: int | None, high: int | None) -> tuple[int, int]:
+def _range(dtype: DTypeLike, low: int | None, high: int | None) -> dict[str, Any]:
     span = np.iinfo(np.dtype(dtype).name)
-    return int(span.min if low is None else low), int(span.max if high is None else high)
+    low, high = span.min if low is None else low, span.max if high is None else high
+    return {"dtype": np.dtype(dtype), "low": int(low), "high": int(high)}

@@ -1,6 +1,7 @@
 """Small named rewrites from graph to graph."""
 
 from strop.ir import Graph
+from strop.passes.expansion import expand_tails
 from strop.passes.gelu import quicken_gelu
 from strop.passes.layout import sink_layout
 from strop.passes.operands import lighten_operands
@@ -11,6 +12,7 @@ from strop.settings import DEFAULT, Settings
 
 # Passes over primitives that suit every target, in the order in which they run.
 PASSES = {
+    "expand-tails": expand_tails,
     "sink-layout": sink_layout,
     "fold-scales": fold_scales,
     "absorb-shuffles": absorb_shuffles,

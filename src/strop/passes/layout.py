@@ -23,9 +23,16 @@ REPEATS = 64  # of a constant for each channel, where a reshape cuts wider pixel
 DEEPEST = 6  # moves that one node passes; more than that are not about to cancel
 
 
-def sink_layout(graph: Graph) -> Graph:
-    """Move transposes and reshapes towards the outputs, where they cancel."""
-    return rewrite(graph, lambda _: _rule)
+def sink_layout(graph: Graph, keeps_marks: bool = False) -> Graph:
+    """Move transposes and reshapes towards the outputs, where they cancel. Only writers need `annotate`'s marks."""
+    return rewrite(graph, lambda _: _rule_with_marks if keeps_marks else _rule)
+
+
+def _rule_with_marks(node: Node, inputs: list[Value]) -> Value | None:
+    if node.op != "annotate":
+        return _rule(node, inputs)
+    mark = node.output.quantization
+    return _elementwise(node, inputs, node.output.shape) if mark and mark.per_tensor else None
 
 
 def _rule(node: Node, inputs: list[Value]) -> Value | None:

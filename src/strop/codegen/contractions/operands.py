@@ -1,6 +1,6 @@
 """The operands of an integer contraction, in the types that a target multiplies.
 
-The graph holds `(x - x0) * (w - w0)` in 16 bits. For a byte product, the bytes under it are found again, and the
+The graph holds `(x - x0) * (w - w0)` in 16 bits. For a byte product, the bytes under it are multiplied, and the
 zero points become corrections in the tail: `x * w - x0 * sum(w) - w0 * sum(x - x0)`.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 
 from strop.ir import Value
 from strop.operators import primitives as p
+from strop.operators.quantized import bytes_under, constant_bytes, is_zero
 from strop.operators.registry import apply
-from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.target import Target
 
@@ -88,9 +88,9 @@ def _as_bytes(product: Product, x: Value, weights: Value, offsets: bool) -> Oper
         return None
     weights, zero = _retyped(*filters, product.b)
     found = _with_source(product, x, weights)
-    if found and not _is_zero(zero):
+    if found and not is_zero(zero):
         found.weight_zero = p.reshape(zero, () if zero.size == 1 else zero.shape[:-2])
-    return found if offsets or _is_zero(zero) else None
+    return found if offsets or is_zero(zero) else None
 
 
 def _in_two_parts(product: Product, x: Value, weights: Value) -> Operands | None:
@@ -106,45 +106,14 @@ def _with_source(product: Product, x: Value, weights: Value) -> Operands | None:
     if not under or under[1].size != 1:
         return None
     source, zero = _retyped(under[0], p.reshape(under[1], ()), product.a)
-    bias = None if _is_zero(zero) else p.reduce(p.cast(weights, I32), "sum", (-2, -1), keepdims=False) * -zero
+    bias = None if is_zero(zero) else p.reduce(p.cast(weights, I32), "sum", (-2, -1), keepdims=False) * -zero
     return Operands(product, source, weights, p.cast(zero, product.a), bias)
 
 
-def bytes_under(x: Value) -> tuple[Value, Value] | None:
-    """(bytes, int32 zero point) whose difference is `x`. The zero point lies in the range of the bytes' type."""
-    if x.dtype.itemsize == 1:
-        return x, p.constant(0, I32)
-    if (node := made_by(x, "cast")) and node.inputs[0].dtype.kind in "iu" and x.dtype.kind == "i":
-        return bytes_under(node.inputs[0])
-    if (node := made_by(x, "sub")) and (under := bytes_under(node.inputs[0])) and _is_zero(under[1]):
-        zero, span = node.inputs[1], np.iinfo(under[0].dtype)
-        if zero.data is None:
-            fits = (cast := made_by(_unshaped(zero), "cast")) and cast.inputs[0].dtype == under[0].dtype
-        else:
-            fits = span.min <= zero.data.min() and zero.data.max() <= span.max
-        return (under[0], p.cast(zero, I32)) if fits and under[0].shape == x.shape else None
-    node = made_by(x, "reshape", "transpose", "slice", "broadcast_to", "pad")
-    if not node or not (under := bytes_under(node.inputs[0])) or under[1].size != 1:
-        return None
-    if node.op == "pad":
-        fill = p.cast(under[1], under[0].dtype)
-        return (p.pad(under[0], node.attrs["pads"], fill), under[1]) if _is_zero(node.inputs[1]) else None
-    return apply(node.op, under[0], **node.attrs), under[1]
-
-
-def _unshaped(x: Value) -> Value:
-    return _unshaped(node.inputs[0]) if (node := made_by(x, "reshape")) else x
-
-
 def _constant_bytes(weights: Value) -> tuple[Value, Value] | None:
-    """Constant weights as int8, with the least zero point that makes each channel fit."""
-    if weights.data is None:
-        return None
-    low, high = (pick(weights.data, (-2, -1), keepdims=True).astype(I32) for pick in (np.min, np.max))
-    zero = np.maximum(-128 - low, 0) - np.maximum(high - 127, 0)
-    if (high - low).max() > 255:
-        return None
-    return p.constant((weights.data + zero).astype(np.int8)), p.constant(zero if zero.any() else 0, I32)
+    """Constant weights as int8, with a zero point for each channel."""
+    found = None if weights.data is None else constant_bytes(weights.data, np.int8, (-2, -1))
+    return found and (p.constant(found[0]), p.constant(found[1] if found[1].any() else 0, I32))
 
 
 def _retyped(data: Value, zero: Value, dtype: np.dtype) -> tuple[Value, Value]:
@@ -153,7 +122,3 @@ def _retyped(data: Value, zero: Value, dtype: np.dtype) -> tuple[Value, Value]:
         return data, zero
     shift = 128 if dtype.kind == "u" else -128
     return p.cast(p.cast(data, I16) + shift, dtype), zero + shift
-
-
-def _is_zero(x: Value) -> bool:
-    return x.data is not None and not x.data.any()

@@ -16,7 +16,6 @@ from functools import partial
 import numpy as np
 
 from strop.codegen.contractions import direct
-from strop.codegen.contractions.operands import bytes_under
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.codegen.contractions.toom_cook import Form, forms_for
 from strop.codegen.padding import pad_image
@@ -27,6 +26,7 @@ from strop.kernels.matrix import Matrix
 from strop.kernels.pixel_sizes import PixelSizes
 from strop.kernels.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
+from strop.operators.quantized import bytes_under
 from strop.operators.registry import apply
 from strop.passes.rewrite import made_by
 from strop.simd.products import Product

@@ -112,6 +112,8 @@ def quantize(x: Value, scale: Value, zero: Value) -> Value:
         return p.concat([quantize(part, scale, zero) for part in joined.inputs], joined.attrs["axis"])
     if not terms or (len(terms) == 1 and terms[0].is_bytes):
         return quantized.round_into(x / scale, zero, zero.dtype)
+    if len(terms) == 1:
+        return quantized.requantize_float(terms[0].centered(), terms[0].scale / scale, zero, zero.dtype)
     parts = [p.cast(term.centered(), np.float32) * (term.scale / scale) for term in terms]
     return quantized.round_into(reduce(p.add, parts), zero, zero.dtype)
 

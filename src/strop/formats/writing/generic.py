@@ -29,6 +29,11 @@ def annotate(node: Node, x: Value) -> Value:
     return x
 
 
+@rule(*p.EXPANSIONS)
+def expanded(node: Node, *inputs: Value) -> Value:
+    return p.EXPANSIONS[node.op](*inputs, **node.attrs)
+
+
 ARITHMETIC = ("add", "sub", "mul", "div", "rem", "neg", "absolute", "minimum", "maximum", "equal", "less", "less_equal")
 
 

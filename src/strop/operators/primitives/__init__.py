@@ -57,6 +57,7 @@ from strop.operators.primitives.elementwise import (
     power,
     rem,
     round_even,
+    round_half_away,
     shift_left,
     shift_right,
     sigmoid,
@@ -82,5 +83,6 @@ from strop.operators.primitives.movement import (
     take_slice,
     transpose,
 )
+from strop.operators.primitives.quantization import EXPANSIONS
 from strop.operators.primitives.reduction import reduce, scan, top_indices
 from strop.operators.registry import constant, known

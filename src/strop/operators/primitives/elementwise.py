@@ -189,6 +189,12 @@ def clamp(x: Value, low: Any, high: Any) -> Value:
     return x if high is None else minimum(x, high)
 
 
+def round_half_away(x: Value) -> Value:
+    """Just under a half is added, so that the sum never rounds up to a whole number that `x` should not reach."""
+    half = constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
+    return trunc(x + where(x < 0, -half, half))
+
+
 def where(condition: Any, a: Any, b: Any) -> Value:
     return apply("where", *as_values(condition), *as_values(a, b))
 

@@ -13,7 +13,6 @@ from strop.formats.tflite.operators.scaling import rescaled, scale_of, zero_of
 from strop.formats.tflite.operators.tables import stepwise_sigmoid
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
 from strop.operators.fixed_point import divide_by_power, rescale
 from strop.operators.quantized import saturate
 from strop.operators.recurrent import Cell, Function, clipped
@@ -77,7 +76,7 @@ def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
     variance = square - mean * mean
     normal = (p.cast(x, np.float32) - mean) * p.where(variance > 0, 1 / p.sqrt(variance), 1e4)
     result = normal * p.cast(gains, np.float32) * scale + p.cast(bias, np.float32) * (scale / 1024)
-    return short(p.cast(round_half_away(result * 4096), np.int32))
+    return short(p.cast(p.round_half_away(result * 4096), np.int32))
 
 
 def _curve(function: Function, x: Value, bits: int) -> Value:

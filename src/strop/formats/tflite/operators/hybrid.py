@@ -10,7 +10,6 @@ from strop.formats.tflite.operators.layers import biased
 from strop.formats.tflite.operators.scaling import scales_of
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
 from strop.operators.quantized import centered
 from strop.operators.recurrent import Function, linear
 
@@ -58,5 +57,5 @@ def dense(weights: Sequence[Value], bias: Value | None, asymmetric: bool) -> Fun
 
 
 def _bytes(x: Value, low: int = -128, offset: Value | None = None) -> Value:
-    steps = round_half_away(x) if offset is None else round_half_away(x) + offset
+    steps = p.round_half_away(x) if offset is None else p.round_half_away(x) + offset
     return p.cast(p.cast(p.clamp(steps, low, 127), np.int32), np.int8)

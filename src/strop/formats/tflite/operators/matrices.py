@@ -11,12 +11,11 @@ from strop.formats.tflite.operators import hybrid
 from strop.formats.tflite.operators.blockwise import compact
 from strop.formats.tflite.operators.layers import accumulate, activate, biased, fused, sums_wide, times_transposed
 from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
-from strop.formats.tflite.operators.scaling import product_scale, requantize, scales_of, store
+from strop.formats.tflite.operators.scaling import output_range, product_scale, requantize, scales_of, zero_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
 from strop.operators.indexing import checked
-from strop.operators.quantized import dequantize, parameters
+from strop.operators.quantized import dequantize, parameters, requantize_double, requantize_float
 from strop.operators.shapes import moveaxis
 from strop.operators.tape import rounding
 
@@ -52,9 +51,8 @@ def _quantized(node: Node, x: Value, weights: Value, bias: Value | None) -> Valu
     if rounding() == "micro" or weights.dtype == np.int16 or node.attrs["weights_format"] != "DEFAULT":
         return requantize(total, scale, node.output, fused(node))
     # Alone among LiteRT's reference kernels, this one scales in float64 and rounds once.
-    real = np.float32 if rounding() == "fast" else np.float64
-    steps = p.cast(total, real) * real(scale)
-    return store(steps if rounding() == "fast" else round_half_away(steps), node.output, fused(node))
+    scaled, y = requantize_float if rounding() == "fast" else requantize_double, node.output
+    return scaled(total, scale, zero_of(y), y.dtype, *output_range(y, fused(node)))
 
 
 def _unshuffled(weights: Value, layout: str) -> Value:

@@ -13,7 +13,6 @@ from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, Value
 from strop.operators import fixed_point, quantized
 from strop.operators import primitives as p
-from strop.operators.activations import round_half_away
 from strop.operators.tape import rounding
 
 
@@ -23,7 +22,7 @@ def quantize(node: Node, x: Value) -> Value:
     if x.dtype.kind != "f":
         return _requantized(x, output)
     scale, zero_point = quantized.parameters(x, output.quantization)
-    steps = x * (1 / scale) if rounding() == "fast" else round_half_away(x / scale)
+    steps = x * (1 / scale) if rounding() == "fast" else p.round_half_away(x / scale)
     return quantized.round_into(steps, zero_point, output.dtype, *(span_of(stored) if stored in PACKED else ()))
 
 
@@ -54,7 +53,7 @@ def fake_quant(node: Node, x: Value) -> Value:
     scale = (high - low) / (last - first)
     zero = int(np.clip(fixed_point.round_half_away(first - low / scale), first, last))
     low, high = (first - zero) * scale, (last - zero) * scale
-    return round_half_away((p.clamp(x, low, high) - low) * (1 / scale)) * scale + low
+    return p.round_half_away((p.clamp(x, low, high) - low) * (1 / scale)) * scale + low
 
 
 @typed("CONCATENATION", FLOATS, QUANTIZED, INTEGERS, "uint16 uint32 bool")
@@ -71,4 +70,4 @@ def _matched(x: Value, output: Value) -> Value:
         return x
     scale = scale_of(x) * (1 / scale_of(output))
     steps = p.cast(x, np.float32) * scale + -zero_of(x) * scale
-    return store(steps if rounding() == "fast" else round_half_away(steps), output)
+    return store(steps if rounding() == "fast" else p.round_half_away(steps), output)

@@ -68,7 +68,7 @@ def store(steps: Value, output: Value, activation: str = "NONE") -> Value:
     zero, (low, high) = zero_of(output), output_range(output, activation)
     if steps.dtype.kind == "f":
         return round_into(steps, zero, output.dtype, low, high)
-    return saturate(steps + zero if zero else steps, output.dtype, low, high)
+    return saturate(steps, output.dtype, low, high, zero)
 
 
 def requantize(total: Value, scale: Any, output: Value, activation: str = "NONE") -> Value:

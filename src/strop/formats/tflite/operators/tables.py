@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.formats.tflite.operators.scaling import scale_of, zero_of
 from strop.ir import Value
-from strop.operators import activations, fixed_functions
+from strop.operators import fixed_functions
 from strop.operators import primitives as p
 from strop.operators.fixed_point import round_half_away
 from strop.operators.quantized import dequantize, saturate
@@ -32,7 +32,7 @@ def real_function(x: Value, output: Value, function: Function) -> Value:
         return p.cast(interpolate(table, p.cast(x, np.int32)), output.dtype)
 
     def entry(stored: Value) -> Value:
-        steps = activations.round_half_away(function(dequantize(stored)) * (1 / scale_of(output)))
+        steps = p.round_half_away(function(dequantize(stored)) * (1 / scale_of(output)))
         return saturate(p.cast(steps + zero_of(output), np.int32), output.dtype)
 
     return tabulate(x, entry)

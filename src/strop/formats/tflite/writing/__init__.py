@@ -11,13 +11,13 @@ from collections.abc import Container
 from strop.formats.tflite.writing import control, elementwise, layers, movement
 from strop.formats.tflite.writing.composites import keep_builtins
 from strop.formats.tflite.writing.emit import TFLITE, as_builtins, copy
-from strop.formats.tflite.writing.layouts import sink_transposes
 from strop.ir import Graph
 from strop.operators.tape import Rounding, recording
+from strop.passes.layout import sink_layout
 
 
 def translate(graph: Graph, builtins: Container[str], rounding: Rounding) -> Graph:
-    primitives = sink_transposes(TFLITE.decompose(keep_builtins(graph, builtins), rounding))
+    primitives = sink_layout(TFLITE.decompose(keep_builtins(graph, builtins), rounding), keeps_marks=True)
     result = as_builtins(primitives)
     with recording() as tape:
         outputs = list(result.outputs)

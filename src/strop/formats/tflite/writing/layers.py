@@ -12,12 +12,14 @@ from strop.errors import ModelError
 from strop.formats.tflite.writing.elementwise import plain_cast
 from strop.formats.tflite.writing.emit import emit, rule
 from strop.formats.writing.driver import only_user, rewritten
-from strop.formats.writing.rules import per_channel
+from strop.formats.writing.rules import per_channel, uniform
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.primitives.reduction import identity
+from strop.operators.quantized import MOVES, bytes_under, constant_bytes
 from strop.operators.registry import apply
 from strop.operators.windows import sliding
+from strop.passes.rewrite import made_by
 
 EXACT = 2**24  # float32 holds every integer up to here
 ACTIVATIONS = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
@@ -102,31 +104,29 @@ def _window_options(node: Node, x: Value, size: Any, fill: Any) -> tuple[Value, 
 
 
 def _quantized(node: Node) -> dict[Value, Value] | None:
-    """Bytes less their zero point, a product with constant weights, a bias, and `requantize_float`."""
-    source, zero = _bytes_of(node.inputs[0])
-    weights, tail = node.inputs[1].data, _Tail(node.output)
-    if source is None or weights is None or (node.op == "contract" and weights.ndim > 2):
+    """Centered bytes, a product with constant weights, a bias, perhaps a ReLU, and a float32 `requantize`."""
+    under, weights, tail = bytes_under(node.inputs[0]), node.inputs[1].data, _Tail(node.output)
+    if under is None or weights is None or (node.op == "contract" and weights.ndim > 2):
         return None
-    bias = tail.per_channel("add")
-    ratio = tail.per_channel("mul") if tail.skip("cast") and tail.value.dtype == np.float32 else None
-    low, high = tail.per_channel("maximum", True), tail.per_channel("minimum", True)
-    if ratio is None or None in (low, high) or not (tail.skip("round_even") and tail.skip("cast")):
+    source, zero = under[0], uniform(under[1])
+    bias, least = tail.per_channel("add"), tail.per_channel("maximum", True)
+    last = tail.skip("requantize")
+    if last is None or last.attrs["ties"] != "even" or last.output.dtype != source.dtype or least not in (None, 0):
         return None
-    offset = tail.per_channel("add", True) or 0
-    if not tail.skip("cast") or tail.value.dtype != source.dtype or not (ratio > 0).all():
+    ratio, offset = per_channel(last.inputs[1], last.output), uniform(last.inputs[2])
+    if ratio is None or None in (zero, offset) or not (ratio > 0).all():
         return None
     tail.skip("annotate")
-    steps = [
-        v.quantization.scale.item() if v.quantization and v.quantization.per_tensor else 1 for v in (source, tail.value)
-    ]
-    scales = ratio.astype(np.float64) * steps[1] / steps[0]
+    steps = [_step(source), _step(tail.value)]
+    scales = np.broadcast_to(ratio, int(node.output.shape[-1])).astype(np.float64) * steps[1] / steps[0]
     stored = _stored_weights(weights if node.op == "convolve" else weights.T, scales, source.dtype)
     if stored is None:
         return None
     bias = np.zeros(len(scales)) if bias is None else bias
     bias = p.constant(bias, np.int32, Quantization(stored.quantization.scale * steps[0]))  # type: ignore[union-attr]
     type = TensorType(source.dtype, node.output.shape, Quantization(steps[1], offset))
-    span, limits = np.iinfo(source.dtype), (int(low) + offset, int(high) + offset)
+    low, high = last.attrs["low"], last.attrs["high"]
+    span, limits = np.iinfo(source.dtype), (low if least is None else max(low, offset), high)
     fits = {"NONE": (span.min, span.max), "RELU": (offset, span.max), "RELU6": (offset, offset + round(6 / steps[1]))}
     activation = next((name for name, pair in fits.items() if pair == limits), None)
     result = _layer(node, p.annotate(source, Quantization(steps[0], zero)), stored, bias, type, activation or "NONE")
@@ -135,27 +135,19 @@ def _quantized(node: Node) -> dict[Value, Value] | None:
     )
 
 
-def _bytes_of(x: Value) -> tuple[Value | None, int]:
-    """What `centered` was given, moved as its result then was, and the zero point."""
-    node, zero = x.producer, 0
-    if node and node.op in ("transpose", "reshape"):
-        source, zero = _bytes_of(node.inputs[0])
-        return None if source is None else p.annotate(apply(node.op, source, **node.attrs), source.quantization), zero
-    if node and node.op == "sub" and node.inputs[1].data is not None and node.inputs[1].size == 1:
-        node, zero = node.inputs[0].producer, node.inputs[1].data.item()
-    if node is None or node.op != "cast" or node.inputs[0].dtype not in (np.int8, np.uint8):
-        return None, zero
-    return rewritten(node.inputs[0]), zero
+def _step(x: Value) -> float:
+    """The scale that a tensor had before it was moved, or else 1."""
+    while not (own := rewritten(x).quantization) and (move := made_by(x, *MOVES)):
+        x = move.inputs[0]
+    return own.scale.item() if own and own.per_tensor else 1
 
 
 def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Value | None:
     """int8 weights must be symmetric, and uint8 ones have one scale."""
-    zero = 0 if dtype == np.int8 else -int(weights.min(initial=0))
-    scales = scales[:1] if (scales == scales[0]).all() else scales
-    stored = (weights.astype(np.int64) + zero).astype(dtype)
-    if not np.array_equal(stored, weights.astype(np.int64) + zero) or (dtype == np.uint8 and len(scales) > 1):
+    scales, found = scales[:1] if (scales == scales[0]).all() else scales, constant_bytes(weights, dtype)
+    if found is None or not (found[1] == 0 if dtype == np.int8 else len(scales) == 1 and 0 <= found[1] <= 255):
         return None
-    return p.constant(stored, quantization=Quantization(scales, zero))
+    return p.constant(found[0], quantization=Quantization(scales, found[1]))
 
 
 def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value | None:
@@ -187,7 +179,7 @@ def _largest(x: Value) -> int:
     if x.data is not None:
         return int(np.abs(x.data.astype(np.int64)).max(initial=0))
     limit = 2 ** (8 * x.dtype.itemsize)
-    if x.producer and x.op in ("sub", "cast", "reshape", "transpose", "slice", "pad", "annotate", "broadcast_to"):
+    if x.producer and x.op in ("sub", "cast", "center", *MOVES):
         return min(limit, sum(limit if v.dtype.kind == "f" else _largest(v) for v in x.producer.inputs))
     return limit
 

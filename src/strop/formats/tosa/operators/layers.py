@@ -75,7 +75,7 @@ def average_pool(node: Node, x: Value, input_zero: Value, output_zero: Value) ->
     bits = 32 - p.leading_zeros(counts - 1)
     multiplier = p.cast(p.div(2**30 + 1 << p.cast(bits, np.int64), p.cast(counts, np.int64)), np.int32)
     mean = p.mul_shift(_pool(node, centered(x, scalar(input_zero), np.int32), "sum"), multiplier, bits + 30)
-    return saturate(mean + p.cast(scalar(output_zero), np.int32), x.dtype)
+    return saturate(mean, x.dtype, zero_point=scalar(output_zero))
 
 
 @operator("resize")

@@ -9,7 +9,7 @@ from strop.formats.tosa.operators.common import operator, scalar, unsigned
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.fixed_functions import interpolate
-from strop.operators.fixed_point import divide_by_power, scale_once
+from strop.operators.fixed_point import divide_by_power, shift_twice
 from strop.operators.quantized import centered, saturate
 
 
@@ -32,9 +32,7 @@ def rescale(node: Node, x: Value, multiplier: Value, shift: Value, input_zero: V
     else:
         clamps_negatives = output_zero.data is not None and output_zero.data.item() == np.iinfo(dtype).min
         scaled = _scale(steps, multiplier, shift, mode == "DOUBLE_ROUND", ties_up=clamps_negatives)
-    if output_zero.data is None or output_zero.data.any():
-        scaled = scaled + p.cast(scalar(output_zero), np.int32)
-    return p.bitcast(saturate(scaled, dtype), node.output.dtype)
+    return p.bitcast(saturate(scaled, dtype, zero_point=scalar(output_zero)), node.output.dtype)
 
 
 def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool, ties_up: bool) -> Value:
@@ -44,9 +42,8 @@ def _scale(x: Value, multiplier: Value, shift: Value, double_round: bool, ties_u
         return divide_by_power(p.mul_shift(x, multiplier, first), shift - first)
     if (multiplier.data == 2**30).all() and (shift.data <= 30).all():
         return x << (30 - shift)
-    total = shift.data
-    rest = np.maximum(total - 31, 0) * double_round
-    return divide_by_power(scale_once(x, multiplier.data, 31 - total + rest), rest, ties_up)
+    rest = np.maximum(shift.data - 31, 0) * double_round
+    return shift_twice(x, multiplier.data, shift.data - rest, rest, ties_up)
 
 
 @operator("table")
