@@ -1,7 +1,10 @@
 """Graphs of other operators, written as TFLite: LiteRT must compute from the file what strop does from the graph."""
 
 import numpy as np
+import onnx.parser
 import pytest
+from onnx.numpy_helper import from_array
+from onnxruntime import InferenceSession
 from tflite_models import assert_same, const, litert, random_like, tensor
 
 import strop
@@ -163,3 +166,29 @@ def test_what_cannot_be_written_is_named_and_leaves_no_file(tmp_path):
     with pytest.raises(strop.ModelError, match=r"exp of float64.*growth"):
         strop.save(graph, tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "expected"),
+    [
+        (np.int8, [0.002, 0.001, 0.003], "TRANSPOSE CONV_2D TRANSPOSE"),
+        (np.uint8, [0.002] * 3, "TRANSPOSE CONV_2D TRANSPOSE"),
+        (np.uint8, [0.002, 0.001, 0.003], "TRANSPOSE QUANTIZE CONV_2D QUANTIZE TRANSPOSE"),
+    ],
+)
+def test_an_onnx_quantised_group_becomes_a_quantised_builtin(dtype, scales, expected):
+    name, x = dtype.__name__, random_like(tensor(dtype, [1, 4, 6, 6]), RNG)
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 19]>
+        g ({name}[1, 4, 6, 6] x) => ({name}[1, 3, 4, 4] y) <float s = {{0.1}}, {name} z = {{90}}> {{
+            real = DequantizeLinear(x, s, z)
+            weights = DequantizeLinear<axis = 0>(w, scales)
+            sums = Conv(real, weights)
+            kept = Relu(sums)
+            y = QuantizeLinear(kept, s, z)
+        }}""")
+    weights = RNG.integers(-127, 128, [3, 4, 3, 3], np.int8)
+    model.graph.initializer.extend([from_array(weights, "w"), from_array(F(scales), "scales")])
+    data = formats.tflite.write(formats.read(model.SerializeToString()), rounding="fast")
+    ops = [node.op.removeprefix("tflite.") for node in formats.read(data).nodes]
+    assert [op for op in ops if op != "RESHAPE"] == expected.split()
+    assert_same(litert(data)(x), InferenceSession(model.SerializeToString()).run(None, {"x": x}), steps=1)

@@ -34,6 +34,14 @@ def test_layers_are_idiomatic(name, operators):
     assert [node.op for node in written.nodes] == [f"tosa.{op}" for op in operators.split()]
 
 
+def test_transposes_between_layers_cancel():
+    def layer(x):
+        return ops.relu(ops.conv2d(x, real(4, 4, 1, 1), layout="NCHW"))
+
+    written = tosa.read(tosa.write(strop.trace(lambda x: layer(layer(x)), real(1, 4, 5, 6)), text=True))
+    assert [node.op for node in written.nodes].count("tosa.transpose") == 2
+
+
 @pytest.mark.parametrize("text", [True, False])
 def test_names_survive(text):
     graph = strop.trace(lambda x: x + 1, real(2))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -107,7 +107,7 @@ def _of_weights(op: str, node: Node) -> Iterator[Breach]:
         yield Breach(bias, "zero_point", "refuse")
 
 
-def _has_zero_point(x: Value | None) -> bool:
+def _has_zero_point(x: Value | None) -> TypeGuard[Value]:
     return x is not None and x.quantization is not None and bool(x.quantization.zero_point.any())
 
 

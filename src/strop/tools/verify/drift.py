@@ -39,7 +39,7 @@ def is_dynamic(graph: Graph) -> bool:
 def nudged_results(graph: Graph, calls: Sequence[Arrays], options: dict[str, Any]) -> list[list[list[np.ndarray]]]:
     """The outputs of each call with the inputs moved one way, and those with them moved the other."""
     model, found = load(_with_nudges(graph), **options), []
-    for share in np.float32([FLOAT_TOLERANCE, -FLOAT_TOLERANCE]):
+    for share in (FLOAT_TOLERANCE, -FLOAT_TOLERANCE):
         model.reset()
         found.append([model.run(*inputs, share) for inputs in calls])
     return found

@@ -111,28 +111,43 @@ def _quantized(node: Node) -> dict[Value, Value] | None:
     source, zero = under[0], uniform(under[1])
     bias, least = tail.per_channel("add"), tail.per_channel("maximum", True)
     last = tail.skip("requantize")
-    if last is None or last.attrs["ties"] != "even" or last.output.dtype != source.dtype or least not in (None, 0):
+    if last is None or last.attrs["ties"] != "even" or last.output.dtype.itemsize > 1 or least not in (None, 0):
         return None
     ratio, offset = per_channel(last.inputs[1], last.output), uniform(last.inputs[2])
     if ratio is None or None in (zero, offset) or not (ratio > 0).all():
         return None
     tail.skip("annotate")
-    steps = [_step(source), _step(tail.value)]
-    scales = np.broadcast_to(ratio, int(node.output.shape[-1])).astype(np.float64) * steps[1] / steps[0]
-    stored = _stored_weights(weights if node.op == "convolve" else weights.T, scales, source.dtype)
-    if stored is None:
+    before, after = Quantization(_step(source), zero), Quantization(_step(tail.value), offset)
+    scales = np.broadcast_to(ratio, int(node.output.shape[-1])).astype(np.float64) * after.scale / before.scale
+    weights = weights if node.op == "convolve" else weights.T
+    stored = _stored_weights(weights, scales, source.dtype)
+    if stored is None and (stored := _stored_weights(weights, scales, np.dtype(np.int8))) is None:
         return None
-    bias = np.zeros(len(scales)) if bias is None else bias
-    bias = p.constant(bias, np.int32, Quantization(stored.quantization.scale * steps[0]))  # type: ignore[union-attr]
-    type = TensorType(source.dtype, node.output.shape, Quantization(steps[1], offset))
-    low, high = last.attrs["low"], last.attrs["high"]
-    span, limits = np.iinfo(source.dtype), (low if least is None else max(low, offset), high)
-    fits = {"NONE": (span.min, span.max), "RELU": (offset, span.max), "RELU6": (offset, offset + round(6 / steps[1]))}
+    low, high = max(last.attrs["low"], offset) if least == 0 else last.attrs["low"], last.attrs["high"]
+    type = TensorType(last.output.dtype, node.output.shape, after)
+    result = _byte_layer(node, p.annotate(source, before), stored, bias, type, (low, high))
+    return dict.fromkeys(_between(node, tail.value), result)
+
+
+def _byte_layer(node: Node, x: Any, weights: Any, bias: Any, type: Any, limits: tuple[int, int]) -> Value:
+    """A builtin's bytes are all signed or all unsigned, so the input and the result may be converted."""
+    span, zero, step = np.iinfo(type.dtype), type.quantization.zero_point.item(), type.quantization.scale.item()
+    fits = {"NONE": (span.min, span.max), "RELU": (zero, span.max), "RELU6": (zero, zero + round(6 / step))}
     activation = next((name for name, pair in fits.items() if pair == limits), None)
-    result = _layer(node, p.annotate(source, Quantization(steps[0], zero)), stored, bias, type, activation or "NONE")
-    return dict.fromkeys(
-        _between(node, tail.value), result if activation else p.annotate(p.clamp(result, *limits), type.quantization)
-    )
+    unit = Quantization(weights.quantization.scale * x.quantization.scale)
+    bias = p.constant(np.zeros(type.shape[-1]) if bias is None else bias, np.int32, unit)
+    x = _converted(x, _signed_as(x.type, weights.dtype))
+    y = _converted(_layer(node, x, weights, bias, _signed_as(type, weights.dtype), activation or "NONE"), type)
+    return y if activation else p.annotate(p.clamp(y, *limits), type.quantization)
+
+
+def _signed_as(type: Any, dtype: np.dtype) -> TensorType:
+    shift = np.iinfo(dtype).min - np.iinfo(type.dtype).min
+    return TensorType(dtype, type.shape, Quantization(type.quantization.scale, type.quantization.zero_point + shift))
+
+
+def _converted(x: Value, type: TensorType) -> Value:
+    return x if x.dtype == type.dtype else emit("QUANTIZE", [x], type)
 
 
 def _step(x: Value) -> float:

@@ -13,12 +13,13 @@ from strop.formats.tosa.writing.rules import TOSA, stored
 from strop.formats.writing.rules import peel
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators.tape import Rounding
+from strop.passes.layout import sink_layout
 
 XOR = "tosa.bitwise_xor"
 
 
 def lower(graph: Graph, rounding: Rounding) -> Graph:
-    result = TOSA.rewrite(TOSA.decompose(graph, rounding))
+    result = TOSA.rewrite(sink_layout(TOSA.decompose(graph, rounding)))
     try:
         result = _in_own_types(result)
     except ModelError as error:
