@@ -27,7 +27,7 @@ from strop.simd import Vec, select
 from strop.simd.vector import fold_lanes
 
 IMAGE, SIZES, FILTERS, ROWS_LEFT, COLUMNS_LEFT = range(2, 7)  # views
-CONTRAST = 3.0 * GROUPS  # the most that a tile's largest pixel may be, over one group of what a result reads
+CONTRAST = 8.0  # the most that a tile's largest pixel may be, over one group of what a result reads
 LEAST_WEIGHT, HUGE = 2.0**-60, 1e12  # of a channel, and a size: with inputs up to their ratio, no transform overflows
 LARGE_BITS = 0x70000000  # of a float32 that passes any test
 PLAIN_SUMS = 8  # at once, which keeps the multipliers busy

@@ -20,7 +20,7 @@ from strop.simd.function import index_min
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
-LEVEL = 1.0  # the mean size to which inputs and weights are scaled
+CAP = 4.0  # on what one element counts for, in judging how evenly a row is spread
 EXTRA = 2  # elements after a row that take part in its product
 EXPONENT = 255 << 23  # of float32's bits
 SCALES = (2.0**-60, 2.0**60)  # those that neither overflow nor lose a row's small elements
@@ -51,10 +51,10 @@ class NormalizeRows(Kernel):
     def reference(self, x: np.ndarray) -> np.ndarray:
         depth, third = x.shape[-1], pair_count(x.shape[-1])
         total = np.abs(x).sum(-1, float, keepdims=True)
-        scale = np.exp2(np.floor(np.log2(np.nan_to_num(total * 2**0.5 / depth / LEVEL).clip(*SCALES))))
+        scale = np.exp2(np.floor(np.log2(np.nan_to_num(total * 2**0.5 / depth).clip(*SCALES))))
         rows = x / scale
         pairs = rows[..., :third] * rows[..., third : 2 * third]
-        crossed, even = pairs.sum(-1, keepdims=True), np.minimum(np.abs(rows), LEVEL).sum(-1, keepdims=True)
+        crossed, even = pairs.sum(-1, keepdims=True), np.minimum(np.abs(rows), CAP).sum(-1, keepdims=True)
         peak = PEAKS * np.linalg.norm(pairs, axis=-1, keepdims=True) + np.abs(crossed)
         paired = (peak <= self.gain * even - self.floor) | (total == 0)
         spare = np.zeros((*x.shape[:-1], -(depth + EXTRA + 1) % self.lanes))
@@ -97,7 +97,7 @@ class NormalizeRows(Kernel):
             _add(sizes, [abs(part) for part in whole_vectors(value, lanes, width)])
         total = _total(sizes)
         low, high = (int(np.float32(each).view(I32)) for each in SCALES)
-        scale = ((total * (2**0.5 / depth / LEVEL)).bits(I32) & EXPONENT).max(low).min(high).bits(F32)
+        scale = ((total * (2**0.5 / depth)).bits(I32) & EXPONENT).max(low).min(high).bits(F32)
         (at.places[0] + depth + EXTRA).store(select(total.equals(0), 0.0, scale))
 
     def _scale(self, at: Cursor, depth: int) -> None:
@@ -109,7 +109,7 @@ class NormalizeRows(Kernel):
         def scaled(here: Cursor, lanes: Lanes) -> list[Vec]:
             here.store(value := here.load(0, lanes) * inverse, lanes)
             vectors = whole_vectors(value, lanes, width)
-            _add(even, [abs(each).min(LEVEL) for each in vectors])
+            _add(even, [abs(each).min(CAP) for each in vectors])
             return vectors
 
         for start, lanes in sweep(fn, third, axis, width, 2 * width, True):

@@ -27,10 +27,9 @@ from strop.kernels.prefetch import Prefetch
 from strop.kernels.step import Step
 from strop.operators import primitives as p
 from strop.simd import Index, Var, Vec, select
-from strop.simd.function import index_min
 from strop.simd.target import Target
 
-PLAIN_ROWS = 3  # in a tile of the second pass; enough to keep the multipliers busy
+PLAIN_ROWS = 4  # in a tile of the second pass; enough to keep the multipliers busy
 
 
 def _order(depth: int) -> np.ndarray:
@@ -67,13 +66,14 @@ class PairedMatrix(Matrix):
         fn, last, axis = at.fn, len(at.step.space) - 1, pixel_axis(at.step)
         count = 1 if axis is None else fn.size(at.step.space[axis])
         for outer in at.nest(each for each in range(last) if each != axis):
-            for first in fn.loop(count, step=PLAIN_ROWS, runs=True):
-                picks = [fn.index(index_min(first + i, count - 1)) for i in range(PLAIN_ROWS)]
-                marks = [_is_plain(outer.moved(axis, pick)) for pick in picks]
-                with fn.when(reduce(operator.or_, marks), rarely=True):
-                    marked = select(marks[0], picks[0], select(marks[1], picks[1], picks[2]))
-                    rows = [outer.moved(axis, select(mark, pick, marked)) for mark, pick in zip(marks, picks)]
+            marked, found = fn.stack(fn.target.index, PLAIN_ROWS), fn.var(0)
+            for row in fn.loop(count, runs=True):
+                (marked + found.get()).store(fn.index(row))
+                found.set(waiting := found.get() + _is_plain(outer.moved(axis, row)).to(fn.target.index))
+                with fn.when(waiting >= select(fn.index(row) + 1 < count, PLAIN_ROWS, 1), rarely=True):
+                    rows = [outer.moved(axis, (marked + (waiting - 1).min(i)).load()) for i in range(PLAIN_ROWS)]
                     replace(self, pairs=False).across_channels(rows, axis, 1)
+                    found.set(0)
 
     def tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:
         with rows[0].fn.when(not self.pairs or ~reduce(operator.and_, map(_is_plain, rows))):

@@ -5,15 +5,17 @@ A method that shares or rescales arithmetic keeps away from such results, and fr
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from strop.ir import Graph, Node, Value
 from strop.operators.registry import PRIMITIVES
 
-# Operators that jump or have a pole, and the operands at which they do.
-ABRUPT = dict.fromkeys(["equal", "not_equal", "less", "less_equal", "rem", "bitcast", "sort"], slice(None))
-ABRUPT |= dict.fromkeys(["floor", "ceil", "trunc", "round_even", "sqrt", "log", "log1p", "power"], slice(None))
-ABRUPT |= {"div": slice(1, 2)}
+DEAD = 2.0**-24  # of the median channel; what such a one adds to an error is far under the contract's median term
+JUMPS = {"equal", "not_equal", "less", "less_equal", "sort", "floor", "ceil", "trunc", "round_even", "rem", "bitcast"}
+# For each with a pole, the operand that has it, and the least value at which that is well away.
+POLES = {"div": (1, 0.5), "sqrt": (0, 0.5), "log": (0, 0.5), "power": (0, 0.5), "log1p": (0, -0.5)}
 
 
 def delicate_values(graph: Graph) -> set[Value]:
@@ -22,10 +24,11 @@ def delicate_values(graph: Graph) -> set[Value]:
     delicate: set[Value] = set()
     users = graph.users()
     for node in reversed(graph.nodes):
-        if node.op in ABRUPT and not _is_rectifier(node, users):
-            delicate.update(node.inputs[ABRUPT[node.op]])
-        if node.op == "cast" and node.output.dtype.kind in "iub":
+        jumps = node.op in JUMPS or (node.op == "cast" and node.output.dtype.kind in "iub")
+        if jumps and not _is_rectifier(node, users):
             delicate.update(node.inputs)
+        if node.op in POLES and _least(x := node.inputs[POLES[node.op][0]]) < POLES[node.op][1]:
+            delicate.add(x)
         if not delicate.isdisjoint(node.outputs) and not _is_sum(node):
             delicate.update(x for x in node.inputs if x.dtype.kind == "f")
     return delicate
@@ -39,11 +42,29 @@ def sum_exactly(weights: np.ndarray) -> bool:
 
 
 def any_channel_sums_exactly(by_channel: np.ndarray) -> bool:
-    """The same for each channel of [channels, depth] that is not all zero."""
+    """The same for each channel of [channels, depth] that training has not left dead."""
     low, high = by_channel.min(1), by_channel.max(1)
-    live = (low != 0) | (high != 0)
+    live = is_live(np.maximum(-low, high))
     ends_whole = by_channel[live & (low == np.round(low)) & (high == np.round(high))]
     return bool((live & ((low >= 0) | (high <= 0))).any() or (ends_whole == np.round(ends_whole)).all(1).any())
+
+
+def is_live(sizes: np.ndarray) -> np.ndarray:
+    """Which channels count. Weight decay leaves unused ones at sizes such as 1e-30, with no pattern to speak of."""
+    return sizes > np.median(sizes) * DEAD
+
+
+def _least(x: Value, depth: int = 12) -> float:
+    """A lower bound, good enough to tell that `1 + exp(x)` or a polynomial in `x * x` is never small."""
+    if x.data is not None:
+        return float(x.data.min()) if x.data.size else 0
+    node = x.producer if depth else None
+    if node and (node.op in ("exp", "absolute") or (node.op == "mul" and node.inputs[0] is node.inputs[1])):
+        return 0
+    if not node or node.op not in ("add", "mul_add"):
+        return -math.inf
+    *factors, last = (_least(each, depth - 1) for each in node.inputs)
+    return math.prod(factors) + last if min(factors) >= 0 else -math.inf
 
 
 def _is_sum(node: Node) -> bool:

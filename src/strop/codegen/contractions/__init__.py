@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from strop.codegen import conversions
 from strop.codegen.contractions import block_sparse, depthwise, direct, few_channels, paired, scaled_weights, winograd
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.errors import InputError

@@ -15,9 +15,10 @@ import numpy as np
 
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.ir import Value
-from strop.kernels.normalize_rows import EXTRA, LEVEL, NormalizeRows, pair_count
+from strop.kernels.normalize_rows import CAP, EXTRA, NormalizeRows, pair_count
 from strop.kernels.paired import PairedMatrix
 from strop.operators import primitives as p
+from strop.passes.exactness import is_live
 from strop.passes.rewrite import made_by
 from strop.simd.vector import F32
 
@@ -25,9 +26,10 @@ FEWEST_PIXELS = 16  # with fewer, a product waits for its weights
 DEEPEST = 8192
 LARGEST = 2.0**40  # of weights' sizes and their inverses; the scales of larger ones might overflow
 ALLOWED = 4e-5  # of a result's terms; the rest of the contract's share is for the rounding that a plain sum has too
-ROUNDING = 1e-7  # the most that the roundings of partial sums up to 1 add up to, over the root of their number
-SMALL = LEVEL / 4  # `b` above; `a` is the level itself
-USUAL = 0.35  # rows that are at least so even (the mean of `min(|x|, a) / a`) must pass, or the method does not pay
+ROUNDING = 3e-8  # the most that the roundings of partial sums up to 1 add up to, over the root of their number
+SMALL = 1 / 16  # `b` above, where `a` is `CAP` and both operands have a mean size of 1
+USUAL = 0.7  # rows whose mean `min(|x|, a)` is this much must pass, or the method does not pay
+UNREAD = 2.0**-60  # the least scale of a channel, over that of the largest
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
@@ -50,8 +52,8 @@ def _build(problem: Problem, kernel: PairedMatrix) -> Value | None:
     if not problem.may_share_arithmetic or not 1 / LARGEST < np.abs(matrix).max() < LARGEST:
         return None
     inwards, weights, outwards = _balanced(matrix)
-    gain, floor = _test(weights[outwards != 0], inwards != 0)
-    if gain * USUAL * LEVEL * np.count_nonzero(inwards) < floor + 4 * len(inwards) ** 0.5 * LEVEL**2:
+    gain, floor = _test(weights[is_live(outwards)], live := np.abs(inwards) > UNREAD)
+    if gain * USUAL * np.count_nonzero(live) < floor + 4 * len(inwards) ** 0.5:
         return None
     x, type = problem.x, problem.type
     if problem.window:
@@ -68,9 +70,13 @@ def _build(problem: Problem, kernel: PairedMatrix) -> Value | None:
 def _balanced(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A factor for each input channel, [channels, depth] weights of one size, and a factor for each output channel."""
     sizes = np.abs(matrix)
-    inwards = _power_of_two(_inverse(sizes.mean(1)) @ sizes)
+    means = sizes.mean(1)
+    inwards = _power_of_two(_inverse(means * is_live(means), 0) @ sizes)
     inwards /= inwards.max()
-    outwards = _power_of_two(sizes @ _inverse(inwards) / np.count_nonzero(inwards)) / LEVEL
+    sizes *= _inverse(inwards * (inwards > UNREAD), 0)
+    for _ in range(2):  # a few large weights must not make all the rest small
+        np.minimum(sizes, 2 * CAP * sizes.mean(1, keepdims=True), out=sizes)
+    outwards = _power_of_two(sizes.sum(1) / np.count_nonzero(inwards > UNREAD))
     # Inputs are often all positive; with these signs the products of their pairs cancel as they are summed.
     inwards[1 : pair_count(len(inwards)) : 2] *= -1
     return inwards, matrix * _inverse(inwards) * _inverse(outwards)[:, None], outwards
@@ -82,13 +88,14 @@ def _test(weights: np.ndarray, live: np.ndarray) -> tuple[float, float]:
     crossed = np.cumsum(weights[:, :pairs] * weights[:, pairs : 2 * pairs], 1)
     lacking = (SMALL - np.minimum(np.abs(weights), SMALL)) @ live.astype(F32)
     per_term = ALLOWED / (ROUNDING * len(live) ** 0.5)
-    return per_term * SMALL, float((per_term * LEVEL * lacking + np.abs(crossed).max(1)).max())
+    return per_term * SMALL, float((per_term * CAP * lacking + np.abs(crossed).max(1)).max())
 
 
 def _power_of_two(sizes: np.ndarray) -> np.ndarray:
-    """The nearest, but no less than `LARGEST` allows; zero for zero."""
-    return np.where(sizes == 0, 0, np.exp2(np.round(np.log2(np.maximum(sizes, 1 / LARGEST))))).astype(F32)
+    """The nearest, or zero for zero."""
+    powers = np.exp2(np.round(np.log2(np.maximum(sizes, sizes.max() * UNREAD / 2))))
+    return np.where(sizes == 0, 0, powers).astype(F32)
 
 
-def _inverse(sizes: np.ndarray) -> np.ndarray:
-    return 1 / np.where(np.abs(sizes) < LARGEST**-2, 1, sizes)
+def _inverse(sizes: np.ndarray, of_zero: float = 1) -> np.ndarray:
+    return np.where(sizes == 0, of_zero, 1 / np.where(sizes == 0, 1, sizes)).astype(F32)

@@ -28,6 +28,7 @@ from strop.kernels.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
 from strop.operators.quantized import bytes_under
 from strop.operators.registry import apply
+from strop.passes.exactness import is_live
 from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.vector import F32
@@ -108,12 +109,12 @@ def _build(problem: Problem, forms: Forms) -> Value | None:
 def _channel_sizes(weights: np.ndarray) -> np.ndarray | None:
     """How much each input channel counts towards a pixel's size. `None` if many results ignore some."""
     filters = np.abs(weights).sum((1, 2), float)
-    filters = filters[filters.any(1)]
+    filters = filters[is_live(filters.max(1))]
     if not filters.size:
         return None
     filters /= filters.mean(1, keepdims=True)
     sizes = filters.mean(0)
-    ignored = np.count_nonzero(filters < IGNORED * sizes) / filters.size
+    ignored = np.count_nonzero((filters < IGNORED * sizes) & is_live(sizes)) / filters.size
     return np.maximum(sizes, LEAST_WEIGHT).astype(np.float32) if ignored <= MOST_IGNORED else None
 
 
