@@ -22,7 +22,9 @@ def measure(name, backends):
     expected, calls, first = model(x).logits, {"eager": lambda: model(x)}, {}
     for backend in backends:
         compiled, start = torch.compile(model, backend=backend), time.perf_counter()
-        error = (compiled(x).logits - expected).abs().max() / (expected.max() - expected.min())
+        # Freezing is Inductor's fastest setting: weights are constants, as they are for strop.
+        with torch._inductor.config.patch(freezing=backend == "inductor"):
+            error = (compiled(x).logits - expected).abs().max() / (expected.max() - expected.min())
         assert error < 1e-4, f"{name} on {backend} is off by {error:.1e} of its range"
         calls[backend], first[backend] = lambda compiled=compiled: compiled(x), time.perf_counter() - start
     times = race(calls, rounds=4)
@@ -38,7 +40,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.filterwarnings("error", "strop leaves")
     torch.set_num_threads(options.threads)
-    torch._inductor.config.freezing = True  # Inductor's fastest setting: weights are constants, as they are for strop
     print("| Model | eager |", " | ".join(f"{backend} (first call)" for backend in options.backends), "|")
     with torch.no_grad():
         for name in options.models:

@@ -102,6 +102,16 @@ def test_changed_weights_are_never_stale(calls):
     assert len(calls) == 2 * len(changes) + 1
 
 
+def test_weights_that_dynamo_freezes_are_never_stale(calls):
+    model, x = small(), torch.randn(2, 3, 9, 9)
+    compiled = torch.compile(model, backend="strop")
+    with torch._inductor.config.patch(freezing=True):
+        for _ in range(2):
+            agree(compiled(x), model(x))
+            model[0].weight.data.neg_()
+    assert [len(inputs) for _, inputs, _ in calls] == [1, 1]
+
+
 def test_numbers_layouts_and_narrow_floats(calls):
     def function(x, count, scale):
         return (x.t() * scale + count).relu(), x.to(torch.bfloat16) * 2

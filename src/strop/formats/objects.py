@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import sys
+import warnings
 from typing import Any
 
 from strop.errors import InputError, ModelError, StropError
@@ -31,8 +33,10 @@ def export_onnx(program: Any) -> Any:
     """An `ONNXProgram` for an `ExportedProgram`, by PyTorch's own exporter."""
     import torch
 
+    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_news)
     try:
-        exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of PyTorch's calls to itself
+            exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     except ImportError as error:
         raise StropError(f"PyTorch's exporter needs {error.name}: install strop's `torch` extra") from error
     except torch.onnx.OnnxExporterError as error:
@@ -41,6 +45,11 @@ def export_onnx(program: Any) -> Any:
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise ModelError(f"it changes {', '.join(changed)} in place, which an ONNX model cannot")
     return exported
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Every export says four times that torchvision is not installed."""
+    return "torchvision is not installed" not in record.getMessage()
 
 
 def _is(model: Any, module: str, name: str) -> bool:

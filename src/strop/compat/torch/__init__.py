@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from strop.compat.torch.exporting import lift_attributes
 from strop.compat.torch.region import Region
 from strop.errors import InputError
 from strop.runtime.options import Options
@@ -29,4 +31,5 @@ def backend(
     # A bad value is the caller's mistake, and no reason to leave the graph to PyTorch.
     Options(chosen["threads"], settings=Settings(chosen.get("precision", 32)))
     find_target(chosen.get("target", "host"))
-    return Region(graph, example_inputs, chosen).run
+    graph, held = lift_attributes(graph)
+    return partial(Region(graph, [*held, *example_inputs], chosen).run, *held)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,6 +45,20 @@ class Exportable(torch.nn.Module):
         with torch.no_grad():
             program = torch.export.export(self, copies, dynamic_shapes=(varying,) if fed else None, strict=False)
         return onnx_bytes(program)
+
+
+def lift_attributes(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
+    """A copy whose first arguments are the tensors that the graph holds, and those. Dynamo holds frozen weights."""
+    graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    held = {node: attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")}
+    held = {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
+    for node, value in reversed(held.items()):
+        with graph.graph.inserting_before():
+            argument = graph.graph.placeholder(f"held_{node.name}")
+        argument.meta = node.meta | {"example_value": value, "held": True}
+        node.replace_all_uses_with(argument)
+        graph.graph.erase_node(node)
+    return torch.fx.GraphModule(graph, graph.graph), list(held.values())
 
 
 def example(node: torch.fx.Node) -> Any:

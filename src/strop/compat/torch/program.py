@@ -42,7 +42,8 @@ class Program:
 
 def _is_weight(node: torch.fx.Node, value: Any) -> bool:
     """A parameter or a buffer. An embedding table is as quick to read where it lies."""
-    held = isinstance(value, torch.nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    held = isinstance(value, torch.nn.Parameter) or "held" in node.meta
+    held = held or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     fixed = held and all(isinstance(size, int) for size in example(node).shape)
     return bool(fixed) and any(user.target is not torch.nn.functional.embedding for user in node.users)
 

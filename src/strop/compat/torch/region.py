@@ -72,6 +72,8 @@ def _obstacle(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> str | Non
     outputs = [example(node) for node in graph.graph.output_node().all_input_nodes]
     if any(isinstance(each, torch.Tensor) and each.requires_grad for each in outputs):
         return "it needs gradients; for inference, call it under torch.no_grad()"
+    if graph.graph.find_nodes(op="call_module"):
+        return "it calls a module that Dynamo did not trace, whose weights could change unseen"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on; for fewer bits, pass options={'precision': 16}"
     for each in examples:
