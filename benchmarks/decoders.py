@@ -55,26 +55,30 @@ def contestants(part: str, model: str, form: str) -> dict:
     return found | ({"llama.cpp Q4_0": partial(runtimes.LlamaCpp, SMOLLM2)} if with_llama else {})
 
 
-def prompt(length: int) -> list[int]:
-    """It repeats itself, so that every runtime of a trained model should go on alike."""
-    return np.resize(np.random.default_rng(0).integers(1000, 20000, 25), length).tolist()
+def sentence(model: str, form: str) -> list[int]:
+    """Tokens that a prompt repeats, so that every runtime of a trained model should go on alike."""
+    from strop.generation.folder import DecoderFolder
+    from strop.generation.text import Text
+
+    text = " The keeper climbed the stairs every evening, lit the lamp, and watched the ships go by until dawn."
+    return Text(DecoderFolder(decoder_folder(form, source(model)))).encode(text, add_special_tokens=False)
 
 
-def turn(runtime, length: int, steps: int) -> tuple[float, float, list[int]]:
+def turn(runtime, words: list[int], length: int, steps: int) -> tuple[float, float, list[int]]:
     """Tokens a second for the prompt and for the steps after it, and the tokens."""
     time.sleep(0.25)  # the last contestant's threads spin for a while
-    first, seconds, tokens = stopwatch(runtime.start, prompt(length)), [], []
+    first, seconds, tokens = stopwatch(runtime.start, np.resize(words, length).tolist()), [], []
     for _ in range(steps):
         tokens.append(runtime.token)
         seconds.append(stopwatch(runtime.step))
     return length / first, 1 / statistics.median(seconds), tokens
 
 
-def speeds(makers: dict, threads: int, rounds: int) -> dict[str, tuple[list[float], list[int]]]:
+def speeds(makers: dict, words: list[int], threads: int, rounds: int) -> dict[str, tuple[list[float], list[int]]]:
     """The best of each column, with the contestants taking turns."""
     opened = {name: make(threads) for name, make in makers.items()}
-    short = [{name: turn(each, 128, 24) for name, each in opened.items()} for _ in range(rounds + 1)]
-    long = [{name: turn(each, 1000, 24) for name, each in opened.items()} for _ in range((rounds + 1) // 2)]
+    short = [{name: turn(each, words, 128, 24) for name, each in opened.items()} for _ in range(rounds + 1)]
+    long = [{name: turn(each, words, 1000, 24) for name, each in opened.items()} for _ in range((rounds + 1) // 2)]
     picks = [(short, 0), (short, 1), (long, 1)]
     return {name: ([max(r[name][i] for r in runs) for runs, i in picks], short[0][name][2]) for name in opened}
 
@@ -91,14 +95,14 @@ def weight_bytes(model: str, form: str) -> int:
 
 
 def peak(make) -> int:
-    turn(make(1), 128, 24)
+    turn(make(1), [1000, 2000, 3000], 128, 24)
     return memory(peak=True)
 
 
 def report_speeds(case: tuple[str, str, str], threads: int, rounds: int) -> None:
     from strop.runtime.peaks import memory_rate
 
-    results = in_new_process(speeds, contestants(*case), threads, rounds)
+    results = in_new_process(speeds, contestants(*case), sentence(*case[1:]), threads, rounds)
     (ours, our_tokens), *peers = results.values()
     rows = [
         [name, *[f"{x:,.0f}" for x in found], f"{np.mean(np.equal(tokens, our_tokens)):.0%}"]
