@@ -17,6 +17,7 @@ SCRIPTS = (
     "microkernels",
     "scaling",
     "server",
+    "busy_cores",
 )
 
 failed = []

@@ -44,6 +44,8 @@ def test_speed(tmp_path):
         "array_ops",
         "scaling",
         "server",
+        "busy_cores tiny_vww",
+        f"other_python {sys.executable} tiny_vww",
     ],
 )
 def test_script(command):

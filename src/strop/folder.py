@@ -44,6 +44,8 @@ class Folder:
     def _open(self, name: str) -> str:
         if not self.roots:
             raise ModelError(f"its data is in the file {name!r}; load the model by its path, not from bytes")
+        if Path(name).drive:  # Windows would log on to another machine just to resolve a name on it
+            raise ModelError(f"its data file {name!r} lies outside the model's folder")
         try:
             path = Path(os.path.realpath(self.roots[0] / name))
             if not any(path.is_relative_to(root) for root in self.roots):

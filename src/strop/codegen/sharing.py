@@ -57,7 +57,7 @@ def share_step(step: Step, cycles: float, threads: int) -> Sharing:
 
     def cost(cuts: dict[int, int]) -> float:
         """The cycles of the largest part."""
-        shares = {axis: ceil_div(n := _length(step, axis), count) / n for axis, count in cuts.items()}
+        shares = {axis: math.ceil((n := _length(step, axis)) / count) / n for axis, count in cuts.items()}
         fetched = sum(
             step.typical_bytes(view) * math.prod(share for axis, share in shares.items() if view.strides[axis] != 0)
             for view in step.views
@@ -91,7 +91,7 @@ def share_chain(chain: Chain, cycles: float, threads: int) -> Sharing:
         rows = (
             ceil_div(step.estimate(last.rows), threads // count) + chain.lead + 2
         )  # for the calls, and partly used tiles
-        return ceil_div(step.estimate(images), count) * rows * (1 if count > 1 else MARGIN)
+        return math.ceil(step.estimate(images) / count) * rows * (1 if count > 1 else MARGIN)
 
     count = min(range(1, max(min(threads, step.estimate(images)), 1) + 1), key=cost)
     rows, count = _needed(last.rows, threads // count), _needed(images, count)
@@ -123,13 +123,13 @@ def _length(step: Step, axis: int) -> int:
 
 def _needed(length: Dim, count: int) -> int:
     """The fewest parts that are no longer than so many would be."""
-    return ceil_div(length, ceil_div(length, count)) if isinstance(length, int) and length else count
+    return math.ceil(length / math.ceil(length / count)) if isinstance(length, int) and length else count
 
 
 def _each(length: Dim, threads: int, least: float) -> Dim:
     """Parts for each of the threads along an axis: as many as are `least` long, and add little by rounding."""
     if not isinstance(length, int):
         return dim_max(dim_min(length // (threads * max(math.ceil(least), 32)), MOST_EACH), 1)
-    whole = ceil_div(length, threads)
-    counts = [n for n in range(2, MOST_EACH + 1) if whole >= n * least and n * ceil_div(whole, n) <= 1.01 * whole]
+    whole = math.ceil(length / threads)
+    counts = [n for n in range(2, MOST_EACH + 1) if whole >= n * least and n * math.ceil(whole / n) <= 1.01 * whole]
     return max(counts, default=1)
