@@ -1,6 +1,7 @@
 """Fourier transforms along the last axis, on (real, imaginary) pairs of float tensors.
 
-A long transform is split (Cooley-Tukey) until its parts are products with small constant matrices.
+A long transform is split (Cooley-Tukey) until its parts are products with small constant matrices. All of it is
+computed in float64, as in LiteRT: in float32 a quiet bin would hold the loudest's noise, which a logarithm magnifies.
 """
 
 from __future__ import annotations
@@ -8,13 +9,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
 from strop.ir import Dim, Value
 from strop.ir.dims import dim_max
 from strop.operators import primitives as p
 from strop.operators.shapes import moveaxis, pad_axis, slice_axis
-from strop.operators.tape import assume_at_least
+from strop.operators.tape import assume_at_least, current
 
 Complex = tuple[Value, Value]
 
@@ -27,27 +29,24 @@ def fft(real: Value, imaginary: Value | None = None, inverse: bool = False, coun
     length, dtype = int(real.shape[-1]), real.dtype
     if length < 1 or dtype.kind != "f":
         raise ModelError(f"cannot take the Fourier transform of {real.type}")
-    wide = np.promote_types(dtype, np.float32)
-    parts = [p.cast(part, wide) for part in (real, imaginary) if part is not None]
-    a, b = _transform(parts, 1 if inverse else -1, length if count is None else count)
-    a, b = (a / length, b / length) if inverse else (a, b)
-    return p.cast(a, dtype), p.cast(b, dtype)
+    parts = [p.cast(part, _wide(dtype)) for part in (real, imaginary) if part is not None]
+    if not inverse:
+        return _transform(parts, -1, length if count is None else count, dtype)
+    a, b = _transform(parts, 1, length if count is None else count)
+    return p.cast(a / length, dtype), p.cast(b / length, dtype)
 
 
-def rfft(x: Value) -> Complex:
-    """The `length // 2 + 1` bins that a real signal does not repeat."""
-    return fft(x, count=int(x.shape[-1]) // 2 + 1)
-
-
-def fft_columns(real: Value, imaginary: Value) -> Complex:
-    """Along the axis before the last: the second pass of a transform in two dimensions."""
-    a, b = _flip(real), _flip(imaginary)
-    a, b = (a, b) if a.shape[-1] == 1 else fft(a, b)
-    return _flip(a), _flip(b)
+def fft2(real: Value, imaginary: Value | None = None, count: int | None = None) -> Complex:
+    """Along the last two axes, with no rounding in between. `count` is for the last."""
+    if real.shape[-2] == 1:
+        return fft(real, imaginary, count=count)
+    rows = fft(p.cast(real, _wide(real.dtype)), imaginary, count=count)
+    a, b = (_flip(p.cast(part, real.dtype)) for part in fft(_flip(rows[0]), _flip(rows[1])))
+    return a, b
 
 
 def irfft(real: Value, imaginary: Value, length: int) -> Value:
-    """The real signal of `length` whose `rfft` is given. Missing bins are zero."""
+    """The real signal of `length` whose first `length // 2 + 1` bins are given. Missing bins are zero."""
     real, imaginary = (fit(part, length // 2 + 1) for part in (real, imaginary))
     mirror = (..., slice((length - 1) // 2, 0, -1))
     return fft(p.concat([real, real[mirror]], -1), p.concat([imaginary, -imaginary[mirror]], -1), inverse=True)[0]
@@ -66,18 +65,27 @@ def frames(x: Value, length: int, step: int) -> Value:
     return p.take(x, p.iota((x.shape[-1] - length) // step + 1)[:, None] * step + p.iota(length), -1)
 
 
-def _transform(parts: list[Value], sign: int, count: int) -> Complex:
-    """`parts` is the real part and perhaps the imaginary one."""
+def _wide(dtype: np.dtype) -> np.dtype:
+    return np.promote_types(dtype, np.float64 if current().context.has_float64 else np.float32)
+
+
+def _transform(parts: list[Value], sign: int, count: int, dtype: DTypeLike | None = None) -> Complex:
+    """`parts` is the real part and perhaps the imaginary one. Results become `dtype` before they are put in order."""
     *batch, length = parts[0].shape
-    length = int(length)
+    length, dtype = int(length), dtype or parts[0].dtype
     first = _factor(length)
     if first == length:
-        return _by_matrix(parts, sign, count) if length <= LONGEST_MATRIX else _by_convolution(parts, sign, count)
-    second = length // first
-    columns = _transform([_flip(p.reshape(part, (*batch, first, second))) for part in parts], sign, first)
-    turned = _times(columns, _roots(np.outer(np.arange(second), np.arange(first)), length, sign))
-    rows = -(-count // first)
-    a, b = (p.reshape(_flip(x), (*batch, rows * first)) for x in _transform([*map(_flip, turned)], sign, rows))
+        a, b = _by_matrix(parts, sign, count) if length <= LONGEST_MATRIX else _by_convolution(parts, sign, count)
+        return p.cast(a, dtype), p.cast(b, dtype)
+    second, rows = length // first, -(-count // first)
+    distinct = first // 2 + 1 if len(parts) == 1 else first  # a real signal's other bins mirror these
+    columns = _transform([_flip(p.reshape(part, (*batch, first, second))) for part in parts], sign, distinct)
+    turned = _times(columns, _roots(np.outer(np.arange(second), np.arange(distinct)), length, sign))
+    a, b = _transform([*map(_flip, turned)], sign, rows if distinct == first else second, dtype)
+    if distinct < first:
+        mirror = (..., slice(first - distinct, 0, -1), slice(None, -rows - 1, -1))
+        a, b = p.concat([a[..., :rows], a[mirror]], -2), p.concat([b[..., :rows], -b[mirror]], -2)
+    a, b = (p.reshape(_flip(x), (*batch, rows * first)) for x in (a, b))
     return a[..., :count], b[..., :count]
 
 

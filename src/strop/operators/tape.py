@@ -41,6 +41,7 @@ class Context:
     measures: bool = False  # whether there may be inner sizes
     looping: bool = False  # there may, and a loop's body is being recorded
     inner_sizes: list[str] = field(default_factory=list)
+    has_float64: bool = True  # false for a format that is being written and lacks it
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
 
     def fresh_name(self) -> str:

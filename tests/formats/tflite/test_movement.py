@@ -67,6 +67,13 @@ def test_a_spectrum_s_magnitude():
     compare(build([x], [op("COMPLEX_ABS", [spectrum], tensor(F))]), [random_like(x, RNG)])
 
 
+@pytest.mark.parametrize("lengths", [[1, 512], [8, 128]])
+def test_the_quiet_bins_of_a_spectrum_are_litert_s(lengths):
+    tone = np.cos(np.arange(lengths[1]) * 2 * np.pi / 16) * np.ones([lengths[0], 1])
+    data, inputs = model_of("RFFT2D", [Fed([np.full(lengths, 0.3), tone], F), lengths], np.complex64)
+    np.testing.assert_allclose(strop.load(data).run(*inputs)[0], litert(data)(*inputs)[0], rtol=1e-6, atol=1e-11)
+
+
 def test_bfloat16_casts():
     x = tensor(F, [40])
     data = build([x], [op("CAST", [op("CAST", [x], tensor(ml_dtypes.bfloat16))], tensor(F))])

@@ -4,6 +4,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from onnx.numpy_helper import from_array
+from onnx_models import single
 from onnxruntime import InferenceSession
 from tflite_models import assert_same, const, litert, random_like, tensor
 
@@ -192,3 +193,9 @@ def test_an_onnx_quantised_group_becomes_a_quantised_builtin(dtype, scales, expe
     ops = [node.op.removeprefix("tflite.") for node in formats.read(data).nodes]
     assert [op for op in ops if op != "RESHAPE"] == expected.split()
     assert_same(litert(data)(x), InferenceSession(model.SerializeToString()).run(None, {"x": x}), steps=1)
+
+
+def test_a_fourier_transform_is_written_in_float32():
+    model = single("DFT", [x := normal(2, 96, 1)], onesided=1)
+    (result,) = litert(formats.tflite.write(formats.read(model.SerializeToString())))(x)
+    np.testing.assert_allclose(result.view(np.complex64), np.fft.rfft(x, axis=1), atol=2e-5)

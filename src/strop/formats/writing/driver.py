@@ -38,7 +38,7 @@ class Format:
         for x in inputs:
             if not (x.type.ranked and (self.open_sizes or is_static(x.shape))):
                 raise ModelError(f"input {x.name!r} is {x.type}; fix its shape first (strop opt --shape)")
-        with recording(Context(rounding, graph.usual)) as tape:
+        with recording(Context(rounding, graph.usual, has_float64=False)) as tape:
             try:
                 return expand_blocks(tape.graph(inputs, call(graph, inputs)))
             except (NeedsFacts, NeedsCut) as error:

@@ -71,8 +71,7 @@ def magnitude(node: Node, x: Value) -> Value:
 @builtin("RFFT2D", types="float32")
 def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
     height, width = p.static(lengths).tolist()
-    rows = signal.rfft(signal.fit(x, width))
-    return join_complex(*signal.fft_columns(*[signal.fit(part, height, -2) for part in rows]))
+    return join_complex(*signal.fft2(signal.fit(signal.fit(x, width), height, -2), count=width // 2 + 1))
 
 
 def join_complex(real: Value, imaginary: Value) -> Value:

@@ -14,7 +14,7 @@ from strop.operators import primitives as p
 from strop.operators.convolution import convolve, convolve_transposed
 from strop.operators.quantized import centered, saturate
 from strop.operators.reductions import widen
-from strop.operators.signal import fft, fft_columns, rfft
+from strop.operators.signal import fft2
 from strop.operators.windows import sliding
 
 
@@ -105,9 +105,9 @@ def fft2d(node: Node, real: Value, imaginary: Value) -> list[Value]:
     # Exchanging the parts before and after gives the inverse transform, unscaled as TOSA's is.
     order = -1 if node.attrs["inverse"] else 1
     real, imaginary = (real, imaginary)[::order]
-    return list(fft_columns(*fft(real, imaginary)))[::order]
+    return list(fft2(real, imaginary))[::order]
 
 
 @operator("rfft2d")
 def rfft2d(node: Node, x: Value) -> list[Value]:
-    return list(fft_columns(*rfft(x)))
+    return list(fft2(x, count=int(x.shape[-1]) // 2 + 1))
