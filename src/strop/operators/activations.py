@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.reductions import widen
+from strop.operators.reductions import promote_half
 
 
 def relu(x: Value) -> Value:
@@ -32,7 +32,7 @@ def elu(x: Value, alpha: Any = 1) -> Value:
 
 def gelu(x: Value, approximate: bool = False) -> Value:
     """With the error function, or approximated with tanh."""
-    wide = widen(x)
+    wide = promote_half(x)
     if approximate:  # (1 + tanh(y)) / 2 is sigmoid(2y)
         gain = 2 * math.sqrt(2 / math.pi)
         return p.cast(wide * p.sigmoid(wide * p.mul_add(wide * wide, 0.044715 * gain, gain)), x.dtype)
@@ -48,7 +48,7 @@ def hard_swish(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    wide = widen(x)
+    wide = promote_half(x)
     return p.cast(relu(wide) + p.log1p(p.exp(-abs(wide))), x.dtype)
 
 

@@ -18,9 +18,9 @@ from strop.ir.dims import ceil_div, dim_max
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.blocks import depth_to_space
-from strop.operators.reductions import widen
+from strop.operators.reductions import promote_half
 from strop.operators.tape import assume_at_least
-from strop.operators.windows import Padding, Pads, Steps, halves, pad_pairs, per_axis, sliding, spans
+from strop.operators.windows import Padding, Pads, Steps, pad_pairs, per_axis, sliding, spans, split_padding
 
 Run = tuple[range, range]  # phases of a transposed convolution, and their taps
 
@@ -41,12 +41,12 @@ def convolve(
     if x.rank == 3:
         return p.convolve(x[:, None], weights[:, None], (1, *steps), (1, *gaps), ((0, 0), *pairs), groups, dtype)[:, 0]
     # Each tap along the first axis is a convolution over the others, with that axis as more batch.
-    padded, depth = shapes.pad_axis(widen(x), 1, *pairs[0]), window.output[0]
+    padded, depth = shapes.pad_axis(promote_half(x), 1, *pairs[0]), window.output[0]
     parts = []
     for tap in range(window.size[0]):
         planes = shapes.slice_axis(padded, 1, tap * gaps[0], depth, steps[0])
         planes = p.reshape(planes, (x.shape[0] * depth, *x.shape[2:]))
-        parts.append(convolve(planes, widen(weights)[:, tap], steps[1:], gaps[1:], pairs[1:], groups, dtype))
+        parts.append(convolve(planes, promote_half(weights)[:, tap], steps[1:], gaps[1:], pairs[1:], groups, dtype))
     total = p.reshape(reduce(p.add, parts), (x.shape[0], *window.output, weights.shape[0]))
     return p.cast(total, dtype or x.dtype) if x.dtype.kind == "f" else total
 
@@ -57,7 +57,7 @@ def transposed_pads(
     """The padding with which a transposed convolution of `extent` gives `wanted`. Any shortfall is added after."""
     taps, steps, gaps = (per_axis(numbers, len(extent)) for numbers in (size, strides, dilations))
     totals = [(dim - 1) * step + span - out for dim, step, span, out in zip(extent, steps, spans(taps, gaps), wanted)]
-    befores = [halves(dim_max(total, 0), more_before)[0] for total in totals]
+    befores = [split_padding(dim_max(total, 0), more_before)[0] for total in totals]
     return tuple((before, total - before) for before, total in zip(befores, totals))
 
 

@@ -16,7 +16,7 @@ from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.indexing import checked, first_positions
 from strop.operators.primitives.inner import size_up_to
-from strop.operators.reductions import argmax, widen
+from strop.operators.reductions import argmax, promote_half
 from strop.operators.tape import assume_shape, current
 
 ALL = -np.inf  # the threshold that every score passes
@@ -47,7 +47,7 @@ def non_max_suppression(
     are numbers or scalar values. For a batch, or for several classes, call this inside `p.repeat`.
     """
     _check_rows(boxes, scores)
-    boxes, scores = widen(boxes), widen(scores)
+    boxes, scores = promote_half(boxes), promote_half(scores)
     nothing = [p.full([most], 0, np.int32), p.full([most], 0, scores.dtype), p.constant(0, np.int32)]
     if scores.size == 0 or most == 0:
         return Kept(*nothing)
@@ -125,11 +125,11 @@ def roi_align(
     """
     _check_rows(regions, images)
     batch, height, width, _ = x.shape
-    x1, y1, x2, y2 = shapes.unstack(widen(regions) * scale - 0.5 * aligned, 1)
+    x1, y1, x2, y2 = shapes.unstack(promote_half(regions) * scale - 0.5 * aligned, 1)
     rows, row_weights, rows_used = _samples(y1, y2, size[0], height, ratio, aligned)
     columns, column_weights, columns_used = _samples(x1, x2, size[1], width, ratio, aligned)
     rows = (checked(images, batch)[:, None, None] * height + rows) * width
-    pixels = shapes.flatten(widen(x), 3)
+    pixels = shapes.flatten(promote_half(x), 3)
 
     def one_region(i: Value) -> list[Value]:
         weights = _grid(p.mul, row_weights, column_weights, i)[..., None]
@@ -183,7 +183,7 @@ def _samples(start: Value, end: Value, bins: int, dim: Dim, ratio: int, aligned:
 def roi_pool(x: Value, regions: Value, images: Value, size: Sequence[int], scale: float = 1) -> Value:
     """[R, *size, C]: the maximum of each bin of each region, whose scaled corners are rounded; 0 for an empty bin."""
     _check_rows(regions, images)
-    x1, y1, x2, y2 = shapes.unstack(p.round_half_away(widen(regions) * scale), 1)
+    x1, y1, x2, y2 = shapes.unstack(p.round_half_away(promote_half(regions) * scale), 1)
     spans = [(y1, p.maximum(y2 - y1 + 1, 1)), (x1, p.maximum(x2 - x1 + 1, 1))]
     return _pool_bins(x[..., None, :], images, spans, size, "max")
 
@@ -191,7 +191,7 @@ def roi_pool(x: Value, regions: Value, images: Value, size: Sequence[int], scale
 def position_sensitive_roi_pool(x: Value, regions: Value, images: Value, bins: int, scale: float = 1) -> Value:
     """R-FCN's pooling, [R, bins, bins, D]: bin (i, j) of output d is a mean in channel `(d * bins + i) * bins + j`."""
     _check_rows(regions, images)
-    corners = p.round_half_away(widen(regions)) + p.constant([0, 0, 1, 1], widen(regions).dtype)
+    corners = p.round_half_away(promote_half(regions)) + p.constant([0, 0, 1, 1], promote_half(regions).dtype)
     x1, y1, x2, y2 = shapes.unstack(corners * scale, 1)
     spans = [(y1, p.maximum(y2 - y1, 0.1)), (x1, p.maximum(x2 - x1, 0.1))]
     planes = shapes.moveaxis(p.reshape(x, (*x.shape[:3], x.shape[3] // bins**2, bins**2)), 3, 4)
@@ -205,7 +205,7 @@ def _pool_bins(x: Value, images: Value, spans: Sequence[tuple[Value, Value]], si
     columns, columns_inside = _cells(*spans[1], size[1], width)
     rows = (checked(images, batch)[:, None, None] * height + rows) * width
     plane = p.reshape(p.iota(size[0] * size[1]) % planes, (*size, 1, 1))
-    pixels = shapes.flatten(widen(x), 4)
+    pixels = shapes.flatten(promote_half(x), 4)
 
     def one_region(i: Value) -> list[Value]:
         inside = _grid(p.bit_and, rows_inside, columns_inside, i)[..., None]

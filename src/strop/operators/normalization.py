@@ -8,7 +8,7 @@ from strop.ir import Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators.activations import rsqrt
-from strop.operators.reductions import log_total, mean, reduce, widen
+from strop.operators.reductions import log_total, mean, promote_half, reduce
 from strop.operators.shapes import Axes
 
 
@@ -24,14 +24,14 @@ def log_softmax(x: Value, axes: Axes = -1) -> Value:
 
 
 def _from_peak(x: Value, axes: Axes, beta: float) -> Value:
-    shifted = widen(x) - reduce(widen(x), "max" if beta >= 0 else "min", axes)
+    shifted = promote_half(x) - reduce(promote_half(x), "max" if beta >= 0 else "min", axes)
     return shifted if beta == 1 else shifted * beta
 
 
 def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     """The mean and the variance, with `axes` kept, in float32 at least."""
-    center = mean(widen(x), axes)
-    deviation = widen(x) - center
+    center = mean(promote_half(x), axes)
+    deviation = promote_half(x) - center
     return center, mean(deviation * deviation, axes)
 
 
@@ -45,11 +45,11 @@ def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
 
 def layer_norm(x: Value, scale: Value | None, bias: Value | None, axes: Axes = -1, epsilon: Any = 1e-5) -> Value:
     center, variance = moments(x, axes)
-    return p.cast(affine((widen(x) - center) * rsqrt(variance + epsilon), scale, bias), x.dtype)
+    return p.cast(affine((promote_half(x) - center) * rsqrt(variance + epsilon), scale, bias), x.dtype)
 
 
 def rms_norm(x: Value, scale: Value | None, axes: Axes = -1, epsilon: Any = 1e-5) -> Value:
-    wide = widen(x)
+    wide = promote_half(x)
     return p.cast(affine(wide * rsqrt(mean(wide * wide, axes) + epsilon), scale, None), x.dtype)
 
 
@@ -59,7 +59,7 @@ def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: An
 
 def group_norm(x: Value, scale: Value | None, bias: Value | None, groups: int, epsilon: Any = 1e-5) -> Value:
     """`scale` and `bias` are per channel."""
-    grouped = p.reshape(widen(x), (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups))
+    grouped = p.reshape(promote_half(x), (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups))
     return p.cast(affine(p.reshape(layer_norm(grouped, None, None, (1, 3), epsilon), x.shape), scale, bias), x.dtype)
 
 
@@ -67,21 +67,21 @@ def batch_norm(
     x: Value, center: Value, variance: Value, scale: Value | None, bias: Value | None, epsilon: Any = 1e-5
 ) -> Value:
     """The inference form: one multiply-add when the statistics are constants."""
-    wide = widen(x)
+    wide = promote_half(x)
     gain = affine(rsqrt(p.cast(variance, wide.dtype) + epsilon), scale, None)
     return p.cast(affine(wide, gain, affine(-gain, center, bias)), x.dtype)
 
 
 def l2_norm(x: Value, axes: Axes = -1, epsilon: float = 0, floor: float = 0) -> Value:
     """`x / max(sqrt(sum(x * x) + epsilon), floor)`."""
-    wide = widen(x)
+    wide = promote_half(x)
     length = p.sqrt(reduce(wide * wide, "sum", axes) + epsilon)
     return p.cast(wide / p.maximum(length, floor), x.dtype)
 
 
 def lrn(x: Value, size: int, bias: float, alpha: float, beta: float, axis: int = -1) -> Value:
     """`x / (bias + alpha * s) ** beta`, where `s` sums the squares of `size` neighbours along `axis`."""
-    wide, axis = widen(x), p.axis_of(axis, x.rank)
+    wide, axis = promote_half(x), p.axis_of(axis, x.rank)
     squares = p.reshape(wide * wide, (product(x.shape[:axis]), 1, x.shape[axis], product(x.shape[axis + 1 :])))
     total = p.window(squares, "sum", (1, size), pads=((0, 0), ((size - 1) // 2, size // 2)))
     return p.cast(wide * p.power(p.mul_add(p.reshape(total, x.shape), alpha, bias), -beta), x.dtype)

@@ -13,7 +13,7 @@ from strop.ir.dims import product
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.blocks import cell_positions, im2col
-from strop.operators.reductions import is_winner, widen
+from strop.operators.reductions import is_winner, promote_half
 from strop.operators.windows import Window
 
 
@@ -54,13 +54,13 @@ def max_pool(x: Value, window: Window) -> Value:
 
 def average_pool(x: Value, window: Window, include_pad: bool = False) -> Value:
     """On floats. Quantised callers round `pool(x, "sum", window)` over `counts(window)` in their own way."""
-    total = pool(widen(x), "sum", window)
+    total = pool(promote_half(x), "sum", window)
     return p.cast(total * (1 / p.cast(counts(window, include_pad), total.dtype)), x.dtype)
 
 
 def lp_pool(x: Value, window: Window, power: float = 2, mean: bool = False) -> Value:
     """The root of the sum, or of the mean, of `abs(x) ** power`."""
-    powers = abs(widen(x)) ** power
+    powers = abs(promote_half(x)) ** power
     total = average_pool(powers, window) if mean else pool(powers, "sum", window)
     return p.cast(p.sqrt(total) if power == 2 else total ** (1 / power), x.dtype)
 

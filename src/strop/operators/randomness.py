@@ -57,15 +57,15 @@ class Generator:
 
 def philox(key: Value, counters: Value, stream: Value) -> list[Value]:
     """Four uint32 for each uint64 counter."""
-    keys, (a, b, c, d) = halves(key), (*halves(counters), *halves(stream))
+    keys, (a, b, c, d) = words_of(key), (*words_of(counters), *words_of(stream))
     for _ in range(10):
-        first, second = (halves(p.cast(x, np.uint64) * factor) for x, factor in zip((a, c), PHILOX_FACTORS))
+        first, second = (words_of(p.cast(x, np.uint64) * factor) for x, factor in zip((a, c), PHILOX_FACTORS))
         a, b, c, d = second[1] ^ b ^ keys[0], second[0], first[1] ^ d ^ keys[1], first[0]
         keys = [half + step for half, step in zip(keys, PHILOX_STEPS)]
     return [a, b, c, d]
 
 
-def halves(x: Value) -> list[Value]:
+def words_of(x: Value) -> list[Value]:
     """The low and the high word of a uint64."""
     return [p.cast(x, np.uint32), p.cast(x >> 32, np.uint32)]
 

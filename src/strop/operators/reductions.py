@@ -15,7 +15,7 @@ from strop.operators.tape import assume_at_least
 LONG_ROW = 1 << 14
 
 
-def widen(x: Value) -> Value:
+def promote_half(x: Value) -> Value:
     """float16 as float32, so that a composition rounds once; any other type as it is."""
     return p.cast(x, np.float32) if x.dtype == np.float16 else x
 
@@ -27,12 +27,12 @@ def reduce(x: Value, kind: Kind, axes: Axes | None = None, keepdims: bool = True
 def mean(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Value:
     """On integers it truncates."""
     count = product(x.shape[axis] for axis in shapes.axes_of(axes, x.rank))
-    wide = widen(x) if x.dtype.kind == "f" else p.cast(x, np.int32 if x.dtype.itemsize == 1 else np.int64)
+    wide = promote_half(x) if x.dtype.kind == "f" else p.cast(x, np.int32 if x.dtype.itemsize == 1 else np.int64)
     return p.cast(p.div(reduce(wide, "sum", axes, keepdims), count), x.dtype)
 
 
 def logsumexp(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Value:
-    wide = widen(x)
+    wide = promote_half(x)
     peak = reduce(wide, "max", axes)
     peak = p.where(abs(peak) < np.inf, peak, 0)
     result = p.cast(log_total(wide - peak, axes) + peak, x.dtype)
@@ -85,7 +85,7 @@ def scan(x: Value, kind: Kind, axis: int, exclusive: bool = False, reverse: bool
     """The running reduction; `exclusive` leaves each element out of its own result."""
     if reverse:
         return shapes.reverse(scan(shapes.reverse(x, axis), kind, axis, exclusive), axis)
-    result = p.cast(p.scan(widen(x), kind, axis), x.dtype)
+    result = p.cast(p.scan(promote_half(x), kind, axis), x.dtype)
     if not exclusive:
         return result
     dim = x.shape[p.axis_of(axis, x.rank)]

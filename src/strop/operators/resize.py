@@ -88,13 +88,14 @@ def tensorflow_sampling(method: str, align_corners: bool, half_pixel: bool) -> S
     return Sampling(method, centred if half_pixel else "asymmetric", "floor")
 
 
-def positions(length: Dim, target: Target, coordinates: str) -> Value:
+def source_positions(length: Dim, target: Target, coordinates: str) -> Value:
     """Where each output lies on an input axis of `length`, as float32.
 
     A tie between two neighbours depends on the last bit, so this divides by a scale that is given, as ONNX Runtime
     does, and otherwise multiplies by the step, as TFLite does.
     """
-    index, old, new, scale = p.cast(p.iota(target.size), np.float32), real(length), real(target.size), target.scale
+    index, scale = p.cast(p.iota(target.size), np.float32), target.scale
+    old, new = as_float32(length), as_float32(target.size)
     gaps = p.maximum(new - 1, 1)
 
     def spread(steps: Value) -> Value:
@@ -120,14 +121,14 @@ def positions(length: Dim, target: Target, coordinates: str) -> Value:
     raise ModelError(f"unknown coordinate mode {coordinates!r}")
 
 
-def real(dim: Dim) -> Value:
+def as_float32(dim: Dim) -> Value:
     """A dimension as a float32 scalar."""
     return p.cast(p.constant(dim, np.int32), np.float32)
 
 
 def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Value:
     length = x.shape[axis]
-    where = positions(length, target, sampling.coordinates)
+    where = source_positions(length, target, sampling.coordinates)
     if length == 1 and not sampling.exclude_outside:  # every tap is the one element, and the weights add up to 1
         result = p.broadcast_to(x, (*x.shape[:axis], target.size, *x.shape[axis + 1 :]))
     elif sampling.method != "nearest":
@@ -136,7 +137,7 @@ def _resize_axis(x: Value, axis: int, target: Target, sampling: Sampling) -> Val
         result = p.take(x, p.cast(_nearest(where, sampling), np.int32), axis)
     if sampling.coordinates != "tf_crop_and_resize":
         return result
-    outside = _along((where < 0) | (where > real(length - 1)), x, axis)
+    outside = _along((where < 0) | (where > as_float32(length - 1)), x, axis)
     return p.where(outside, p.cast(p.constant(sampling.fill), x.dtype), result)
 
 
@@ -163,7 +164,7 @@ def _repeats(length: Dim, target: Target, sampling: Sampling) -> int:
         if sampling.coordinates == "align_corners":
             return 0
         length = 3  # the other modes are periodic, so a short axis shows the pattern
-    where = positions(length, Target(length * times, target.scale), sampling.coordinates)
+    where = source_positions(length, Target(length * times, target.scale), sampling.coordinates)
     chosen = p.clamp(_nearest(where, sampling), 0, length - 1).data
     return times if chosen is not None and np.array_equal(chosen, np.arange(length * times) // times) else 0
 
@@ -172,7 +173,8 @@ def _taps(where: Value, length: Dim, target: Target, sampling: Sampling) -> tupl
     """Indices and weights, both [taps, outputs]."""
     squeeze = 1.0  # antialiasing widens the filter by as much as the axis shrinks
     if sampling.antialias:
-        squeeze = min(float(p.static(real(target.size) / real(length) if target.scale is None else target.scale)), 1.0)
+        scale = as_float32(target.size) / as_float32(length) if target.scale is None else target.scale
+        squeeze = min(float(p.static(scale)), 1.0)
     reach = math.ceil((1 if sampling.method == "linear" else 2) / squeeze)
     offsets = (p.iota(2 * reach) + (1 - reach))[:, None]
     indices = p.cast(p.floor(where), np.int32) + offsets

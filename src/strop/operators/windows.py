@@ -45,7 +45,7 @@ def sliding(
     taps, steps, gaps = (per_axis(numbers, len(extent)) for numbers in (size, strides, dilations))
     axes = list(zip(extent, spans(taps, gaps), steps))
     if isinstance(pads, str) and pads in ("same", "same_lower"):
-        pairs = tuple(halves(_same_total(*axis), pads == "same_lower") for axis in axes)
+        pairs = tuple(split_padding(_same_total(*axis), pads == "same_lower") for axis in axes)
     else:
         pairs = pad_pairs(pads, len(extent))
     overhang = tuple(_overhang(*axis, *pair) if ceil_mode else 0 for axis, pair in zip(axes, pairs))
@@ -76,7 +76,7 @@ def spans(size: Iterable[int], dilations: Iterable[int]) -> list[int]:
     return [(taps - 1) * dilation + 1 for taps, dilation in zip(size, dilations)]
 
 
-def halves(total: Dim, more_before: bool = False) -> tuple[Dim, Dim]:
+def split_padding(total: Dim, more_before: bool = False) -> tuple[Dim, Dim]:
     before = (total + more_before) // 2
     return before, total - before
 

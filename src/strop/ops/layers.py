@@ -14,7 +14,7 @@ from strop.operators import convolution, quantized, shapes
 from strop.operators import primitives as p
 from strop.operators.overloads import matmul as matrix_product
 from strop.operators.promotion import common_type, real
-from strop.operators.reductions import widen
+from strop.operators.reductions import promote_half
 from strop.operators.tape import assume_equal
 from strop.operators.windows import Padding, Steps
 from strop.ops.layouts import image, is_channels_first, laid_out
@@ -41,7 +41,7 @@ class _Layer:
             return self._on_integers(x, weights, bias)
         x, weights = real(x), real(weights)
         dtype = common_type([x, weights])
-        total = self.product(widen(p.cast(x, dtype)), widen(p.cast(weights, dtype)))
+        total = self.product(promote_half(p.cast(x, dtype)), promote_half(p.cast(weights, dtype)))
         total = p.clamp(_biased(total, None if bias is None else p.cast(real(bias), total.dtype)), *self.limits)
         return p.cast(total, dtype) if dtype.kind == "f" else total
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.operators.scaling import is_quantized
+from strop.formats.tflite.records import CUSTOM
 from strop.ir import Node, Quantization, TensorType, Value
 
 # These take all their quantised operands and results to share one scale and zero point.
@@ -49,6 +50,8 @@ class Breach(NamedTuple):
 
 def honoring_quantization(node: Node, circle: bool) -> list[Node]:
     """The node, or its float32 form if its integer kernel would overlook a scale or a zero point."""
+    if node.op.startswith(CUSTOM) or not (node.inputs and node.outputs):
+        return [node]
     op, tolerance = node.op.removeprefix("tflite."), 1e-5 if circle else 1e-3
     breaches = [*_of_passing(op, node, tolerance), *_of_result(op, node, tolerance), *_of_weights(op, node)]
     breaches = [breach for breach in breaches if circle or breach.in_tflite != "overlook"]
@@ -73,10 +76,8 @@ def _of_passing(op: str, node: Node, tolerance: float) -> Iterator[Breach]:
 
 
 def _of_result(op: str, node: Node, tolerance: float) -> Iterator[Breach]:
-    if not (node.inputs and node.outputs and node.inputs[0] is not None):
-        return
     x, y = node.inputs[0], node.outputs[0]
-    if not (is_quantized(x) and is_quantized(y)):
+    if x is None or not (is_quantized(x) and is_quantized(y)):
         return
     if span := (INT16_SPANS if x.dtype == np.int16 else SPANS).get(op):
         scale = (span[1] - span[0]) / 256**y.dtype.itemsize

@@ -22,9 +22,9 @@ def write(graph: Graph, text: bool, rounding: Rounding = "reference") -> bytes:
     """The graph as a TOSA program. `rounding` says which integer results its quantised layers are to give."""
     from strop.formats.tosa.binary_writer import write_binary
     from strop.formats.tosa.text_writer import write_text
-    from strop.formats.tosa.writing import lower
+    from strop.formats.tosa.writing import translate
 
-    graph = equalize_ranks(graph if _is_tosa(graph, text) else lower(graph, rounding))
+    graph = equalize_ranks(graph if _is_tosa(graph, text) else translate(graph, rounding))
     return write_text(graph).encode() if text else write_binary(graph)
 
 

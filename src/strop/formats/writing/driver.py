@@ -119,7 +119,7 @@ def rewriting() -> Rewrite:
     return current().context.shared["rewrite"]
 
 
-def rewritten(x: Value) -> Value:
+def translated(x: Value) -> Value:
     """For a rule: what stands for an earlier value in the format's operators."""
     return rewriting().replaced.get(x, x)
 

@@ -1,4 +1,4 @@
-"""Rules for lowering, and helpers for looking at the nodes before the one in hand.
+"""Rules for writing, and helpers for looking at the nodes before the one in hand.
 
 A rule is given a primitive node and its inputs. It returns the same result made of the format's operators and simpler
 primitives, or `None` to leave the node to the next rule. One that takes in later nodes returns a dict, which says what
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from strop.ir import Value
+from strop.passes.rewrite import made_by
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ class Rules(dict[str, list[Callable[..., Any]]]):
 
 def operands(x: Value, op: str) -> list[Any]:
     """The inputs of the node that gives `x` if it is an `op`, else an empty list."""
-    return x.producer.inputs if x.producer and x.op == op else []
+    return node.inputs if (node := made_by(x, op)) else []
 
 
 def uniform(x: Value) -> Any:

@@ -13,7 +13,7 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, distinct_axes, operator
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
-from strop.operators.resize import Sampling, Target, real, resize
+from strop.operators.resize import Sampling, Target, as_float32, resize
 
 EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
 TIE = 1e-6  # as in ONNX Runtime
@@ -80,16 +80,16 @@ def _scaled(length: Dim, scale: np.float32) -> Dim:
     numerator, denominator = scale.as_integer_ratio()
     if denominator <= EXACT_DENOMINATOR:
         return length * numerator // denominator
-    return p.size_from(p.cast(real(length) * scale, np.int64))
+    return p.size_from(p.cast(as_float32(length) * scale, np.int64))
 
 
 def _from_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list[Dim | Target]:
     pick = choice("keep_aspect_ratio_policy", policy, POLICIES)
-    scales = [real(size) / real(length) for size, length in zip(sizes, lengths, strict=True)]
+    scales = [as_float32(size) / as_float32(length) for size, length in zip(sizes, lengths, strict=True)]
     if pick is None:
         return [size if size == length else Target(size, scale) for size, length, scale in zip(sizes, lengths, scales)]
     scale = reduce(pick, scales)
-    return [Target(p.size_from(p.cast(scale * real(length) + 0.5, np.int64)), scale) for length in lengths]
+    return [Target(p.size_from(p.cast(scale * as_float32(length) + 0.5, np.int64)), scale) for length in lengths]
 
 
 def _cropped(target: Dim | Target, start: Value, end: Value) -> Dim | Target:

@@ -13,7 +13,7 @@ from strop.ir import Node, Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.randomness import Generator, halves, philox
+from strop.operators.randomness import Generator, philox, words_of
 from strop.operators.tape import current
 
 # From Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
@@ -22,9 +22,9 @@ THREEFRY_TURNS, THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BD
 
 def _threefry(key: Value, counters: Value) -> list[Value]:
     """Two uint32 for each uint64 counter."""
-    keys = halves(key)
+    keys = words_of(key)
     keys.append(keys[0] ^ keys[1] ^ THREEFRY_PARITY)
-    a, b = (half + part for half, part in zip(halves(counters), keys))
+    a, b = (half + part for half, part in zip(words_of(counters), keys))
     for group in range(1, 6):
         for turn in THREEFRY_TURNS[(group - 1) % 2]:
             a = a + b

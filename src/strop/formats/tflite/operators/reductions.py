@@ -24,7 +24,7 @@ from strop.operators import primitives as p
 from strop.operators import reductions
 from strop.operators.fixed_point import quantize_multiplier, rescale_wide, scale_twice
 from strop.operators.primitives.reduction import Kind
-from strop.operators.resize import real
+from strop.operators.resize import as_float32
 from strop.operators.shapes import axes_of
 from strop.operators.tape import rounding
 
@@ -46,7 +46,7 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
         return reductions.mean(x, _axes(x, axes), node.attrs["keep_dims"])
     (total, count), scale = _total(node, x, axes), ratio(x, node.output)
     if rounding() == "fast":
-        return store(p.cast(total, np.float32) * (scale / real(count)), node.output)
+        return store(p.cast(total, np.float32) * (scale / as_float32(count)), node.output)
     # The count is divided into the multiplier, which truncates.
     count, (multiplier, shift) = max(int(count), 1), map(int, quantize_multiplier(scale))
     room = min(count.bit_length() - 1, 31 + shift)

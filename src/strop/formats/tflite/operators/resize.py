@@ -8,7 +8,7 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
-from strop.operators.resize import Sampling, Target, positions, real, resize, tensorflow_sampling
+from strop.operators.resize import Sampling, Target, as_float32, resize, source_positions, tensorflow_sampling
 from strop.operators.shapes import along
 from strop.operators.tape import assume_at_least, rounding
 
@@ -21,7 +21,7 @@ def resize_nearest(node: Node, x: Value, size: Value) -> Value:
     if not (node.attrs["align_corners"] and node.attrs["half_pixel_centers"]):
         return resize(x, sizes, _sampling(node, "nearest"))
     for axis, new in sizes.items():
-        step = real(x.shape[axis] - 1) / real(new - 1) if new > 1 else real(x.shape[axis])
+        step = as_float32(x.shape[axis] - 1) / as_float32(new - 1) if new > 1 else as_float32(x.shape[axis])
         x = p.take(x, p.cast((p.cast(p.iota(new), np.float32) + 0.5) * step + 0.5, np.int32), axis)
     return x
 
@@ -34,7 +34,9 @@ def resize_bilinear(node: Node, x: Value, size: Value) -> Value:
     if x.dtype.kind == "f":
         return resize(x, sizes, sampling)
     if x.dtype == np.uint8:  # its kernel works in float32
-        places = {axis: positions(x.shape[axis], Target(new), sampling.coordinates) for axis, new in sizes.items()}
+        places = {
+            axis: source_positions(x.shape[axis], Target(new), sampling.coordinates) for axis, new in sizes.items()
+        }
         if rounding() != "fast":
             return _four_corners(x, places[1], places[2])
         places = {axis: p.cast(p.round_even(place * 2**BITS), np.int32) for axis, place in places.items()}

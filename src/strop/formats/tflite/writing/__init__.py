@@ -1,6 +1,6 @@
 """Any graph as a graph of builtins, so that it can be written.
 
-Nodes that match a builtin become that builtin. The rest are decomposed, and each primitive is then rewritten, as
+Nodes that match a builtin become that builtin. The rest are decomposed, and each primitive is then translated, as
 builtins or as simpler primitives, until only builtins are left.
 """
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from strop.formats.tflite.records import new_handle
 from strop.formats.tflite.writing.emit import as_builtins, copy, emit, emit_all, rule
-from strop.formats.writing.driver import rewritten
+from strop.formats.writing.driver import translated
 from strop.formats.writing.generic import as_while
 from strop.ir import Graph, Node, Value, Variable
 from strop.operators import primitives as p
@@ -53,5 +53,5 @@ def if_(node: Node, *inputs: Value) -> list[Value]:
 
 @rule("loop")
 def loop(node: Node, *inputs: Value) -> list[Value]:
-    operands = list(map(rewritten, inputs))  # so that the subgraphs' inputs have the same quantisation
+    operands = list(map(translated, inputs))  # so that the subgraphs' inputs have the same quantisation
     return as_while(node, operands, "tflite.WHILE", "cond_subgraph", "body_subgraph", _as_subgraph)

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.schema import dialect
-from strop.formats.writing.driver import Format, rewriting, rewritten
+from strop.formats.writing.driver import Format, rewriting, translated
 from strop.formats.writing.rules import Rules
 from strop.ir import Dim, Expr, Graph, Quantization, TensorType, Value
 from strop.ir.dims import evaluate, is_static, symbols_of
@@ -36,7 +36,7 @@ def emit(op: str, inputs: Sequence[Any], type: TensorType, **options: Any) -> Va
 
 def marked(x: Value, quantization: Quantization | None) -> Value:
     """The same bytes with another quantisation."""
-    x = rewritten(x)
+    x = translated(x)
     if x.data is not None:
         return p.constant(x.data, quantization=quantization)
     return x if x.quantization == quantization else reshaped(x, TensorType(x.dtype, x.shape, quantization))

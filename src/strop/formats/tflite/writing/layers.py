@@ -11,7 +11,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.tflite.writing.elementwise import plain_cast
 from strop.formats.tflite.writing.emit import emit, rule
-from strop.formats.writing.driver import only_user, rewritten
+from strop.formats.writing.driver import only_user, translated
 from strop.formats.writing.rules import per_channel, uniform
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
@@ -152,7 +152,7 @@ def _converted(x: Value, type: TensorType) -> Value:
 
 def _step(x: Value) -> float:
     """The scale that a tensor had before it was moved, or else 1."""
-    while not (own := rewritten(x).quantization) and (move := made_by(x, *MOVES)):
+    while not (own := translated(x).quantization) and (move := made_by(x, *MOVES)):
         x = move.inputs[0]
     return own.scale.item() if own and own.per_tensor else 1
 
@@ -205,7 +205,7 @@ def window(node: Node, x: Value) -> Value | None:
     geometry = {key: node.attrs[key] for key in ("strides", "dilations", "pads")}
     if kind == "sum" and x.dtype == np.float32:
         return p.convolve(x, p.full((int(x.shape[3]), *size, 1), 1, x.dtype), groups=int(x.shape[3]), **geometry)
-    x = rewritten(x)  # with the quantisation that has moved along with it
+    x = translated(x)  # with the quantisation that has moved along with it
     if kind == "max" and dilations == (1, 1) and (x.dtype == np.float32 or x.quantization):
         x, options = _window_options(node, x, size, identity(kind, x.dtype))
         type = TensorType(x.dtype, node.output.shape, x.quantization)

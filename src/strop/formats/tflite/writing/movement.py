@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.formats.tflite.writing.emit import emit, marked, reshaped, rule, size_value
-from strop.formats.writing.driver import rewritten
+from strop.formats.writing.driver import translated
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators import shapes
@@ -20,7 +20,7 @@ COMBINERS = {
 
 
 def _moved(node: Node, x: Value) -> TensorType:
-    own = rewritten(x).quantization
+    own = translated(x).quantization
     return TensorType(x.dtype, node.output.shape, own if own and own.per_tensor else None)
 
 

@@ -13,7 +13,7 @@ from strop.operators import pooling, shapes
 from strop.operators import primitives as p
 from strop.operators.convolution import convolve, convolve_transposed
 from strop.operators.quantized import centered, saturate
-from strop.operators.reductions import widen
+from strop.operators.reductions import promote_half
 from strop.operators.signal import fft2
 from strop.operators.windows import sliding
 
@@ -22,7 +22,7 @@ def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tu
     """The operands of a product, ready to multiply, and the type of its sums."""
     if a.dtype.kind == "f":
         refuse_unless_zero(a_zero, b_zero)
-        return widen(a), widen(b), np.float32
+        return promote_half(a), promote_half(b), np.float32
     # Only 8-bit tensors have zero points, so 16 bits hold every operand.
     return centered(a, scalar(a_zero), np.int16), centered(b, scalar(b_zero), np.int16), node.output.dtype
 
@@ -47,7 +47,7 @@ def convolution(node: Node, x: Value, weights: Value, bias: Value, x_zero: Value
         total = convolve_transposed(x, weights, attrs["stride"], pads=crops, dtype=dtype)
     else:
         total = convolve(x, weights, attrs["stride"], attrs["dilation"], pairs(attrs["pad"]), groups, dtype)
-    return _rounded(node, total + widen(bias))
+    return _rounded(node, total + promote_half(bias))
 
 
 @operator("matmul")
@@ -70,7 +70,7 @@ def average_pool(node: Node, x: Value, input_zero: Value, output_zero: Value) ->
     counts = pooling.counts(window)
     if x.dtype.kind == "f":
         refuse_unless_zero(input_zero, output_zero)
-        return _rounded(node, _pool(node, widen(x), "sum") / p.cast(counts, np.float32))
+        return _rounded(node, _pool(node, promote_half(x), "sum") / p.cast(counts, np.float32))
     # The specification divides by multiplying with a 31-bit reciprocal, rounded up.
     bits = 32 - p.leading_zeros(counts - 1)
     multiplier = p.cast(p.div(2**30 + 1 << p.cast(bits, np.int64), p.cast(counts, np.int64)), np.int32)
@@ -84,7 +84,7 @@ def resize(node: Node, x: Value, scale: Value, offset: Value, border: Value) -> 
     if mode not in ("BILINEAR", "NEAREST_NEIGHBOR") or x.rank != 4:
         raise ModelError(f"cannot resize {x.type} in mode {mode}")
     if mode == "BILINEAR":
-        x = widen(x) if is_float else p.cast(x, node.output.dtype)
+        x = promote_half(x) if is_float else p.cast(x, node.output.dtype)
     geometry = zip((1, 2), pairs(p.static_dims(scale)), p.static_dims(offset), p.static_dims(border), strict=True)
     for axis, (unit, step), start, extra in geometry:
         if unit < 1 or step < 1:

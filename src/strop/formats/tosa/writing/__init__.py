@@ -18,7 +18,7 @@ from strop.passes.layout import sink_layout
 XOR = "tosa.bitwise_xor"
 
 
-def lower(graph: Graph, rounding: Rounding) -> Graph:
+def translate(graph: Graph, rounding: Rounding) -> Graph:
     result = TOSA.rewrite(sink_layout(TOSA.decompose(graph, rounding)))
     try:
         result = _in_own_types(result)
