@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,11 +23,12 @@ FIRST, COUNT, DISTANCE = symbol("#first", least=0), symbol("#count"), symbol("#d
 
 @dataclass
 class Caller:
-    """A function that calls kernels, with the base address of each region of memory."""
+    """A function that calls kernels. `start` gives the address of a buffer."""
 
     module: Module
     fn: Function
-    regions: Mapping[str, Pointer]
+    start: Callable[[Buffer], Pointer]
+    made: dict[Hashable, str]  # the module's kernels, by all that their code depends on
     kernels: list[str] = field(default_factory=list)  # the symbols that it has called
     shifts: dict[Buffer, Index] = field(default_factory=dict)  # bytes by which windows have moved on
 
@@ -35,19 +36,18 @@ class Caller:
         offset, buffer = self.fn.size(view.offset, sizes), view.buffer
         if buffer is None:
             return offset
-        if buffer.region == "io":
-            return self.regions["io"].load_pointer(int(buffer.position), view.dtype) + offset
-        start = self.regions[buffer.region] + (self.fn.size(buffer.position) - self.shifts.get(buffer, 0))
-        return (start.to(view.dtype) if buffer.data is None else start.load_pointer(0, view.dtype)) + offset
+        return (self.start(buffer) + -self.shifts.get(buffer, 0)).to(view.dtype) + offset
 
     def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
         fn, step = self.fn, step.merged()
         names = sorted(symbols_of([*step.extents, *[stride for view in step.views for stride in view.strides]]))
-        self.kernels.append(self._kernel(step, names))
+        if (key := _structure(step)) not in self.made:
+            self.made[key] = self._kernel(step, names)
+        self.kernels.append(self.made[key])
         size = product(step.space)
         with fn.when(at_least(size, 1) or fn.index(fn.size(size, sizes)) > 0):
-            values = {**fn.sizes, **(sizes or {})}
-            fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *map(values.get, names))
+            values = [sizes[name] if sizes and name in sizes else fn.sizes[name] for name in names]
+            fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *values)
 
     def part(self, step: Step, sharing: Sharing, part: Index) -> None:
         self._cut(step, self._positions(sharing.cuts, part), {})
@@ -139,3 +139,17 @@ class Caller:
         fn.sizes = {name: fn.parameter() for name in names}
         step.kernel.generate(Cursor(fn, step, places))
         return self.module.add(fn, step.kernel.describe(step, target))
+
+
+def _structure(step: Step) -> Hashable:
+    """What a kernel may read of its step: not where the buffers lie, nor the range of a float beyond its NaNs."""
+    terms = dict.fromkeys(term for root in (step.result, step.summand) if root for term in root.walk())
+    number = {term: i for i, term in enumerate(terms)}
+    return (
+        (step.kernel, step.space, step.inner, number.get(step.summand)),  # type: ignore[arg-type]
+        *[(view.buffer and view.buffer.region == "weights", view.dtype, view.strides) for view in step.views],
+        *[
+            (t.op, t.dtype, t.span.nan if t.dtype.kind == "f" else t.span, repr(t.detail), *map(number.get, t.args))
+            for t in terms
+        ],
+    )

@@ -8,7 +8,10 @@ follows)` for every part, on threads numbered below `threads`; `follows` is 1 if
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +22,7 @@ from strop.codegen.interface import CANCELLED
 from strop.codegen.items import Assign, Branch, Check, Item, Loop, Unshared, items_within
 from strop.codegen.sharing import PART_CYCLES, Sharing, share_chain, share_step, threads_for
 from strop.ir.dims import product
-from strop.kernels.step import Step, View
+from strop.kernels.step import Buffer, Step, View
 from strop.simd import Function, Index, Module, Pointer, Vec
 from strop.simd.function import index_min
 
@@ -37,7 +40,8 @@ class Entry:
         self.kernels: list[list[str]] = []  # for each item, the symbols that it calls
         self.fn = Function(module.target, "i32")
         *pointers, self.dims, self.pool = (self.fn.pointer_parameter() for _ in range(6))
-        self.caller = Caller(module, self.fn, dict(zip(REGIONS, pointers)))
+        self.regions = dict(zip(REGIONS, pointers))
+        self.caller = Caller(module, self.fn, partial(self.start, self.fn, self.regions, 0), {})
         self.status = self.fn.var(self.fn.constant(0, np.int32))
         self.unpolled = self.fn.var(self.fn.constant(0, np.int64))
         self.exit, self.most_threads = "", 1
@@ -47,15 +51,15 @@ class Entry:
         nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
         counters = [item.counter for item in nested if isinstance(item, Loop)]
         inner = dict.fromkeys(name for item in nested if isinstance(item, Assign) for name in item.sizes)
-        self.slots = [*self.symbols, *self.arena.derived, *counters, *inner]
-        self.context = fn.stack(fn.target.index, len(REGIONS) + len(self.slots))
+        names = [*self.symbols, *self.arena.derived, *counters, *inner]
+        self.slots = {each: i for i, each in enumerate(names, len(REGIONS))}
+        self.context = fn.stack(fn.target.index, len(REGIONS) + len(names))
         for i, region in enumerate(REGIONS):
-            self.context.store_pointer(i, self.caller.regions[region])
+            self.context.store_pointer(i, self.regions[region])
         for i, each in enumerate(self.symbols):
             self.define(each, (self.dims.to(np.int64) + i).load().to(fn.target.index))
         for each, dim in self.arena.derived.items():
             self.define(each, fn.size(dim))
-        self.caller.regions = _with_scratch(self.caller, self.arena, 0)
         with fn.target.standard_floats(fn), fn.forever() as self.exit:
             for position, item in enumerate(items):
                 self.clock(position)
@@ -69,11 +73,11 @@ class Entry:
 
     def define(self, name: str, value: Index) -> None:
         self.fn.sizes[name] = value
-        (self.context + (len(REGIONS) + self.slots.index(name))).store(value)
+        (self.context + self.slots[name]).store(value)
 
     def reload(self, names: Sequence[str]) -> None:
         """Where paths that assign these sizes meet."""
-        self.fn.sizes.update({name: (self.context + (len(REGIONS) + self.slots.index(name))).load() for name in names})
+        self.fn.sizes.update({name: (self.context + self.slots[name]).load() for name in names})
 
     def number(self, view: View) -> Vec:
         place = self.caller.place(view)
@@ -84,7 +88,7 @@ class Entry:
 
     def clock(self, position: int) -> None:
         if self.timed is not None:
-            readings = self.caller.regions["io"].load_pointer(self.timed, np.int64)
+            readings = self.regions["io"].load_pointer(self.timed, np.int64)
             (readings + position).store(self.fn.target.clock(self.fn))
 
     def stop(self, condition: Vec, status: int) -> None:
@@ -155,24 +159,49 @@ class Entry:
 
     def spread(self, item: Step | Chain, sharing: Sharing, last: Step, cycles: float) -> None:
         """Run each part: on the pool, unless there is none or the shapes of this call are small."""
-        fn, task, threads = self.fn, Function(self.module.target), sharing.threads
-        context, part, thread, follows = task.pointer_parameter(fn.target.index), *(task.parameter() for _ in range(3))
-        caller = Caller(
-            self.module, task, {r: context.load_pointer(i) for i, r in enumerate(REGIONS)}, self.caller.kernels
-        )
-        task.sizes = {name: (context + (len(REGIONS) + self.slots.index(name))).load() for name in fn.sizes}
-        caller.regions = _with_scratch(caller, self.arena, thread)
-        with task.target.standard_floats(task):
-            if isinstance(item, Chain):
-                caller.chain(item, sharing, part, follows)
-            else:
-                caller.part(item, sharing, part)
-        address = Pointer(fn, "@" + self.module.add(task, "task"), self.pool.dtype)
+        fn, threads = self.fn, sharing.threads
+        address = Pointer(fn, f"@{self.task(item, sharing)}", self.pool.dtype)
         size = product(last.extents)
         small = fn.index(fn.size(size)) < int(last.estimate(size) * threads * threads * PART_CYCLES / 2 / cycles)
         alone = self.pool.is_null() if isinstance(size, int) else self.pool.is_null() | small
         fn.call(f"@{self.dispatcher()}", self.pool, address, self.context, fn.size(sharing.parts), threads, alone)
         self.most_threads = max(self.most_threads, threads)
+
+    def task(self, item: Step | Chain, sharing: Sharing) -> str:
+        """It only finds the buffers and sizes for the function that does a part, which repeated layers so share."""
+        task, body = Function(self.module.target), Function(self.module.target)
+        context, part, thread, follows = (
+            task.pointer_parameter(task.target.index),
+            *(task.parameter() for _ in range(3)),
+        )
+        regions = _OnDemand(REGIONS, lambda name: context.load_pointer(REGIONS.index(name)))
+        task.sizes = _OnDemand(self.fn.sizes, lambda name: (context + self.slots[name]).load())
+        own_part, own_follows = body.parameter(), body.parameter()
+        arguments: list[Any] = [part, follows]
+
+        def passed(argument: Any) -> Any:
+            arguments.append(argument)
+            return body.pointer_parameter() if isinstance(argument, Pointer) else body.parameter()
+
+        body.sizes = _OnDemand(self.fn.sizes, lambda name: passed(task.sizes[name]))
+        start = cache(lambda buffer: passed(self.start(task, regions, thread, buffer)))
+        caller = replace(self.caller, fn=body, start=start)
+        with body.target.standard_floats(body):
+            if isinstance(item, Chain):
+                caller.chain(item, sharing, own_part, own_follows)
+            else:
+                caller.part(item, sharing, own_part)
+        task.call(f"@{self.module.add(body, 'part')}", *arguments)
+        return self.module.add(task, "task")
+
+    def start(self, fn: Function, regions: Mapping[str, Pointer], thread: Index, buffer: Buffer) -> Pointer:
+        if buffer.region == "io":
+            return regions["io"].load_pointer(int(buffer.position))
+        if buffer.region == "scratch":
+            own = fn.size(self.arena.scratch) + thread * fn.size(self.arena.scratch_bytes)
+            return regions["arena"] + own + fn.size(buffer.position)
+        place = regions[buffer.region] + fn.size(buffer.position)
+        return place if buffer.data is None else place.load_pointer()  # a constant that lies apart
 
     def dispatcher(self) -> str:
         fn = Function(self.module.target)
@@ -186,6 +215,16 @@ class Entry:
         return self.module.add(fn, "spread")
 
 
-def _with_scratch(caller: Caller, arena: Arena, thread: Index) -> dict[str, Pointer]:
-    start = caller.fn.size(arena.scratch) + thread * caller.fn.size(arena.scratch_bytes)
-    return {**caller.regions, "scratch": caller.regions["arena"] + start}
+class _OnDemand(dict[str, Any]):
+    """Each name's value is made when it is first read."""
+
+    def __init__(self, names: Container[str], make: Callable[[str], Any]) -> None:
+        self.names, self.make = names, make
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self.names
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.names:
+            raise KeyError(name)
+        return self.setdefault(name, self.make(name))

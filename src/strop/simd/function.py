@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -102,7 +103,7 @@ class Function:
 
     def size(self, dim: Dim, sizes: Mapping[str, Index] | None = None) -> Index:
         """A dimension's value here."""
-        return evaluate(dim, {**self.sizes, **sizes} if sizes else self.sizes, _DIMENSION_FUNCTIONS)
+        return evaluate(dim, ChainMap(dict(sizes), self.sizes) if sizes else self.sizes, _DIMENSION_FUNCTIONS)
 
     def elements(self, lanes: int) -> Index:
         """How many elements a vector of `lanes` holds."""
