@@ -58,9 +58,14 @@ def from_file(path: Path) -> Blob:
         def fill(write: Callable[[Any], object]) -> str:
             return _copy(_chunks(file, status.st_size), write)
 
-        settled = _has_settled(status)
-        digest = cache.cached(_stamp(status), lambda: fill(len), lambda _: settled)
-        return _copied(digest, fill, status.st_size)
+        settled, known = _has_settled(status), cache.find(_stamp(status))
+        if known or _has_one_of(status.st_size):
+            blob = _copied(known or fill(len), fill, status.st_size)
+        else:
+            blob = make(fill, status.st_size, passing=True)
+        if settled and not known:
+            cache.store(_stamp(status), blob.digest)
+        return blob
 
 
 def make(fill: Fill, most: int, passing: bool = False) -> Blob:
@@ -113,6 +118,15 @@ def _copied(digest: str, fill: Fill, size: int) -> Blob:
         with contextlib.suppress(OSError):
             return find(digest, passing=True)
     return make(fill, size, passing=True)
+
+
+def _has_one_of(size: int) -> bool:
+    """If not, a file need not be hashed before it is copied."""
+    try:
+        paths = [path for folder in cache.readable_folders() for path in folder.glob("*.blob")]
+        return any(path.stat().st_size == size + TRAILER for path in paths)
+    except OSError:
+        return True
 
 
 def _copy(pieces: Iterable[Any], write: Callable[[Any], object]) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 LARGE = 1 << 18  # bytes of a constant that is worth counting
-RESIDENT = 192 << 20  # bytes of constants that a compilation keeps in memory before it uses files
+RESIDENT = 192 << 20  # bytes of constants that any compilation may keep in memory before it uses files
 SPILL_FILE = 256 << 20  # many constants share a file, since each mapping takes a descriptor
 
 _passing: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -42,10 +42,10 @@ def release_pages() -> None:
 
 
 class _Spill:
-    """Moves constants to nameless files in `folder`, once `RESIDENT` bytes of them are alive."""
+    """Moves constants to nameless files in `folder`, once `most` bytes of them are alive."""
 
-    def __init__(self, folder: Path | None, files: contextlib.ExitStack) -> None:
-        self.folder, self.files = folder, files
+    def __init__(self, folder: Path | None, most: int, files: contextlib.ExitStack) -> None:
+        self.folder, self.most, self.files = folder, most, files
         self.resident = 0
         self.copies: dict[int, np.ndarray | None] = {}  # by the id of each array that owns memory
         self.room = np.empty(0, np.uint8)
@@ -62,7 +62,7 @@ class _Spill:
 
     def _admit(self, owner: np.ndarray) -> None:
         copy = None
-        if self.resident + owner.nbytes > RESIDENT:
+        if self.resident + owner.nbytes > self.most:
             with contextlib.suppress(OSError):
                 copy = self._write(owner.ravel("K").view(np.uint8))
         size = owner.nbytes if copy is None else 0
@@ -91,10 +91,10 @@ _spill: ContextVar[_Spill | None] = ContextVar("spill", default=None)
 
 
 @contextlib.contextmanager
-def spilling(folder: Path | None) -> Iterator[None]:
+def spilling(folder: Path | None, most: int = 0) -> Iterator[None]:
     """Bound the memory of the constants that are made in this block."""
     with contextlib.ExitStack() as stack:
-        spill = _Spill(folder, stack)
+        spill = _Spill(folder, max(most, RESIDENT), stack)
         stack.callback(_spill.reset, _spill.set(spill))
         stack.callback(release_pages)
         stack.callback(setattr, spill, "room", spill.room)  # a constant that stays must not keep the last file

@@ -5,11 +5,9 @@ The block that the code is given holds the small constants, and the address of e
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +41,6 @@ class Tensor:
 
 _packs: weakref.WeakValueDictionary[str, Pack] = weakref.WeakValueDictionary()
 _tensors: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
-_on_disk: ContextVar[bool | None] = ContextVar("on_disk", default=None)
 
 
 class Weights(np.ndarray):
@@ -59,22 +56,10 @@ class Weights(np.ndarray):
         return {tensor.pack for tensor in self.tensors.values()}
 
 
-@contextlib.contextmanager
-def sharing(on_disk: bool) -> Iterator[None]:
-    """Programs that are made in this block run in this process, so their weights may point elsewhere."""
-    token = _on_disk.set(on_disk)
-    try:
-        yield
-    finally:
-        _on_disk.reset(token)
-
-
-def is_sharing() -> bool:
-    return _on_disk.get() is not None
-
-
-def shared_weights(block: np.ndarray, apart: Mapping[int, np.ndarray]) -> Weights:
+def shared_weights(block: np.ndarray, apart: Mapping[int, np.ndarray], on_disk: bool) -> np.ndarray:
     """`apart` has the large tensors, by the place in `block` that is to hold their address."""
+    if not apart:
+        return block
     digests: dict[int, str] = {}
     found: dict[str, Tensor] = {}
     offsets: dict[str, int] = {}
@@ -95,7 +80,7 @@ def shared_weights(block: np.ndarray, apart: Mapping[int, np.ndarray]) -> Weight
         return hashlib.sha256(f"pack {list(offsets)}".encode()).hexdigest()
 
     most = sum(array.nbytes + ALIGNMENT for array in apart.values())
-    pack = Pack(blobs.make(fill, most) if _on_disk.get() else blobs.in_memory(fill, most))
+    pack = Pack(blobs.make(fill, most) if on_disk else blobs.in_memory(fill, most))
     _packs[pack.blob.digest] = pack
     found |= {digest: Tensor(digest, pack, offset) for digest, offset in offsets.items()}
     return _linked(block, {place: found[digest] for place, digest in digests.items()})

@@ -14,7 +14,6 @@ from strop.ir import Dim, symbol
 from strop.ir.dims import dim_max, estimate, round_up
 from strop.kernels.step import Buffer
 from strop.memory import ALIGNMENT, aligned_bytes
-from strop.weights import is_sharing, shared_weights
 
 SLACK = 64  # a product's last group may read a few bytes past its tensor
 APART = 16 << 10  # bytes from which a constant is worth sharing among programs
@@ -60,12 +59,13 @@ def side_by_side(buffers: Iterable[Buffer], alignment: int = ALIGNMENT) -> Dim:
     return end
 
 
-def pack_weights(buffers: Sequence[Buffer]) -> np.ndarray:
+def pack_weights(buffers: Sequence[Buffer], apart: bool) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """One block with the constants in it, in the order of use.
 
-    Where weights are shared, a large one keeps its `data`, and the block has only room for its address.
+    With `apart`, the block has only room for the address of a large one, which keeps its `data` and is returned by
+    that place.
     """
-    large = {buffer for buffer in buffers if is_sharing() and int(buffer.nbytes) >= APART}
+    large = {buffer for buffer in buffers if apart and int(buffer.nbytes) >= APART}
     end = int(side_by_side(buffer for buffer in buffers if buffer not in large))
     block = aligned_bytes(end + ADDRESS * len(large), zeroed=True)
     for buffer in buffers:
@@ -75,8 +75,7 @@ def pack_weights(buffers: Sequence[Buffer]) -> np.ndarray:
         else:
             np.ndarray(buffer.data.shape, buffer.data.dtype, block, int(buffer.position))[...] = buffer.data
             buffer.data = None
-    apart = {int(buffer.position): buffer.data for buffer in buffers if buffer.data is not None}
-    return shared_weights(block, apart) if apart else block
+    return block, {int(buffer.position): buffer.data for buffer in buffers if buffer.data is not None}
 
 
 class _Lives:

@@ -11,8 +11,8 @@ from strop.ir import Graph, Node, Value
 from strop.kernels.block_quantized import BlockMatrix, linked_steps
 from strop.operators import block_quantized as blocks
 from strop.operators import primitives as p
-from strop.passes.blocks import expand_blocks, has_blocks
-from strop.passes.rewrite import made_by, rewrite
+from strop.passes.blocks import expand_blocks
+from strop.passes.rewrite import has_operator, made_by, rewrite
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32
@@ -21,7 +21,9 @@ LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 
 def read_blocks(graph: Graph, target: Target) -> Graph:
-    return expand_blocks(rewrite(graph, lambda each: _Reader(each, target))) if has_blocks(graph) else graph
+    if not has_operator(graph, "dequantize"):
+        return graph
+    return expand_blocks(rewrite(graph, lambda each: _Reader(each, target)))
 
 
 @dataclass

@@ -36,6 +36,7 @@ class Generated:
     items: list[Item | Chain]
     kernels: list[list[str]]  # for each item, the functions that it calls
     choices: list[Choice] = field(default_factory=list)
+    apart: dict[int, np.ndarray] = field(default_factory=dict)  # by the place in `weights` that wants their address
 
 
 def generate(
@@ -45,13 +46,14 @@ def generate(
     name: str = "entry",
     timed: bool = False,
     settings: Settings = DEFAULT,
+    apart: bool = False,
 ) -> Generated:
-    """Code whose one public function is `name`; `codegen.entry` describes it."""
+    """Code whose one public function is `name`; `codegen.entry` describes it. `apart` is for `strop.weights`."""
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
     (prepared, choices), typical = prepare(read_blocks(graph, target), target, settings), typical_sizes(graph)
     schedule = make_schedule(prepared, target, typical)
     items = chain_steps(schedule.items, BandCosts(target, threads, typical_sizes(graph, LONG_SEQUENCE), settings))
-    arena, weights = plan_arena(items, threads, typical), pack_weights(list(schedule.constants.values()))
+    arena, (weights, large) = plan_arena(items, threads, typical), pack_weights([*schedule.constants.values()], apart)
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
         buffer.position = offset
@@ -67,4 +69,4 @@ def generate(
     in_place = tuple(item.ends(len(inputs)) for item in items if isinstance(item, Unshared))
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
     interface = replace(interface, threads=entry.most_threads, in_place=in_place)
-    return Generated(entry.module, weights, interface, items, entry.kernels, choices)
+    return Generated(entry.module, weights, interface, items, entry.kernels, choices, large)

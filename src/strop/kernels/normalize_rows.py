@@ -38,17 +38,16 @@ class NormalizeRows(Kernel):
     or 0, 0 and the power, if `gain` and `floor` (see `contractions.paired`) say that it needs the plain sum."""
 
     gain: float
-    floor: float
     lanes: int
     fixed_axes = 1
     overlaps = False
     takes_tail = False
     fuses_operand = True
 
-    def result_type(self, x: TensorType) -> TensorType:
+    def result_type(self, x: TensorType, floor: TensorType) -> TensorType:
         return TensorType(F32, (*x.shape[:-1], round_up(x.shape[-1] + EXTRA + 1, self.lanes)))
 
-    def reference(self, x: np.ndarray) -> np.ndarray:
+    def reference(self, x: np.ndarray, floor: np.ndarray) -> np.ndarray:
         depth, third = x.shape[-1], pair_count(x.shape[-1])
         total = np.abs(x).sum(-1, float, keepdims=True)
         scale = np.exp2(np.floor(np.log2(np.nan_to_num(total * 2**0.5 / depth).clip(*SCALES))))
@@ -56,13 +55,14 @@ class NormalizeRows(Kernel):
         pairs = rows[..., :third] * rows[..., third : 2 * third]
         crossed, even = pairs.sum(-1, keepdims=True), np.minimum(np.abs(rows), CAP).sum(-1, keepdims=True)
         peak = PEAKS * np.linalg.norm(pairs, axis=-1, keepdims=True) + np.abs(crossed)
-        paired = (peak <= self.gain * even - self.floor) | (total == 0)
+        paired = (peak <= self.gain * even - floor) | (total == 0)
         spare = np.zeros((*x.shape[:-1], -(depth + EXTRA + 1) % self.lanes))
         return np.concatenate([rows, paired, np.where(paired, crossed, 0), scale * (total != 0), spare], -1)
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
         step.start(self, node.inputs[0].shape)
         step.summand(node.inputs[0], tuple)
+        step.add(step.dense(node.inputs[1]), [0] * node.output.rank)  # an operand, so that layers share their code
         return tuple
 
     def describe(self, step: Step, target: Target) -> str:
@@ -119,7 +119,7 @@ class NormalizeRows(Kernel):
         for start, lanes in sweep(fn, depth - 2 * third, axis, width, 2 * width, True):
             scaled(at.moved(axis, start).moved(axis, 2 * third), lanes)
         total = _total(crossed)
-        room = _total(even) * self.gain - self.floor - abs(total)
+        room = _total(even) * self.gain - at.places[-1].load() - abs(total)
         paired = (_total(squares) * PEAKS**2 <= room * abs(room)) | scale.equals(0)
         (at.places[0] + depth).store(paired.to(F32))
         (at.places[0] + depth + 1).store(select(paired, total, 0.0))

@@ -5,15 +5,11 @@ from __future__ import annotations
 from strop.ir import Graph, Node, Value
 from strop.operators.block_quantized import expanded
 from strop.operators.registry import PRIMITIVES, apply
-from strop.passes.rewrite import rewrite
-
-
-def has_blocks(graph: Graph) -> bool:
-    return any(node.op == "dequantize" for node in graph.walk())
+from strop.passes.rewrite import has_operator, rewrite
 
 
 def expand_blocks(graph: Graph) -> Graph:
-    return rewrite(graph, lambda _: _expand) if has_blocks(graph) else graph
+    return rewrite(graph, lambda _: _expand) if has_operator(graph, "dequantize") else graph
 
 
 def _expand(node: Node, inputs: list[Value]) -> Value | None:

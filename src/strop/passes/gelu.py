@@ -10,7 +10,7 @@ from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply
 from strop.passes.exactness import delicate_values
-from strop.passes.rewrite import Rule, made_by, rewrite
+from strop.passes.rewrite import Rule, has_operator, made_by, rewrite
 from strop.passes.scales import CONTRACTIONS
 
 # erf(x) / x as a ratio of polynomials in x * x, from the highest power: a minimax fit by Lawson's reweighted least
@@ -22,7 +22,7 @@ LIMIT = 3.85
 
 def quicken_gelu(graph: Graph) -> Graph:
     """Use a shorter formula for the error function in a GELU that follows a contraction."""
-    return rewrite(graph, _make_rule)
+    return rewrite(graph, _make_rule) if has_operator(graph, "erf") else graph
 
 
 def _make_rule(graph: Graph) -> Rule:

@@ -29,6 +29,10 @@ def rewrite(graph: Graph, make_rule: Callable[[Graph], Rule]) -> Graph:
     return replace(graph, inputs=parameters, outputs=rebuilt.outputs, nodes=rebuilt.nodes)
 
 
+def has_operator(graph: Graph, op: str) -> bool:
+    return any(node.op == op for node in graph.walk())
+
+
 def keep(node: Node, inputs: Sequence[Value]) -> Value:
     """The node as it is, on new inputs."""
     return record(node.op, inputs, [node.output.type], node.attrs)[0]

@@ -10,7 +10,7 @@ import numpy as np
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply
-from strop.passes.rewrite import is_elementwise, made_by, rewrite
+from strop.passes.rewrite import has_operator, is_elementwise, made_by, rewrite
 
 Channels = list[tuple[Value, int]]  # for each channel of an image, the image and the channel that it comes from
 SHORTEST_RUN = 4  # of channels, on average; shorter ones are slower to copy than a shuffle
@@ -18,7 +18,7 @@ SHORTEST_RUN = 4  # of channels, on average; shorter ones are slower to copy tha
 
 def absorb_shuffles(graph: Graph) -> Graph:
     """Fold channel shuffles into the weights of the convolutions after them."""
-    return rewrite(graph, lambda _: _Follower())
+    return rewrite(graph, lambda _: _Follower()) if has_operator(graph, "convolve") else graph
 
 
 class _Follower:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import threading
 from collections import ChainMap
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,12 @@ from strop.runtime.binding import Spec
 from strop.runtime.options import Options
 from strop.runtime.plan import Plan
 from strop.runtime.source import Source
-from strop.weights import sharing
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device
 
 HEAVY = 16 << 20  # bytes of constants, beyond which their memory does not wait for the next garbage collection
+FEW_COLLECTIONS = 100_000  # new objects between them
 
 # A fork waits for the compilation in progress, or the child would inherit the locks of LLVM and of imports held.
 _COMPILING = threading.RLock()
@@ -81,7 +81,7 @@ class Compiled:
 
     def _read(self) -> Graph:
         if (graph := self._graph) is None:
-            with self._bounded():
+            with _COMPILING, self._bounded():
                 graph = self.source.named(lambda: self.source.read(any_operators=self.place is not None))
             if self.part.entry is not None and self.part.entry not in graph.entries:
                 raise InputError(f"no signature is called {self.part.entry!r}; the model has {list(graph.entries)}")
@@ -124,11 +124,21 @@ class Compiled:
         device, graph = device or self.options.open_device(), self._read()
         if place := self.place:
             graph = self.source.named(lambda: place(graph))
-        with self._bounded(), sharing(bool(self._key)) if isinstance(device, NativeDevice) else nullcontext():
+        if self._key and isinstance(device, NativeDevice):
+            device = replace(device, on_disk=True)
+        with _COMPILING, self._bounded():
             return self.source.named(lambda: make_plan(graph, device, self.options.rounding, facts))
 
-    def _bounded(self) -> AbstractContextManager[None]:
-        return spilling(next(iter(cache.readable_folders()), None)) if self._key else nullcontext()
+    @contextmanager
+    def _bounded(self) -> Iterator[None]:
+        """For the compiler's work. Its many small objects would start a collection every moment."""
+        thresholds, folder = gc.get_threshold(), next(iter(cache.readable_folders()), None) if self._key else None
+        gc.set_threshold(thresholds[0] and max(thresholds[0], FEW_COLLECTIONS), *thresholds[1:])
+        try:
+            with spilling(folder, self.source.nbytes * 4 // 5) if self._key else nullcontext():
+                yield
+        finally:
+            gc.set_threshold(*thresholds)
 
     def _find(self, key: Any) -> Plan | None:
         if self._key is None:

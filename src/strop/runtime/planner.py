@@ -69,6 +69,7 @@ class _Planner:
         self.known = symbols_of(dim for value in graph.inputs for dim in value.shape) | ROOM.symbols
         self.guards = dict(lowered.guards)
         self.stages: list[Stage] = []
+        self.regions: list[tuple[Stage, Graph]] = []
 
     def plan(self) -> Plan:
         graph, start = self.lowered.graph, 0
@@ -78,7 +79,8 @@ class _Planner:
                 self.cut(node)
                 start = position + 1
         # The last region gives every output afresh, so that none is an input, a constant or another output.
-        returned = self.compile(graph.nodes[start:], graph.outputs).outputs
+        returned = self.add_region(graph.nodes[start:], graph.outputs).outputs
+        self.compile_regions()
         native = all(node.op != "host" for node in graph.nodes)
         stateful = any(node.op in ("read_state", "write_state") for node in graph.walk())
         types, need = [value.type for value in graph.outputs], self.lowered.need or NeedsFacts(())
@@ -88,15 +90,21 @@ class _Planner:
         live = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
         constants = [value for value in wanted if value.data is not None]
         if nodes or constants or not self.stages:
-            self.compile(nodes, live + constants)
+            self.add_region(nodes, live + constants)
 
-    def compile(self, nodes: list[Node], outputs: list[Value]) -> Stage:
+    def add_region(self, nodes: list[Node], outputs: list[Value]) -> Stage:
         used = dict.fromkeys([*[value for node in nodes for value in node.inputs], *outputs])
         inputs = [value for value in used if value in self.slots and value.data is None]
         if not self.stages:
             inputs = self.lowered.graph.inputs
-        program = self.device.compile(Graph(inputs, outputs, nodes)) if nodes or outputs else Nothing()
-        return self.add(program, inputs, outputs)
+        stage = self.add(Nothing(), inputs, outputs)
+        self.regions += [(stage, Graph(inputs, outputs, nodes))] if nodes or outputs else []
+        return stage
+
+    def compile_regions(self) -> None:
+        compile_all = getattr(self.device, "compile_all", partial(map, self.device.compile))
+        for (stage, _), program in zip(self.regions, compile_all([graph for _, graph in self.regions])):
+            stage.program = program
 
     def cut(self, node: Node) -> None:
         if node.op == "bind":

@@ -55,6 +55,12 @@ class Source:
     def digest(self) -> str | None:
         return self.content.digest if isinstance(self.content, blobs.Blob) else None
 
+    @property
+    def nbytes(self) -> int:
+        """Of the files that have been read."""
+        parts = self.content, *self.folder.files.values()
+        return sum(each.data.size for each in parts if isinstance(each, blobs.Blob))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not isinstance(state["folder"], Folder):  # version 0.1 pickled the folder's path, and plain bytes

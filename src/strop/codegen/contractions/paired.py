@@ -52,14 +52,14 @@ def _build(problem: Problem, kernel: PairedMatrix) -> Value | None:
     if not problem.may_share_arithmetic or not 1 / LARGEST < np.abs(matrix).max() < LARGEST:
         return None
     inwards, weights, outwards = _balanced(matrix)
-    gain, floor = _test(weights[is_live(outwards)], live := np.abs(inwards) > UNREAD)
+    gain, floor = _test(weights, live := np.abs(inwards) > UNREAD, is_live(outwards))
     if gain * USUAL * np.count_nonzero(live) < floor + 4 * len(inwards) ** 0.5:
         return None
     x, type = problem.x, problem.type
     if problem.window:
         x = p.take_slice(x, (0,) * 4, (*type.shape[:-1], len(inwards)), (1, *problem.window.strides, 1))
     x = p.reshape(x, (*type.shape[:-1], len(inwards)))
-    rows = NormalizeRows(gain, floor, kernel.lanes)(x * inwards)
+    rows = NormalizeRows(gain, kernel.lanes)(x * inwards, p.constant(floor, F32))
     end = len(inwards) + EXTRA
     total = kernel(
         rows[..., :end], *kernel.pack(p.constant(weights[:, None])), channels=len(weights), macs=problem.macs
@@ -82,13 +82,14 @@ def _balanced(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inwards, matrix * _inverse(inwards) * _inverse(outwards)[:, None], outwards
 
 
-def _test(weights: np.ndarray, live: np.ndarray) -> tuple[float, float]:
+def _test(weights: np.ndarray, live: np.ndarray, channels: np.ndarray) -> tuple[float, float]:
     """(gain, floor): a row passes if its partial sums of pairs stay under `gain * sum(min(|x|, a)) - floor`."""
     pairs = pair_count(len(live))
     crossed = np.cumsum(weights[:, :pairs] * weights[:, pairs : 2 * pairs], 1)
-    lacking = (SMALL - np.minimum(np.abs(weights), SMALL)) @ live.astype(F32)
+    sizes = np.abs(weights)
+    lacking = np.subtract(SMALL, sizes.clip(0, SMALL, sizes), sizes) @ live.astype(F32)
     per_term = ALLOWED / (ROUNDING * len(live) ** 0.5)
-    return per_term * SMALL, float((per_term * CAP * lacking + np.abs(crossed).max(1)).max())
+    return per_term * SMALL, float((per_term * CAP * lacking + np.abs(crossed).max(1))[channels].max())
 
 
 def _power_of_two(sizes: np.ndarray) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,9 +20,12 @@ from strop.ir import Graph, TensorType
 from strop.ir.check import check_arena, check_type
 from strop.settings import DEFAULT, Settings
 from strop.simd import llvm
+from strop.weights import shared_weights
 
 if TYPE_CHECKING:
     from strop.simd.target import Target
+
+MANY_NODES = 500  # from which compiling is worth a second thread
 
 
 @dataclass
@@ -29,13 +33,33 @@ class NativeDevice:
     target: Target
     threads: int = 1
     settings: Settings = DEFAULT
+    on_disk: bool = False  # whether large weights go to the cache
 
     def compile(self, graph: Graph) -> NativeProgram:
+        return self.compile_all([graph])[0]
+
+    def compile_all(self, graphs: Sequence[Graph]) -> list[NativeProgram]:
+        """LLVM needs no GIL, so it works on one region while Python generates the next and packs the weights."""
+        from concurrent.futures import ThreadPoolExecutor
+
         from strop.codegen.generate import generate
 
-        generated = generate(graph, self.target, self.threads, settings=self.settings)
-        code = llvm.compile_object(str(generated.module), self.target)
-        return NativeProgram(code, generated.weights, generated.interface, self.threads)
+        is_large = sum(len(graph.nodes) for graph in graphs) > MANY_NODES
+        made = []
+
+        def texts() -> Iterator[str]:
+            for graph in graphs:
+                made.append(generate(graph, self.target, self.threads, settings=self.settings, apart=True))
+                yield str(made[-1].module)
+
+        with ThreadPoolExecutor(1) as helper:
+            codes = (helper.map if is_large else _now)(partial(llvm.compile_object, target=self.target), texts())
+            blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
+            return [NativeProgram(*parts, each.interface, self.threads) for *parts, each in zip(codes, blocks, made)]
+
+
+def _now(function: Callable[[str], bytes], texts: Iterable[str]) -> list[bytes]:
+    return list(map(function, texts))
 
 
 class NativeProgram:
