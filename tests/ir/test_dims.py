@@ -42,7 +42,7 @@ def test_expressions_behave_as_integers(seed):
     for _ in range(60):
         dim, values = draw(rng, 4)
         assert [evaluate(dim, point) for point in POINTS] == values, dim
-        assert list(map(Formulas([[dim]]), POINTS)) == [[[value]] for value in values], dim
+        assert list(map(Formulas([[dim]]), POINTS)) == [((value,),) for value in values], dim
         assert evaluate(evaluate(dim, {"m": POINTS[-1]["m"]}), POINTS[-1]) == values[-1], dim
         assert bounds(dim)[0] <= min(values) <= max(values) <= bounds(dim)[1], dim
         assert pickle.loads(pickle.dumps(dim)) == dim == dim + n - n
@@ -89,7 +89,7 @@ def test_terms_that_cancel_bound_each_other():
 def test_formulas_take_any_name_and_pickle():
     odd = symbol("'); raise")
     formulas = Formulas([odd * m, [3, m]], {"m": odd + 1})
-    assert formulas({odd.name: 4}) == pickle.loads(pickle.dumps(formulas))({odd.name: 4}) == [20, [3, 5]]
+    assert formulas({odd.name: 4}) == pickle.loads(pickle.dumps(formulas))({odd.name: 4}) == (20, (3, 5))
 
 
 def test_bounds_are_exact_for_large_sizes():

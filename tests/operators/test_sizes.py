@@ -178,3 +178,21 @@ def test_an_empty_axis_or_a_one_is_pinned_alone(first, second, monkeypatch):
             if n == 2:
                 compilations.clear()
         assert not compilations
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "i = Constant <value_ints = [0, 0]> ()\n one = Constant <value_ints = [1]> ()\n"
+        'k = ScatterElements <reduction = "mul"> (one, i, s)',
+        "zero = Constant <value_int = 0> ()\n k = CumSum(s, zero)",
+        "k = ReduceMax(s)",
+        "table = Constant <value_ints = [1, 4, 2, 3, 5, 2, 7, 1]> ()\n k = Gather(table, s)",
+    ],
+)
+def test_shapes_pass_through_other_operators(sizes, monkeypatch):
+    model, peer = both(f"(float[a, b] x) => (float[] y) {{ s = Shape(x)\n {sizes}\n y = ConstantOfShape(k) }}")
+    compilations = count_compilations(monkeypatch)
+    for shape in [(1, 1), (2, 7), (5, 3)]:
+        agree(model, peer, whole_numbers(*shape))
+    assert not compilations and (len(model._plan.stages) == 1 or "table" in sizes)

@@ -188,3 +188,44 @@ def test_costs_are_reported():
     model = strop.load(dense(4))
     assert model.native and model.macs == 4 * 128 * 128 and model.arena_bytes >= 0
     assert strop.load(tflite.write(counter()), device="reference").arena_bytes is None
+
+
+def test_the_log_names_what_makes_a_call_compile(caplog):
+    text = """(float[n] x, int64[1] step, float[m] z) => (float[k] y) {
+        zero = Constant <value_ints = [0]> ()
+        end = Shape(z)
+        [every] y = Slice(x, zero, end, zero, step) }"""
+    caplog.set_level("INFO", "strop")
+    model, x = onnx(text, device="reference"), whole_numbers(30)
+    assert not caplog.records
+    for step in [*range(1, 9), 1, 2]:
+        assert_array_equal(model.run(x, [step], x[: step + 9])[0], x[: step + 9 : step])
+    assert [record.levelname for record in caplog.records] == ["INFO"] * 5 + ["WARNING"] + ["INFO"] * 3
+    assert "input 'step' at node 'every': the code depends on the value [5]" in caplog.messages[5]
+
+
+@pytest.mark.parametrize(
+    ("body", "sizes", "cause"),
+    [
+        ("[sum] y = Add(a, b)", (4, 1), "inputs 'a', 'b' at node 'sum': the code depends on m = 1"),
+        ("y = Concat <axis = 0> (a, b)", (0, 3), "input 'a': an axis is empty"),
+        (
+            "i = ArgMin(b)\n k = Sub(i, i)\n [wide] y = Unsqueeze(a, k)",
+            (2, 3),
+            "input 'b' at node 'wide': the code depends on the value [0]",
+        ),
+    ],
+)
+def test_the_log_follows_a_fact_to_its_input(caplog, body, sizes, cause):
+    caplog.set_level("INFO", "strop")
+    onnx(f"(float[n] a, float[m] b) => (float[] y) {{ {body} }}", device="reference").run(*map(whole_numbers, sizes))
+    assert caplog.messages == [f"The model was compiled for a call, because of {cause}"]
+
+
+def test_a_declared_image_of_one_pixel_is_only_a_placeholder(monkeypatch):
+    graph = strop.trace(lambda x: strop.ops.maxpool2d(x, 3, layout="NHWC"), (("batch", "rows", "columns", 2), np.float32))
+    model, compilations = strop.load(tflite.write(graph)), count_compilations(monkeypatch)
+    for shape in [(1, 3, 3, 2), (2, 6, 9, 2)]:
+        x = whole_numbers(*shape)
+        assert_array_equal(model.run(x)[0], x.reshape(len(x), shape[1] // 3, 3, -1, 3, 2).max((2, 4)))
+    assert not compilations

@@ -12,16 +12,16 @@ _SOURCES = {"floor": "{0} // ({1} or 1)", "min": "{0} if {0} < {1} else {1}", "m
 
 
 class Formulas:
-    """`formulas(sizes)` is `dims`, nested lists of dimensions, with numbers for expressions.
+    """`formulas(sizes)` is `dims`, nested sequences of dimensions, as tuples with numbers for expressions.
 
     `derived` defines further symbols, each from those before it.
     """
 
     def __init__(self, dims: Iterable[Any], derived: Mapping[str, Dim] | None = None) -> None:
         self.dims, self.derived = list(dims), derived or {}
-        self._function: Callable[[Mapping[str, int]], list[Any]] | None = None
+        self._function: Callable[[Mapping[str, int]], tuple[Any, ...]] | None = None
 
-    def __call__(self, sizes: Mapping[str, int]) -> list[Any]:
+    def __call__(self, sizes: Mapping[str, int]) -> tuple[Any, ...]:
         if self._function is None:
             self._function = _Writer().function(self.dims, self.derived)
         return self._function(sizes)
@@ -48,7 +48,7 @@ class _Writer:
 
     def value(self, dim: Any) -> str:
         if isinstance(dim, list | tuple):
-            return f"[{', '.join(map(self.value, dim))}]"
+            return f"({''.join(f'{self.value(item)}, ' for item in dim)})"
         if not isinstance(dim, Expr):
             return str(int(dim))
         if dim.text not in self.variables:

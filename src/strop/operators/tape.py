@@ -138,8 +138,9 @@ def presume(dim: Dim) -> bool:
 
 
 def settled(dim: Dim) -> Dim:
-    """`dim`, or its value if that is a fact."""
-    return current().context.facts.get(dim.text, dim) if isinstance(dim, Expr) else dim
+    """`dim`, or its value if that is a fact. Guards then say so, since the code may be tried on other sizes."""
+    value = current().context.facts.get(dim.text, dim) if isinstance(dim, Expr) else dim
+    return assume_equal(dim, value, f"{dim} cannot be {value}")
 
 
 def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] = ()) -> None:

@@ -18,12 +18,13 @@ from strop.memory import spilling
 from strop.runtime import warmed
 from strop.runtime.binding import Spec
 from strop.runtime.options import Options
-from strop.runtime.plan import Plan
+from strop.runtime.plan import Nothing, Plan
 from strop.runtime.source import Source
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device
 
+OFTEN = 5  # compilations after loading that earn a warning
 HEAVY = 16 << 20  # bytes of constants, beyond which their memory does not wait for the next garbage collection
 FEW_COLLECTIONS = 100_000  # new objects between them
 
@@ -59,6 +60,7 @@ class Compiled:
         self.source, self.options, self.part, self.place = source, options, part, place
         self.plans: dict[Any, Plan] = {}
         self.dropped = 0  # how many plans have had to go
+        self._recompiled = 0  # how many plans calls have had to wait for
         self._graph: Graph | None = None
         self._shown = False  # whether a user has had the graph
         cacheable = source.digest and not place and options.device == "native"
@@ -103,7 +105,8 @@ class Compiled:
     def with_part(self, **changes: Any) -> Compiled:
         return Compiled(self.source, self.options, replace(self.part, **changes), self.place)
 
-    def plan(self, facts: Mapping[str, Any]) -> Plan:
+    def plan(self, facts: Mapping[str, Any], cause: Callable[[], object] | None = None) -> Plan:
+        """`cause` tells why a call needs these facts, for the log."""
         key = fact_key(facts)
         if (plan := self.plans.get(key)) is not None:
             return plan
@@ -111,7 +114,7 @@ class Compiled:
             if key not in self.plans:
                 if warming := warmed.WARMING.get():
                     self._warm(warming, facts)
-                plans = self.plans | {key: self._find(key) or self._make(facts)}
+                plans = self.plans | {key: self._find(key) or self._make(facts, cause)}
                 self.plans = _bounded_plans(plans)
                 self.dropped += len(plans) - len(self.plans)
                 self._collect()
@@ -150,13 +153,25 @@ class Compiled:
                 return plan
         return None
 
-    def _make(self, facts: Mapping[str, Any]) -> Plan:
+    def _make(self, facts: Mapping[str, Any], cause: Callable[[], object] | None) -> Plan:
         if not self.options.compile and self.options.device == "native":
             self.source.named(lambda: _refuse(self._key is not None, facts))
         plan = self.compile(facts)
+        if cause and not all(isinstance(stage.program, Nothing) for stage in plan.stages):
+            self._report(cause())
         if self._key and plan.cacheable:
             cache.store((self._key, warmed.Build.here(self.options), fact_key(facts)), plan)
         return plan
+
+    def _report(self, cause: object) -> None:
+        import logging
+
+        logger, name = logging.getLogger("strop"), self.source.path or "The model"
+        self._recompiled += 1
+        logger.info("%s was compiled for a call, because of %s", name, cause)
+        if self._recompiled == OFTEN:
+            message = "%s keeps being compiled for new calls, this time because of %s. The INFO level shows every time"
+            logger.warning(message, name, cause)
 
     def _warm(self, warming: warmed.Warming, facts: Mapping[str, Any]) -> None:
         for build in (builds := warming.builds(self.options)):

@@ -22,7 +22,7 @@ from strop.runtime.options import Options
 from strop.runtime.placement import placement
 from strop.runtime.plan import Demand, Plan
 from strop.runtime.source import Source
-from strop.runtime.variants import Search
+from strop.runtime.variants import Search, usual_sizes
 from strop.settings import Settings
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Model:
         self._singles = batch > 1 and self.metadata.get("fixed_batch", False)
         self._specs = summary.inputs if self._singles else self.inputs
         self._pinned = {shape_fact(i): new.shape for i, new in enumerate(self._specs) if new is not summary.inputs[i]}
-        self._usual = {name: size for name, size in summary.usual.items() if name in _symbols(self._specs)}
+        self._usual = usual_sizes(self._specs, summary.usual)
         self._plan = compiled.plan(self._pinned | self._usual)
         types = [spec.type for spec in summary.outputs] if self._plan.needs else self._plan.types
         self.outputs = [
@@ -164,9 +164,8 @@ class Model:
         if (outputs := (call := calls.by_shapes.get(shapes, decline))(*arrays, *out)) is not None:
             self._call = self._call if out else call
             return outputs
-        batch = batch_of(self._specs, shapes, self._usual)
         fixed = self.metadata.get("fixed_batch") or all(spec.shape[:1] == (1,) for spec in self._specs)
-        if batch > 1 and fixed:
+        if fixed and (batch := batch_of(self._specs, shapes, self._compiled.summary.usual)) > 1:
             return self._run_singles(arrays, batch)
         try:
             return self._search(arrays, self._compiled.plan, calls, out)
@@ -175,12 +174,12 @@ class Model:
             raise InputError(f"with inputs {given}: {error}") from error
 
     def _search(
-        self, arrays: list[np.ndarray], plans: Callable[[Any], Plan], calls: Calls | None = None, out: Out = ()
+        self, arrays: list[np.ndarray], plans: Callable[..., Plan], calls: Calls | None = None, out: Out = ()
     ) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""
         search = Search(self._specs, arrays, self._pinned, self._usual)
         while True:
-            plan = plans(search.facts)
+            plan = plans(search.facts, search.cause)
             if calls and not search.by_data:
                 call = calls.bind(plan, search, resizable=not (self._usual or self.metadata.get("fixed_batch")))
                 if (outputs := call(*arrays, *out)) is not None:
@@ -263,10 +262,6 @@ def load(
 
 def _reload(source: Any, options: Any, part: Any, place: Any, shapes: Any) -> Model:
     return Model(Compiled(source, options, part, place), shapes)
-
-
-def _symbols(specs: Sequence[Spec]) -> set[str]:
-    return symbols_of(dim for spec in specs for dim in spec.shape)
 
 
 def _reshaped(specs: list[Spec], shapes: Mapping[str, Sequence[Any]]) -> list[Spec]:

@@ -82,7 +82,7 @@ def measure_layers(
         )
     timer, plans = _TimingDevice(device), dict[Any, Plan]()
 
-    def plan(facts: Mapping[str, Any]) -> Plan:
+    def plan(facts: Mapping[str, Any], cause: object) -> Plan:
         if fact_key(facts) not in plans:
             plans[fact_key(facts)] = compile(facts, timer)
         return plans[fact_key(facts)]

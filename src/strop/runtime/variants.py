@@ -26,8 +26,20 @@ class Cause:
     reason: str
 
     def __str__(self) -> str:
-        inputs = f"input {', '.join(map(repr, self.inputs))}" if self.inputs else "the model's state"
+        names = ", ".join(map(repr, self.inputs))
+        inputs = f"input{'s' * (len(self.inputs) > 1)} {names}" if names else "the call"
         return f"{inputs}{f' at node {self.node!r}' * bool(self.node)}: {self.reason}"
+
+
+def usual_sizes(specs: Sequence[Spec], declared: Mapping[str, int]) -> dict[str, int]:
+    """The sizes that get a faster variant of their own: those that the file declares for its open axes.
+
+    A converter writes 1 where it knows none. That is likely for a batch, but an image of one pixel may not even run.
+    """
+    if any(declared.get(name) == 1 for name in symbols_of(dim for spec in specs for dim in spec.shape[1:])):
+        return {}
+    names = symbols_of(dim for spec in specs for dim in spec.shape)
+    return {name: size for name, size in declared.items() if name in names}
 
 
 class Search:
@@ -38,6 +50,7 @@ class Search:
     ) -> None:
         self.specs, self.facts = specs, dict(pinned)
         self.demand: Demand | None = None
+        self.new: dict[str, Any] = {}  # the facts that met it
         self.by_data = False  # the same shapes and pinned inputs may need other facts
         self.sizes = measure(specs, arrays) if all(spec.ranked for spec in specs) else None
         if self.sizes is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from strop import limits
 from strop.codegen.interface import Interface
 from strop.devices.native.bridge import bridge
 from strop.devices.native.entering import Binding, Call
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from strop.simd.target import Target
 
 MANY_NODES = 500  # from which compiling is worth a second thread
+SIZES_KEPT = 16
+WIDEST = 16  # bytes in an element
 
 
 @dataclass
@@ -71,6 +75,8 @@ class NativeProgram:
         # The bridge compares types by identity, which a pickled dtype has lost.
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
         self._calls = bridge().calls(self._dtypes, interface)
+        self._addresses = self._library["entry"], address(weights)
+        self._bound: dict[Any, Call] = {}  # calls of `run` that need no state, by their sizes
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
@@ -90,18 +96,24 @@ class NativeProgram:
         overlap another argument, but for an output that lies just where the input does that it updates in place.
         """
         dims, shapes, arena = self.interface.measure(sizes)
-        shapes = [tuple(shape) for shape in shapes]
-        for dtype, shape in set(zip(self._dtypes, shapes)):
-            check_type(TensorType(dtype, shape), "a tensor")
+        for shape in set(shapes):
+            if shape and (min(shape) < 1 or math.prod(shape) * WIDEST > limits.max_tensor_bytes):
+                for dtype in (dtype for dtype, each in zip(self._dtypes, shapes) if each == shape):
+                    check_type(TensorType(dtype, shape), "a tensor")
         check_arena(arena)
-        memory = state.block(self.interface.variables)
-        words = [self._library["entry"], address(self.weights), address(memory), bridge().pool.address]
+        arena += -arena % (1 << max(arena.bit_length() - 4, 0))  # so that sizes which creep up seldom need a new one
+        memory = state.block(self.interface.variables) if self.interface.variables else None
+        words = [*self._addresses, 0 if memory is None else address(memory), bridge().pool.address]
         keeps = self._library, self.weights, memory
         return self._calls.make(Binding([*words, *self._pace, *dims], keeps, shapes, arena, pinned or {}, into))
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
-        arrays = [array.view(dtype, np.ndarray) for array, dtype in zip(inputs, self._dtypes)]
-        results = self.bind(sizes, state)(*arrays)
+        if (call := self._bound.get(key := self.interface.measure(sizes))) is None:
+            call = self.bind(sizes, state)
+            if not self.interface.variables:
+                self._bound = {key: call} if len(self._bound) >= SIZES_KEPT else self._bound | {key: call}
+        if (results := call(*inputs)) is None:
+            results = call(*[array.view(dtype, np.ndarray) for array, dtype in zip(inputs, self._dtypes)])
         if results is None:
             given = ", ".join(f"{array.dtype.name}{list(array.shape)}" for array in inputs)
             raise ModelError(f"a region takes {', '.join(map(str, self.interface.inputs))}, not {given}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import TensorType, Value
-from strop.ir.dims import dim_min
+from strop.ir.dims import dim_min, is_static
 from strop.operators.primitives.effects import check
 from strop.operators.primitives.elementwise import as_values, is_native
 from strop.operators.primitives.movement import axis_of, full
@@ -63,7 +63,14 @@ def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, kind: str)
     return result
 
 
-PRIMITIVES["gather"] = Primitive(
-    "gather", _gather_type, _gather, lambda x, indices, axis: _gather(x, indices.astype(np.int64), axis)
-)
-PRIMITIVES["scatter"] = Primitive("scatter", _scatter_type, _scatter)
+def _gather_dims(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray | None:
+    return _gather(x, indices, axis) if is_static(indices.flat) else None
+
+
+def _scatter_dims(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, kind: str) -> np.ndarray | None:
+    plain = is_static(indices.flat) and kind in ("set", "sum", "prod")
+    return _scatter(x, indices.astype(np.int64), updates, kind) if plain else None
+
+
+PRIMITIVES["gather"] = Primitive("gather", _gather_type, _gather, _gather_dims)
+PRIMITIVES["scatter"] = Primitive("scatter", _scatter_type, _scatter, _scatter_dims)

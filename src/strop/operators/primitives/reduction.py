@@ -88,6 +88,9 @@ def _sort(x: np.ndarray, count: int) -> np.ndarray:
 
 PRIMITIVES["reduce"] = Primitive("reduction", _reduce_type, _reduce, _reduce_dims)
 PRIMITIVES["scan"] = Primitive(
-    "scan", lambda x, kind, axis: _arithmetic(x, kind), lambda x, kind, axis: COMBINE[kind].accumulate(x, axis, x.dtype)
+    "scan",
+    lambda x, kind, axis: _arithmetic(x, kind),
+    lambda x, kind, axis: COMBINE[kind].accumulate(x, axis, x.dtype),
+    lambda x, kind, axis: COMBINE[kind].accumulate(x, axis) if kind in ("sum", "prod") else None,
 )
 PRIMITIVES["sort"] = Primitive("sort", _sort_type, _sort)
