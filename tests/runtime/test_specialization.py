@@ -223,7 +223,9 @@ def test_the_log_follows_a_fact_to_its_input(caplog, body, sizes, cause):
 
 
 def test_a_declared_image_of_one_pixel_is_only_a_placeholder(monkeypatch):
-    graph = strop.trace(lambda x: strop.ops.maxpool2d(x, 3, layout="NHWC"), (("batch", "rows", "columns", 2), np.float32))
+    graph = strop.trace(
+        lambda x: strop.ops.maxpool2d(x, 3, layout="NHWC"), (("batch", "rows", "columns", 2), np.float32)
+    )
     model, compilations = strop.load(tflite.write(graph)), count_compilations(monkeypatch)
     for shape in [(1, 3, 3, 2), (2, 6, 9, 2)]:
         x = whole_numbers(*shape)
