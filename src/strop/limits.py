@@ -3,6 +3,7 @@
 max_rank = 16
 max_nodes = 1_000_000  # primitive nodes recorded for one model, unrolled loops included
 max_nesting = 32  # subgraphs within subgraphs
+max_tree_depth = 10_000  # of a decision tree
 max_tensor_bytes = 4 << 30
 max_arena_bytes = 16 << 30
 max_specializations = 64  # compiled variants that one model keeps in memory

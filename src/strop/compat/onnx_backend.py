@@ -26,7 +26,7 @@ class Prepared(BackendRep):
         if missing := unknown_operators(graph):
             raise ModelError(f"unsupported operators: {', '.join(missing)}")
         self.inputs, self.outputs = graph.metadata["inputs"], graph.metadata["outputs"]
-        plain = all(each["type"].startswith("tensor") for each in self.inputs + self.outputs)
+        plain = all(each["type"].startswith(("tensor", "map", "seq(map")) for each in self.inputs + self.outputs)
         self.model = strop.load(self.data, **options) if plain else None
         self.flattened_native = True
 
@@ -47,6 +47,7 @@ class Prepared(BackendRep):
             raise InputError(f"expected {len(names)} input(s) {names}, got {len(inputs)}")
         if self.model:
             results = self.model.run(*[_as_array(item) for item in inputs])
+            results = [y.tolist() if "map" in each["type"] else y for y, each in zip(results, self.outputs)]
         else:
             flattened = _Flattened(read_model(self.data), inputs, self.options)
             results = flattened.results()

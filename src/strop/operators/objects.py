@@ -26,11 +26,9 @@ def strings(items: Any) -> Value:
 
 
 def in_python(function: Callable[..., Any], inputs: Sequence[Value], *types: TensorType, **options: Any) -> list[Value]:
-    """`function(*arrays, **options)`, which is defined at the top of a module and depends on nothing else."""
-    call: Any = partial(function, **options)
-    call.cacheable = True
+    """`function(*arrays, **options)`, on or to objects. It is defined at the top of a module, and has no effects."""
     try:
-        return p.host(call, inputs, types)
+        return p.host(partial(function, **options), inputs, types)
     except p.NeedsCut:
         raise ModelError("strings and maps cannot be used inside a loop or a branch") from None
 

@@ -54,6 +54,8 @@ def decomposition(*names: str) -> Callable[[F], F]:
 
 def constant(data: Any, dtype: DTypeLike | None = None, quantization: Quantization | None = None) -> Value:
     """An array, or numbers, as a value. Symbolic dimensions may be among the numbers."""
+    if dtype is not None and np.dtype(dtype).hasobject:  # strings, which are not to be taken for dimensions
+        return Value(TensorType(object, np.shape(data)), data=np.asarray(data, object))
     if _has_dims(data):
         return dims_value(np.array(data, object), np.dtype(dtype or np.int64))
     with np.errstate(all="ignore"):

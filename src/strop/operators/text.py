@@ -30,7 +30,9 @@ def with_case(text: str, upper: bool, only_ascii: bool) -> str:
     return "".join(c if len(new := change(c)) > 1 or (only_ascii and not c.isascii()) else new for c in text)
 
 
-def normalized(x: np.ndarray, stopwords: frozenset[str], exact: bool, upper: bool | None, only_ascii: bool) -> np.ndarray:
+def normalized(
+    x: np.ndarray, stopwords: frozenset[str], exact: bool, upper: bool | None, only_ascii: bool
+) -> np.ndarray:
     """Unless `exact`, the stop words are in lower case and match any."""
     words = x.ravel().tolist()
     if stopwords:
@@ -41,7 +43,12 @@ def normalized(x: np.ndarray, stopwords: frozenset[str], exact: bool, upper: boo
 
 
 def tokens(
-    x: np.ndarray, token: re.Pattern[str] | None, separators: Sequence[re.Pattern[str]], least: int, mark: bool, pad: str
+    x: np.ndarray,
+    token: re.Pattern[str] | None,
+    separators: Sequence[re.Pattern[str]],
+    least: int,
+    mark: bool,
+    pad: str,
 ) -> np.ndarray:
     """What `token` matches, or else what lies between the separators, if it has at least `least` characters."""
 
@@ -52,7 +59,9 @@ def tokens(
         return found
 
     parts = each(of, x)
-    return _padded(each(lambda found: [START_MARK, *found, END_MARK], parts) if mark and any(parts.flat) else parts, pad)
+    return _padded(
+        each(lambda found: [START_MARK, *found, END_MARK], parts) if mark and any(parts.flat) else parts, pad
+    )
 
 
 def count_grams(

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from strop.errors import ModelError
-from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
-from strop.ir.dims import symbols_of
+from strop.ir import Expr, Graph, NeedsFacts, TensorType, Value
 from strop.ir.facts import Guard, input_fact, shape_fact
 from strop.operators import primitives as p
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, live_nodes, recording
+from strop.passes.objects import objects_in_python
 
 
 @dataclass
@@ -51,9 +51,10 @@ def decompose(
     ]
     with recording(context) as tape:
         try:
-            return Lowered(tape.graph(inputs, call(graph, pinned)), context.guards)
+            return Lowered(objects_in_python(tape.graph(inputs, call(graph, pinned))), context.guards)
         except NeedsFacts as need:
-            return probe(Lowered(Graph(inputs, [], tape.nodes), context.guards), need)
+            found = probe(Lowered(Graph(inputs, [], tape.nodes), context.guards), need)
+            return replace(found, graph=objects_in_python(found.graph))
         except p.NeedsCut as error:
             raise ModelError("a loop's tensors change shape as it runs, which is not supported here") from error
 
@@ -70,15 +71,6 @@ def names_bound_by(node: Any) -> set[str]:
         return {node.attrs["name"]}
     shapes = [value.shape for value in node.outputs] if node.op == "host" else []
     return {dim.name for shape in shapes for dim in shape if isinstance(dim, Expr) and dim.name and dim.name[0] == "#"}
-
-
-def symbols_in(node: Node) -> set[str]:
-    """Those in the attributes and results of a primitive."""
-
-    def within(item: Any) -> set[str]:
-        return set().union(*map(within, item)) if type(item) is tuple else symbols_of([item])
-
-    return within((*node.attrs.values(), *[value.shape for value in node.outputs]))
 
 
 def _input_type(value: Value, position: int, facts: Mapping[str, Any]) -> TensorType:

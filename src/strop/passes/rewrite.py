@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from strop.ir import Graph, Node, Value
+from strop.ir.dims import symbols_of
 from strop.operators.registry import PRIMITIVES, record
 from strop.operators.tape import recording
 
@@ -50,3 +52,12 @@ def made_by(value: Value, *ops: str) -> Node | None:
 def _keep(node: Node, inputs: list[Value], make_rule: Callable[[Graph], Rule]) -> list[Value]:
     attrs = {name: rewrite(attr, make_rule) if isinstance(attr, Graph) else attr for name, attr in node.attrs.items()}
     return record(node.op, inputs, [value.type for value in node.outputs], attrs)
+
+
+def symbols_in(node: Node) -> set[str]:
+    """Those in the attributes and results of a primitive."""
+
+    def within(item: Any) -> set[str]:
+        return set().union(*map(within, item)) if type(item) is tuple else symbols_of([item])
+
+    return within((*node.attrs.values(), *[value.shape for value in node.outputs]))

@@ -37,7 +37,7 @@ class Spec:
 def arrange(specs: Sequence[Spec], given: Sequence[Any]) -> list[np.ndarray]:
     """Positional inputs, or one dict of them, as clean arrays in the model's order."""
     names = [spec.name for spec in specs]
-    if len(given) == 1 and isinstance(given[0], Mapping):
+    if len(given) == 1 and isinstance(given[0], Mapping) and (list(given[0]) == names or not _takes_map(specs)):
         if set(given[0]) != set(names):
             raise InputError(f"expected the inputs {names}, got {list(given[0])}")
         given = [given[0][name] for name in names]
@@ -85,13 +85,34 @@ def batch_of(specs: Sequence[Spec], shapes: Sequence[Shape], usual: Mapping[str,
     return batch if isinstance(batch, int) else 1
 
 
+def is_text(array: np.ndarray) -> bool:
+    return set(map(type, array.flat)) <= {str}
+
+
+def _takes_map(specs: Sequence[Spec]) -> bool:
+    return [spec.type for spec in specs] == [TensorType(object, ())]
+
+
+def _objects(spec: Spec, array: np.ndarray) -> np.ndarray:
+    """Strings, or one dict. As in ONNX Runtime, another object among strings counts as its `str`: NaN is "nan"."""
+    if array.dtype.kind not in "OUST" and array.size:
+        raise InputError(f"input {spec.name!r}: expected strings, got {array.dtype.name}")
+    array = array.astype(object, copy=False)
+    if is_text(array) or (not spec.shape and array.size == 1 and isinstance(array.item(), Mapping)):
+        return array
+    texts = [str(item, "utf-8", "replace") if isinstance(item, bytes) else str(item) for item in array.flat]
+    return np.array(texts, object).reshape(array.shape)
+
+
 def _clean(spec: Spec, item: Any) -> np.ndarray:
     try:
         array = np.from_dlpack(item) if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray) else item
         array = np.asarray(array)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {spec.name!r}: cannot read a {type(item).__name__} as an array: {error}") from error
-    if array.dtype != spec.dtype:
+    if spec.dtype.hasobject:
+        array = _objects(spec, array)
+    elif array.dtype != spec.dtype:
         _check_cast(spec, array, typed=hasattr(item, "dtype"))
         with np.errstate(over="ignore"):
             array = array.astype(spec.dtype)

@@ -7,7 +7,8 @@ from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact
 from strop.operators.registry import PRIMITIVES
 from strop.operators.size_sources import SMALL
-from strop.passes.decompose import names_bound_by, symbols_in
+from strop.passes.decompose import names_bound_by
+from strop.passes.rewrite import symbols_in
 
 
 def sizes_first(graph: Graph) -> list[Node]:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from strop.devices.protocol import Device, Program, State
+from strop.devices.protocol import Device, Program
 from strop.errors import ModelError
-from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
-from strop.ir.dims import evaluate, symbols_of
+from strop.ir import Expr, Graph, NeedsFacts, Node, Value
+from strop.ir.dims import symbols_of
 from strop.ir.facts import CAUTIOUS
 from strop.ir.inner import INNER, ROOM, UNROLLED
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
 from strop.runtime.cuts import origins, sizes_first
+from strop.runtime.host import HostCall
 from strop.runtime.plan import Nothing, Plan, Stage
 
 
@@ -33,28 +32,6 @@ def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[s
             if need.names == lowered.needs:
                 raise ModelError(f"a shape {need}") from None
             lowered = probe(lowered, need)
-
-
-@dataclass
-class HostCall:
-    """A Python function as a program."""
-
-    name: str
-    function: Callable[..., Any]
-    types: list[TensorType]
-
-    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
-        results = self.function(*inputs)
-        results = results if isinstance(results, list | tuple) else [results]
-        arrays = [np.array(result, type.dtype, order="C") for result, type in zip(results, self.types)]
-        wanted = [[evaluate(dim, sizes) for dim in type.shape] for type in self.types]
-        fits = len(results) == len(wanted) and all(
-            array.ndim == len(shape) and all(isinstance(dim, Expr) or dim == n for dim, n in zip(shape, array.shape))
-            for array, shape in zip(arrays, wanted)
-        )
-        if not fits:
-            raise ModelError(f"{self.name}: returned shapes {[list(a.shape) for a in arrays]}, not {wanted}")
-        return arrays
 
 
 class _Planner:
@@ -78,13 +55,20 @@ class _Planner:
                 self.region(graph.nodes[start:position], position, node.inputs)
                 self.cut(node)
                 start = position + 1
-        # The last region gives every output afresh, so that none is an input, a constant or another output.
-        returned = self.add_region(graph.nodes[start:], graph.outputs).outputs
+        returned = self.finish(graph.nodes[start:], graph)
         self.compile_regions()
         native = all(node.op != "host" for node in graph.nodes)
         stateful = any(node.op in ("read_state", "write_state") for node in graph.walk())
         types, need = [value.type for value in graph.outputs], self.lowered.need or NeedsFacts(())
         return Plan(self.stages, returned, types, need.names, native, stateful, need.sizes, need.node, origins(graph))
+
+    def finish(self, nodes: list[Node], graph: Graph) -> list[int]:
+        """The slots of the outputs. The last region gives afresh any that is an input, a size or another output."""
+        shared = {*graph.inputs, *[node.inputs[0] for node in graph.nodes if node.op == "bind"]}
+        ready = {graph.outputs.index(x): self.slots[x] for x in graph.outputs if x in self.slots and x not in shared}
+        rest = [value for i, value in enumerate(graph.outputs) if i not in ready]
+        made = iter(self.add_region(nodes, rest).outputs)
+        return [ready[i] if i in ready else next(made) for i in range(len(graph.outputs))]
 
     def region(self, nodes: list[Node], end: int, wanted: Sequence[Value]) -> None:
         live = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
@@ -96,7 +80,7 @@ class _Planner:
         used = dict.fromkeys([*[value for node in nodes for value in node.inputs], *outputs])
         inputs = [value for value in used if value in self.slots and value.data is None]
         if not self.stages:
-            inputs = self.lowered.graph.inputs
+            inputs = [value for value in self.lowered.graph.inputs if not value.dtype.hasobject]
         stage = self.add(Nothing(), inputs, outputs)
         self.regions += [(stage, Graph(inputs, outputs, nodes))] if nodes or outputs else []
         return stage

@@ -42,6 +42,7 @@ class Network:
             raise errors.InvalidProtobuf("this is not an ONNX model; strop.load runs it")
         self.feeds, self.names = ([spec.name for spec in specs] for specs in (self.model.inputs, self.model.outputs))
         self._variants: dict[Any, tuple[Model, list[int]]] = {}
+        self._maps = {each["name"] for each in self.model.metadata["outputs"] if each["type"].startswith("seq(map")}
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any], out: Out = None) -> list[Any]:
         """`out` has the memory for each of `names`, or `None`."""
@@ -52,10 +53,14 @@ class Network:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feed)})") from None
         try:
             if len(feed) == len(arrays) and (not names or names == self.names):
-                return self.model.run(*arrays) if out is None else self.model.run(*arrays, out=out)
-            return self._run_variant(tuple(names or self.names), feed, arrays, out)
+                results = self.model.run(*arrays) if out is None else self.model.run(*arrays, out=out)
+            else:
+                results = self._run_variant(tuple(names or self.names), feed, arrays, out)
         except InputError as error:
             raise errors.InvalidArgument(str(error)) from error
+        if self._maps:
+            return [y.tolist() if name in self._maps else y for name, y in zip(names or self.names, results)]
+        return results
 
     def _run_variant(self, names: tuple[str, ...], feed: Mapping[str, Any], arrays: list[Any], out: Out) -> list[Any]:
         extra = tuple(sorted(feed.keys() - self.feeds)) if len(feed) > len(arrays) else ()

@@ -23,7 +23,15 @@ from strop.operators.registry import DECOMPOSITIONS
 NEWEST_OPSET = 29
 ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
 ATTRIBUTE_FIELDS |= {11: "sparse_tensor", 13: "tp"}
-CONSTANT_TYPES = {"f": "float32", "floats": "float32", "i": "int64", "ints": "int64", "t": None, "sparse_tensor": None}
+CONSTANT_TYPES: dict[str, Any] = {
+    "f": "float32",
+    "floats": "float32",
+    "i": "int64",
+    "ints": "int64",
+    "s": object,
+    "strings": object,
+}
+CONSTANT_TYPES |= {"t": None, "sparse_tensor": None}
 
 
 def read_model(data: bytes, folder: Folder | None = None) -> Graph:
@@ -150,7 +158,7 @@ class _Reader:
         op = ".".join(filter(None, ["onnx", domain, proto.op_type]))
         if domain not in scope.opsets:
             raise ModelError(f"{op} {name!r}: the model does not import the operator set {domain or 'ai.onnx'!r}")
-        attrs = {key: self.attribute(attribute, scope) for key, attribute in scope.attributes_of(proto).items()}
+        attrs = {key: self.attribute(attribute, scope, domain) for key, attribute in scope.attributes_of(proto).items()}
         node = Node(op, inputs, outputs, {"opset": scope.opsets[domain]} | attrs, name)
         if node.subgraphs:
             captured = close(node.subgraphs)
@@ -186,9 +194,9 @@ class _Reader:
         for attribute in scope.attributes_of(proto).values():
             if (kind := ATTRIBUTE_FIELDS.get(attribute.type, "")) in CONSTANT_TYPES:
                 return np.asarray(self.attribute(attribute, scope), CONSTANT_TYPES[kind])
-        raise ModelError(f"onnx.Constant {proto.output[0]!r} has no numeric value")
+        raise ModelError(f"onnx.Constant {proto.output[0]!r} has no value")
 
-    def attribute(self, attribute: Message, scope: _Scope) -> Any:
+    def attribute(self, attribute: Message, scope: _Scope, domain: str = "") -> Any:
         kind = ATTRIBUTE_FIELDS.get(attribute.type)
         if kind is None or (content := getattr(attribute, kind)) is None:
             raise ModelError(f"attribute {attribute.name!r} is empty, or its type ({attribute.type}) is not supported")
@@ -201,9 +209,10 @@ class _Reader:
                 return self.graph(content, scope.inner(names=scope.names.new_child()))
             case "tp":
                 return type_name(content)
-            case "floats":
-                return tuple(map(float, content))
-            case "ints" | "strings":
+            case "floats" | "ints":
+                numbers = np.asarray(content, CONSTANT_TYPES[kind])
+                return numbers if domain == "ai.onnx.ml" else tuple(numbers.tolist())
+            case "strings":
                 return tuple(content)
         return content
 

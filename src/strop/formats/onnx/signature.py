@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
+
 from strop.errors import ModelError
 from strop.formats.onnx.protobuf import Message
-from strop.formats.onnx.tensors import STRING, TYPES, dtype_of
+from strop.formats.onnx.tensors import TYPES, dtype_of
 from strop.ir import UNKNOWN, Dim, TensorType, symbol
 
 ANONYMOUS = ("", "?", "-1", "*", "None")
@@ -21,8 +23,10 @@ class Symbols:
         self.taken: set[str] = set()
 
     def type(self, info: Message) -> TensorType:
-        """The type of a tensor; `UNKNOWN` for a sequence, an optional or an undeclared type."""
+        """The type of a tensor or a map; `UNKNOWN` for a sequence, an optional or an undeclared type."""
         tensor = info.type and info.type.tensor_type
+        if info.type and info.type.map_type:
+            return _map_type(info.type.map_type.value_type)
         if not tensor or not tensor.elem_type:
             return UNKNOWN
         try:
@@ -55,11 +59,29 @@ def describe(info: Message) -> dict[str, Any]:
 
 def type_name(type: Message | None) -> str:
     if type and type.tensor_type:
-        number = type.tensor_type.elem_type
-        return f"tensor({'string' if number == STRING else TYPES.get(number, ['undefined'])[0]})"
+        return f"tensor({_element_name(type.tensor_type.elem_type)})"
+    if type and type.map_type:
+        return f"map({_element_name(type.map_type.key_type)},{type_name(type.map_type.value_type)})"
+    if type and (type.sparse_tensor_type or type.opaque_type):
+        return (
+            f"sparse_tensor({_element_name(type.sparse_tensor_type.elem_type)})"
+            if type.sparse_tensor_type
+            else "opaque"
+        )
     if type and (container := type.sequence_type or type.optional_type):
         return f"{'seq' if type.sequence_type else 'optional'}({type_name(container.elem_type)})"
     return "unknown"
+
+
+def _element_name(number: int) -> str:
+    return TYPES.get(number, ["undefined"])[0]
+
+
+def _map_type(values: Message | None) -> TensorType:
+    """One object, whose type notes that of the map's values."""
+    if not values or not values.tensor_type:
+        raise ModelError(f"a map of {type_name(values)} is not supported")
+    return TensorType(np.dtype(object, metadata={"values": dtype_of(values.tensor_type.elem_type)}), ())
 
 
 def _spelled(dim: Message) -> int | str | None:

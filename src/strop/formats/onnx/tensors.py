@@ -23,6 +23,7 @@ TYPES = {
     5: ("int16", "int16"),
     6: ("int32", "int32"),
     7: ("int64", "int64"),
+    8: ("string", "object"),
     9: ("bool", "bool"),
     10: ("float16", "float16"),
     11: ("double", "float64"),
@@ -52,7 +53,7 @@ EXTERNAL = 1
 def dtype_of(number: int) -> np.dtype:
     """The NumPy type for one of ONNX's type numbers."""
     if number not in TYPES:
-        raise ModelError(f"{'strings are' if number == STRING else f'element type {number} is'} not supported")
+        raise ModelError(f"element type {number} is not supported")
     if number < FIRST_NARROW:
         return np.dtype(TYPES[number][1])
     import ml_dtypes
@@ -70,6 +71,8 @@ class Storage:
         try:
             type = TensorType(dtype_of(tensor.data_type), tensor.dims)
             check_type(type, "it")
+            if tensor.segment:
+                raise ModelError("it is only a segment of a tensor, which is not supported")
             return self._elements(tensor, type.dtype, math.prod(tensor.dims)).reshape(tensor.dims)
         except ModelError as error:
             raise ModelError(f"tensor {tensor.name!r}: {error}") from error
@@ -88,6 +91,10 @@ class Storage:
         return result
 
     def _elements(self, tensor: Message, dtype: np.dtype, count: int) -> np.ndarray:
+        if tensor.data_type == STRING:
+            if len(tensor.string_data) != count:
+                raise ModelError(f"it has {len(tensor.string_data)} strings, not {count}")
+            return np.array(tensor.string_data, object)
         bits = PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize)
         data: Any
         if tensor.data_location == EXTERNAL:
@@ -118,5 +125,5 @@ def _listed(tensor: Message, dtype: np.dtype) -> np.ndarray:
         return np.asarray(tensor.float_data, np.float32)
     if dtype.name in ("float64", "complex128"):
         return np.asarray(tensor.double_data, np.float64)
-    numbers = tensor.int32_data or tensor.int64_data or tensor.uint64_data
+    numbers = max(tensor.int32_data, tensor.int64_data, tensor.uint64_data, key=len)
     return np.array(numbers, np.int64).astype(f"u{dtype.itemsize}")

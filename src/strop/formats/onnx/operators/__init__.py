@@ -11,6 +11,7 @@ from strop.formats.onnx.operators import (
     indexing,
     linear,
     microsoft,
+    ml,
     normalization,
     packing,
     pooling,
@@ -24,6 +25,7 @@ from strop.formats.onnx.operators import (
     sequences,
     shapes,
     signal,
+    text,
     training,
 )
 

@@ -12,7 +12,7 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
-from strop.operators import activations, narrow_types, reductions
+from strop.operators import activations, narrow_types, objects, reductions
 from strop.operators import primitives as p
 from strop.operators.halves import unrounded
 from strop.operators.indexing import checked_divisor
@@ -58,7 +58,7 @@ BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "BitwiseOr": p.bit_or,
     "BitwiseXor": p.bit_xor,
     "Div": lambda a, b: p.div(a, checked_divisor(b)),
-    "Equal": p.equal,
+    "Equal": lambda a, b: objects.pairwise(np.equal, a, b, bool) if a.dtype.hasobject else p.equal(a, b),
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "Less": p.less,
@@ -153,6 +153,8 @@ def CastLike(x: Value, like: Value, **rounding: Any) -> Value:
 
 
 def _cast(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: Any = "up") -> Value:
+    if x.dtype.hasobject or dtype.hasobject:
+        return objects.cast(x, dtype)
     return narrow_types.convert(unrounded(x), dtype, bool(saturate), round_mode)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -107,38 +107,3 @@ def TopK(x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1)
 def Unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     values, *indices = indexing.unique(shapes.ravel(x) if axis is None else x, axis or 0, bool(sorted))
     return [values, *[p.cast(each, np.int64) for each in indices]]
-
-
-@operator
-def TfIdfVectorizer(
-    x: Value,
-    *,
-    mode: str,
-    min_gram_length: int,
-    max_gram_length: int,
-    max_skip_count: int,
-    ngram_counts: Sequence[int],
-    ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int],
-    weights: Sequence[float] | None = None,
-) -> Value:
-    rows, counts = p.cast(shapes.flatten(x, x.rank - 1), np.int64), []
-    for length, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:], 1):
-        grams = pool.reshape(-1, length)
-        total = p.full((len(grams), rows.shape[0]), 0, np.float32)
-        if min_gram_length <= length <= max_gram_length:
-            widest = 1 if length == 1 else min(max_skip_count + 1, (int(rows.shape[1]) - 1) // (length - 1))
-            total = sum((_occurrences(rows, grams, gap) for gap in range(1, widest + 1)), total)
-        counts.append(total)
-    slots = p.full((max(ngram_indexes) + 1, rows.shape[0]), 0, np.float32)
-    found = p.transpose(p.put(slots, np.array(ngram_indexes), p.concat(counts, 0), "sum"), (1, 0))
-    found = p.minimum(found, 1) if choice("mode", mode, {"TF": False, "TFIDF": False, "IDF": True}) else found
-    found = found if weights is None or mode == "TF" else found * np.array(weights, np.float32)
-    return p.reshape(found, (*x.shape[:-1], found.shape[-1]))
-
-
-def _occurrences(rows: Value, grams: np.ndarray, gap: int) -> Value:
-    """[grams, rows]: how often each gram occurs in each row with its items `gap` apart."""
-    places = p.iota(rows.shape[1] - (grams.shape[1] - 1) * gap)[:, None] + p.iota(grams.shape[1]) * gap
-    hits = p.reduce(p.equal(p.take(rows, places, 1), grams[:, None, None]), "min", [3])
-    return p.reduce(p.cast(hits, np.float32), "sum", [2, 3], keepdims=False)

@@ -50,7 +50,9 @@ def StringNormalizer(
         text.normalized,
         [_strings(x)],
         TensorType(OBJECT, (*x.shape[:-1], p.unknown_size())),
-        stopwords=frozenset(word if is_case_sensitive else text.with_case(word, False, only_ascii) for word in stopwords),
+        stopwords=frozenset(
+            word if is_case_sensitive else text.with_case(word, False, only_ascii) for word in stopwords
+        ),
         exact=bool(is_case_sensitive),
         upper=choice("case_change_action", case_change_action, {"NONE": None, "LOWER": False, "UPPER": True}),
         only_ascii=only_ascii,

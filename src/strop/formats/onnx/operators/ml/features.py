@@ -9,11 +9,11 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice
-from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, labels_of, ml_operator
+from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, listed, ml_operator
 from strop.ir import Value
 from strop.operators import indexing, objects, shapes
 from strop.operators import primitives as p
-from strop.operators.objects import OBJECT, strings
+from strop.operators.objects import OBJECT
 
 
 @ml_operator
@@ -65,7 +65,7 @@ def Imputer(
 
 @ml_operator
 def OneHotEncoder(x: Value, *, cats_int64s: Numbers = (), cats_strings: Sequence[str] = (), zeros: int = 1) -> Value:
-    categories = p.static(labels_of(cats_int64s, cats_strings))
+    categories = listed(cats_int64s, cats_strings)
     places = positions_in(categories, x if x.dtype == OBJECT else p.cast(x, np.int64))
     if not zeros:
         p.check(places < len(categories), "a category is unknown")
@@ -74,9 +74,14 @@ def OneHotEncoder(x: Value, *, cats_int64s: Numbers = (), cats_strings: Sequence
 
 @ml_operator
 def CategoryMapper(
-    x: Value, *, cats_int64s: np.ndarray, cats_strings: Sequence[str], default_int64: int = -1, default_string: str = "_Unused"
+    x: Value,
+    *,
+    cats_int64s: np.ndarray,
+    cats_strings: Sequence[str],
+    default_int64: int = -1,
+    default_string: str = "_Unused",
 ) -> Value:
-    names = p.static(strings(cats_strings))
+    names = np.array(cats_strings, OBJECT)
     if x.dtype == OBJECT:
         return _mapped(x, names, cats_int64s, default_int64)
     return _mapped(x, cats_int64s, names, default_string)

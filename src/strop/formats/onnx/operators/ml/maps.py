@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice
-from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, labels_of, ml_operator
+from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, listed, ml_operator
 from strop.ir import TensorType, Value
 from strop.operators import objects
 from strop.operators import primitives as p
@@ -18,14 +18,14 @@ from strop.operators.tape import assume_equal
 
 @ml_operator
 def ZipMap(x: Value, *, classlabels_int64s: Numbers = (), classlabels_strings: Sequence[str] = ()) -> Value:
-    x, labels = as_rows(x), p.static(labels_of(classlabels_int64s, classlabels_strings)).tolist()
+    x, labels = as_rows(x), listed(classlabels_int64s, classlabels_strings).tolist()
     assume_equal(x.shape[1], len(labels), f"has {len(labels)} labels for {x.type}")
     return objects.in_python(objects.zipped, [x], TensorType(OBJECT, x.shape[:1]), labels=labels)[0]
 
 
 @ml_operator
 def DictVectorizer(x: Value, *, int64_vocabulary: Numbers = (), string_vocabulary: Sequence[str] = ()) -> Value:
-    keys, dtype = p.static(labels_of(int64_vocabulary, string_vocabulary)).tolist(), _value_type(x)
+    keys, dtype = listed(int64_vocabulary, string_vocabulary).tolist(), _value_type(x)
     type, absent = TensorType(dtype, (1, len(keys))), "" if dtype == OBJECT else 0
     return objects.in_python(objects.map_values, [x], type, keys=keys, absent=absent, dtype=dtype)[0]
 

@@ -14,7 +14,7 @@ from strop.formats.onnx.operators.define import choice, define
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators.normalization import softmax
-from strop.operators.objects import strings
+from strop.operators.objects import OBJECT
 
 ml_operator = partial(define, domain="ai.onnx.ml")
 Numbers = np.ndarray | Sequence[float]
@@ -26,10 +26,16 @@ def as_rows(x: Value, dtype: DTypeLike = np.float32) -> Value:
     return p.cast(x if x.rank == 2 else x[None], dtype)
 
 
-def labels_of(numbers: Numbers, names: Sequence[str]) -> Value:
+def listed(numbers: Numbers, names: Sequence[str]) -> np.ndarray:
+    """Labels or categories, which one of two attributes has."""
     if not len(numbers) and not names:
-        raise ModelError("has no labels")
-    return strings(names) if names else p.constant(np.asarray(numbers, np.int64))
+        raise ModelError("lists neither integers nor strings")
+    return np.array(names, OBJECT) if names else np.asarray(numbers, np.int64)
+
+
+def labels_of(numbers: Numbers, names: Sequence[str]) -> Value:
+    labels = listed(numbers, names)
+    return p.constant(labels, labels.dtype)
 
 
 def transformed(scores: Value, name: str) -> Value:
