@@ -15,7 +15,7 @@ class Net:
     """A graph under construction: `net.Conv(x, weights, pads=...)` adds a node, and arrays become initializers."""
 
     def __init__(self, opset=21, seed=0):
-        self.opset, self.rng = opset, np.random.default_rng(seed)
+        self.opset, self.ml_opset, self.rng = opset, 3, np.random.default_rng(seed)
         self.nodes, self.constants, self.inputs, self.feed = [], [], [], {}
 
     def floats(self, *shape, scale=1.0):
@@ -42,6 +42,11 @@ class Net:
     def microsoft(self, op, *inputs, **attrs):
         return self.node(op, *inputs, domain="com.microsoft", **attrs)
 
+    def ml(self, op, *inputs, **attrs):
+        """Imports the version of the domain that has `op`."""
+        self.ml_opset = attrs.pop("opset", {"TreeEnsemble": 5, "LabelEncoder": 4}.get(op, 3))
+        return self.node(op, *inputs, domain="ai.onnx.ml", **attrs)
+
     def __getattr__(self, op):
         return lambda *inputs, **attrs: self.node(op, *inputs, **attrs)
 
@@ -55,6 +60,7 @@ class Net:
         results = map(helper.make_empty_tensor_value_info, [outputs] if isinstance(outputs, str) else outputs)
         graph = helper.make_graph(self.nodes, "net", self.inputs, list(results), self.constants)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets.append(helper.make_opsetid("ai.onnx.ml", self.ml_opset))
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def check(self, outputs, device, **options):
@@ -86,6 +92,8 @@ def assert_alike(results, expected, steps=0, tolerance=2e-5):
         if wanted.dtype.kind == "f":
             span = np.ptp(wanted) if wanted.size > 1 else max(1, np.abs(wanted).max(initial=0))
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * span)
+        elif wanted.dtype == object:
+            assert got.tolist() == wanted.tolist()
         else:
             np.testing.assert_allclose(got.astype(np.int64), wanted, rtol=0, atol=steps)
             assert np.count_nonzero(got != wanted) <= 1 + wanted.size // 20

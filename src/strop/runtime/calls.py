@@ -14,9 +14,9 @@ from strop.ir import Expr
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
 from strop.runtime.plan import Plan, declining_setbacks
+from strop.runtime.host import Call, chained
 from strop.runtime.variants import Search
 
-Call = Callable[..., list[np.ndarray] | None]
 SHAPES_KEPT = 256  # input shapes whose calls stay bound
 
 
@@ -44,16 +44,20 @@ class Calls:
         self._route: _Route | None = None
 
     def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
-        """A call for the search's inputs, if one native call is all there is to the plan.
+        """A call for the search's inputs, if the plan is one native call, or that between steps on strings.
 
         It is `resizable` if no sizes have a plan that was made to be faster for them.
         """
         stage, arrays, facts = plan.stages[0], search.arrays, search.facts
+        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
+        if not (plan.native or plan.needs or plan.tentative or pinned or self.into):
+            call = chained(plan, arrays, search.found, self.state) or decline
+            _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
+            return call
         whole = len(plan.stages) == 1 and not plan.needs and hasattr(stage.program, "bind")
         repeatable = not (plan.tentative and (plan.stateful or self.into))  # as it was, after a setback
         if not (whole and repeatable) or plan.objection(stage, search.found):
             return decline
-        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
         call = self._make(plan, search.found, pinned)
         _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
         if resizable and CAUTIOUS not in facts:

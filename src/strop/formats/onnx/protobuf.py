@@ -59,7 +59,7 @@ DEFAULTS = {
 
 
 class Message:
-    """Fields as attributes. Repeated floats, and long lists of integers, are an array; other repeated fields are a list."""
+    """Fields as attributes. Repeated floats, and many integers, are an array; other repeated fields are a list."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.__dict__ = fields

@@ -62,12 +62,10 @@ def type_name(type: Message | None) -> str:
         return f"tensor({_element_name(type.tensor_type.elem_type)})"
     if type and type.map_type:
         return f"map({_element_name(type.map_type.key_type)},{type_name(type.map_type.value_type)})"
-    if type and (type.sparse_tensor_type or type.opaque_type):
-        return (
-            f"sparse_tensor({_element_name(type.sparse_tensor_type.elem_type)})"
-            if type.sparse_tensor_type
-            else "opaque"
-        )
+    if type and type.opaque_type:
+        return "opaque"
+    if type and type.sparse_tensor_type:
+        return f"sparse_tensor({_element_name(type.sparse_tensor_type.elem_type)})"
     if type and (container := type.sequence_type or type.optional_type):
         return f"{'seq' if type.sequence_type else 'optional'}({type_name(container.elem_type)})"
     return "unknown"
