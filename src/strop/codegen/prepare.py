@@ -19,6 +19,7 @@ from strop.codegen.padding import pad_once, slide_window
 from strop.errors import InputError
 from strop.ir import Graph, Node, Value, check_graph
 from strop.ir.dims import estimate, product, symbols_of
+from strop.kernels.trees import trees
 from strop.operators import primitives as p
 from strop.operators.registry import apply
 from strop.passes import PASSES, simplify
@@ -29,6 +30,7 @@ from strop.passes.rewrite import Rule, is_elementwise, made_by, rewrite
 from strop.settings import DEFAULT, Settings
 from strop.simd.target import Target
 
+TABLE_ROWS = 1024  # a table that decision trees read is often long, and then worth sharing among threads
 SEQUENCE = 64  # the length that code is tuned for where it varies
 
 
@@ -51,7 +53,8 @@ def typical_sizes(graph: Graph, sequence: int = SEQUENCE) -> dict[str, int]:
             guess = 1 << 16 if value.rank == 1 else 1 if axis == 0 else 320 if value.rank == 4 else sequence
             for name in symbols_of([dim]):
                 sizes[name] = 1 if "batch" in name.lower() else min(sizes.get(name, guess), guess)
-    return sizes
+    rows = symbols_of(node.output.shape[0] for node in graph.nodes if node.op == "forest")
+    return sizes | dict.fromkeys(rows & sizes.keys(), TABLE_ROWS)
 
 
 @dataclass
@@ -67,6 +70,8 @@ class _Chooser:
     def _rule(
         self, users: dict[Value, list[Node]], delicate: set[Value], node: Node, inputs: list[Value]
     ) -> Value | None:
+        if node.op == "forest":
+            return trees(self.target, inputs[0], node.attrs["forest"])
         if node.op not in ("contract", "convolve"):
             return _rule(node, inputs)
         (x, weights), type = inputs, node.output.type

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from strop.ir import Node, TensorType, Value
-from strop.ir.dims import estimate, round_up
+from strop.ir.dims import round_up
 from strop.kernels import tree_tables as tables
 from strop.kernels.cursor import Cursor
 from strop.kernels.instructions import COMBINE
@@ -80,7 +80,7 @@ class Trees(Kernel):
         return lambda strides: strides[:1]
 
     def cycles(self, step: Step, target: Target) -> float:
-        return estimate(step.space[0]) * self.steps * WALK_CYCLES
+        return step.estimate(step.space[0]) * self.steps * WALK_CYCLES
 
     def generate(self, at: Cursor) -> None:
         fn, code = at.fn, _Code(self, at)

@@ -46,31 +46,66 @@ class Scores:
     width: int
 
 
-def ensemble(x: Value, tests: Tests, scores: Scores, kind: Aggregate = "sum") -> Value:
-    """[rows, width] for a float matrix. A result that no leaf has a weight for is the identity of `kind`."""
-    roots, trees, nodes, branches = _unfolded(tests)
-    features, modes, missing = tests.features[nodes], tests.modes[nodes], tests.missing[nodes] != 0
-    if features.min(initial=0) < 0 or not np.isin(modes, range(6)).all():
-        raise ModelError("a node has a negative feature or an unknown mode")
-    needed = int(features.max(initial=0)) + 1
-    assume_at_least(x.shape[1], needed, f"the trees read {needed} features, but the input is {x.type}")
-    splits = tests.splits[nodes].astype(x.dtype)
-    (bounds,) = compute(lambda each: [_ordered(each)], splits)
-    span, unordered, equality = np.iinfo(bounds.dtype), np.isnan(splits), modes >= EQ
-    true_above = np.isin(modes, (GTE, GT, EQ))
-    thresholds = np.where(unordered, np.where(true_above, span.max - 1, span.min), bounds - np.isin(modes, (LT, GTE)))
-    missing_above = (missing | (modes == NEQ)) == true_above
-    columns, sources = _distinct(features, missing_above, equality, np.where(equality, bounds, 0))
-    values, targets = _leaf_values(scores, kind, x.dtype, roots, trees, branches)
-    children = np.where(true_above[:, None], branches[:, ::-1], branches)
-    thresholds = np.where(equality, 0, thresholds).astype(bounds.dtype)
-    forest = Forest(roots, trees, columns, thresholds, children, values, targets, scores.width, kind)
-    return descend(_keys(x, *sources), forest)
+class Ensemble:
+    """Trees over the rows of a float matrix."""
 
+    def __init__(self, x: Value, tests: Tests) -> None:
+        self.roots, self.trees, nodes, branches = _unfolded(tests)
+        features, modes, missing = tests.features[nodes], tests.modes[nodes], tests.missing[nodes] != 0
+        if features.min(initial=0) < 0 or not np.isin(modes, range(6)).all():
+            raise ModelError("a node has a negative feature or an unknown mode")
+        needed = int(features.max(initial=0)) + 1
+        assume_at_least(x.shape[1], needed, f"the trees read {needed} features, but the input is {x.type}")
+        splits = tests.splits[nodes].astype(x.dtype)
+        (bounds,) = compute(lambda each: [_ordered(each)], splits)
+        span, equality, true_above = np.iinfo(bounds.dtype), modes >= EQ, np.isin(modes, (GTE, GT, EQ))
+        never = np.where(true_above, span.max - 1, span.min)
+        thresholds = np.where(np.isnan(splits), never, bounds - np.isin(modes, (LT, GTE)))
+        missing_above = (missing | (modes == NEQ)) == true_above
+        self.columns, sources = _distinct(features, missing_above, equality, np.where(equality, bounds, 0))
+        self.thresholds = np.where(equality, 0, thresholds).astype(bounds.dtype)
+        self.children = np.where(true_above[:, None], branches[:, ::-1], branches)
+        self.keys, self.dtype = _keys(x, *sources), x.dtype
+        links = np.concatenate([self.roots, branches.ravel()])
+        self.leaves = ~links[links < 0]
+        self.owners = np.concatenate([np.arange(len(self.roots)), self.trees.repeat(2)])[links < 0]  # of those leaves
 
-def is_scored(x: Value, tests: Tests, scores: Scores) -> Value:
-    """Whether any leaf that a row reaches has a weight for each result."""
-    return ensemble(x, tests, replace(scores, weights=np.ones(len(scores.weights))), "max") > 0
+    def total(self, scores: Scores, kind: Aggregate = "sum") -> Value:
+        """[rows, width]. A result that no leaf of a row has a weight for is the identity of `kind`."""
+        tests = self.roots, self.trees, self.columns, self.thresholds, self.children
+        return descend(self.keys, Forest(*tests, *self._values(scores, kind), scores.width, kind))
+
+    def is_scored(self, scores: Scores) -> Value:
+        """Whether a leaf that the row reaches has a weight for each result. That is nearly always known now."""
+        ones = replace(scores, weights=np.ones(len(scores.weights)))
+        values, firsts = self._values(ones, "max")
+        surely = np.zeros(scores.width, bool)
+        for column, weights in enumerate(values.T):
+            gaps = np.bincount(self.owners[weights[self.leaves] < 0], minlength=len(self.roots))
+            surely[firsts[gaps == 0] + column] = True
+        if np.array_equal(surely, np.isin(range(scores.width), scores.targets)):
+            return p.constant(surely)
+        return self.total(ones, "max") > 0
+
+    def _values(self, scores: Scores, kind: Aggregate) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each leaf, and each tree's first target. Boosting gives a tree one target, and a row one number."""
+        if not ((scores.targets >= 0) & (scores.targets < scores.width)).all():
+            raise ModelError(f"a leaf's target is not among the {scores.width} results")
+        count = int(max(self.leaves.max(initial=0), scores.leaves.max(initial=0))) + 1
+
+        def extreme(function: np.ufunc, start: int) -> np.ndarray:
+            by_leaf, by_tree = np.full(count, start), np.full(len(self.roots), start)
+            function.at(by_leaf, scores.leaves, scores.targets)
+            function.at(by_tree, self.owners, by_leaf[self.leaves])
+            return by_tree
+
+        low, high = extreme(np.minimum, scores.width - 1), extreme(np.maximum, 0)
+        single = bool((high <= low).all())
+        check_type(type := TensorType(self.dtype, (count, 1 if single else scores.width)), "the table of leaves")
+        values = np.full(type.size, identity(kind, self.dtype))
+        places = scores.leaves if single else scores.leaves * scores.width + scores.targets
+        COMBINE[kind].at(values, places, scores.weights.astype(self.dtype))
+        return values.reshape(type.shape), low * single
 
 
 def _ordered(x: Value) -> Value:
@@ -126,28 +161,3 @@ def _unfolded(tests: Tests) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndar
     links[links >= 0] = np.argsort(order)[links[links >= 0]]
     roots, branches = np.split(links, [len(tests.roots)])
     return roots, trees[order], nodes[order], branches.reshape(-1, 2)[order]
-
-
-def _leaf_values(
-    scores: Scores, kind: Aggregate, dtype: np.dtype, roots: np.ndarray, trees: np.ndarray, branches: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A row for each leaf, and each tree's first target. Boosting gives each tree one target, and a row one number."""
-    if not ((scores.targets >= 0) & (scores.targets < scores.width)).all():
-        raise ModelError(f"a leaf's target is not among the {scores.width} results")
-    links, owners = np.concatenate([roots, branches.ravel()]), np.concatenate([np.arange(len(roots)), trees.repeat(2)])
-    leaves, owners = ~links[links < 0], owners[links < 0]
-    count = max(leaves.max(initial=0), scores.leaves.max(initial=0)) + 1
-
-    def extreme(function: np.ufunc, start: int) -> np.ndarray:
-        by_leaf, by_tree = np.full(count, start), np.full(len(roots), start)
-        function.at(by_leaf, scores.leaves, scores.targets)
-        function.at(by_tree, owners, by_leaf[leaves])
-        return by_tree
-
-    low, high = extreme(np.minimum, scores.width - 1), extreme(np.maximum, 0)
-    single = bool((high <= low).all())
-    check_type(type := TensorType(dtype, (int(count), 1 if single else scores.width)), "the table of leaves")
-    values = np.full(type.size, identity(kind, dtype))
-    places = scores.leaves if single else scores.leaves * scores.width + scores.targets
-    COMBINE[kind].at(values, places, scores.weights.astype(dtype))
-    return values.reshape(type.shape), low * single

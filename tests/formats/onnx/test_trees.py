@@ -14,7 +14,9 @@ FEATURES, ROWS = 5, 150  # two tiles of a sweep, and some left over
 
 
 def rows(rng, dtype=np.float32):
-    return rng.choice([*VALUES, np.nan, np.nan] if np.dtype(dtype).kind == "f" else range(-3, 9), (ROWS, FEATURES)).astype(dtype)
+    return rng.choice(
+        [*VALUES, np.nan, np.nan] if np.dtype(dtype).kind == "f" else range(-3, 9), (ROWS, FEATURES)
+    ).astype(dtype)
 
 
 def grown(rng, count, depth, modes=MODES[:6]):
@@ -38,7 +40,9 @@ def grown(rng, count, depth, modes=MODES[:6]):
 
 def weighted(rng, prefix, leaves, targets_of, low=-1):
     entries = [(*leaf, int(target), rng.uniform(low, 1)) for leaf in leaves for target in targets_of(leaf[0])]
-    return {f"{prefix}_{name}": list(field) for name, field in zip(["treeids", "nodeids", "ids", "weights"], zip(*entries))}
+    return {
+        f"{prefix}_{name}": list(field) for name, field in zip(["treeids", "nodeids", "ids", "weights"], zip(*entries))
+    }
 
 
 def check(net, op, x, device="native", outputs=1, tolerance=0, **attrs):
@@ -70,7 +74,14 @@ def test_sums_equal_to_the_bit(count, depth, targets, device):
 def test_more_trees_than_one_group_of_runs_holds():
     net = Net()
     nodes, leaves = grown(net.rng, 800, 2, ["BRANCH_LT"])
-    check(net, "TreeEnsembleRegressor", rows(net.rng), n_targets=1, **nodes, **weighted(net.rng, "target", leaves, lambda _: [0]))
+    check(
+        net,
+        "TreeEnsembleRegressor",
+        rows(net.rng),
+        n_targets=1,
+        **nodes,
+        **weighted(net.rng, "target", leaves, lambda _: [0]),
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -80,7 +91,15 @@ def test_aggregates(aggregate, targets, dtype):
     net, (width, chooser) = Net(), TARGETS[targets]
     nodes, leaves = grown(net.rng, 3, 3)
     attrs = nodes | weighted(net.rng, "target", leaves, chooser(net.rng)) | {"base_values": [0.25] * width}
-    check(net, "TreeEnsembleRegressor", rows(net.rng, dtype), tolerance=1e-6, n_targets=width, aggregate_function=aggregate, **attrs)
+    check(
+        net,
+        "TreeEnsembleRegressor",
+        rows(net.rng, dtype),
+        tolerance=1e-6,
+        n_targets=width,
+        aggregate_function=aggregate,
+        **attrs,
+    )
 
 
 @pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"])
@@ -92,26 +111,37 @@ def test_two_classes(scored, base, low, transform):
     nodes, leaves = grown(net.rng, 1, 5)
     attrs = nodes | weighted(net.rng, "class", leaves, lambda _: scored, low) | {"post_transform": transform}
     attrs |= {"base_values": [0.125, -0.25][:base]} if base else {}
-    labels = {"classlabels_strings": ["no", "yes"]} if base else {"classlabels_int64s": [4, 9]}
+    # Where both classes are scored, ONNX Runtime gives 0 or 1 in place of an integer label.
+    numbers = base == 0 and len(scored) == 1
+    labels = {"classlabels_int64s": [4, 9]} if numbers else {"classlabels_strings": ["no", "yes"]}
     check(net, "TreeEnsembleClassifier", rows(net.rng), "reference", 2, 1e-6, **labels, **attrs)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float64])
-@pytest.mark.parametrize("attrs", [{}, {"base_values": [0.5, 0, -1, 0], "post_transform": "SOFTMAX"}, {"post_transform": "SOFTMAX_ZERO"}], ids=str)
+@pytest.mark.parametrize(
+    "attrs",
+    [{}, {"base_values": [0.5, 0, -1, 0], "post_transform": "SOFTMAX"}, {"post_transform": "SOFTMAX_ZERO"}],
+    ids=str,
+)
 def test_many_classes(attrs, dtype):
     net = Net()
     nodes, leaves = grown(net.rng, 2, 4)
     attrs = attrs | nodes | weighted(net.rng, "class", leaves, TARGETS["some"][1](net.rng), low=-5)
-    check(net, "TreeEnsembleClassifier", rows(net.rng, dtype), "native", 2, 1e-6, classlabels_int64s=[7, 5, 3, 1], **attrs)
+    check(
+        net, "TreeEnsembleClassifier", rows(net.rng, dtype), "native", 2, 1e-6, classlabels_int64s=[7, 5, 3, 1], **attrs
+    )
 
 
 def newer(rng, dtype, count=9, size=15):
     """Full trees, in which node `i` has the children `2i + 1` and `2i + 2`."""
     total, local = count * size, np.arange(count * size) % size
     modes = rng.integers(7, size=total, dtype=np.uint8)
-    sets = [[*rng.choice(VALUES[7:-1], rng.integers(1, 6)), np.nan] for _ in range((modes == 6).sum())]
+    sets = [[*rng.choice(VALUES[9:-1], rng.integers(1, 6)), np.nan] for _ in range((modes == 6).sum())]
     attrs = {"nodes_modes": modes, "nodes_splits": rng.choice(VALUES, total).astype(dtype)}
-    attrs |= {"membership_values": np.concatenate(sets).astype(dtype), "leaf_weights": rng.random(2 * total).astype(dtype)}
+    attrs |= {
+        "membership_values": np.concatenate(sets).astype(dtype),
+        "leaf_weights": rng.random(2 * total).astype(dtype),
+    }
     attrs = {name: numpy_helper.from_array(array) for name, array in attrs.items()}
     for side, name in enumerate(["true", "false"]):
         leafs = 2 * local + 1 >= size
@@ -155,4 +185,6 @@ def test_bad_trees_are_refused(change, problem):
     attrs |= {"nodes_truenodeids": [1, 0, 0], "nodes_falsenodeids": [2, 0, 0], "target_weights": [1.0, 2.0]}
     attrs |= {"target_treeids": [0, 0], "target_nodeids": [1, 2], "target_ids": [0, 0]}
     with pytest.raises(strop.ModelError, match=problem):
-        strop.load(net.model(net.ml("TreeEnsembleRegressor", net.input(rows(net.rng)), **attrs | change)).SerializeToString())
+        strop.load(
+            net.model(net.ml("TreeEnsembleRegressor", net.input(rows(net.rng)), **attrs | change)).SerializeToString()
+        )

@@ -22,7 +22,7 @@ from strop.formats.onnx.operators.ml.scores import (
 from strop.ir import Value
 from strop.operators import primitives as p
 from strop.operators.reductions import argmax
-from strop.operators.trees import EQ, LEQ, Scores, Tests, ensemble, is_scored
+from strop.operators.trees import EQ, LEQ, Ensemble, Scores, Tests
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"]
 MEMBER, LEAF = 6, 7
@@ -60,7 +60,7 @@ def TreeEnsemble(
     tests = Tests(tree_roots, nodes_featureids, nodes_modes, nodes_splits, missing, np.where(is_leaf, ~ids, ids))
     scores = Scores(np.arange(len(leaf_weights)), leaf_targetids, leaf_weights, n_targets)
     aggregate = choice("aggregate_function", str(aggregate_function), dict(zip("0123", AGGREGATES)))
-    totals = _aggregated(_features(x), _without_sets(tests, np.asarray(membership_values)), scores, aggregate)
+    totals = _aggregated(_ensemble(x, _without_sets(tests, np.asarray(membership_values))), scores, aggregate)
     return transformed(totals, choice("post_transform", str(post_transform), dict(zip("01234", TRANSFORMS))))
 
 
@@ -82,9 +82,7 @@ def TreeEnsembleRegressor(
 ) -> Value:
     weights = _either(target_weights, target_weights_as_tensor)
     tests, scores = _by_position(target_treeids, target_nodeids, target_ids, weights, n_targets, **nodes)
-    totals = _aggregated(_features(x), tests, scores, aggregate_function)
-    if len(base := _either(base_values, base_values_as_tensor)):
-        totals = totals + base.astype(totals.dtype).reshape(n_targets)
+    totals = _aggregated(_ensemble(x, tests), scores, aggregate_function, _either(base_values, base_values_as_tensor))
     return p.cast(transformed(totals, post_transform), np.float32)
 
 
@@ -104,49 +102,53 @@ def TreeEnsembleClassifier(
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> list[Value]:
-    x, labels = _features(x), labels_of(classlabels_int64s, classlabels_strings)
+    labels = labels_of(classlabels_int64s, classlabels_strings)
     weights, base = _either(class_weights, class_weights_as_tensor), _either(base_values, base_values_as_tensor)
     tests, scores = _by_position(class_treeids, class_nodeids, class_ids, weights, int(labels.size), **nodes)
-    decide = _two_classes if labels.size == 2 else _many_classes
-    chosen, totals = decide(x, tests, scores, base.astype(x.dtype), post_transform)
+    trees, decide = _ensemble(x, tests), _two_classes if labels.size == 2 else _many_classes
+    chosen, totals = decide(trees, scores, base.astype(trees.dtype), post_transform)
     return [p.take(labels, chosen), p.cast(totals, np.float32)]
 
 
-def _many_classes(x: Value, tests: Tests, scores: Scores, base: np.ndarray, transform: str) -> tuple[Value, Value]:
-    totals = candidates = ensemble(x, tests, scores)
+def _many_classes(trees: Ensemble, scores: Scores, base: np.ndarray, transform: str) -> tuple[Value, Value]:
+    totals = candidates = trees.total(scores)
     if len(base):
         totals = candidates = totals + np.pad(base, (0, scores.width - len(base)))
     elif (scores.weights <= 0).any():  # a class that no leaf has scored does not win with its 0
-        candidates = p.where(is_scored(x, tests, scores), totals, -np.inf)
+        candidates = p.where(trees.is_scored(scores), totals, -np.inf)
     return argmax(candidates, 1), transformed(totals, transform)
 
 
-def _two_classes(x: Value, tests: Tests, scores: Scores, base: np.ndarray, transform: str) -> tuple[Value, Value]:
+def _two_classes(trees: Ensemble, scores: Scores, base: np.ndarray, transform: str) -> tuple[Value, Value]:
     """Most files score only one class. If no weight is negative, that score is a probability."""
-    is_probability, one_class = bool((scores.weights >= 0).all()), len(np.unique(scores.targets)) == 1
-    middle = 0.5 if is_probability and one_class else 0
-    if not scores.targets.any() and len(base) < 2:
-        score = ensemble(x, tests, replace(scores, width=1))
+    is_probability, second = bool((scores.weights >= 0).all()), bool(scores.targets.any())
+    middle = 0.5 if is_probability and second == scores.targets.all() else 0
+    if not second and len(base) < 2:
+        score = trees.total(replace(scores, width=1))
         score = score + base if len(base) else score
-        return p.cast(score[:, 0] > middle, np.int32), both_classes(score, transform, is_probability)
-    totals = ensemble(x, tests, scores)
-    if len(base) == 2 and scores.targets.any():
-        totals = (totals[:, :1] + base[1]) * np.array([-1, 1], x.dtype)
+        both = both_classes(score, transform, is_probability and transform != "LOGISTIC")
+        return p.cast(score[:, 0] > middle, np.int32), both
+    totals = trees.total(scores)
+    if len(base) == 2 and second:
+        totals = (totals[:, :1] + base[1]) * np.array([-1, 1], base.dtype)
     elif len(base):
         totals = totals + np.pad(base, (0, 2 - len(base)))
-    return p.cast(totals[:, int(scores.targets.any())] > middle, np.int32), transformed(totals, transform)
+    totals = p.where(trees.is_scored(scores), totals, 0)
+    return p.cast(totals[:, int(second)] > middle, np.int32), transformed(totals, transform)
 
 
-def _features(x: Value) -> Value:
-    return as_rows(x, np.float64 if x.dtype == np.float64 else np.float32)
+def _ensemble(x: Value, tests: Tests) -> Ensemble:
+    return Ensemble(as_rows(x, np.float64 if x.dtype == np.float64 else np.float32), tests)
 
 
-def _aggregated(x: Value, tests: Tests, scores: Scores, aggregate: str) -> Value:
-    kind = choice("aggregate_function", aggregate, AGGREGATES)
-    totals = ensemble(x, tests, scores, kind)
-    if kind != "sum":
-        return p.where(p.equal(totals, np.inf if kind == "min" else -np.inf), 0, totals)
-    return totals / len(tests.roots) if aggregate == "AVERAGE" else totals
+def _aggregated(trees: Ensemble, scores: Scores, aggregate: str, base: Numbers = ()) -> Value:
+    """A result that no leaf has scored is 0, without its base value."""
+    totals = trees.total(scores, choice("aggregate_function", aggregate, AGGREGATES))
+    totals = totals / len(trees.roots) if aggregate == "AVERAGE" else totals
+    if not len(base) and aggregate in ("SUM", "AVERAGE"):
+        return totals
+    totals = totals + np.asarray(base, totals.dtype).reshape(scores.width) if len(base) else totals
+    return p.where(trees.is_scored(scores), totals, 0)
 
 
 def _by_position(
