@@ -5,7 +5,8 @@ from onnx_cases import PASSING, cases, judge
 
 SHARDS = 16  # the cases take seconds to generate, so they are not made at collection
 LISTED = set(PASSING.read_text().split())
-IN_PYTHON = ("test_image_decoder_", "test_training_dropout")
+ON_STRINGS = ("test_str", "test_regex_", "test_equal_string", "test_ai_onnx_ml_label_encoder_")
+IN_PYTHON = ("test_image_decoder_", "test_training_dropout", *ON_STRINGS)
 # Where the exact result is 0, which strop gives, the expected data holds float32 noise above the case's tolerance.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 # This expects float16 to be rounded after every step, and is two units in the last place from the float32 result.
@@ -21,7 +22,7 @@ def allowed(name):
 
 def test_the_list_covers_the_suite():
     native = [name for name in cases() if allowed(name) == {"native"}]
-    assert len(native) >= 0.95 * len(cases())
+    assert len(native) >= 0.97 * len(cases()) and len(LISTED & cases().keys()) >= 0.99 * len(cases())
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

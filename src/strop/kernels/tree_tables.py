@@ -4,10 +4,13 @@ The trees are cut into runs, and each run is threaded into one long path: the re
 tree's root, tagged with the leaf. A walk so wastes no step on trees of unequal depth, and has no branch to mispredict.
 
     record  test      children  tag
-    0       never     0         (spare slot)       every run ends here
-    1       x3 > 7    2, 3      (slot 0)           the root of tree 0
-    2       x1 > 2    6, 7      leaf 0, slot 0     a leaf of tree 0, and the root of tree 1
-    3       x0 > 5    4, 5      (slot 0)           an inner node of tree 0
+    0       never     0         spare slot         every run ends here
+    1       x3 > 7    2, 3      slot 0             the root of tree 0
+    2       x1 > 2    6, 7      slot 0, leaf 0     a leaf of tree 0, and the root of tree 1
+    3       x0 > 5    4, 5      slot 0             an inner node of tree 0
+
+Keys are unsigned, and two siblings' records are interleaved by halves. A step is then a comparison and an addition with
+carry, of a number that addressing modes can scale.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ from strop.operators.primitives.forest import Forest
 CHAINS = 12  # walks that overlap, to hide the time that each waits for its loads
 LONGEST = 64  # trees in a run
 SLOT_BITS = 8
-THRESHOLD, COLUMN, CHILD, TAG = range(4)  # the words of a record
+THRESHOLD, COLUMN, CHILD, TAG = 0, 1, 4, 5  # the words of a record
 START, COUNT, TARGET, FIRST = range(4)  # of a run
 
 
@@ -46,20 +49,24 @@ def threaded(forest: Forest, runs: list[np.ndarray]) -> tuple[np.ndarray, np.nda
     following[[run[-1] for run in runs if len(run)]] = -1
     # After the end come a record for each root, a pair for each node's children, and a pair for each tree that is
     # only a leaf, which gets a test that decides nothing.
-    stumps = np.flatnonzero(forest.roots < 0)
-    roots = forest.roots.copy()
+    stumps, roots, filler = np.flatnonzero(forest.roots < 0), forest.roots.copy(), np.zeros(1 - count % 2, int)
     roots[stumps] = nodes + np.arange(len(stumps))
-    links = np.concatenate([roots, forest.children.ravel(), forest.roots[stumps].repeat(2)])
-    owners = np.concatenate([np.arange(count), forest.trees.repeat(2), stumps.repeat(2)])
-    tests = np.zeros((nodes + len(stumps) + 1, 4), forest.thresholds.dtype)
-    tests[:nodes, THRESHOLD], tests[:nodes, COLUMN] = forest.thresholds, forest.columns
-    tests[:-1, CHILD] = 1 + count + 2 * np.arange(len(tests) - 1)
+    links = np.concatenate([roots, filler, forest.children.ravel(), forest.roots[stumps].repeat(2)])
+    owners = np.concatenate([np.arange(count), filler, forest.trees.repeat(2), stumps.repeat(2)])
+    tests = np.zeros((nodes + len(stumps) + 1, 4), f"u{forest.thresholds.itemsize}")
+    tests[:nodes, 0], tests[:nodes, 1] = forest.thresholds ^ np.iinfo(forest.thresholds.dtype).min, forest.columns
+    tests[:-1, 2] = _place(1 + count + len(filler) + 2 * np.arange(len(tests) - 1))
     tests[-1] = np.iinfo(tests.dtype).max, 0, 0, LONGEST
     records = tests[np.concatenate([[-1], np.where(links >= 0, links, np.append(roots, -1)[following[owners]])])]
-    records[1:, TAG] = np.maximum(~links, 0) << SLOT_BITS | slots[owners]
-    records[:, CHILD] *= 2  # in halves of a record, which addressing modes can scale
-    table = [(2 * (1 + run[0]), len(run), forest.targets[run[0]]) if len(run) else (0, 0, 0) for run in runs]
+    records[1:, 3] = np.maximum(~links, 0) << SLOT_BITS | slots[owners]
+    records = records.reshape(-1, 2, 2, 2).swapaxes(1, 2).ravel()
+    table = [(_place(1 + run[0]), len(run), forest.targets[run[0]]) if len(run) else (0, 0, 0) for run in runs]
     return records, np.column_stack([table, firsts]).astype(np.int32)
+
+
+def _place(record: np.ndarray) -> np.ndarray:
+    """In pairs of words."""
+    return 2 * record - record % 2
 
 
 def is_sweepable(forest: Forest) -> bool:

@@ -48,7 +48,8 @@ def trees(target: Target, keys: Value, forest: Forest, sweeps: bool | None = Non
     values = np.pad(forest.values, [(0, 0), (0, -own % width)])
     operands = [values, *tables.threaded(forest, runs), *(tables.swept(forest, runs) if sweeps else ())]
     kernel = Trees(forest, len(runs), width, lanes if sweeps else 0, steps)
-    return kernel(keys, *map(p.constant, operands))[:, : forest.width]
+    unsigned = p.bitcast(keys ^ int(np.iinfo(keys.dtype).min), f"u{keys.dtype.itemsize}")
+    return kernel(unsigned, *map(p.constant, operands))[:, : forest.width]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Trees(Kernel):
         return TensorType(values.dtype, (keys.shape[0], round_up(self.forest.width, self.width)))
 
     def reference(self, keys: np.ndarray, *rest: Any) -> np.ndarray:  # type: ignore[override]
+        signed = self.forest.thresholds.dtype
+        keys = keys.view(signed) ^ np.iinfo(signed).min
         return np.pad(self.forest.evaluate(keys), [(0, 0), (0, -self.forest.width % self.width)])
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
@@ -96,15 +99,14 @@ class Trees(Kernel):
 
 
 class _Code:
-    """`slots` holds, for each tree of a run and then for each chain or row, the tag of the leaf that was reached."""
+    """`slots` holds, for each chain or row and then for each tree of its run, the tag of the leaf that was reached."""
 
     def __init__(self, kernel: Trees, at: Cursor) -> None:
         self.kernel, self.at, self.fn = kernel, at, at.fn
         self.values, self.records, self.runs, *self.sweep_tables = at.places[2:]
         self.length = round_up(kernel.forest.values.shape[1], kernel.width)  # of a row of values
         self.combine = COMBINE[kernel.forest.kind]
-        self.side = max(CHAINS, kernel.lanes * VECTORS * (self.length > 1))
-        self.slots = at.fn.stack(np.int32, (LONGEST + 1) * self.side)
+        self.slots = at.fn.stack(np.uint32, (LONGEST + 1) * max(CHAINS, kernel.lanes * VECTORS * (self.length > 1)))
 
     def field(self, run: Index, word: int) -> Vec:
         return (self.runs + run * 4 + word).load().to(self.fn.target.index)
@@ -114,7 +116,7 @@ class _Code:
             starts = self.runs + first * 4
             self.walk([(starts + (4 * i + tables.START)).load() for i in range(CHAINS)], [row.places[1]] * CHAINS)
             for chain in self.fn.loop(CHAINS):
-                self.add_leaves(row.places[0], first + chain, chain)
+                self.add_leaves(row.places[0], first + chain, self.slots + chain * (LONGEST + 1))
 
     def walk_by_rows(self, rows: Index) -> None:
         fn = self.fn
@@ -125,40 +127,41 @@ class _Code:
                     keys = [here.moved(0, i).places[1] for i in range(CHAINS)]
                     self.walk([self.field(run, tables.START)] * CHAINS, keys)
                     for chain in fn.loop(CHAINS):
-                        self.add_leaves(here.moved(0, chain).places[0], run, chain)
+                        self.add_leaves(here.moved(0, chain).places[0], run, self.slots + chain * (LONGEST + 1))
 
     def walk(self, starts: Sequence[Vec], keys: Sequence[Pointer]) -> None:
         """Take each chain from its first record to the end of its run."""
         fn, index, word = self.fn, self.fn.target.index, self.records.dtype
-        chains, unsigned = [fn.var(start.to(index)) for start in starts], np.dtype(f"u{word.itemsize}")
+        chains = [fn.var(start.to(index)) for start in starts]
         with fn.forever() as done:
             for _ in range(2):
                 for i, (chain, row) in enumerate(zip(chains, keys)):
-                    record = (self.records.to(f"V{2 * word.itemsize}") + chain.get()).to(unsigned)
+                    record = (self.records.to(f"V{2 * word.itemsize}") + chain.get()).to(word)
                     tag = (record + tables.TAG).load().to(np.uint32)
-                    (self.slots + tag.to(np.uint8).to(index) * self.side + i).store(tag)
+                    (self.slots + tag.to(np.uint8).to(index) + i * (LONGEST + 1)).store(tag)
                     key = (row + (record + tables.COLUMN).load().to(index)).load()
-                    right = key > (record + tables.THRESHOLD).to(word).load()
-                    chain.set((record + tables.CHILD).load().to(index) + right.to(index) * 2)
+                    right = key > (record + tables.THRESHOLD).load()
+                    chain.set((record + tables.CHILD).load().to(index) + right.to(index))
             fn.leave(done, reduce(or_, [chain.get() for chain in chains]).equals(0))
 
-    def add_leaves(self, result: Pointer, run: Index, chain: Index) -> None:
+    def add_leaves(self, result: Pointer, run: Index, tags: Pointer, stride: int = 1) -> None:
         fn, width = self.fn, self.kernel.width
         result = result + self.field(run, tables.TARGET)
         for start in fn.loop(self.length, step=width):
             total = fn.var((result + start).load(width))
             for tree in fn.loop(self.field(run, tables.COUNT)):
-                leaf = ((self.slots + chain + tree * self.side).load() >> SLOT_BITS).to(fn.target.index)
+                leaf = ((tags + tree * stride).load() >> SLOT_BITS).to(fn.target.index)
                 total.set(self.combine(total.get(), (self.values + start + leaf * self.length).load(width)))
             (result + start).store(total.get())
 
     def sweep(self, rows: Index) -> None:
         fn, tile, count = self.fn, self.kernel.lanes * VECTORS, int(self.at.step.inner[0])
-        columns = fn.stack(self.records.dtype, count * tile)
+        columns = fn.stack(signed := self.sweep_tables[0].dtype, count * tile)  # which more targets can compare
         for first in fn.loop(rows, step=tile):
             here = self.at.moved(0, first)
             for i, column in fn.nest([tile, count]):
-                (columns + column * tile + i).store((here.moved(0, i).places[1] + column).load())
+                key = (here.moved(0, i).places[1] + column).to(signed).load()
+                (columns + column * tile + i).store(key ^ int(np.iinfo(signed).min))
             for run in fn.loop(self.kernel.runs):
                 (self.sweep_numbers if self.length == 1 else self.sweep_vectors)(here, run, columns)
 
@@ -179,9 +182,9 @@ class _Code:
         fn, lanes = self.fn, self.kernel.lanes
         for tree in fn.loop(self.field(run, tables.COUNT)):
             for i, leaves in enumerate(self.leaves(self.field(run, tables.FIRST) + tree, columns)):
-                (self.slots + tree * self.side + i * lanes).store(leaves.to(np.int32) << SLOT_BITS)
+                (self.slots + tree * (lanes * VECTORS) + i * lanes).store(leaves.to(np.int32) << SLOT_BITS)
         for row in fn.loop(lanes * VECTORS):
-            self.add_leaves(here.moved(0, row).places[0], run, row)
+            self.add_leaves(here.moved(0, row).places[0], run, self.slots + row, lanes * VECTORS)
 
     def leaves(self, tree: Index, columns: Pointer) -> list[Vec]:
         """The leaf that each row reaches."""

@@ -18,7 +18,11 @@ def matches(x: np.ndarray, pattern: re.Pattern[str]) -> np.ndarray:
 
 def split(x: np.ndarray, delimiter: str, most: int) -> list[np.ndarray]:
     """The parts of each string, padded with empty ones, and their number."""
-    parts = each(lambda text: text.split(delimiter or None, most) if text else [], x)
+
+    def of(text: str) -> list[str]:
+        return text.split(delimiter, most) if text and delimiter else text.strip().split(None, most)
+
+    parts = each(of, x)
     return [_padded(parts, ""), each(len, parts, np.int64)]
 
 

@@ -27,7 +27,7 @@ def holding(tensor):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("number", TYPES)
+@pytest.mark.parametrize("number", TYPES.keys() - {onnx.TensorProto.STRING})
 def test_stored_tensors(number, raw):
     dtype = helper.tensor_dtype_to_np_dtype(number)
     array = np.array([[1, -2, 3], [0, 1, -1], [2, 100, 1]]).astype(dtype)
@@ -119,7 +119,7 @@ DOUBLING = " ".join(function(f"F{i}", f"F{i + 1}", f"F{i + 1}") for i in range(3
         ("y = other.Neg(x)", {}, "does not import"),
         ("y = Neg<sharpness = 2>(x)", {}, "sharpness"),
         ("y = Neg(x)", {"opset": NEWEST_OPSET + 1}, "opset"),
-        ('y = Constant<value_string = "a">()', {}, "no numeric value"),
+        ("y = Constant()", {}, "has no value"),
         ("y = local.F(x)", {"functions": function("F", "F")}, "max_nesting"),
         ("y = local.F0(x)", {"functions": DOUBLING}, "max_nodes"),
         ("s = SequenceConstruct(x)  y = Neg(s)", {}, "not sequences"),
@@ -130,7 +130,9 @@ def test_bad_graphs_are_refused(body, options, problem):
         strop.load(parse(f"(float[2] x) => (float[2] y) {{ {body} }}", **options).SerializeToString())
 
 
-@pytest.mark.parametrize(("declared", "problem"), [("string[2]", "strings"), ("seq(float[2])", "onnx_backend")])
+@pytest.mark.parametrize(
+    ("declared", "problem"), [("sparse_tensor(float[2])", "sparse_tensor"), ("seq(float[2])", "onnx_backend")]
+)
 def test_unsupported_input_types(declared, problem):
     with pytest.raises(ModelError, match=problem):
         read(parse(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
@@ -197,6 +199,17 @@ def test_a_model_keeps_the_weights_that_it_was_loaded_with(folder):
     results = [*model.run(x, tensors=["y0"]), *pickle.loads(pickle.dumps(model)).run(x)]
     assert [y.tolist() for y in results] == [[0, 1, 2, 3]] * 3
     assert strop.load(path).run(x)[0].tolist() == [1] * 4
+
+
+def test_long_lists_that_are_not_packed():
+    rng = np.random.default_rng(0)
+    whole = (rng.integers(-(2**63), 2**63, 999) >> rng.integers(64, size=999)).tolist()
+    texts = ["é\n" * size for size in rng.integers(50, size=999)]
+    for attrs in ({"value_ints": whole}, {"value_floats": floats(999).tolist()}, {"value_strings": texts}):
+        assert read(single("Constant", [], **attrs)).outputs[0].data.tolist() == next(iter(attrs.values()))
+    assert (
+        read(holding(helper.make_tensor("t", onnx.TensorProto.INT64, [999], whole))).outputs[0].data.tolist() == whole
+    )
 
 
 def field(number, content):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 from ort_oracle import Net, assert_alike, on_each_device, session
+from scipy.special import expit, softmax
 
 import strop
 from strop.formats.onnx.operators.ml.trees import MODES
@@ -158,11 +159,20 @@ def newer(rng, dtype, count=9, size=15):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("aggregate", "transform"), [(1, 0), (0, 4), (2, 1), (3, 2)])
+@pytest.mark.parametrize(("aggregate", "transform"), [(1, 0), (0, 3), (2, 0), (3, 0)])
 def test_the_newer_operator(aggregate, transform, dtype, device):
     net = Net()
     attrs = newer(net.rng, dtype) | {"aggregate_function": aggregate, "post_transform": transform}
-    check(net, "TreeEnsemble", rows(net.rng, dtype), device, tolerance=1e-4 if transform == 4 else 1e-6, **attrs)
+    check(net, "TreeEnsemble", rows(net.rng, dtype), device, tolerance=1e-6, **attrs)
+
+
+def test_the_newer_operator_numbers_its_transforms_as_its_schema_does():
+    """ONNX Runtime has 1 and 2 the other way round."""
+    net = Net()
+    x, attrs = net.input(rows(net.rng)), newer(net.rng, np.float32)
+    results = [net.ml("TreeEnsemble", x, post_transform=number, **attrs) for number in range(3)]
+    plain, first, second = strop.load(net.model(results).SerializeToString()).run(net.feed)
+    np.testing.assert_allclose([first, second], [softmax(plain, 1), expit(plain)], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,9 @@ def _check(options: RunOptions) -> None:
 def _argument(declared: Mapping[str, Any], spec: Spec, overrides: Mapping[str, int]) -> NodeArg:
     """What the file declares, with the sizes that the graph or the options fix."""
     shape = declared["shape"] or [None] * len(spec.shape)
-    if len(shape) == len(spec.shape):
+    if "map(" in declared["type"]:
+        shape = []
+    elif len(shape) == len(spec.shape):
         shape = [found if isinstance(found, int) else dim for dim, found in zip(shape, spec.shape)]
     type = type_name(spec.dtype) if declared["type"] == "unknown" else declared["type"]
     return NodeArg(spec.name, type, [overrides.get(dim, dim) for dim in shape])

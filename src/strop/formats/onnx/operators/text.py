@@ -89,7 +89,7 @@ def TfIdfVectorizer(
     ngram_indexes: Sequence[int],
     pool_int64s: Sequence[int] = (),
     pool_strings: Sequence[str] = (),
-    weights: Sequence[float] | None = None,
+    weights: Sequence[float] = (),
 ) -> Value:
     pool = np.array(pool_strings, OBJECT) if x.dtype == OBJECT else np.array(pool_int64s, np.int64)
     pools = [part.reshape(-1, length) for length, part in enumerate(np.split(pool, ngram_counts)[1:], 1)]
@@ -97,7 +97,10 @@ def TfIdfVectorizer(
     count = _count_words if x.dtype == OBJECT else _count_numbers
     found = count(rows, pools, ngram_indexes, lengths, max_skip_count)
     found = p.minimum(found, 1) if choice("mode", mode, {"TF": False, "TFIDF": False, "IDF": True}) else found
-    found = found if weights is None or mode == "TF" else found * np.array(weights, np.float32)
+    if weights and mode != "TF":  # they are in the order of the pool
+        by_place = np.ones(max(ngram_indexes) + 1, np.float32)
+        by_place[list(ngram_indexes)] = weights
+        found = found * by_place
     return p.reshape(found, (*x.shape[:-1], found.shape[-1]))
 
 

@@ -25,7 +25,7 @@ def ArrayFeatureExtractor(x: Value, indices: Value) -> Value:
 def FeatureVectorizer(*parts: Value, inputdimensions: np.ndarray) -> Value:
     rows = [as_rows(shapes.flatten(x, 1) if x.rank > 1 else x) for x in parts]
     sized = zip(rows, inputdimensions.tolist(), strict=True)
-    return p.concat([shapes.pad_axis(x, 1, 0, size - x.shape[1]) for x, size in sized], 1)
+    return p.concat([shapes.pad(x, [(0, 0), (0, size - x.shape[1])]) for x, size in sized], 1)
 
 
 @ml_operator

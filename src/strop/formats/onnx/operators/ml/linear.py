@@ -12,7 +12,6 @@ from strop.formats.onnx.operators.define import choice
 from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, both_classes, labels_of, ml_operator, transformed
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.objects import strings
 from strop.operators.reductions import argmax
 from strop.operators.tape import assume_equal
 
@@ -39,14 +38,11 @@ def LinearClassifier(
 ) -> list[Value]:
     labels = labels_of(classlabels_ints, classlabels_strings)
     scores = _linear(x, coefficients, len(intercepts) or int(labels.size), intercepts)
-    if scores.shape[1] != 1:
-        assume_equal(scores.shape[1], labels.size, f"has {scores.shape[1]} scores for {labels.size} labels")
-        return [p.take(labels, argmax(scores, 1)), transformed(scores, post_transform)]
-    chosen = p.cast(scores[:, 0] > 0, np.int32)
-    if labels.size == 2:
+    if (scores.shape[1], labels.size) == (1, 2):
+        chosen = p.cast(scores[:, 0] > 0, np.int32)
         return [p.take(labels, chosen), both_classes(scores, post_transform, is_probability=True)]
-    labels = strings(["0", "1"]) if classlabels_strings else p.constant([0, 1], np.int64)
-    return [p.take(labels, chosen), transformed(scores, post_transform)]
+    assume_equal(scores.shape[1], labels.size, f"has {scores.shape[1]} scores for {labels.size} labels")
+    return [p.take(labels, argmax(scores, 1)), transformed(scores, post_transform)]
 
 
 @ml_operator

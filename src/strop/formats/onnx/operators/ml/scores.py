@@ -49,7 +49,7 @@ def both_classes(score: Value, name: str, is_probability: bool) -> Value:
     choice("post_transform", name, TRANSFORMS)
     if name == "PROBIT":
         raise ModelError("post_transform cannot be PROBIT where one score stands for two classes")
-    if is_probability:
+    if is_probability and name != "LOGISTIC":
         return p.where(np.array([True, False]), 1 - score, score)
     pair = score * np.array([-1, 1], score.dtype)
     return p.sigmoid(pair) if name == "LOGISTIC" else pair

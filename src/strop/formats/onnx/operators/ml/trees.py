@@ -126,8 +126,7 @@ def _two_classes(trees: Ensemble, scores: Scores, base: np.ndarray, transform: s
     if not second and len(base) < 2:
         score = trees.total(replace(scores, width=1))
         score = score + base if len(base) else score
-        both = both_classes(score, transform, is_probability and transform != "LOGISTIC")
-        return p.cast(score[:, 0] > middle, np.int32), both
+        return p.cast(score[:, 0] > middle, np.int32), both_classes(score, transform, is_probability)
     totals = trees.total(scores)
     if len(base) == 2 and second:
         totals = (totals[:, :1] + base[1]) * np.array([-1, 1], base.dtype)
