@@ -18,6 +18,7 @@ SCRIPTS = (
     "scaling",
     "server",
     "busy_cores",
+    "trees",
 )
 
 failed = []

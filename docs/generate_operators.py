@@ -19,6 +19,7 @@ from strop.ops.meaning import OPERATORS
 PAGE = Path(__file__).with_name("operators.md")
 KINDS = {"f": "float quantised", "i": "integer", "b": "bool"}
 ONNX_KINDS = {"float": ("float", "double"), "integer": ("int",), "bool": ("bool",), "sequence": ("seq",)}
+ONNX_KINDS |= {"string": ("string",)}
 
 INTRODUCTION = """# Operators
 
@@ -31,7 +32,7 @@ as a NumPy step between compiled regions, such as complex128, a loop whose tenso
 NOTES = {
     "strop.ops": """[Building graphs](graphs.md) explains their use. "float" is float16, float32 and float64.""",
     "TFLite and Circle": "Types are those of the data; indices and sizes are int32 or int64.",
-    "ONNX": "Types are the kinds that the standard allows for the data. Strings are not supported.",
+    "ONNX": "Types are the kinds that the standard allows for the data. A step on strings runs in Python.",
     "TOSA": "Types are those of TOSA 1.0's integer and floating-point profiles, with bfloat16 and float8.",
 }
 

@@ -46,6 +46,7 @@ def test_speed(tmp_path):
         "server",
         "busy_cores tiny_vww",
         f"other_python {sys.executable} tiny_vww",
+        "trees XGBoost",
     ],
 )
 def test_script(command):

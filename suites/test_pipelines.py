@@ -32,9 +32,9 @@ from strop.compat.onnxruntime import InferenceSession
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def wine(dtype=np.float32):
+def wine():
     data = datasets.load_wine()
-    return data.data.astype(dtype), data.target_names[data.target].astype(object)
+    return data.data.astype(np.float32), data.target_names[data.target].astype(object)
 
 
 def cancer():
@@ -115,17 +115,17 @@ PIPELINES = {
         with_holes(two_targets),
         make_pipeline(SimpleImputer(), preprocessing.PolynomialFeatures(), linear_model.Ridge()),
     ),
-    "linear svm": (digits, make_pipeline(preprocessing.Normalizer(), svm.LinearSVC())),
+    "linear svm": (digits, svm.LinearSVC()),
     "svm": (wine, scaled(PCA(5), svm.SVC())),
     "svm with probabilities": (digits, svm.SVC(probability=True, random_state=0)),
     "polynomial svr": (diabetes, make_pipeline(preprocessing.RobustScaler(), svm.SVR(kernel="poly"))),
     "one class": (cancer, scaled(svm.OneClassSVM())),
     "calibrated": (cancer, scaled(CalibratedClassifierCV(svm.LinearSVC(), cv=2))),
     "tree": (wine, DecisionTreeClassifier(random_state=0)),
-    "forest": (digits, ensemble.RandomForestClassifier(**FEW)),
+    "forest": (digits, make_pipeline(preprocessing.Normalizer(), ensemble.RandomForestClassifier(**FEW))),
     "binary forest": (cancer, ensemble.ExtraTreesClassifier(**FEW)),
     "forest of two targets": (two_targets, ensemble.RandomForestRegressor(**FEW)),
-    "forest on doubles": (lambda: datasets.load_diabetes(return_X_y=True), ensemble.RandomForestRegressor(**FEW)),
+    "doubles": (lambda: datasets.load_diabetes(return_X_y=True), scaled(linear_model.Ridge())),
     "boosting": (wine, ensemble.GradientBoostingClassifier(**FEW)),
     "histogram boosting": (with_holes(cancer), ensemble.HistGradientBoostingClassifier(max_iter=20)),
     "adaboost": (wine, ensemble.AdaBoostClassifier(n_estimators=5, random_state=0)),

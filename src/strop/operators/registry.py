@@ -128,7 +128,7 @@ def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, A
     if any(isinstance(dim, Expr) for dim in type.shape) or _has_dims(list(attrs.values())):
         return None
     if type.size == 0:
-        return constant(np.empty(type.shape, type.dtype), quantization=type.quantization)
+        return constant(np.empty(type.shape, type.dtype), type.dtype, type.quantization)
     if type.nbytes > max(LARGE, 16 * sum(value.type.nbytes for value in inputs)) and not current().context.folds_all:
         return None  # cheaper to make when it is needed than to keep
     if all(value.data is not None for value in inputs) and (primitive.folds or current().context.folds_all):

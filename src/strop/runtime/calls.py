@@ -13,8 +13,8 @@ from strop.errors import ModelError
 from strop.ir import Expr
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
-from strop.runtime.plan import Plan, declining_setbacks
 from strop.runtime.host import Call, chained
+from strop.runtime.plan import Plan, declining_setbacks
 from strop.runtime.variants import Search
 
 SHAPES_KEPT = 256  # input shapes whose calls stay bound

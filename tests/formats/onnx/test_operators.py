@@ -192,7 +192,7 @@ def test_bad_inputs(device, op, inputs, problem):
         ("MaxPool", [], {"kernel_shape": [2, 2], "strides": [0, 1]}, "positive"),
         ("Einsum", [], {"equation": "ij->i"}, "does not label"),
         ("Slice", [[0, 0], [1, 1], [1, -3]], {}, "distinct axes"),
-        ("Cast", [], {"to": 8}, "strings"),
+        ("Cast", [], {"to": 99}, "element type 99"),
         ("Multinomial", [], {}, "from a matrix"),
     ],
 )

@@ -103,7 +103,8 @@ def test_other_objects_count_as_their_text_on_every_call():
         ('y = RegexFullMatch<pattern = "(">(x)', "cannot use the pattern"),
         ("y = Neg(x)", "does not take object"),
         (
-            "y = If(c) <then_branch = t () => (string[] p) { p = Identity(x) }, else_branch = e () => (string[] q) { q = Transpose(x) }>",
+            "y = If(c) <then_branch = t () => (string[] p) { p = Identity(x) },"
+            "else_branch = e () => (string[] q) { q = Transpose(x) }>",
             "a loop",
         ),
     ],

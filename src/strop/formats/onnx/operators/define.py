@@ -34,6 +34,8 @@ def define(function: F, name: str = "", *, domain: str = "", widen: bool = True,
         extras = {"opset": node.attrs.get("opset"), "outputs": len(node.outputs)}
         asked = _parameters(function)
         attrs = {key: attr for key, attr in (node.attrs | extras).items() if key not in extras or key in asked}
+        if "**" not in asked and (unknown := attrs.keys() - asked):
+            raise ModelError(f"the attribute {min(unknown)!r} is not supported")
         if not containers and any(x is not None and not x.type.ranked for x in inputs):
             raise ModelError("takes tensors, not sequences or empty optionals")
         return _in_float32(function, inputs, attrs) if widen else function(*inputs, **attrs)
@@ -90,7 +92,9 @@ def choice(name: str, chosen: str, options: dict[str, Any]) -> Any:
 
 @cache
 def _parameters(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
+    """Their names. "**" hands other attributes on, to a function that takes or refuses them."""
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset("**" if each.kind == each.VAR_KEYWORD else each.name for each in parameters)
 
 
 def _in_float32(function: Callable[..., Any], inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:

@@ -20,6 +20,14 @@ def axes_from(axis: int, x: Value) -> range:
     return range(p.axis_of(axis, x.rank), x.rank)
 
 
+def stashed(stash_type: int, *operands: Value) -> list[Value]:
+    """In float64 if the attribute or an operand asks for that. Nothing is computed in less than float32."""
+    dtype = np.result_type(
+        np.float64 if dtype_of(stash_type) == np.float64 else np.float32, *[x.dtype for x in operands]
+    )
+    return [p.cast(x, dtype) for x in operands]
+
+
 def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
     """Before opset 13, every axis from `axis` on."""
     return axes_from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
@@ -82,7 +90,8 @@ def GroupNormalization(
     if opset < 21:  # one scale and bias for each group
         groups = p.iota(x.shape[1]) // (x.shape[1] // num_groups)
         scale, bias = (p.take(p.reshape(each, [num_groups]), groups) for each in (scale, bias))
-    return shapes.channels_first(normalization.group_norm(shapes.channels_last(x), scale, bias, num_groups, epsilon))
+    wide, scale, bias = stashed(stash_type, shapes.channels_last(x), scale, bias)
+    return p.cast(shapes.channels_first(normalization.group_norm(wide, scale, bias, num_groups, epsilon)), x.dtype)
 
 
 @exact_operator
@@ -100,7 +109,8 @@ def LayerNormalization(
 
 @operator
 def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    return normalization.rms_norm(x, scale, axes_from(axis, x), epsilon)
+    wide, gain = stashed(stash_type, x, scale)
+    return p.cast(normalization.rms_norm(wide, gain, axes_from(axis, x), epsilon), scale.dtype)
 
 
 @operator
@@ -110,8 +120,12 @@ def MeanVarianceNormalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsi
 
 
 @operator
-def LpNormalization(x: Value, *, axis: int = -1, **attrs: int) -> Value:
-    if (order := attrs.get("p", 2)) not in (1, 2):
+def LpNormalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    return _unit_length(x, axis, p)
+
+
+def _unit_length(x: Value, axis: int, order: int) -> Value:
+    if order not in (1, 2):
         raise ModelError(f"p must be 1 or 2, not {order}")
     length = p.reduce(abs(x), "sum", [axis]) if order == 1 else p.sqrt(p.reduce(x * x, "sum", [axis]))
     return p.where(p.equal(length, 0), 0, x / length)

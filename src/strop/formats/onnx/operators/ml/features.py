@@ -34,7 +34,7 @@ def Binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 
 
 @ml_operator
-def Scaler(x: Value, *, offset: Numbers = (0,), scale: Numbers = (1,)) -> Value:
+def Scaler(x: Value, *, offset: Any = (0,), scale: Any = (1,)) -> Value:
     x = _real(x)
     return p.cast((x - _by_feature(offset, x)) * _by_feature(scale, x), np.float32)
 

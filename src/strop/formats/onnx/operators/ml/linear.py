@@ -93,7 +93,7 @@ def SVMClassifier(
     winners = p.where(scores > 0, first.astype(np.int32), second.astype(np.int32))
     votes = p.reduce(p.cast(p.equal(winners[:, :, None], p.iota(classes)), np.int32), "sum", [1], keepdims=False)
     if len(prob_a):
-        chances = p.sigmoid(-(scores * np.float32(prob_a) + np.float32(prob_b)))
+        chances = p.sigmoid(-(scores * np.asarray(prob_a) + np.asarray(prob_b)))
         scores = _coupled(p.clamp(chances, LEAST_CHANCE, 1 - LEAST_CHANCE), classes)
     elif classes == 2:
         return [p.take(labels, argmax(votes, 1)), both_classes(scores, post_transform, post_transform != "NONE")]

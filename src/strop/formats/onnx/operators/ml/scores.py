@@ -17,7 +17,7 @@ from strop.operators.normalization import softmax
 from strop.operators.objects import OBJECT
 
 ml_operator = partial(define, domain="ai.onnx.ml")
-Numbers = np.ndarray | Sequence[float]
+Numbers = np.ndarray | tuple[()]  # a list attribute, which may be left out
 
 
 def as_rows(x: Value, dtype: DTypeLike = np.float32) -> Value:

@@ -217,7 +217,7 @@ def _without_sets(tests: Tests, members: np.ndarray) -> Tests:
         rows.extend([search(node, half) for half in halves])
         return feature, LEQ, halves[0][-1], missing, [len(rows) - 2, len(rows) - 1]
 
-    for node, values in zip(nodes, sets):
+    for node, values in zip(nodes.tolist(), sets):
         rows[node] = search(node, np.unique(values[~np.isnan(values)]))
     return Tests(tests.roots, *map(np.array, zip(*rows)))
 
