@@ -38,7 +38,7 @@ def test_logits_agree_as_the_cache_grows(form, tmp_path):
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
     (plan,) = decoder.model._compiled.plans.values()
     (interface,) = plan.interfaces
-    assert form != "concat" or len(interface.in_place) == 2
+    assert form not in ("concat", "grouped") or len(interface.in_place) == 2
 
 
 def test_only_the_last_logits_are_computed(decoder):

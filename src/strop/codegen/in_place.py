@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from strop.codegen.items import Unshared
 from strop.codegen.places import Places, is_same, laid_out
@@ -21,16 +22,25 @@ def to_update(places: Places, x: Value, result: Value) -> View:
     if places.is_free(view.buffer) and is_dense(view, x.shape):
         return view
     home = places.home(result)
-    if _is_whole_io(view, x) and _is_whole_io(home, x) and not places.living_in(view.buffer) and x.size != 0:
-        places.items.append(Unshared(copy_step(view, home, x.shape, places.layer)))
-    else:
-        places.move(x, home)
+    move_once(places, x, home, result)
     return home
+
+
+def move_once(places: Places, x: Value, destination: View, result: Value) -> None:
+    """Copy `x` to the start of `result`, unless they are an input and an output that the caller gave one array for."""
+    view = places.view(x)
+    shareable = _is_whole_io(view, x) and _is_whole_io(destination, result) and not places.living_in(view.buffer)
+    if shareable and x.size != 0:
+        step = copy_step(view, destination, x.shape, places.layer)
+        places.items.append(Unshared(replace(step, typical=places.schedule.typical)))
+    else:
+        places.move(x, destination)
 
 
 def _is_whole_io(view: View, x: Value) -> bool:
     buffer = view.buffer
-    return bool(buffer and buffer.region == "io" and buffer.nbytes == x.type.nbytes and is_dense(view, x.shape))
+    whole = buffer and buffer.region == "io" and buffer.nbytes == x.type.nbytes and view.offset == 0
+    return bool(whole and is_dense(view, x.shape))
 
 
 def to_join(places: Places, node: Node) -> View | None:

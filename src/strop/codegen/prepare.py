@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from strop.codegen.attention import fuse_attention
 from strop.codegen.contractions import METHODS, Choice, choose, winograd
 from strop.codegen.contractions.operands import WHOLE_FLOATS
 from strop.codegen.contractions.problem import Problem, Window
@@ -36,9 +37,10 @@ SEQUENCE = 64  # the length that code is tuned for where it varies
 
 def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple[Graph, list[Choice]]:
     """The graph, simplified and with its kernels chosen, and what they were chosen from."""
-    known = [*PASSES, *METHODS, "bands"]
+    known = [*PASSES, *METHODS, "attention", "bands"]
     if unknown := [name for name in (*settings.force, *settings.skip) if name.partition("/")[0] not in known]:
         raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
+    graph = graph if settings.skips("attention") else fuse_attention(graph, target)
     chooser = _Chooser(target, settings, typical_sizes(graph))
     prepared = _packing_early(expand_all(rewrite(simplify(graph, settings), chooser.rule)))
     check_graph(prepared)

@@ -119,7 +119,7 @@ class Scheduler(Places):
         return self.copy(x) if self.view(x).buffer is written.buffer else self.view(x)
 
     def _pad(self, node: Node, x: Value, fill: Value) -> None:
-        self.move(*next(in_place.parts_of(node, self.result(node))))
+        in_place.move_once(self, *next(in_place.parts_of(node, self.result(node))), node.output)
         view, shape = self.home(node.output), list(node.output.shape)  # the last axis may have a gap left unfilled
         for axis, (before, after) in enumerate(node.attrs["pads"]):
             for start, count in ((0, before), (before + x.shape[axis], after)):

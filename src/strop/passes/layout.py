@@ -90,13 +90,13 @@ def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None
         return _transpose(_elementwise(node, operands, moved.inputs[0].shape, lead, depth + 1), moved.attrs["order"])
     if moved := _sinkable(whole, "reshape"):
         before, lead = moved.inputs[0].shape, inputs.index(moved.output)
-        moved_back: list[Any] = [_before_reshape(x, before, shape) for x in inputs]
+        moved_back: list[Any] = [before_reshape(x, before, shape) for x in inputs]
         if all(x is not None for x in moved_back):
             return _reshape(_elementwise(node, moved_back, before, lead, depth + 1), shape)
     return apply(node.op, *inputs, **node.attrs)
 
 
-def _before_reshape(x: Value, before: Shape, after: Shape) -> Value | None:
+def before_reshape(x: Value, before: Shape, after: Shape) -> Value | None:
     """An operand that broadcasts against `after`, made to broadcast against `before`. A small constant may repeat."""
     if x.shape == after or x.size == 1:
         return _reshape(x, before if x.shape == after else ())

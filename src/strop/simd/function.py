@@ -140,7 +140,9 @@ class Function:
 
     def stack(self, dtype: DTypeLike, count: int) -> Pointer:
         dtype = np.dtype(dtype)
-        return Pointer(self, self._slot(f"[{max(count, 1) * dtype.itemsize} x i8], align 16"), dtype)
+        size = max(count, 1) * dtype.itemsize
+        alignment = max(self.target.vector_bytes, 16) if size >= 256 else 16  # whole vectors must not straddle lines
+        return Pointer(self, self._slot(f"[{size} x i8], align {alignment}"), dtype)
 
     def _slot(self, type: str) -> str:
         self._slots.append(f"%s{len(self._slots)} = alloca {type}")

@@ -196,8 +196,9 @@ def test_attention_runs_over_bands_of_queries(threads, symbolic):
         return softmax(query @ p.transpose(key, (0, 1, 3, 2))) @ value
 
     shape = ("n", 2, "t", 8) if symbolic else (2, 2, 400, 8)
+    plain = Settings(skip=("attention",))
     guarded = Guarded(
-        attention, [TensorType("f", shape)], "narrow-words", threads, l2_bytes=(32 if symbolic else 128) << 10
+        attention, [TensorType("f", shape)], "narrow-words", threads, plain, l2_bytes=(32 if symbolic else 128) << 10
     )
     chains = [item for item in guarded.generated.items if isinstance(item, Chain)]
     assert any(chain.links[-1].axis == 2 and len(chain.links) > 4 for chain in chains)

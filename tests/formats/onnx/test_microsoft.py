@@ -1,8 +1,10 @@
 import numpy as np
+import onnxruntime
 import pytest
 from ort_oracle import Net, on_each_device
 
 import strop
+import strop.compat.onnxruntime as drop_in
 
 MASKS = {
     "none": None,
@@ -111,11 +113,40 @@ def test_multi_head_attention(mask, device):
 def test_group_query_attention(count, past, ends, attrs, device):
     net, batch = Net(), len(ends)
     qkv = [net.input(net.floats(batch, count, heads * 16)) for heads in (4, 2, 2)]
-    cache = [net.input(net.floats(batch, 2, past, 16)) if past else None for _ in "kv"]
+    # Past a row's end, ONNX Runtime keeps what a shared cache held, and clears one that is not shared.
+    used = (np.arange(past) < np.array(ends)[:, None])[:, None, :, None]
+    cache = [net.input(net.floats(batch, 2, past, 16) * used) if past else None for _ in "kv"]
     lengths = [net.input(np.int32(ends) - 1), net.input(np.int32(max(ends)))]
     angles = net.floats(2, 12, 8) if "do_rotary" in attrs else []
     attrs = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **attrs}
     net.check(net.microsoft("GroupQueryAttention", *qkv, *cache, *lengths, *angles, **attrs), device)
+
+
+def test_a_bound_cache_grows_in_place_in_one_call():
+    net = Net()
+    qkv = [net.input(net.floats(1, 1, heads * 16), [1, "new", heads * 16]) for heads in (4, 2, 2)]
+    cache = [net.input(net.floats(1, 2, 1, 16), [1, 2, "past", 16]) for _ in "kv"]
+    total = net.Cast(net.Size(net.input(np.ones(1, np.int64), ["total"])), to=6)
+    last = net.Sub(total, np.int32([1]))
+    names = net.microsoft("GroupQueryAttention", *qkv, *cache, last, total, num_heads=4, kv_num_heads=2, outputs=3)
+    sessions = [runtime.InferenceSession(net.model(names).SerializeToString()) for runtime in (onnxruntime, drop_in)]
+    caches, seen = np.full((2, 2, 1, 2, 80, 16), np.nan, np.float32), 0
+    for count in (40, 1, 1, 20, 1):
+        feed, results, seen = {name: net.floats(1, count, n * 16) for name, n in zip(qkv, (4, 2, 2))}, [], seen + count
+        for session, arrays in zip(sessions, caches):
+            binding = session.io_binding()
+            for name, array in (feed | {"x5": np.ones(seen, np.int64)}).items():
+                binding.bind_cpu_input(name, array)
+            binding.bind_output(names[0])
+            for past, present, array in zip(cache, names[1:], arrays):
+                binding.bind_input(past, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+                binding.bind_output(present, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+            session.run_with_iobinding(binding)
+            results.append(binding.copy_outputs_to_cpu()[0])
+        np.testing.assert_allclose(*results, atol=1e-5, equal_nan=False)
+        np.testing.assert_array_equal(*caches)
+    (plan,) = sessions[1].model._compiled.plans.values()
+    assert [interface.in_place for interface in plan.interfaces] == [((3, 1), (4, 2))]
 
 
 @on_each_device

@@ -216,7 +216,8 @@ class _Call:
             for j in fn.loop(i * end.differs(0).to(WORD)):
                 with fn.when(start < (ends + j).load()):
                     other = (io + j).load()
-                    self.decline((other < end) & (partner.differs(j) | other.differs(start)))
+                    is_same = other.equals(start) & end.equals((ends + j).load())
+                    self.decline((other < end) & (partner.differs(j) | ~is_same))
 
     def check(self, array: Pointer, i: Index, flags: Vec) -> None:
         dtype, rank, shape = self.tensor(i)

@@ -54,7 +54,7 @@ class ForeignCalls:
     def _overlap(self, arrays: Sequence[np.ndarray]) -> bool:
         return any(
             np.may_share_memory(arrays[i], arrays[j])
-            and not (self.partners.get(i) == j and address(arrays[i]) == address(arrays[j]))
+            and not (self.partners.get(i) == j and _span(arrays[i]) == _span(arrays[j]))
             for i in range(self.inputs, len(arrays))
             for j in range(i)
         )
@@ -65,6 +65,10 @@ class ForeignCalls:
         except IndexError:
             return aligned_bytes(size)
         return spare if spare.size >= size else aligned_bytes(size)
+
+
+def _span(array: np.ndarray) -> tuple[int, int]:
+    return address(array), array.nbytes
 
 
 def _suits(array: Any, shape: tuple[int, ...], dtype: np.dtype, written: bool) -> bool:

@@ -51,6 +51,12 @@ def exp(x: Vec) -> Vec:
     return x.fn.target.scale(polynomial(r, _quick_exp(r)), n)
 
 
+def halved_exp(x: Vec, halvings: Vec | float) -> Vec:
+    """e**x / 2**halvings, for an x that is not positive and up to 31 halvings."""
+    n, r = reduced(x.max(by_type(x, -104.0, -746.0)))
+    return x.fn.target.scale(polynomial(r, _quick_exp(r)), n - halvings)
+
+
 def expm1(x: Vec) -> Vec:
     n, r = reduced(x.max(-40.0).min(by_type(x, 89.0, 710.0)))
     half = power_of_two(n + rounder(x, -1))  # 2**n itself can overflow where the result does not

@@ -13,12 +13,14 @@ from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import attention as standard
 from strop.formats.onnx.operators.define import microsoft_operator
 from strop.ir import Dim, Value
-from strop.ir.dims import dim_max, is_equal
+from strop.ir.dims import is_equal
 from strop.operators import attention as a
 from strop.operators import primitives as p
 from strop.operators import shapes
-from strop.operators.indexing import gather, gather_elements
+from strop.operators.indexing import gather
 from strop.operators.normalization import affine, softmax
+from strop.operators.size_arithmetic import larger
+from strop.operators.tape import assume_shape
 
 
 @microsoft_operator
@@ -114,7 +116,7 @@ def GroupQueryAttention(
     else:
         query, key, value = map(a.split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
     count, ends = query.shape[2], shapes.along(last_places, 0, 4) + 1
-    keys = dim_max(p.size_from(total), 0 if past_key is None else past_key.shape[2])
+    keys = larger(p.size_from(total), 0 if past_key is None else past_key.shape[2])
     first = p.equal(p.reshape(total, ()), count)
     starts = p.where(first, 0, ends - count)  # a first prompt is padded at its end
     p.check((starts >= 0) & (ends <= keys), "the sequence lengths do not fit the cache")
@@ -126,17 +128,19 @@ def GroupQueryAttention(
         angles = [gather(table, places)[:, None] for table in (cos, sin)]
         query, key = (a.rotary(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (query, key))
     key, value = (_written(past, new, starts, keys) for past, new in ((past_key, key), (past_value, value)))
-    seen = a.band_mask(count, keys, starts, local_window_size - 1 if local_window_size >= 0 else None)
+    stops = starts + p.iota(count)[:, None] + 1
+    firsts, stops = (stops - local_window_size if local_window_size >= 0 else None), p.minimum(stops, ends)
     logits = a.capped(a.scores(query, key, scale or None), softcap)
     if attention_bias is not None:
         logits = a.biased(logits, shapes.pad_axis(attention_bias, -1, 0, keys - attention_bias.shape[-1]))
-    hiding = a.as_bias(seen & (p.iota(keys) < ends), logits)
-    logits = a.biased(logits, hiding)
+    seen = p.iota(keys) < stops if firsts is None else (p.iota(keys) < stops) & (p.iota(keys) >= firsts)
+    logits = a.biased(logits, a.as_bias(seen, logits))
     if sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
         extra = p.constant(0, logits.dtype) if sink is None else shapes.along(sink, 1, 4)
         logits = p.concat([logits, p.broadcast_to(extra, (*logits.shape[:3], 1))], -1)
     result = a.weigh(shapes.slice_axis(softmax(logits), -1, 0, keys), value)
-    return [a.merge_heads(a.unless_blind(result, hiding)), key, value]
+    blind = stops <= (0 if firsts is None else p.maximum(firsts, 0))
+    return [p.where(blind[:, 0], 0, a.merge_heads(result)), key, value]
 
 
 @microsoft_operator
@@ -216,9 +220,11 @@ def _visible(mask: Value, batch: Dim, keys: Dim) -> Value:
 
 
 def _written(past: Value | None, new: Value, starts: Value, length: Dim) -> Value:
-    """A cache of `length`: each row's past up to its start, then `new`, then zeros."""
-    index = p.iota(length)[:, None] - starts
-    shape = (*new.shape[:2], length, new.shape[3])
-    fresh = gather_elements(new, p.broadcast_to(p.clamp(index, 0, new.shape[2] - 1), shape), 2)
-    fresh = p.where((index >= 0) & (index < new.shape[2]), fresh, 0)
-    return fresh if past is None else p.where(index < 0, shapes.pad_axis(past, 2, 0, length - past.shape[2]), fresh)
+    """A cache of `length`, with `new` from each row's start. It is `past` itself, if that is long enough."""
+    batch, heads, count, depth = new.shape
+    shape = (batch, heads, length, depth)
+    cache = p.full(shape, 0, new.dtype) if past is None else shapes.pad_axis(past, 2, 0, length - past.shape[2])
+    assume_shape(cache.shape, shape, f"a cache of {list(cache.shape)} does not suit {new.type}")
+    places = starts[..., 0] + p.iota(count)
+    rows = p.where(places < length, p.reshape(p.iota(batch * heads), (batch, heads, 1)) * length + places, -1)
+    return p.reshape(p.put(shapes.flatten(cache, 3), shapes.ravel(rows), shapes.flatten(new, 3)), shape)

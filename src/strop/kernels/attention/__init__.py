@@ -1,0 +1,98 @@
+"""Scaled dot-product attention in one kernel, which reads keys and values where they lie.
+
+Keys are taken a block at a time, and a running maximum and sum rescale what the earlier blocks gave, so the scores
+never reach memory. `many` puts queries in the lanes of its vectors, and `few` the depth; one call may use both.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.ir import Node, Shape, TensorType
+from strop.ir.dims import product
+from strop.kernels.attention import few, many
+from strop.kernels.attention.softmax import Axes, Scoring
+from strop.kernels.cursor import Cursor
+from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.step import Step
+from strop.kernels.views import broadcast_strides
+from strop.simd.target import Target
+
+DEEPEST = 256  # features of a head; a block of queries and of results lies on the stack
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """Operands, of which each key and value head serves a group of neighbouring query heads:
+
+        queries [..., heads, queries, depth]    keys [..., shared heads, keys, depth]    values, like the keys
+        bias [..., heads or 1, queries or 1, keys], if `scoring` has one
+        int32 first and end [..., 1, queries or 1, 1], if it is `ranged`: the keys outside them are not read
+
+    The result is [..., queries, heads, depth of the values].
+    """
+
+    scoring: Scoring
+    rows: int  # queries in a tile
+
+    fixed_axes = 3
+    takes_tail = False
+
+    def result_type(self, queries: TensorType, keys: TensorType, values: TensorType, *_: TensorType) -> TensorType:
+        *batch, heads, count, _depth = queries.shape
+        return TensorType(queries.dtype, (*batch, count, heads, values.shape[-1]))
+
+    def reference(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+        keys, values = (np.repeat(x, queries.shape[-3] // x.shape[-3], -3).astype(float) for x in (keys, values))
+        weights = self.scoring.reference(queries @ keys.swapaxes(-1, -2), *rest)
+        if self.scoring.ranged:
+            places = np.arange(keys.shape[-2])[:, None]
+            values = np.where(
+                (places >= rest[-2].min(-2, keepdims=True)) & (places < rest[-1].max(-2, keepdims=True)), values, 0
+            )
+        return (weights @ values).swapaxes(-2, -3)
+
+    def lay_out(self, step: Builder, node: Node) -> Strides:
+        """The space is (..., shared head, head in its group, query, feature of a value), and inside (key, depth)."""
+        queries, keys, values, *rest = node.inputs
+        *batch, heads, count, depth = queries.shape
+        group = int(heads) // int(keys.shape[-3])
+        step.start(self, (*batch, keys.shape[-3], group, count, values.shape[-1]), (keys.shape[-2], depth))
+        for i, value in enumerate(node.inputs):
+            view = step.dense(value, value.rank - 1)
+            *outer, head, row, _ = broadcast_strides(view.strides, value.shape, queries.rank)
+            strides = {
+                0: (head * group, head, row, 0, 0, 1),
+                1: (head, 0, 0, 0, row, 1),
+                2: (head, 0, 0, 1, row, 0),
+            }.get(i, (head * group, head, row, 0, int(value in rest[: self.scoring.biased]), 0))
+            step.add(view, (*outer, *strides))
+
+        def arrange(strides: Shape) -> Shape:
+            *outer, row, head, feature = strides
+            return (*outer, head * group, head, row, feature)
+
+        return arrange
+
+    def generate(self, at: Cursor) -> None:
+        axes = Axes.of(at.step)
+        for head in at.nest(range(axes.group)):
+            done = many.attend(head, self.scoring)
+            few.attend(head, self.scoring, done)
+
+    def granule(self, step: Step, axis: int) -> int:
+        """A decoder's step has one query, so threads share heads if there are any to share."""
+        axes = Axes.of(step)
+        if axis == axes.query:
+            return 1 if step.estimate(product(step.space[:axis])) == 1 else self.rows
+        return int(step.space[axis]) if axis == axes.feature else 1
+
+    def cycles(self, step: Step, target: Target) -> float:
+        keys, depth = step.inner
+        scores = step.estimate(product(step.space[:-1]) * keys)
+        return scores * (int(depth) + int(step.space[-1]) + 20) / 2 / target.lanes(np.dtype(np.float32))
+
+    def describe(self, step: Step, target: Target) -> str:
+        return f"float32_attention_{self.rows}x{step.inner[-1]}"

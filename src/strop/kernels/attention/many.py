@@ -1,0 +1,218 @@
+"""Attention for many queries, which lie across the lanes. Keys and values are broadcast, so nothing of them is packed,
+and the softmax needs no sums across lanes:
+
+    scores[key, query]     = sum over depth of keys[key, depth] * queries[depth, query]
+    result[feature, query] = sum over key of values[key, feature] * weights[key, query]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from strop.kernels.attention.softmax import (
+    BIAS,
+    F32,
+    KEYS,
+    LOWEST,
+    QUERIES,
+    RESULT,
+    VALUES,
+    Axes,
+    Scoring,
+    headroom,
+    higher,
+    weight,
+)
+from strop.kernels.cursor import Cursor
+from strop.simd import Index, Pointer, Var, Vec, select
+from strop.simd.function import index_max, index_min
+from strop.simd.target import Target
+from strop.simd.vector import transposed
+
+BLOCK = 96  # keys whose scores stay in the first-level cache
+BROADCASTS = 8  # in a tile; with two vectors that fills two multiply-add units
+
+
+def tile_vectors(target: Target) -> int:
+    """Narrow vectors come with more arithmetic units than load units."""
+    return 4 if target.lanes(F32) < 8 and target.registers >= 32 else 2
+
+
+def attend(at: Cursor, scoring: Scoring) -> Index:
+    """Returns how many queries it has done. Those left would fill less than half a vector."""
+    fn, axes = at.fn, Axes.of(at.step)
+    lanes, count = fn.target.lanes(F32), fn.size(at.step.space[axes.query])
+    rows = tile_vectors(fn.target) * lanes
+    whole, done = count - count % rows, index_min(count, count + lanes // 2 - (count + lanes // 2) % lanes)
+    stack = _Stack(at, rows)
+    for head in at.nest([axes.group]):
+        for start in fn.loop(whole, step=rows):
+            _Tile(head.moved(axes.query, start), scoring, stack, rows // lanes, rows).run()
+        for start in fn.loop(done, whole, lanes):
+            _Tile(head.moved(axes.query, start), scoring, stack, 1, index_min(count - start, lanes)).run()
+    return done
+
+
+class _Stack:
+    """Matrices with a column for each query of a tile."""
+
+    def __init__(self, at: Cursor, rows: int) -> None:
+        heights = int(at.step.inner[1]), int(at.step.space[-1]), BLOCK + BROADCASTS, BLOCK
+        self.queries, self.results, self.scores, self.bias = (at.fn.stack(F32, height * rows) for height in heights)
+        self.firsts, self.ends = (at.fn.stack(np.int32, rows) for _ in range(2))
+
+
+class _Tile:
+    """`count` queries in so many vectors. Lanes beyond them repeat the last."""
+
+    def __init__(self, at: Cursor, scoring: Scoring, stack: _Stack, vectors: int, count: Index) -> None:
+        self.at, self.scoring, self.stack, self.count = at, scoring, stack, count
+        self.fn, self.axes, self.lanes = at.fn, Axes.of(at.step), at.fn.target.lanes(F32)
+        self.width, self.offsets = vectors * self.lanes, range(0, vectors * self.lanes, self.lanes)
+        self.broadcasts = min(BROADCASTS, (at.fn.target.registers - vectors - 2) // vectors)
+        self.depth, self.features = int(at.step.inner[1]), int(at.step.space[-1])
+        self.peaks, self.totals = self.variables(LOWEST), self.variables(0.0)
+
+    def variables(self, number: float) -> list[Var]:
+        return [self.fn.var(self.fn.constant(number, F32, self.lanes)) for _ in self.offsets]
+
+    def row(self, matrix: Pointer, i: Index) -> list[Pointer]:
+        return [matrix + i * self.width + offset for offset in self.offsets]
+
+    def load(self, matrix: Pointer, i: Index = 0) -> list[Vec]:
+        return [place.load(self.lanes) for place in self.row(matrix, i)]
+
+    def store(self, matrix: Pointer, i: Index, vectors: Sequence[Vec]) -> None:
+        for place, vector in zip(self.row(matrix, i), vectors):
+            place.store(vector)
+
+    def query(self, at: Cursor, i: Index) -> Cursor:
+        is_full = isinstance(self.count, int) and self.count == self.width
+        return at.moved(self.axes.query, i if is_full else index_min(i, self.count - 1))
+
+    def run(self) -> None:
+        fn, stack = self.fn, self.stack
+        first, end = self.keys_seen()
+        self.transpose_in(self.at, QUERIES, stack.queries, self.depth)
+        for feature in fn.loop(self.features):
+            self.store(stack.results, feature, [fn.constant(0.0, F32, self.lanes)] * len(self.offsets))
+        for start in fn.loop(end, first, BLOCK):
+            block, count = self.at.moved(self.axes.key, start), index_min(end - start, BLOCK)
+            self.multiply_keys(block, count)
+            self.add_values(block, count, self.soften(block, start, count))
+        totals = [total.get() for total in self.totals]
+        for feature in fn.loop(self.features):
+            self.store(
+                stack.results, feature, [*map(self.scoring.normalized, self.load(stack.results, feature), totals)]
+            )
+        self.transpose_out()
+
+    def keys_seen(self) -> tuple[Index, Index]:
+        """By any of the queries."""
+        if not self.scoring.ranged:
+            return self.scoring.keys_seen(self.at)
+        low, high = self.fn.var(self.fn.size(self.at.step.inner[0])), self.fn.var(0)
+        for i in self.fn.loop(self.width):
+            first, end = map(self.fn.index, self.scoring.keys_seen(self.query(self.at, i)))
+            (self.stack.firsts + i).store(first.to(np.int32))
+            (self.stack.ends + i).store(end.to(np.int32))
+            low.set(index_min(low.get(), first))
+            high.set(index_max(high.get(), end))
+        return low.get(), high.get()
+
+    def products(
+        self, matrix: Pointer, steps: Index, numbers: Callable[[Index], list[Pointer]], size: int
+    ) -> list[list[Vec]]:
+        """For each of `size` broadcast numbers, the sum of its products with the matrix's rows."""
+        sums = [self.variables(0.0) for _ in range(size)]
+        for i in self.fn.loop(steps, runs=True):
+            vectors = self.load(matrix, i)
+            for place, row in zip(numbers(i), sums):
+                number = place.load().splat(self.lanes)
+                for total, vector in zip(row, vectors):
+                    total.set(vector.mul_add(number, total.get()))
+        return [[total.get() for total in row] for row in sums]
+
+    def multiply_keys(self, block: Cursor, count: Index) -> None:
+        size = self.broadcasts
+        for start in self.fn.loop(count, step=size, runs=True):
+            keys = [block.moved(self.axes.key, index_min(start + i, count - 1)).places[KEYS] for i in range(size)]
+            rows = self.products(self.stack.queries, self.depth, lambda i, keys=keys: [key + i for key in keys], size)  # type: ignore[misc]
+            for i, row in enumerate(rows):
+                self.store(self.stack.scores + i * self.width, start, row)
+
+    def soften(self, block: Cursor, start: Index, count: Index) -> list[Vec]:
+        """Turn the block's products into weights. Returns the factors for what the earlier blocks gave."""
+        fn, scores, before = self.fn, self.stack.scores, [peak.get() for peak in self.peaks]
+        if self.scoring.biased and block.stride(BIAS, self.axes.query) != 0:
+            self.transpose_in(block, BIAS, self.stack.bias, count)
+        ranges = [*zip(self.load(self.stack.firsts), self.load(self.stack.ends))] if self.scoring.ranged else []
+        for key in fn.loop(count, runs=True):
+            row, position = (
+                [*map(self.scoring.score, self.load(scores, key), self.bias(block, key))],
+                fn.index(start + key).to(np.int32),
+            )
+            for i, (first, end) in enumerate(ranges):
+                row[i] = select((first <= position) & (end > position), row[i], -np.inf)
+            self.store(scores, key, row)
+            for peak, score in zip(self.peaks, row):
+                peak.set(higher(peak.get(), score))
+        peaks, sums, halvings = [peak.get() for peak in self.peaks], self.variables(0.0), headroom(self.at)
+        for key in fn.loop(count, runs=True):
+            self.store(scores, key, row := [weight(*pair, halvings) for pair in zip(self.load(scores, key), peaks)])
+            for total, each in zip(sums, row):
+                total.set(total.get() + each)
+        factors = [*map(weight, before, peaks)]
+        for total, factor, each in zip(self.totals, factors, sums):
+            total.set(total.get().mul_add(factor, each.get()))
+        return factors
+
+    def bias(self, block: Cursor, key: Index) -> Sequence[Vec | None]:
+        if self.scoring.biased and block.stride(BIAS, self.axes.query) != 0:
+            return self.load(self.stack.bias, key)
+        return [(block.places[BIAS] + key).load() if self.scoring.biased else None] * len(self.offsets)
+
+    def add_values(self, block: Cursor, count: Index, factors: Sequence[Vec]) -> None:
+        for start, size in _exact_tiles(self.at, self.features, self.broadcasts):
+            here = block.moved(self.axes.feature, start)
+
+            def values(key: Index, here: Cursor = here, size: int = size) -> list[Pointer]:
+                return [here.moved(self.axes.key, key).places[VALUES] + i for i in range(size)]
+
+            for i, row in enumerate(self.products(self.stack.scores, count, values, size)):
+                results = self.stack.results + i * self.width
+                self.store(results, start, [*map(Vec.mul_add, self.load(results, start), factors, row)])
+
+    def squares(self, columns: Index) -> Iterator[tuple[Index, Index, int]]:
+        """(first query, first column, side) of squares that cover the tile's rows of an operand."""
+        fn, lanes = self.fn, self.lanes
+        for side, serves in ((lanes, columns >= lanes), (1, columns < lanes)):
+            if serves is not False:
+                with fn.when(serves):
+                    for query in fn.loop(self.width, step=side):
+                        for column in fn.loop(columns, step=side, runs=True):
+                            yield query, index_min(column, columns - side), side
+
+    def transpose_in(self, at: Cursor, view: int, matrix: Pointer, columns: Index) -> None:
+        for query, column, side in self.squares(columns):
+            rows = [(self.query(at, query + i).places[view] + column).load(side) for i in range(side)]
+            for i, vector in enumerate(transposed(rows) if side > 1 else rows):
+                (matrix + (column * self.width + query) + i * self.width).store(vector)
+
+    def transpose_out(self) -> None:
+        for query, column, side in self.squares(self.features):
+            corner = self.stack.results + (column * self.width + query)
+            rows = [(corner + i * self.width).load(side) for i in range(side)]
+            for i, vector in enumerate(transposed(rows) if side > 1 else rows):
+                (self.query(self.at, query + i).places[RESULT] + column).store(vector)
+
+
+def _exact_tiles(at: Cursor, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    """(start, size), with no overlap, since each tile adds to what is there."""
+    whole = extent - extent % size
+    for start in at.fn.loop(whole, step=size):
+        yield start, size
+    if whole < extent:
+        yield whole, extent - whole
