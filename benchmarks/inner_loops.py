@@ -18,11 +18,13 @@ from strop.passes.decompose import decompose
 from strop.simd import llvm
 from strop.simd.targets import find_target
 
-EMULATED = ("neon", "neondot", "rvv", "wasm", "wasmsimd")
+EMULATED = ("neon32", "neon", "neondot", "neoni8mm", "rvv", "wasm", "wasmsimd", "wasmrelaxed")
 # Instructions that make one product for a sum, and how many lanes each has. WebAssembly multiplies and adds apart.
 PRODUCTS = {
-    r"fmla|smlal2?|v[fw]?ma(cc|dd)\.v.|f32x4\.add": 4,
-    "sdot": 16,
+    r"fmla|vmla\.f32|vadd\.f32|vmlal\.s16|smlal2?|v[fw]?ma(cc|dd)\.v.|f32x4\.(add|relaxed_madd)": 4,
+    r"sdot|i32x4\.relaxed_dot\w+": 16,
+    "smmla": 32,
+    r"sadalp|vpadal\.s16": 16,
     r"i32x4\.dot_i16x8_s": 8,
     r"f32\.add|i32\.mul": 1,
 }
@@ -32,14 +34,14 @@ TYPES = ("float32", "int8")
 
 
 class Loop(NamedTuple):
-    instructions: int
+    lines: list[str]
     products: int
     spills: int
 
 
-def layer(name, dtype):
+def layer(form, dtype, side=14):
     """A convolution with a bias, and a ReLU or a requantisation."""
-    rng, (taps, depth, channels, groups) = np.random.default_rng(0), LAYERS[name]
+    rng, (taps, depth, channels, groups) = np.random.default_rng(0), form
     weights = rng.integers(-127, 128, (channels, taps, taps, depth // groups)).astype(dtype)
     bias, geometry = rng.integers(-999, 999, channels, np.int32), {"groups": groups}
 
@@ -49,7 +51,7 @@ def layer(name, dtype):
         total = p.convolve(centered(x, -3), centered(p.constant(weights), 0), **geometry) + bias
         return requantize_float(total, 1e-3 * rng.random(channels), 3, np.dtype(dtype))
 
-    return strop.trace(convolve, strop.TensorType(dtype, (1, 13 + taps, 13 + taps, depth)))
+    return strop.trace(convolve, strop.TensorType(dtype, (1, side - 1 + taps, side - 1 + taps, depth)))
 
 
 def assembly(graph, target):
@@ -70,16 +72,16 @@ def innermost_loops(text):
     return [re.findall(r"^\t(?!local\.)([a-z].*)", body, re.MULTILINE) for body in bodies]
 
 
-def multiplying_loops(target, name, dtype):
+def multiplying_loops(target, form, dtype, side=14):
     """Winograd's transforms and the copies around a layer are kernels of their own, and are left out."""
-    functions = re.split(r"^(?=\w+:)", assembly(layer(name, dtype), target), flags=re.MULTILINE)
+    functions = re.split(r"^(?=\w+:)", assembly(layer(form, dtype, side), target), flags=re.MULTILINE)
     loops = []
     for text in (text for text in functions if re.match(r"\w+_(gemm|conv|depthwise)", text)):
         for lines in innermost_loops(text):
             products = sum(
                 n for line in lines for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, line.split()[0])
             )
-            loops += [Loop(len(lines), products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
+            loops += [Loop(lines, products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
                 products
             )
     return loops
@@ -89,10 +91,10 @@ def table():
     columns = [(name, dtype) for dtype in TYPES for name in LAYERS]
     rows = [["Target", *[f"{dtype} {name}" for name, dtype in columns], "Spills"], ["---"] * (len(columns) + 2)]
     for target in EMULATED:
-        found = [multiplying_loops(target, *column) for column in columns]
+        found = [multiplying_loops(target, LAYERS[name], dtype) for name, dtype in columns]
         largest = [max(loops, key=lambda loop: loop.products) for loops in found]
         spills = "-" if target.startswith("wasm") else str(sum(loop.spills for loops in found for loop in loops))
-        rows.append([f"`{target}`", *[f"{loop.instructions / loop.products:.2f}" for loop in largest], spills])
+        rows.append([f"`{target}`", *[f"{len(loop.lines) / loop.products:.2f}" for loop in largest], spills])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -8,15 +8,18 @@ from pathlib import Path
 import inner_loops
 import numpy as np
 import pytest
-from guarded import noise
+from candidates import CASES, MODES, draw, sweep
+from guarded import ALL_TARGETS, noise
 
 import strop
 from strop.operators import primitives as p
-from strop.simd.targets import TARGETS, runs_here
+from strop.simd.targets import TARGETS, find_target, runs_here
 from strop.tools.verify.value_tests import read_list
 
 LONG = bool(os.environ.get("STROP_LONG"))
 RUNNABLE = ["scalar", *[name for name, t in TARGETS.items() if runs_here(t) or not re.match("avx512|avxvnni", name)]]
+M4, M55 = "thumbv7em-none-eabi:cortex-m4", "thumbv8.1m.main-none-eabi:cortex-m55"
+EMULATED = [*[name for name, target in TARGETS.items() if target.architecture != "x86_64"], M4, M55]
 MODELS = ["microwakeword_okay_nabu_int8", "blazeface_short_f16", "mobilenet_v2_224_int8", "mobilenet_v2_224_uint8"]
 # For each target, instructions that it must use, and a pattern for those of later ones.
 INSTRUCTIONS = {
@@ -30,15 +33,20 @@ INSTRUCTIONS = {
     "avx512f": ("vfmadd vpmaddwd vscalefps %zmm", r"vpdp|vperm[it]?2?b\b"),
     "avx512vnni": ("vpdpbusd %zmm", r"vperm[it]?2?b\b"),
     "avx512vbmi": ("vpdpbusd %zmm vperm", r"vpshldd|vpcompressb|gf2p8"),
-    "neon": ("fmla smlal tbl fcvtl", r"\b[su]dot\b"),
+    "neon32": ("vmull.s8 vmlal.s8 vpadal.s16 vqmovn", r"\b(vfma|[su]div|vcvt[bt]?\.f32\.f16)\b"),
+    "neon": ("fmla smlal sadalp tbl fcvtl", r"\b[su]dot\b"),
+    "neoni8mm": ("fmla smmla", r"\b(bfmmla|ptrue)\b"),
     "neondot": ("fmla sdot", r"\b(usdot|smmla)\b"),
     "rvv": ("vfmacc vwmacc vluxei vlenb", r"\b(sh[123]add|vfwcvt\.f\.f\.v.*e16|clz|andn)\b"),
     "wasm": ("f32.mul", "v128"),
     "wasmsimd": ("f32x4.mul i32x4.dot_i16x8_s i8x16.swizzle", "relaxed"),
+    "wasmrelaxed": ("f32x4.relaxed_madd relaxed_dot_i8x16_i7x16_add_s relaxed_trunc", "f16x8"),
+    M4: ("smlad sxtb16", r"\tv\w+"),
+    M55: ("vmlava.s8 vfma.f32", r"\bvld[1]\b"),
 }
 
 
-@pytest.fixture(params=[*RUNNABLE, "rvv 256", "rvv 512"])
+@pytest.fixture(params=[*RUNNABLE, M4, M55, "rvv 256", "rvv 512"])
 def target(request, monkeypatch):
     name, _, bits = request.param.partition(" ")
     monkeypatch.setenv("STROP_RVV_BITS", bits or "128")
@@ -63,6 +71,15 @@ def test_models_give_the_hosts_results(shared, target, name):
             np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.ptp(want) if want.dtype.kind == "f" else 0)
 
 
+@pytest.mark.parametrize("target", [*EMULATED, "rvv 512"], indirect=True)
+def test_every_candidate(target, monkeypatch):
+    """Each target takes another share of the cases."""
+    monkeypatch.setitem(ALL_TARGETS, target, find_target(target))
+    turn = EMULATED.index(target)
+    for seed, case in list(enumerate(CASES))[slice(None) if LONG else slice(turn % 5, None, 5)]:
+        sweep(draw(*case, seed), target, lambda i, seed=seed: [MODES[(seed + i) % len(MODES)]], monkeypatch)
+
+
 def everything(x, doubles, halves, small):
     """The operations that LLVM would rather leave to a library, and a table look-up."""
     functions = [getattr(p, name) for name in ("exp", "log", "sin", "tanh", "erf", "asin")]
@@ -74,14 +91,17 @@ def everything(x, doubles, halves, small):
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 def test_a_target_uses_its_own_instructions_and_no_library(target, tmp_path):
     graph = strop.trace(everything, *[strop.TensorType(dtype, (256,)) for dtype in ("f4", "f8", "f2", "u1")])
-    graphs = [graph, *[inner_loops.layer("1x1", dtype) for dtype in inner_loops.TYPES]]
+    graphs = [graph, *[inner_loops.layer(inner_loops.LAYERS["1x1"], dtype) for dtype in inner_loops.TYPES]]
     text, (used, lacking) = "".join(inner_loops.assembly(each, target) for each in graphs), INSTRUCTIONS[target]
     assert [name for name in used.split() if name not in text] == []
     assert not re.search(lacking, text)
     if target.startswith("wasm"):  # its linker refuses an undefined symbol
         strop.compile(graph, tmp_path / "m.wasm", target=target)
-    else:
-        assert subprocess.check_output(["nm", "-u", strop.compile(graph, tmp_path / "m.o", target=target).code]) == b""
+    else:  # a library for a 32-bit CPU has the arithmetic helpers linked in
+        code = strop.compile(
+            graph, tmp_path / ("m.so" if find_target(target).needs_helpers else "m.o"), target=target
+        ).code
+        assert subprocess.check_output(["llvm-nm-19", "-u", code]) == b""
 
 
 def test_inner_loops_are_as_documented_and_hold_no_spills():

@@ -89,6 +89,8 @@ def draw(family, dtype, seed):
         ins, outs = (pick(97, 192), pick(48, 101)) if family == "wide" else (pick(9, 50, 1100), pick(1, 2, 11, 67))
         return Case((2, pick(17, 26), ins), noise(rng, (ins, outs), dtype), None, zeros, family, rng.random() < 0.4)
     weights = noise(rng, (outs, *taps, ins), dtype)
+    if dtype == "int8" and seed % 2:  # as TFLite's are, which some products need
+        weights = np.maximum(weights, -127)
     if family == "pruned":
         weights[:, :, 0] = weights[..., ins // 3 :] = zeros[1]
     pads = [[int(rng.integers(k)) if k > 1 else 0 for _ in range(2)] for k in taps]

@@ -28,6 +28,7 @@ def compile(
         str | None, Option(metavar="NAME", help="The start of symbols. Default: the file's name.")
     ] = None,
     rounding: o.Rounding = None,
+    precision: o.Precision = None,
     shapes: Annotated[
         list[str] | None,
         Option("--shape", metavar="NAME=1,tokens", help="An input's shape. A name leaves that dimension open."),
@@ -36,7 +37,7 @@ def compile(
     as_json: o.Json = False,
 ) -> None:
     """Export a model as code that needs no runtime, with a C header or a JavaScript loader."""
-    options = o.load_options(rounding=rounding, target=target, threads=threads)
+    options = o.load_options(rounding=rounding, precision=precision, target=target, threads=threads)
     options["shapes"] = dict(map(_shape, shapes or ()))
     with console.working(f"Compiling {path.name}"):
         export = strop.compile(path, output, triple=triple, cpu=cpu, prefix=prefix, **options)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from strop.codegen.band_costs import BandCosts
 from strop.codegen.bands import Chain, Link, Reach, Window
 from strop.codegen.items import Item, items_within, views_of
+from strop.codegen.least_memory import least_memory
 from strop.ir import Dim, Shape, symbol
 from strop.ir.dims import dim_max, dim_min, divide, evaluate, product, symbols_of
 from strop.ir.inner import inner_symbols
@@ -19,12 +20,18 @@ LONGEST = 32  # steps in a chain
 
 def chain_steps(items: Sequence[Item], costs: BandCosts) -> list[Item | Chain]:
     """Group neighbouring steps into the chains that save the most."""
-    if costs.settings.skips("bands") or (costs.target.frugal and not costs.settings.forces("bands")):
+    target, forced = costs.target, costs.settings.forces("bands")
+    if costs.settings.skips("bands") or (target.frugal and not (forced or target.small_memory)):
         return list(items)
     positions: dict[Buffer | None, list[int]] = defaultdict(list)
     for position, item in enumerate(items):
         for view in (view for inner in items_within(item) for view in views_of(inner)):
             positions[view.buffer].append(position)
+    if target.small_memory and not forced:
+        ends = [(end, last) for end, item in enumerate(items) for last in _last_links(item, costs)]
+        chains = [each for end, last in ends for each in _chains_ending_at(items, end, last, positions)]
+        runs = least_memory(len(items), chains, positions, costs)
+        return [_in_scratch(run.chain, i, costs) if run.chain else items[run.start] for i, run in enumerate(runs)]
     spills = [isinstance(item, Step) and costs.spills(item) for item in items]
     gains, choices = [0.0], []
     for end, item in enumerate(items):

@@ -41,6 +41,23 @@ def fused_values(graph: Graph, target: Target) -> set[Value]:
     A value fuses if one kernel alone uses it, once for each element. A kernel has at most one anchor.
     """
     stored = {value for node in graph.nodes for value in _read_from_memory(node, target)} | set(graph.outputs)
+    fused = _fused(graph, stored)
+    return _fused(graph, stored | _first_bytes(graph, fused)) if target.small_memory else fused
+
+
+def _first_bytes(graph: Graph, fused: set[Value]) -> set[Value]:
+    """Where sums that would be stored become bytes, which are less to store."""
+    wide, found = set[Value](), set[Value]()
+    for node in graph.nodes:
+        if kernel_of(node):
+            wide.update([node.output] * (node.output not in fused and node.output.dtype.itemsize > 1))
+        elif is_per_element(node) and node.output in fused:
+            made = [node.output] * any(value in wide and value.shape == node.output.shape for value in node.inputs)
+            (found if node.output.dtype.name in ("int8", "uint8") else wide).update(made)
+    return found
+
+
+def _fused(graph: Graph, stored: set[Value]) -> set[Value]:
     cheap = _cheap_values(graph, stored)
     frames: dict[Value, set[Hashable]] = defaultdict(set)  # the index spaces in which each value is wanted
     repeated: set[Value] = set()

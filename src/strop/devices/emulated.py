@@ -92,6 +92,7 @@ def _lay_out(arrays: Sequence[np.ndarray], arena_bytes: int) -> tuple[np.ndarray
 class Qemu:
     program: str
     cpu: str
+    options: tuple[str, ...] = ()
 
     def check(self) -> None:
         if not shutil.which(self.program):
@@ -108,8 +109,8 @@ class Qemu:
             program.chmod(0o700)
             image.tofile(file)
             file.seek(0)
-            command = [self.program, *(["-cpu", self.cpu.format(bits=bits)] if self.cpu else []), str(program)]
-            _emulate(command, folder, file)
+            cpu = ["-cpu", self.cpu.format(bits=bits)] if self.cpu else []
+            _emulate([self.program, *cpu, *self.options, str(program)], folder, file)
             image[...] = np.fromfile(file.name, np.uint8)
 
 
@@ -119,6 +120,7 @@ class Board:
 
     program: str
     machine: str
+    options: tuple[str, ...] = ()
 
     def check(self) -> None:
         if not shutil.which(self.program):
@@ -136,7 +138,7 @@ class Board:
             memory = f"memory-backend-file,id=memory,mem-path=memory,size={harness.BOARD_BYTES},share=on"
             command = [self.program, "-machine", f"{self.machine},memory-backend=memory", "-object", memory]
             command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel", "program"]
-            _emulate(command, folder, subprocess.DEVNULL)
+            _emulate([*command, *self.options], folder, subprocess.DEVNULL)
             image[...] = np.fromfile(file.name, np.uint8, image.size, offset=harness.BOARD_IMAGE)
 
 

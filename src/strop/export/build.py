@@ -53,6 +53,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     rounding: Rounding = "fast",
     threads: int = 1,
+    precision: int = 32,
 ) -> Export:
     """Write `model` (a path, a file's bytes or a Graph) as an object file, a library or a WebAssembly module.
 
@@ -64,17 +65,19 @@ def compile(
     machine, prefix = choose_target(path, target, triple, cpu), _choose_prefix(prefix, path)
     if path.suffix == ".wasm" and threads != 1:
         raise InputError("a .wasm module has memory of its own, and so runs on one thread")
-    loaded = load(model, device="reference", devices=(), shapes=shapes, rounding=rounding, threads=threads)
+    loaded = load(
+        model, device="reference", devices=(), shapes=shapes, rounding=rounding, threads=threads, precision=precision
+    )
     given = {spec.name: spec.shape for spec in loaded.inputs if spec.name in (shapes or {})}
     lowered = lower_whole(loaded.graph, rounding, given)
     try:
-        generated = generate(lowered.graph, machine, threads, name=f"{prefix}_entry")
+        generated = generate(lowered.graph, machine, threads, f"{prefix}_entry", settings=loaded.options.settings)
     except NeedsFacts as need:
         raise must_be_fixed(need.names) from None
     if ROOM.text in generated.interface.symbols:
         raise ModelError("cannot export a loop that copies a slice whose size has no bound")
-    contract = _contract(prefix, loaded.graph, generated, lowered.guards, threads)
-    Functions(generated, contract, lowered.guards).add(compact=path.suffix == ".wasm")
+    contract = _contract(prefix, loaded.graph, generated, list(lowered.guards), threads)
+    Functions(generated, contract, list(lowered.guards)).add(compact=path.suffix == ".wasm")
     files = _files(llvm.compile_object(str(generated.module), machine), path, machine, contract)
     with ExitStack() as stack:
         for name, data in files.items():

@@ -36,6 +36,8 @@ def compute(term: Term, args: list[Vec]) -> Vec:
             return _divide(op, term, *args)
         case "floor" | "ceil" | "trunc" | "round_even":
             return target.round(x, op.replace("_", ""))
+        case "mul_shift" if x.dtype == np.int32 and args[2].number == 31 and term.args[1].span.low >= 2**30:
+            return target.high_product(x, args[1])
         case "round_to_int" | "sqrt" | "from_half" | "to_half" | "mul_shift":
             return getattr(target, op)(*args)
         case "shift_left" | "shift_right":

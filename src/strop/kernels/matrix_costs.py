@@ -32,13 +32,13 @@ class Size(NamedTuple):
 
 
 def fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
-    return rows * vectors + (min(rows, vectors) + 1) * kind.links + kind.spare <= target.registers
+    return kind.registers(rows, vectors) <= target.registers
 
 
 def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
     """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
     return (
-        max(rows * vectors * kind.cycles, (rows + vectors) * kind.links / 2, kind.latency)
+        max(kind.multiplies(rows, vectors) * kind.cycles, kind.loads(rows, vectors) / 2, kind.latency)
         + 0.05 * rows
         + 0.15 * vectors
         + 0.2

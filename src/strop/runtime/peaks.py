@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import timeit
 from dataclasses import dataclass
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from strop.devices.native.bridge import call_words
 from strop.memory import aligned_bytes
-from strop.simd import Function, Module, llvm
+from strop.simd import Function, Module, Pointer, Vec, llvm
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.targets import find_target
+from strop.simd.tile_products import TileProduct
 
 F32 = np.dtype(np.float32)
 ROWS, DEPTH, TURNS = 4, 64, 2000
@@ -57,6 +59,8 @@ def memory_rate(size: int, stores: bool) -> float:
 
 def _mac_rate(target: Target, product: Product) -> float:
     """A register tile over operands that stay in the first-level cache."""
+    if isinstance(product, TileProduct):
+        return _tile_rate(target, product)
     fn, lanes, links = Function(target), target.lanes(product.total), range(product.links)
     memory, vectors = fn.pointer_parameter(product.total), 2 if product.spare else 3
     totals = [[fn.var(fn.constant(0, product.total, lanes)) for _ in range(vectors)] for _ in range(ROWS)]
@@ -72,6 +76,25 @@ def _mac_rate(target: Target, product: Product) -> float:
     for i, total in enumerate(total for row in totals for total in row):
         (memory + i * lanes).store(total.get())
     return TURNS * DEPTH * ROWS * vectors * lanes * product.depth * product.links / _seconds(fn, 1 << 16)
+
+
+def _tile_rate(target: Target, product: TileProduct) -> float:
+    fn, lanes, vectors = Function(target), target.lanes(product.total), 3
+    memory, size = fn.pointer_parameter(product.a), product.columns(lanes) * product.depth
+    zeros = [[fn.constant(0, product.total, lanes)] * vectors] * 4
+    totals = [[fn.var(each) for each in row] for row in product.sums_from(zeros)]
+    for _, turn in fn.nest([TURNS, DEPTH]):
+        start, sums = memory + turn * size, [[total.get() for total in row] for row in totals]
+
+        def weights(k: int, j: int, start: Pointer = start) -> Vec:
+            return product.as_b((start.to(product.b) + (j * product.steps + k) * size).load(size))
+
+        product.multiply(sums, [start + (DEPTH + i) * size for i in range(len(zeros))], weights, product.steps)
+        for total, value in zip(itertools.chain(*totals), itertools.chain(*sums)):
+            total.set(value)
+    for i, total in enumerate(itertools.chain(*totals)):
+        (memory.to(product.total) + i * lanes).store(total.get())
+    return TURNS * DEPTH * len(zeros) * vectors * lanes * product.depth * product.steps / _seconds(fn, 1 << 16)
 
 
 def _seconds(fn: Function, size: int) -> float:

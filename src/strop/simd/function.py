@@ -278,13 +278,17 @@ class Pointer:
 
     @property
     def name(self) -> str:
-        return self.fn.shared(f"getelementptr i8, ptr {self.base}, i64 {self.bytes}") if self.bytes else self.base
+        return self.fn.target.offset(self.fn, self.base, self.bytes) if self.bytes else self.base
 
     def __str__(self) -> str:
         return f"ptr {self.name}"
 
     def to(self, dtype: DTypeLike) -> Pointer:
         return replace(self, dtype=np.dtype(dtype))
+
+    def opaque(self) -> Pointer:
+        """The same address, from which LLVM derives no loop counters of its own for each offset."""
+        return replace(self, base=self.fn.shared(f"freeze ptr {self.base}"))
 
     def is_null(self) -> Vec:
         return self.fn.pure(f"icmp eq {self}, null", BOOL, 1)

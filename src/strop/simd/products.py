@@ -30,7 +30,7 @@ class Product:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it takes any operands of its types as they are."""
+        """Whether it takes any operands of its types as they are, a vector of sums at a time."""
         return not (self.limit or self.paired)
 
     @property
@@ -39,6 +39,20 @@ class Product:
 
     def columns(self, lanes: int) -> int:
         return lanes // self.rows
+
+    def takes(self, weights: np.ndarray | None) -> bool:
+        """Whether it is right for these weights of its type, [..., depth]; `None` if only a run will know them."""
+        return True
+
+    def registers(self, rows: int, vectors: int) -> int:
+        """For a tile of so many rows by so many vectors of sums. The next two count one step of such a tile."""
+        return rows * vectors + (min(rows, vectors) + 1) * self.links + self.spare
+
+    def multiplies(self, rows: int, vectors: int) -> int:
+        return rows * vectors
+
+    def loads(self, rows: int, vectors: int) -> float:
+        return (rows + vectors) * self.links
 
     def load_a(self, place: Pointer, lanes: int, fold: int = 1, count: int = 0) -> Vec:
         """`fold` steps' inputs, repeated over the lanes. Past `count` they are zero, since a stray NaN would spread."""

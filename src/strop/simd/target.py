@@ -30,6 +30,7 @@ class Target:
     products: tuple[Product, ...] = (FLOATS, integer_product("int8", "int8", 1))
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
     frugal: bool = False  # whether memory is too scarce for methods that store more than the weights themselves
+    small_memory: bool = False  # whether the arena should be as small as it can be, at a little cost in time
     has_half: bool = False  # whether one instruction widens float16
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
@@ -91,6 +92,10 @@ class Target:
             total = self.dot(product, total, *pair)
         return total
 
+    def mul_add_part(self, x: Vec, vector: Vec, total: Vec, count: Index | None) -> Vec:
+        """`x * vector + total` in the total's type. Lanes past `count` may hold any value."""
+        return x.to(total.dtype).mul_add(vector.to(total.dtype), total)
+
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         """The float "min" or "max", NaN if either operand is. `b_is_number` promises that `b` is not."""
         result = select(b < a if kind == "min" else b > a, b, a)
@@ -107,6 +112,10 @@ class Target:
     def truncate(self, x: Vec, dtype: np.dtype) -> Vec:
         """A float to an integer type, toward zero. It must be in range."""
         instruction = "fptosi" if dtype.kind == "i" else "fptoui"
+        return x.fn.pure(f"{instruction} {x} to {x.fn.vector_type(dtype, x.lanes)}", dtype, x.lanes)
+
+    def to_float(self, x: Vec, dtype: np.dtype) -> Vec:
+        instruction = "sitofp" if x.dtype.kind == "i" else "uitofp"
         return x.fn.pure(f"{instruction} {x} to {x.fn.vector_type(dtype, x.lanes)}", dtype, x.lanes)
 
     def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
@@ -132,6 +141,14 @@ class Target:
         """The primitive of that name."""
         count = (shift & 63).to(np.int64)
         return ((x.to(np.int64) * multiplier.to(np.int64) + ((1 << count) >> 1)) >> count).to(x.dtype)
+
+    def high_product(self, x: Vec, multiplier: Vec) -> Vec:
+        """`mul_shift` by 31, of int32 and a multiplier of at least 2**30."""
+        return self.mul_shift(x, multiplier, x.like(31))
+
+    def offset(self, fn: Function, base: str, count: int) -> str:
+        """The address that lies a known count of bytes from `base`."""
+        return fn.shared(f"getelementptr i8, ptr {base}, i64 {count}")
 
     def has_masks(self, dtype: np.dtype) -> bool:
         """Whether one instruction loads or stores part of a vector."""

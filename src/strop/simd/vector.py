@@ -149,9 +149,7 @@ class Vec:
         if old.kind == "f":
             instruction = "fpext" if new.itemsize > old.itemsize else "fptrunc"
         elif new.kind == "f":
-            if old.itemsize < 4:
-                return self.to(I32).to(new)
-            instruction = self._pick("", "sitofp", "uitofp")
+            return self.to(I32).to(new) if old.itemsize < 4 else self.fn.target.to_float(self, new)
         elif new.itemsize < old.itemsize:
             instruction = "trunc" + (" nsw" if new.kind == "i" else " nuw") * (fits and old.kind == "i")
         else:

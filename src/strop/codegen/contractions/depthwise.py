@@ -28,7 +28,7 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     products = [
         each for each in products_for(target, problem.x.dtype, total) if each.depth == 1 or each.a.itemsize == 1
     ]
-    if total == np.int32 and target.lanes(F32) > 1:  # sums of bytes are exact in float32 too
+    if total == np.int32 and target.lanes(F32) > 1 and not target.frugal:  # sums of bytes are exact in float32 too
         products += [each for each in target.products_into(F32) if each.is_plain]
     for product in products:
         lanes, channels = target.lanes(product.total), int(problem.type.shape[3])

@@ -12,8 +12,12 @@ from strop.codegen.padding import pad_image, slide_window
 from strop.ir import Value
 from strop.kernels.encodings import smallest_encoding
 from strop.kernels.matrix import Matrix
+from strop.kernels.scalable import ScalableMatrix
+from strop.kernels.whole_tile import WholeTile
 from strop.operators import primitives as p
 from strop.operators.registry import apply
+from strop.simd.products import Product
+from strop.simd.tile_products import TileProduct
 
 FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored in as few bytes as hold them
 PACKING_PASSES = 3  # weights that are made at run time cost so many passes over them
@@ -22,12 +26,22 @@ PACKING_PASSES = 3  # weights that are made at run time cost so many passes over
 def candidates(problem: Problem, family: type[Matrix] = Matrix) -> Iterator[Candidate]:
     constant = problem.weights.data is not None
     packing = 0 if constant else PACKING_PASSES * problem.pass_cycles(problem.weights.size)
-    for product in products_for(problem.target, problem.x.dtype, problem.type.dtype):
-        for kernel in family.options(problem.target, product, problem.size, folds=constant):
+    for product in products_for(problem.target, problem.x.dtype, problem.type.dtype, tiles=family is Matrix):
+        for kernel in _kernels(problem, product, family):
             cycles = problem.matrices * kernel.total_cycles(problem.target, problem.size)
-            variant = product.name + f"/fold{kernel.fold}"
+            variant = product.name + ("/scalable" if isinstance(kernel, ScalableMatrix) else f"/fold{kernel.fold}")
             total = problem.with_weights(cycles, product.b.itemsize) + packing
             yield Candidate(variant, total, partial(_build, problem, kernel))
+
+
+def _kernels(problem: Problem, product: Product, family: type[Matrix]) -> list[Matrix]:
+    families = [family]
+    if family is Matrix:
+        families = (
+            [WholeTile] if isinstance(product, TileProduct) else [Matrix, ScalableMatrix][: 1 + problem.target.scalable]
+        )
+    constant = problem.weights.data is not None
+    return [kernel for each in families for kernel in each.options(problem.target, product, problem.size, constant)]
 
 
 def cheapest(problem: Problem, family: type[Matrix] = Matrix) -> Candidate:
@@ -42,7 +56,7 @@ def build_cheapest(problem: Problem) -> Value:
 
 def _build(problem: Problem, kernel: Matrix) -> Value | None:
     operands = matrix_operands(kernel.product, problem.x, problem.filters, offsets=problem.groups == 1)
-    if not operands:
+    if not operands or not kernel.product.takes(operands.weights.data):
         return None
     data, target = operands.weights.data, problem.target
     if data is not None and problem.estimate(problem.size.pixels) <= FEW_PIXELS and data.nbytes >= target.l1_bytes:

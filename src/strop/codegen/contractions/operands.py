@@ -18,6 +18,7 @@ from strop.operators.quantized import bytes_under, constant_bytes, is_zero
 from strop.operators.registry import apply
 from strop.simd.products import Product
 from strop.simd.target import Target
+from strop.simd.tile_products import TileProduct
 
 I16, I32, F32 = map(np.dtype, (np.int16, np.int32, np.float32))
 WHOLE_FLOATS = 2**24  # float32 holds every integer below this
@@ -43,10 +44,14 @@ class Operands:
         return total - source_sums() * (spread(self.weight_zero) if self.weight_zero.rank else self.weight_zero)
 
 
-def products_for(target: Target, operands: np.dtype, total: np.dtype) -> list[Product]:
-    """The plain products that may take such operands, fastest first. The last is sure to."""
+def products_for(target: Target, operands: np.dtype, total: np.dtype, tiles: bool = False) -> list[Product]:
+    """The plain products that may take such operands, fastest first. The last is sure to.
+
+    `tiles` adds those that only a kernel of whole tiles can use.
+    """
     small = operands.kind in "iu" and np.can_cast(operands, I16)
-    listed = [each for each in target.products_into(total) if each.is_plain and each.rows == 1 and small]
+    listed = [each for each in target.products_into(total) if small]
+    listed = [each for each in listed if each.is_plain or (tiles and isinstance(each, TileProduct))]
     listed.sort(key=lambda each: each.cycles / each.depth)
     return list(dict.fromkeys([*listed, target.plain_product(operands, total)]))
 

@@ -9,15 +9,16 @@ from dataclasses import replace
 from strop.errors import InputError
 from strop.simd import host, llvm
 from strop.simd.target import Target
-from strop.simd.targets import arm, riscv, wasm, x86
+from strop.simd.targets import arm, arm32, riscv, wasm, x86
 
 # Within an architecture, the fastest comes first.
-TARGETS: dict[str, Target] = {target.name: target for family in (x86, arm, riscv, wasm) for target in family.TARGETS}
+FAMILIES = (x86, arm, arm32, riscv, wasm)
+TARGETS: dict[str, Target] = {target.name: target for family in FAMILIES for target in family.TARGETS}
 
 
 @functools.cache
 def find_target(name: str) -> Target:
-    """The target called `name`; "host" is the best one that this CPU has, and "TRIPLE:CPU" is scalar code for any."""
+    """The target called `name`; "host" is the best one that this CPU has, and "TRIPLE:CPU" is any that LLVM knows."""
     if ":" in name:
         from strop.simd.targets.cpus import cpu_target
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.simd.target import Target
+from strop.simd.targets.arm32 import NEON32
+from strop.simd.targets.cortex_m import with_dsp, with_helium
 from strop.simd.targets.scalar import Scalar
-from strop.simd.triple import architecture, spelled_out
+from strop.simd.triple import architecture, spelled_out, system
 
 # LLVM only warns of a CPU that it does not know, or ends the process, so it is first asked in a process of its own.
 _PROBE = """
@@ -51,8 +53,9 @@ def cpu_target(triple: str, cpu: str, vectors: bool = True) -> Target:
         index=np.dtype(f"i{bits // 8}"),
         needs_helpers=True,
         frugal=True,
+        small_memory=system(triple) == "none",
     )
-    return _arm(target, extras, assembly) if is_arm else target
+    return _arm(target, extras, assembly, vectors) if is_arm else target
 
 
 def _probe(triple: str, cpu: str, features: str) -> str:
@@ -66,7 +69,7 @@ def _probe(triple: str, cpu: str, features: str) -> str:
     raise InputError(f"LLVM cannot compile for the triple {triple!r} with the CPU {cpu!r}. {reason}")
 
 
-def _arm(target: Target, extras: list[str], assembly: str) -> Target:
+def _arm(target: Target, extras: list[str], assembly: str, vectors: bool) -> Target:
     tags = {int(tag): int(value) for tag, value in re.findall(r"\.eabi_attribute\s+(\d+), (\d+)", assembly)}
     microcontroller, has_fpu = tags.get(PROFILE) == ord("M"), ".fpu" in assembly
     if HARD_FLOAT in tags and not (has_fpu or MVE in tags):
@@ -74,5 +77,15 @@ def _arm(target: Target, extras: list[str], assembly: str) -> Target:
     # Start-up code leaves the unit off in a soft-float program.
     if MVE not in tags and (not has_fpu or (microcontroller and HARD_FLOAT not in tags and "fp" not in extras)):
         target = replace(target, features=f"{target.features},-fpregs".lstrip(","))
-    # Earlier microcontrollers have only instructions that qemu-user's processors have too.
-    return replace(target, qemu_board="mps3-an547") if tags[ARCHITECTURE] == V81M else target
+    if tags[ARCHITECTURE] == V81M:  # earlier microcontrollers have only instructions that qemu-user has too
+        target = replace(target, qemu_board="mps3-an547")
+    if not vectors:
+        return target
+    if re.search(r"\.fpu\s+(crypto-)?neon", assembly):
+        return replace(
+            NEON32, name=target.name, triple=target.triple, cpu=target.cpu, features=target.features, qemu_cpu=""
+        )
+    if MVE in tags:
+        return with_helium(target)
+    has_dsp = (DSP in tags or tags[ARCHITECTURE] == V7EM) and "nodsp" not in extras
+    return with_dsp(target) if has_dsp else target

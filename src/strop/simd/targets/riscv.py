@@ -31,6 +31,22 @@ class RiscV(Target):
             select(whole >= 2.0**63, whole - 2.0**64, whole) if dtype == np.uint64 else whole, wide
         ).to(dtype)
 
+    def mul_add_part(self, x: Vec, vector: Vec, total: Vec, count: Index | None) -> Vec:
+        """At the length of the load before it, which then need not be set again."""
+        if count is None or total.lanes == 1:
+            return super().mul_add_part(x, vector, total, count)
+        fn, length = x.fn, _length(x.fn, total.lanes, count)
+
+        def call(name: str, *operands: Vec) -> Vec:
+            text = f"call {total.type} @llvm.vp.{name}({', '.join(map(str, operands))}, {length})"
+            return fn.pure(text, total.dtype, total.lanes)
+
+        if total.dtype.kind == "f":
+            return call("fma", x.splat(total.lanes), vector, total)
+        widen = "sext" if vector.dtype.kind == "i" else "zext"
+        a, b = (each if each.dtype == total.dtype else call(widen, each) for each in (x.splat(total.lanes), vector))
+        return call("add", call("mul", a, b), total)
+
     def has_masks(self, dtype: np.dtype) -> bool:
         return True
 
@@ -65,10 +81,12 @@ class RiscV(Target):
 
 
 def _access(address: Pointer, lanes: int, count: Index) -> str:
+    return f"ptr align {address.dtype.itemsize} {address.name}, {_length(address.fn, lanes, count)}"
+
+
+def _length(fn: Function, lanes: int, count: Index) -> str:
     """The operands that touch `count` elements by setting the vector length, with no mask."""
-    fn = address.fn
-    length = fn.index(count).max(0).min(fn.elements(lanes)).to(np.int32)
-    return f"ptr align {address.dtype.itemsize} {address.name}, {fn.constant(True, bool, lanes)}, {length}"
+    return f"{fn.constant(True, bool, lanes)}, {fn.index(count).max(0).min(fn.elements(lanes)).to(np.int32)}"
 
 
 RVV = RiscV(
