@@ -81,6 +81,7 @@ def multiplying_loops(target, form, dtype, side=14):
             products = sum(
                 n for line in lines for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, line.split()[0])
             )
+            products *= 4 if re.match(r"\w+x4v", text) else 1  # registers in a group
             loops += [Loop(lines, products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
                 products
             )

@@ -123,7 +123,7 @@ class TwoRows(TileProduct):
         return (rows + rows % 2) * vectors
 
     def loads(self, rows: int, vectors: int) -> float:
-        return rows / self.steps + 2 * vectors
+        return 1.5 * (rows / self.steps + 2 * vectors)  # such cores multiply faster than they load
 
     def sums_from(self, rows: Tile) -> Tile:
         pairs = [zip(rows[i], rows[i : i + 2][-1]) for i in range(0, len(rows), 2)]

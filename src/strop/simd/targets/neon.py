@@ -9,13 +9,13 @@ import numpy as np
 
 from strop.simd import portable
 from strop.simd.function import Pointer
-from strop.simd.products import Product, integer_product
+from strop.simd.products import Product
 from strop.simd.target import Target
-from strop.simd.tile_products import PairsOfBytes
+from strop.simd.tile_products import ByElement, PairsOfBytes
 from strop.simd.vector import I32, Vec, in_pieces
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
-WORDS = integer_product("int16", "int16", 1)
+WORDS = ByElement(I16, I16, I32, steps=4)
 BYTE_PAIRS = PairsOfBytes(I8, I8, I32, 2, steps=4, spare=4)
 
 
