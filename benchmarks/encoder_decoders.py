@@ -53,7 +53,9 @@ def measure(name: str, folder: Path, on_strop: bool, threads: int, rounds: int) 
     torch.set_num_threads(1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    model = getattr(optimum.onnxruntime, MODELS[name][1]).from_pretrained(folder, session_options=options)
+    merged = "t5" not in name  # optimum gives flan-t5's merged decoder a cache of the wrong shape, on either runtime
+    kind = getattr(optimum.onnxruntime, MODELS[name][1])
+    model = kind.from_pretrained(folder, session_options=options, use_merged=merged)
     given, results = {**inputs(name, folder), "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}, []
     for beams in BEAMS:
         tokens = model.generate(**given, num_beams=beams).tolist()
