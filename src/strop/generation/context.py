@@ -21,7 +21,7 @@ class Context:
     def __init__(self, model: Model, limit: int | None) -> None:
         self.model, self.limit, self.length = model, limit, 0
         self.caches: list[np.ndarray] = []
-        self._ruler = np.empty(0, np.uint8)
+        self._ruler = np.empty((1, 0), np.uint8)
 
     def has_room(self, count: int) -> bool:
         return self.limit is None or self.length + count <= self.limit
@@ -36,14 +36,14 @@ class Context:
         chunk = CHUNK if self.model.metadata["takes_chunks"] else 1 if self.length else len(tokens)
         for start in range(0, len(tokens), chunk):
             part, caches = ids[:, start : start + chunk], self.caches
-            logits = self.model.run(part, self._ruler[: self.length + 1], *caches, out=[None, *caches])[0]
+            logits = self.model.run(part, self._ruler[:, : self.length + 1], *caches, out=[None, *caches])[0]
             self.length += part.size
         return logits
 
     def _grow(self, needed: int) -> None:
         capacity = max(needed + SPARE, 2 * self._ruler.size)
         capacity = min(capacity, self.limit or capacity)
-        self._ruler = np.empty(capacity, np.uint8)
+        self._ruler = np.empty((1, capacity), np.uint8)
         for i, spec in enumerate(self.model.inputs[2:]):
             shape: Any = [capacity if isinstance(dim, Expr) else dim for dim in spec.shape]
             cache = np.zeros(shape, spec.dtype)

@@ -18,7 +18,7 @@ from strop.operators.tape import assume_at_least, assume_equal
 
 def operator(function: Callable[..., Any]) -> None:
     def expand(node: Node, tokens: Value, ruler: Value, *inputs: Value) -> Any:
-        return function(tokens, ruler.shape[0] - 1, *inputs, **node.attrs)
+        return function(tokens, ruler.shape[1] - 1, *inputs, **node.attrs)
 
     decomposition(f"step.{function.__name__}")(expand)
 

@@ -1,7 +1,7 @@
 """A decoder's graph, rewritten as one step of one sequence.
 
     as exported:  (input_ids, attention_mask, position_ids, past...) -> (logits[1, n, vocabulary], present...)
-    as a step:    (tokens[1, n], ruler[seen + 1], caches...)         -> (logits[vocabulary], caches...)
+    as a step:    (tokens[1, n], ruler[1, seen + 1], caches...)      -> (logits[vocabulary], caches...)
 
 Only the ruler's length is read. It counts one more than the tokens seen, since a symbol is at least 1; so the prompt
 and every later step share their code. A cache has room for more tokens than it holds, and is written in place:
@@ -50,7 +50,7 @@ class _Step:
     def __init__(self, graph: Graph, head_size: int | None) -> None:
         self.head_size, self.results = head_size, {value.name: value for value in graph.outputs}
         tokens = Value(TensorType(np.dtype(np.int64), (1, symbol("tokens"))), "tokens")
-        self.inputs = [tokens, Value(TensorType(np.dtype(np.uint8), (symbol("ruler"),)), "ruler")]
+        self.inputs = [tokens, Value(TensorType(np.dtype(np.uint8), (1, symbol("ruler"))), "ruler")]
         self.updated: list[Value] = []
         self.first: list[Node] = []
         self.nodes = list(graph.nodes)
