@@ -284,7 +284,7 @@ class _Subgraph:
                 attrs[name.removesuffix("_index")] = self.file.subgraph(value)
             elif name == "branch_subgraph_indices":
                 attrs.update({f"branch_{i}": self.file.subgraph(index) for i, index in enumerate(value or ())})
-            else:
+            elif name != "quant_spec" or value:  # Circle lacks the field, and a node reads the same in both
                 attrs[name] = bytes(value) if isinstance(value, memoryview) else value
         return attrs
 

@@ -152,8 +152,6 @@ class _Subgraph:
             return attrs
         fields: Table = {}
         for name, attr in attrs.items():
-            if attr is None:  # it may be a field that only the other dialect has
-                continue
             if not isinstance(attr, Graph):
                 fields[name] = attr
             elif name.startswith("branch_"):

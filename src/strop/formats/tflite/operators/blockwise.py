@@ -33,5 +33,6 @@ def _from_ggml(x: FileTensor) -> Value | None:
     if name.startswith("GGML_Q8"):
         return block_quantized.from_integers(blocks[..., -count:].reshape(rows, -1).view(np.int8), scales, 0, count)
     codes = np.concatenate([blocks[..., -16:] & 15, blocks[..., -16:] >> 4], -1).reshape(rows, -1)
-    zeros, offsets = (8, 0) if name == "GGML_Q4_0" else (0, offsets)
-    return block_quantized.from_integers(codes, scales, zeros, count, offsets)
+    if name == "GGML_Q4_0":
+        return block_quantized.from_integers(codes, scales, 8, count)
+    return block_quantized.from_integers(codes, scales, 0, count, offsets)
