@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import time
+import weakref
 
 import numpy as np
 import onnx
@@ -133,9 +134,12 @@ def test_variants_are_bounded_in_bytes(monkeypatch):
     model = strop.load(
         onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", inputs, outputs, weights)).SerializeToString()
     )
+    made = weakref.WeakSet()
     for axis in range(7):
         assert_array_equal(model.run(np.ones([1] * 7, "f4"), [axis])[0].reshape(W.shape), W + axis)
-    assert len(packs(model)) == 3
+        made |= packs(model)
+    gc.collect()
+    assert len(made) == 3
 
 
 @pytest.mark.linux

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,12 @@ class Calls:
         self.state, self.into = state, into
         self.by_shapes: dict[Any, Call] = {}
         self._route: _Route | None = None
+        self._plans: dict[int, Plan] = {}  # by id, those that have calls
+
+    def keep_only(self, plans: Iterable[Plan]) -> None:
+        """A call must not keep alive a plan that the model has dropped."""
+        if self._plans and self._plans.copy().keys() - map(id, plans):
+            self.by_shapes, self._route, self._plans = {}, None, {}
 
     def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
         """A call for the search's inputs, if the plan is one native call, or that between steps on strings.
@@ -58,7 +64,7 @@ class Calls:
         repeatable = not (plan.tentative and (plan.stateful or self.into))  # as it was, after a setback
         if not (whole and repeatable) or plan.objection(stage, search.found):
             return decline
-        call = self._make(plan, search.found, pinned)
+        call, self._plans[id(plan)] = self._make(plan, search.found, pinned), plan
         _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
         if resizable and CAUTIOUS not in facts:
             shapes = [facts.get(shape_fact(i), spec.shape) for i, spec in enumerate(search.specs)]

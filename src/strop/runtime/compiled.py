@@ -59,7 +59,6 @@ class Compiled:
         """`place` hands regions to custom devices."""
         self.source, self.options, self.part, self.place = source, options, part, place
         self.plans: dict[Any, Plan] = {}
-        self.dropped = 0  # how many plans have had to go
         self._recompiled = 0  # how many plans calls have had to wait for
         self._graph: Graph | None = None
         self._shown = False  # whether a user has had the graph
@@ -114,9 +113,7 @@ class Compiled:
             if key not in self.plans:
                 if warming := warmed.WARMING.get():
                     self._warm(warming, facts)
-                plans = self.plans | {key: self._find(key) or self._make(facts, cause)}
-                self.plans = _bounded_plans(plans)
-                self.dropped += len(plans) - len(self.plans)
+                self.plans = _bounded_plans(self.plans | {key: self._find(key) or self._make(facts, cause)})
                 self._collect()
             return self.plans[key]
 
@@ -214,7 +211,8 @@ def _memory(plan: Plan) -> dict[Any, int]:
     """The bytes that a plan keeps, by what holds them, which other plans may keep too."""
     programs = _native_programs(plan)
     packs = {pack: pack.blob.data.size for program in programs for pack in getattr(program.weights, "packs", ())}
-    return packs | {id(program): len(program.code) + program.weights.nbytes for program in programs}
+    arenas = {id(each): each.arena for each in plan.interfaces if isinstance(each.arena, int)}
+    return packs | arenas | {id(program): len(program.code) + program.weights.nbytes for program in programs}
 
 
 def latest(items: dict[Any, Any], count: int) -> dict[Any, Any]:
