@@ -208,7 +208,7 @@ def nonzero(x: Value) -> Value:
 
 def compress(x: Value, mask: Value, axis: int = 0) -> Value:
     """The slices along `axis` where `mask`, which may be shorter, is true."""
-    return gather(x, true_positions(mask), axis)
+    return x if x.shape[p.axis_of(axis, x.rank)] == 0 else gather(x, true_positions(mask), axis)
 
 
 def top_indices(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> Value:

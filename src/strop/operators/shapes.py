@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Dim, Value
-from strop.ir.dims import as_dim, ceil_div, dim_max, is_equal, product
+from strop.ir.dims import as_dim, ceil_div, dim_max, dim_min, is_equal, product
 from strop.operators import primitives as p
 from strop.operators.tape import assume_at_least, assume_equal
 
@@ -150,7 +150,9 @@ def _border(x: Value, axis: int, start: Dim, count: Dim, mode: str) -> list[Valu
     if count == 0:
         return []
     dim, index = x.shape[axis], p.iota(count) + start
-    assume_at_least(dim, 1, f"cannot extend the empty axis {axis} of {list(x.shape)}")
+    assume_at_least(dim, dim_min(count, 1), f"cannot extend the empty axis {axis} of {list(x.shape)}")
+    if dim == 0:
+        return []
     if mode != "edge":  # `take` clamps
         period = {"wrap": dim, "symmetric": 2 * dim, "reflect": dim_max(2 * dim - 2, 1)}[mode]
         index = p.rem(index + period * count, period) if not isinstance(period, int) else index % period

@@ -45,6 +45,8 @@ def LogSoftmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
 
 @operator
 def Hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    if x.size == 0:
+        return x
     axis = softmax_axes(x, axis, opset)[0]
     rows, axis = (shapes.flatten(x, axis), 1) if opset < 13 else (x, axis)
     hits = p.equal(reductions.argmax(rows, axis, keepdims=True), shapes.positions(rows, axis))

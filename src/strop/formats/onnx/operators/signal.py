@@ -28,7 +28,9 @@ def DFT(
         raise ModelError("cannot transform along the last axis, which holds the real and imaginary parts")
     parts = [moveaxis(part, axis, -1) for part in _parts(x)]
     (size,) = ints((2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]) if length is None else length)
-    if inverse and onesided:
+    if size == 0 and not onesided:
+        results = [parts[0][..., :0]] * 2
+    elif inverse and onesided:
         results = [signal.irfft(parts[0], parts[1] if len(parts) > 1 else p.full(parts[0].shape, 0, x.dtype), size)]
     else:
         results = _spectrum([signal.fit(part, size) for part in parts], onesided, inverse)
