@@ -19,6 +19,7 @@ PART_CYCLES = 1500  # each thread is called in turn, so n of them need n * n tim
 FINE_CYCLES = 60_000  # the least work in one of a thread's several parts
 MOST_EACH = 4  # parts for one thread
 FINE_PIXELS = 96  # in a part that shares its weights with others, so that a partly used tile matters little
+WASTED_ROWS = 2  # what a part of a chain costs in calls and partly used tiles
 FETCH_CYCLES = 1 / 16  # for each byte that a thread reads or writes
 MARGIN = 0.85  # a second axis must save this much: it costs threads the rows that they hold in their caches
 
@@ -88,9 +89,7 @@ def share_chain(chain: Chain, cycles: float, threads: int) -> Sharing:
     images = 1 if image is None else step.space[image]
 
     def cost(count: int) -> float:
-        rows = (
-            ceil_div(step.estimate(last.rows), threads // count) + chain.lead + 2
-        )  # for the calls, and partly used tiles
+        rows = math.ceil(step.estimate(last.rows) / (threads // count)) + chain.lead + WASTED_ROWS
         return math.ceil(step.estimate(images) / count) * rows * (1 if count > 1 else MARGIN)
 
     count = min(range(1, max(min(threads, step.estimate(images)), 1) + 1), key=cost)

@@ -49,7 +49,7 @@ IDLE, POSTED, RUNNING, SLEEPING = range(4)
 MOST_THREADS = 256
 
 SPIN_NS = 100_000  # long enough to bridge small layers, and then a worker sleeps
-OFFER_NS = 20_000  # between a worker's offers of its core
+OFFER_NS, IDLE_OFFER_NS = 200_000, 10_000  # between a worker's offers of its core, and between an idle one's
 PERIOD_BITS = 16  # `period` is the nanoseconds in 2**16 ticks of the target's clock
 
 
@@ -168,7 +168,7 @@ def write_work(fn: Function) -> None:
             _take_parts(pool, slot, (slot + SLOT.thieves).load())
             atomic_store(slot, IDLE)
             worked.set(fn.target.clock(fn))
-        _offer_core(pool, offered, OFFER_NS)
+        _offer_core(pool, offered, select(_has_passed(pool, worked, IDLE_OFFER_NS), fn.index(IDLE_OFFER_NS), OFFER_NS))
         fn.target.pause(fn)
         with fn.when(_has_passed(pool, worked, SPIN_NS)), fn.when(compare_exchange(slot, IDLE, SLEEPING)):
             call_c(pool, API["PyThread_acquire_lock"], slot.load_pointer(SLOT.lock), "i32 1", returns=np.int32)
@@ -204,12 +204,12 @@ def _slot(pool: Pointer, thread: Index) -> Pointer:
     return pool.load_pointer(POOL.slots, WORD) + thread * SLOT_WORDS
 
 
-def _has_passed(pool: Pointer, since: Var, duration: int) -> Vec:
+def _has_passed(pool: Pointer, since: Var, duration: Index) -> Vec:
     """The clock of another core may be behind, which counts as a long time."""
     return abs(nanoseconds(pool, pool.fn.target.clock(pool.fn) - since.get())) > duration
 
 
-def _offer_core(pool: Pointer, last: Var, interval: int) -> None:
+def _offer_core(pool: Pointer, last: Var, interval: Index) -> None:
     with pool.fn.when(_has_passed(pool, last, interval)):
         call_c(pool, POOL.offer_core, returns=np.int32)
         last.set(pool.fn.target.clock(pool.fn))
