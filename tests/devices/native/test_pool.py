@@ -44,10 +44,10 @@ def run():
     (module := Module(fn.target)).add(fn, "task", public=True)
     library, pool = llvm.Library(llvm.compile_object(str(module), fn.target), ["task"]), bridge().pool
 
-    def run(context, threads):
+    def run(context, threads, limit=64):
         pool.start_workers(threads - 1)
         parts = len(log := context[LOG:].reshape(-1, 3))
-        call_words(pool.library["run"], pool.address, library["task"], context.ctypes.data, parts, threads)
+        call_words(pool.library["run"], pool.header(limit), library["task"], context.ctypes.data, parts, threads)
         return log.T
 
     return run
@@ -56,9 +56,9 @@ def run():
 def test_every_part_runs_once_on_a_thread_that_was_asked_for(run):
     def check(seed):
         rng = np.random.default_rng(seed)
-        threads, parts = int(rng.integers(1, 65)), int(rng.integers(1, 300))
-        runs, thread, follows = run(np.zeros(LOG + 3 * parts, np.int64), threads)
-        assert (runs == 1).all() and thread.max() < threads
+        threads, limit, parts = rng.integers(1, [65, 65, 300]).tolist()
+        runs, thread, follows = run(np.zeros(LOG + 3 * parts, np.int64), threads, limit)
+        assert (runs == 1).all() and thread.max() < min(threads, limit)
         assert not follows[0] and (thread[1:] == thread[:-1])[follows[1:] > 0].all()
 
     with ThreadPoolExecutor(3) as callers:

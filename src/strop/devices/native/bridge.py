@@ -49,13 +49,13 @@ class Bridge:
 
 
 _made: list[Bridge] = []
-_making = threading.Lock()
-system.at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
+_making = [threading.Lock()]
+system.at_fork(after_in_child=lambda: _making.append(threading.Lock()))  # its holder may have been left behind
 
 
 def bridge() -> Bridge:
     if not _made:
-        with _making:
+        with _making[-1]:
             _made[:] = _made or [Bridge()]
     return _made[0]
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from strop.devices.native.pacing import PACE, note_call
-from strop.devices.native.pool import API, POOL_WORDS, nanoseconds
+from strop.devices.native.pool import API, POOL, nanoseconds
 from strop.devices.native.records import WORD, call_c
 from strop.simd import Function, Pointer, Vec
 
@@ -34,7 +34,8 @@ class Binding:
 def enter(call: Pointer, arena: Pointer, io: Pointer) -> Vec:
     """Run the entry without the GIL, on the pool or alone, and give its status."""
     fn, pool, pace = call.fn, call.load_pointer(CALL.pool, WORD), call + len(CALL)
-    timed, ticks, chosen = (pace + PACE.timed).load() > 0, fn.var(0), pool + (pace + PACE.alone).load() * POOL_WORDS
+    timed, alone, ticks = (pace + PACE.timed).load() > 0, (pace + PACE.alone).load() > 0, fn.var(0)
+    chosen = "ptr " + fn.assign(f"select {alone}, {pool.load_pointer(POOL.alone)}, {pool}")
     thread = call_c(pool, API["PyEval_SaveThread"], returns="ptr")
     entry, weights, state = (call.load_pointer(field) for field in (CALL.entry, CALL.weights, CALL.state))
     with fn.when(timed):

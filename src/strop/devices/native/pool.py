@@ -33,16 +33,18 @@ from strop.simd import Function, Index, Pointer, Var, Vec, select
 from strop.simd.function import index_min
 from strop.simd.llvm import Library
 
-# The pool starts with the two functions that an entry calls. A copy that has no workers follows it.
-POOL = IntEnum("POOL", "run cancelled workers slots period offer_core", start=0)
+# A header starts with the two functions that an entry calls. There is one for each limit on threads, which counts only
+# the workers within it; `alone` is the address of the one that has none.
+POOL = IntEnum("POOL", "run cancelled workers alone slots period offer_core", start=0)
 FUNCTIONS = (
     "PyThread_acquire_lock", "PyThread_release_lock", "PyEval_SaveThread", "PyEval_RestoreThread",
     "PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals",
 )  # fmt: skip
 API = {name: len(POOL) + i for i, name in enumerate(FUNCTIONS)}
-BUSY, POOL_WORDS = 16, 32  # the one word that callers write has cache lines of its own
+POOL_WORDS = 16
 
-# A slot for each thread, the caller first. `range` is the next part in its low half, and the end in its high half.
+# A slot for each thread. The first is the caller's, and is IDLE while the pool is free. `range` is the next part in its
+# low half, and the end in its high half.
 SLOT = IntEnum("SLOT", "state range task context thieves thread lock pool", start=0)
 SLOT_WORDS = 16  # two cache lines, since cores fetch them in pairs
 IDLE, POSTED, RUNNING, SLEEPING = range(4)
@@ -56,38 +58,38 @@ PERIOD_BITS = 16  # `period` is the nanoseconds in 2**16 ticks of the target's c
 class Pool:
     def __init__(self, library: Library) -> None:
         self.library, self.lock = library, threading.Lock()
-        self.both = aligned_bytes(8 * 2 * POOL_WORDS, zeroed=True).view(WORD).reshape(2, -1)
+        self.headers = aligned_bytes(8 * POOL_WORDS * MOST_THREADS, zeroed=True).view(WORD).reshape(-1, POOL_WORDS)
         self.slots = aligned_bytes(8 * SLOT_WORDS * MOST_THREADS, zeroed=True).view(WORD).reshape(-1, SLOT_WORDS)
-        self.words, self.address = self.both[0], address(self.both)
-        self.both[:, [POOL.run, POOL.cancelled]] = library["run"], library["cancelled"]
-        self.both[:, [POOL.slots, POOL.offer_core]] = address(self.slots), function_address(system.yield_function())
-        self.both[:, list(API.values())] = [function_address(python_function(name)) for name in API]
+        self.first, self.workers = address(self.headers), 0
+        self.headers[:, [POOL.run, POOL.cancelled, POOL.alone]] = library["run"], library["cancelled"], self.first
+        self.headers[:, [POOL.slots, POOL.offer_core]] = address(self.slots), function_address(system.yield_function())
+        self.headers[:, list(API.values())] = [function_address(python_function(name)) for name in API]
         python_function("Py_IncRef", None, ctypes.py_object)(self)  # workers may still spin while Python shuts down
         system.at_fork(after_in_child=self._restart)
 
-    @property
-    def workers(self) -> int:
-        return int(self.words[POOL.workers])
+    def header(self, threads: int) -> int:
+        """The address that an entry takes as its pool, to run on at most so many threads."""
+        return self.first + 8 * POOL_WORDS * (min(threads, MOST_THREADS) - 1)
 
     def start_workers(self, count: int) -> None:
         """Have at least so many. They sleep when there is nothing to do."""
         with self.lock:
-            if count and not self.words[POOL.period]:
-                self.both[:, POOL.period] = clock_period(ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"]))
+            if count and not self.headers[0, POOL.period]:
+                self.headers[:, POOL.period] = clock_period(ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"]))
             for thread in range(self.workers + 1, min(count + 1, MOST_THREADS)):
                 slot = self.slots[thread]
                 lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)()
                 python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
-                slot[[SLOT.thread, SLOT.lock, SLOT.pool]] = thread, lock, self.address
+                slot[[SLOT.thread, SLOT.lock, SLOT.pool]] = thread, lock, self.first
                 start = python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
                 if start(self.library["work"], address(slot)) == -1:
                     break  # the threads that there are share the parts
-                self.words[POOL.workers] = thread
+                self.headers[thread:, POOL.workers] = self.workers = thread
 
     def _restart(self) -> None:
         """A forked child has none of its parent's threads."""
         workers, self.lock = self.workers, threading.Lock()
-        self.words[[POOL.workers, BUSY]] = self.slots[:] = 0
+        self.headers[:, POOL.workers] = self.slots[:] = self.workers = 0
         self.start_workers(workers)
 
 
@@ -126,9 +128,9 @@ def write_run(fn: Function) -> None:
     """`run(pool, task, context, parts, threads)`. A caller that finds the pool busy does every part itself."""
     pool, task, context = fn.pointer_parameter(WORD), fn.pointer_parameter(), fn.pointer_parameter()
     parts, threads = fn.parameter(), index_min(fn.parameter(), atomic_load(pool + POOL.workers) + 1)
-    with fn.when(fn.index(threads) > 1), fn.when(compare_exchange(pool + BUSY, 0, 1)):
+    with fn.when(fn.index(threads) > 1), fn.when(compare_exchange(_slot(pool, 0), IDLE, RUNNING)):
         _share(pool, task, context, parts, fn.index(threads))
-        atomic_store(pool + BUSY, 0)
+        atomic_store(_slot(pool, 0), IDLE)
         fn.ret()
     for part in fn.loop(parts):
         fn.call(task.name, context, part, 0, index_min(part, 1))

@@ -81,8 +81,9 @@ class NativeProgram:
 
     def use_threads(self, threads: int) -> None:
         """Code that was made for any number of threads runs on any other."""
-        self._pace = first_pace(min(threads, self.interface.threads))
-        bridge().pool.start_workers(min(threads, self.interface.threads) - 1)
+        threads = min(threads, self.interface.threads)
+        self._pace, self._pool = first_pace(threads), bridge().pool.header(threads)
+        bridge().pool.start_workers(threads - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.code, self.weights, self.interface, 1)
@@ -103,7 +104,7 @@ class NativeProgram:
         check_arena(arena)
         arena += -arena % (1 << max(arena.bit_length() - 4, 0))  # so that sizes which creep up seldom need a new one
         memory = state.block(self.interface.variables) if self.interface.variables else None
-        words = [*self._addresses, 0 if memory is None else address(memory), bridge().pool.address]
+        words = [*self._addresses, 0 if memory is None else address(memory), self._pool]
         keeps = self._library, self.weights, memory
         return self._calls.make(Binding([*words, *self._pace, *dims], keeps, shapes, arena, pinned or {}, into))
 
