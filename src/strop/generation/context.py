@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir import Expr
+from strop.memory import ALIGNMENT, aligned_bytes
 from strop.runtime.model import Model
 
 CHUNK = 512  # tokens of a prompt in one call: enough to keep the multipliers busy, and a bound on working memory
@@ -44,9 +46,12 @@ class Context:
         capacity = max(needed + SPARE, 2 * self._ruler.size)
         capacity = min(capacity, self.limit or capacity)
         self._ruler = np.empty((1, capacity), np.uint8)
-        for i, spec in enumerate(self.model.inputs[2:]):
-            shape: Any = [capacity if isinstance(dim, Expr) else dim for dim in spec.shape]
-            cache = np.zeros(shape, spec.dtype)
-            if i < len(self.caches):
-                cache[tuple(map(slice, self.caches[i].shape))] = self.caches[i]
-            self.caches[i : i + 1] = [cache]
+        specs = self.model.inputs[2:]
+        shapes: Any = [[capacity if isinstance(dim, Expr) else dim for dim in spec.shape] for spec in specs]
+        size = max(math.prod(shape) * spec.dtype.itemsize for shape, spec in zip(shapes, specs))
+        size += -size % ALIGNMENT
+        block = aligned_bytes(size * len(specs), zeroed=True)  # one, so that it is large enough to get huge pages
+        caches = [np.ndarray(shape, spec.dtype, block, i * size) for i, (shape, spec) in enumerate(zip(shapes, specs))]
+        for new, old in zip(caches, self.caches):
+            new[tuple(map(slice, old.shape))] = old
+        self.caches = caches
