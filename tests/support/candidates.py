@@ -1,7 +1,7 @@
 """A seeded sweep of products and convolutions, on which every candidate that a method offers is forced in turn."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import contract
 import numpy as np
@@ -15,7 +15,7 @@ from strop.codegen.prepare import prepare
 from strop.operators import primitives as p
 from strop.operators.quantized import centered
 from strop.passes.decompose import decompose
-from strop.settings import Settings
+from strop.settings import PRECISIONS, Settings
 
 FAMILIES = ("product", "wide", "signal", "image", "filter", "depthwise", "grouped", "pruned", "excited", "run-time")
 CASES = [(family, dtype) for family in FAMILIES for dtype in ("float32", "int8", "uint8")]
@@ -49,12 +49,13 @@ class Case:
             return [x, rng.random((len(x), 1, 1, x.shape[3]), np.float32)]
         return [x, self.weights] if self.family == "run-time" else [x]
 
-    def expected(self, x, *given):
+    def expected(self, x, *given, precision=32):
         linear = partial(contract.convolve, **self.window) if self.window else np.matmul
         if x.dtype.kind == "f":
-            return contract.summed(
-                linear, contract.exact(x * given[0] if self.family == "excited" else x), self.weights
-            )
+            x = x * given[0] if self.family == "excited" else x
+            if precision < 32:
+                return contract.rounded(linear, x, self.weights, precision)
+            return contract.summed(linear, contract.exact(x), self.weights)
         return contract.exact(linear(x.astype(float) - self.zeros[0], self.weights.astype(float) - self.zeros[1]))
 
     def types(self, arrays):
@@ -100,13 +101,16 @@ def draw(family, dtype, seed):
 
 
 def accepted(case, target):
-    """The names of the candidates that take the case when they are forced."""
+    """The candidates that take the case when they are forced, each with the highest precision at which it does."""
     graph = decompose(strop.trace(case.layer, *case.types(case.inputs(np.random.default_rng(0), "noise")))).graph
 
-    def choice(*force):
-        return prepare(graph, ALL_TARGETS[target], Settings(force=force))[1][0]
+    def choice(precision, *force):
+        return prepare(graph, ALL_TARGETS[target], Settings(precision, force))[1][0]
 
-    return [name for name in choice().cycles if choice(name).chosen == name]
+    found = {}
+    for bits in PRECISIONS if case.weights.dtype.kind == "f" else [32]:
+        found |= {name: bits for name in choice(bits).cycles if name not in found and choice(bits, name).chosen == name}
+    return found
 
 
 def sweep(case, target, modes, monkeypatch):
@@ -114,14 +118,14 @@ def sweep(case, target, modes, monkeypatch):
     monkeypatch.setattr(sharing, "PART_CYCLES", 1)  # so that even these layers are shared out
     rng = np.random.default_rng(len(case.weights))
     calls = [case.inputs(rng, kind) for kind in (contract.KINDS if case.weights.dtype.kind == "f" else ["noise"])]
-    calls = [(arrays, case.expected(*arrays)) for arrays in calls]
-    for i, name in enumerate(accepted(case, target)):
+    answers = cache(lambda bits: [case.expected(*arrays, precision=bits) for arrays in calls])
+    for i, (name, bits) in enumerate(accepted(case, target).items()):
         for turn, (threads, banded) in enumerate(modes(i)):
-            settings = Settings(force=(name, "bands")) if banded else Settings(force=(name,), skip=("bands",))
-            guarded = Guarded(partial(case.layer, banded=banded), case.types(calls[0][0]), target, threads, settings)
+            settings = Settings(bits, (name, "bands")) if banded else Settings(bits, (name,), skip=("bands",))
+            guarded = Guarded(partial(case.layer, banded=banded), case.types(calls[0]), target, threads, settings)
             assert guarded.generated.choices[0].chosen == name
             assert any(isinstance(item, Chain) for item in guarded.generated.items) == banded, name
-            for call, ((x, *given), expected) in enumerate(calls):
+            for call, ((x, *given), expected) in enumerate(zip(calls, answers(bits))):
                 arrays = [(-x if x.dtype.kind == "f" else ~x) if banded else x, *given]
                 results = [guarded.run(arrays, call % 2 == 0), *[guarded.run_prepared(arrays)] * (turn == 0)]
                 for (got,) in results:

@@ -36,6 +36,17 @@ def summed(linear, x, weights):
 
 
 @np.errstate(all="ignore")
+def rounded(linear, x, weights, bits):
+    """The same at `precision=bits`, where errors follow the lengths of a row and of a channel's weights. Whatever
+    reads a NaN or an infinity is NaN."""
+    x, weights = x.astype(float), weights.astype(float)
+    value, squares = linear(x, weights), linear(x * x, np.ones(weights.shape))
+    lengths = np.sqrt(squares * linear(np.ones(x.shape), weights**2).max(tuple(range(x.ndim - 1))))
+    error = np.where(lengths > LARGEST / 1e3, np.inf, {16: 2e-4, 8: 2e-2}[bits] * lengths)
+    return Bounded(np.where(np.isfinite(squares), value, np.nan), np.where(np.isfinite(squares), error, 0))
+
+
+@np.errstate(all="ignore")
 def mapped(function, *operands, slope=1.0):
     """An elementwise function that changes by at most `slope` times the change in its operands."""
     value = function(*[x.value for x in operands])

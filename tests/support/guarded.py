@@ -20,7 +20,7 @@ from strop.simd import llvm
 from strop.simd.products import FLOATS, integer_product
 from strop.simd.target import Target
 from strop.simd.targets import TARGETS, find_target, runs_here
-from strop.simd.targets.x86 import PAIRED
+from strop.simd.targets.x86 import PAIRED, PAIRED_WORDS
 from strop.tools.microkernels.fences import fenced
 
 
@@ -38,7 +38,7 @@ KERNEL_TARGETS = {
     **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
     "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
     "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
-    "wide-adders": replace(modelled("adders", 64, WORDS, PAIRED), has_tables=True),
+    "wide-adders": replace(modelled("adders", 64, WORDS, PAIRED, PAIRED_WORDS), has_tables=True),
     "narrow-words": modelled("words", 16, WORDS),
 }
 HOST = find_target("host").name

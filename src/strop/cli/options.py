@@ -30,6 +30,8 @@ Pins = Annotated[
     list[str] | None,
     Option("--pin", metavar="NAME=DEVICE", help="Send a node, or every node of an operator, to a device."),
 ]
+Force = Annotated[list[str] | None, Option(metavar="METHOD", help="Use this method wherever it can be used.")]
+Skip = Annotated[list[str] | None, Option(metavar="NAME", help="Leave out this method or pass.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")]
 
@@ -53,11 +55,14 @@ def load_options(
     device: Device = None,
     shapes: Shapes = None,
     pins: Pins = None,
+    force: Force = None,
+    skip: Skip = None,
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
     options = {"threads": threads, "rounding": rounding, "precision": precision, "target": target, "device": device}
+    settings = {"force": force, "skip": skip}
     tables = {"shapes": dict(map(parse_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
-    return {name: option for name, option in (options | tables).items() if option}
+    return {name: option for name, option in (options | settings | tables).items() if option}
 
 
 def input_reader(mean: Mean = None, std: Std = None, sample_rate: SampleRate = None) -> "InputReader":

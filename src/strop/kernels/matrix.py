@@ -52,6 +52,7 @@ class Matrix(Kernel):
     fixed_axes = 1
     weights_view = WEIGHTS
     tables = 1  # operands that `pack` makes
+    trailing_steps = 0  # of the depth, which are not multiplied
 
     @property
     def block(self) -> int:
@@ -271,9 +272,12 @@ class Matrix(Kernel):
         totals = [[fn.var(vector) for vector in first] for _ in rows]
         self.sum_taps(rows, totals, prefetch)
         sums = [[total.get() for total in row] for row in totals]
-        tail.store(rows, [self._unfolded(row, start) for row in sums] if self.fold > 1 else sums)
+        tail.store(rows, [self.results(row, each, start) for row, each in zip(rows, sums)])
 
-    def _unfolded(self, sums: list[Vec], start: Sequence[Vec]) -> list[Vec]:
+    def results(self, row: Cursor, sums: list[Vec], start: Sequence[Vec]) -> list[Vec]:
+        """What the tail gets: here, with folded lanes added up."""
+        if self.fold == 1:
+            return sums
         for _ in range(self.fold // 2):
             pairs = [join(sums[i : i + 2]) for i in range(0, len(sums), 2)]
             sums = [x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2)) for x in pairs]
@@ -294,7 +298,7 @@ class Matrix(Kernel):
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, blocks: Blocks) -> None:
         fn, step = rows[0].fn, rows[0].step
         short = self.rest > 0 and self.product.total.kind == "f"  # zero weights cancel stray integers, but not a NaN
-        whole, depth, last = step.inner[-1] - short, len(step.extents) - 1, len(step.space) - 1
+        whole, depth, last = step.inner[-1] - short - self.trailing_steps, len(step.extents) - 1, len(step.space) - 1
         unroll = self.unroll(fn.target, whole, len(rows) * len(totals[0]))
         starts = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
 

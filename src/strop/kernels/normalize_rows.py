@@ -13,6 +13,7 @@ from strop.ir.dims import product, round_up
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.pairs import pair_count
 from strop.kernels.step import Step
 from strop.kernels.tiling import sweep, whole_vectors
 from strop.simd import Var, Vec, select
@@ -25,11 +26,6 @@ EXTRA = 2  # elements after a row that take part in its product
 EXPONENT = 255 << 23  # of float32's bits
 SCALES = (2.0**-60, 2.0**60)  # those that neither overflow nor lose a row's small elements
 PEAKS = 3  # partial sums of random signs reach so many times the root of their terms' squares
-
-
-def pair_count(depth: int) -> int:
-    """About a third of the depth; a multiple of four needs no masks."""
-    return depth // 12 * 4
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from strop.codegen import conversions
-from strop.codegen.contractions import block_sparse, depthwise, direct, few_channels, paired, scaled_weights, winograd
+from strop.codegen.contractions import block_sparse, depthwise, direct, excited, few_channels, paired, scaled, winograd
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.errors import InputError
 from strop.ir import Value
@@ -18,9 +18,10 @@ METHODS: dict[str, Callable[[Problem], Iterable[Candidate]]] = {
     "block-sparse": block_sparse.candidates,
     "along-depth": few_channels.along_depth,
     "widened": few_channels.widened,
-    "scaled-weights": scaled_weights.candidates,
+    "excited": excited.candidates,
     "winograd": winograd.candidates,
     "paired": paired.candidates,
+    "scaled": scaled.candidates,
 }
 
 

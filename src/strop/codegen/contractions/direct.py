@@ -49,11 +49,6 @@ def cheapest(problem: Problem, family: type[Matrix] = Matrix) -> Candidate:
     return min(candidates(problem, family), key=lambda candidate: candidate.cycles)
 
 
-def build_cheapest(problem: Problem) -> Value:
-    results = (each.build() for each in sorted(candidates(problem), key=lambda candidate: candidate.cycles))
-    return next(result for result in results if result is not None)
-
-
 def _build(problem: Problem, kernel: Matrix) -> Value | None:
     operands = matrix_operands(kernel.product, problem.x, problem.filters, offsets=problem.groups == 1)
     if not operands or not kernel.product.takes(operands.weights.data):
@@ -66,17 +61,20 @@ def _build(problem: Problem, kernel: Matrix) -> Value | None:
 
 def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value) -> Value:
     """The problem's result, by a kernel of the matrix family. It gets `more` operands after its tables."""
-    tables = [table if table.data is not None else apply("store", table) for table in kernel.pack(operands.weights)]
     source, attrs = operands.source, {"channels": problem.size.channels, "macs": problem.macs}
     if window := problem.window:
         source = pad_image(source, operands.fill, window.pads)
         attrs |= {"size": problem.filter_size, "strides": window.strides, "dilations": window.dilations}  # type: ignore[dict-item]
         attrs |= {"joined": problem.joins_taps}
     return operands.corrected(
-        kernel(source, *tables, *more, **attrs),
+        kernel(source, *tables_of(kernel, operands.weights), *more, **attrs),
         lambda each: p.reshape(each, (-1,)) if window else each[..., None, :],
         lambda: sums_read(problem, p.cast(problem.x, problem.type.dtype)),
     )
+
+
+def tables_of(kernel: Matrix, weights: Value) -> list[Value]:
+    return [table if table.data is not None else apply("store", table) for table in kernel.pack(weights)]
 
 
 def sums_read(problem: Problem, x: Value) -> Value:

@@ -15,27 +15,24 @@ from functools import partial
 
 import numpy as np
 
-from strop.codegen.contractions import direct
+from strop.codegen.contractions import direct, scaled
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.codegen.contractions.toom_cook import Form, forms_for
 from strop.codegen.padding import pad_image
 from strop.ir import Node, Shape, TensorType, Value
 from strop.ir.dims import ceil_div, product
 from strop.kernels.checked_transform import LEAST_WEIGHT, CheckedTilesOut
-from strop.kernels.matrix import Matrix
 from strop.kernels.pixel_sizes import PixelSizes
 from strop.kernels.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
 from strop.operators.quantized import bytes_under
 from strop.operators.registry import apply
-from strop.passes.exactness import is_live
+from strop.passes.exactness import is_live, sum_exactly
 from strop.passes.rewrite import made_by
-from strop.simd.products import Product
-from strop.simd.vector import F32
 
 Forms = Sequence[Form]  # for rows and for columns
 MOVE_CYCLES = 6.4  # to transform a vector of one point of a tile, store it and load it again
-SHALLOW = 1.18  # the cost of products with one tap's depth, which start and finish more often, over that of deep ones
+SHALLOW = 1.1  # the cost of products with one tap's depth, which start and finish more often, over that of deep ones
 FEWEST_CHANNELS = 12
 IGNORED, MOST_IGNORED = 0.01, 0.02  # a filter under this share of its usual size, and the share of them that may be
 
@@ -44,60 +41,63 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     window, taps, dtype = problem.window, problem.filter_size, problem.type.dtype
     if not window or window.strides != (1, 1) or problem.groups > 1 or taps == (1, 1):
         return
-    if problem.weights.data is None or problem.target.frugal or not (kind := _product(problem)):
+    if problem.weights.data is None or problem.target.frugal or not _suits(problem):
         return
     for forms in itertools.product(*[forms_for(each, dtype) for each in taps]):
         # Rounding errors multiply over the two axes, so only a filter along one may use the longest form.
         if 1 in taps or max(form.side for form in forms) <= 6:
             variant = "x".join(str(form.size) for form in forms)
-            yield Candidate(variant, _cycles(problem, forms, kind), partial(_build, problem, forms))
+            yield Candidate(variant, _cycles(problem, forms), partial(_build, problem, forms))
 
 
-def _product(problem: Problem) -> Product | None:
-    """Transformed bytes need 16 bits."""
-    if problem.is_float:  # with few channels, the check would find quiet groups in any image
-        return problem.target.plain_product(F32, F32) if int(problem.weights.shape[3]) >= FEWEST_CHANNELS else None
-    words = [each for each in problem.target.products_into(problem.type.dtype) if each.a == problem.x.dtype == np.int16]
-    return words[0] if words else None
+def _suits(problem: Problem) -> bool:
+    """Transformed bytes need 16 bits. With few channels of floats, the check would find quiet groups in any image."""
+    return int(problem.weights.shape[3]) >= FEWEST_CHANNELS if problem.is_float else problem.x.dtype == np.int16
 
 
-def _cycles(problem: Problem, forms: Forms, kind: Product) -> float:
+def _is_checked(problem: Problem) -> bool:
+    return problem.is_float and problem.settings.precision == 32
+
+
+def _products(problem: Problem, spread: Value, filters: Value) -> list[Candidate]:
+    """The ways to multiply the transformed tiles, cheapest first. Bytes would not survive the transform back."""
+    type = TensorType(problem.type.dtype, (*spread.shape[:-1], problem.type.shape[3]))
+    settings = replace(problem.settings, precision=max(problem.settings.precision, 16))
+    inner = replace(problem, x=spread, weights=filters, window=None, type=type, settings=settings)
+    plain = [each for each in direct.candidates(inner) if each.variant.startswith(spread.dtype.name)]
+    return sorted([*plain, *scaled.candidates(inner)], key=lambda candidate: candidate.cycles)
+
+
+def _cycles(problem: Problem, forms: Forms) -> float:
     assert problem.window
-    target, (outs, _, _, ins) = problem.target, map(int, problem.weights.shape)
-    tiles, points = (
-        product(_tiles(problem.type.shape, forms, problem.window.dilations)),
-        math.prod(f.side for f in forms),
-    )
-    size = problem.size._replace(pixels=tiles, taps=1, depth=ins)
-    products = min(each.total_cycles(target, size) for each in Matrix.options(target, kind, size))
-    moved = size.planned_pixels * (-(-ins // target.lanes(kind.a)) + -(-outs // target.lanes(kind.total)))
-    growth = points / math.prod(problem.filter_size)
-    checks = problem.pass_cycles(problem.x.size) * problem.is_float
-    return (
-        problem.with_weights(points * products * SHALLOW, growth * kind.b.itemsize)
-        + points * moved * MOVE_CYCLES
-        + checks
-    )
+    (outs, _, _, ins), dtype, lanes = map(int, problem.weights.shape), problem.x.dtype, problem.target.lanes
+    points = (*_tiles(problem.type.shape, forms, problem.window.dilations), math.prod(form.side for form in forms))
+    filters = p.constant(np.broadcast_to(np.zeros((), dtype), (points[-1], ins, outs)))
+    products = _products(problem, Value(TensorType(dtype, (*points, 1, ins))), filters)[0].cycles
+    moved = problem.estimate(product(points)) * (-(-ins // lanes(dtype)) + -(-outs // lanes(problem.type.dtype)))
+    return products * SHALLOW + moved * MOVE_CYCLES + problem.pass_cycles(problem.x.size) * _is_checked(problem)
 
 
 def _build(problem: Problem, forms: Forms) -> Value | None:
     """A tile's points lie together, so that the three steps can share bands of rows. Each is a one-row matrix."""
     assert problem.window
     weights, type, gaps = p.static(problem.weights), problem.type, problem.window.dilations
-    if problem.is_float:
-        if not problem.may_share_arithmetic or (channel_sizes := _channel_sizes(weights)) is None:
-            return None
-    elif not bytes_under(problem.x) or not _is_exact(forms, weights):
+    if _is_checked(problem):
+        suits = problem.may_share_arithmetic and (channel_sizes := _channel_sizes(weights)) is not None
+    elif problem.is_float:
+        suits = not problem.delicate and not sum_exactly(weights) and bool(np.isfinite(weights).all())
+    else:
+        suits = bytes_under(problem.x) is not None and _is_exact(forms, weights)
+    if not suits:
         return None
     tiles, sizes = _tiles(type.shape, forms, gaps), [form.size for form in forms]
     covered = [count * gap * size for count, gap, size in zip(tiles[1::2], gaps, sizes)]
     pads = [(a, b + more - dim) for (a, b), more, dim in zip(problem.window.pads, covered, type.shape[1:])]
     image = pad_image(problem.x, 0, pads)
     spread = TilesIn.of([form.inwards for form in forms], sizes, gaps)(image, tiles=tiles)
-    each = TensorType(type.dtype, (*spread.shape[:-1], type.shape[3]))
-    inner = replace(problem, x=spread, weights=_spread_filters(forms, weights), window=None, type=each)
-    products, outwards = direct.build_cheapest(inner), [form.outwards for form in forms]
-    if problem.is_float:
+    built = (each.build() for each in _products(problem, spread, _spread_filters(forms, weights)))
+    products, outwards = next(each for each in built if each is not None), [form.outwards for form in forms]
+    if _is_checked(problem):
         pixel_sizes = PixelSizes()(image, p.constant(channel_sizes))
         plain = p.constant(weights.transpose(1, 2, 3, 0))
         total = CheckedTilesOut.of(outwards, sizes, gaps)(products, image, pixel_sizes, plain, wanted=type.shape[1:3])

@@ -23,6 +23,7 @@ BYTES = integer_product("uint8", "int8", 4)
 FUSED_WORDS = integer_product("int16", "int16", 2)
 # Two additions and a multiply-add do the work of two multiply-adds, beside a third that is left as it is.
 PAIRED = replace(FLOATS, cycles=0.36, spare=6, paired=True)
+PAIRED_WORDS = replace(FUSED_WORDS, cycles=0.36, spare=6, paired=True)
 EXTENDED_PRECISION = 0x100  # in the x87 control word
 
 
@@ -194,7 +195,7 @@ def _pack(name: str, a: Vec, b: Vec, dtype: np.dtype) -> Vec:
 
 def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
     operands, bits = f"{a.bits(product.a)}, {b.bits(product.b)}", 32 * total.lanes
-    if name := {BYTES: "vpdpbusd", FUSED_WORDS: "vpdpwssd"}.get(product):
+    if name := {BYTES: "vpdpbusd", FUSED_WORDS: "vpdpwssd", PAIRED_WORDS: "vpdpwssd"}.get(product):
         return total.fn.pure(f"call {total.type} @llvm.x86.avx512.{name}.{bits}({total}, {operands})", I32, total.lanes)
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
@@ -203,7 +204,8 @@ def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
 def for_cpu(target: Target, cpu: str) -> Target:
     """With the products that pay only on some cores. AMD's add and multiply 512 bits in separate units."""
     has_adders = cpu.startswith("znver") and "avx512f" in target.cpu_features
-    return replace(target, products=(*target.products, PAIRED)) if has_adders else target
+    paired = [PAIRED, *[PAIRED_WORDS] * (FUSED_WORDS in target.products)]
+    return replace(target, products=(*target.products, *paired)) if has_adders else target
 
 
 def _extend(base: X86, name: str, features: str, qemu_cpu: str = "", **changes: object) -> X86:
