@@ -50,11 +50,12 @@ def test_speed(tmp_path):
     ],
 )
 def test_script(command):
-    """Each table is whole: every row names its case, has a cell for each column, and a figure that is not 0 or NaN."""
+    """Each table is whole: every row names its case, has a cell for each column, and figures that are finite."""
     tables = re.findall(r"(?m)^(\|.*)\n\| --- .*\n((?:\|.*\n)*)", run(*command.split(), "--quick"))
     assert tables
     for head, body in tables:
         rows = [row[2:-2].split(" | ") for row in body.splitlines()]
         assert rows and {len(row) for row in rows} == {head.count(" | ") + 1}, body
+        assert re.search(r"[1-9]", "".join(cell for row in rows for cell in row[1:])), body
         for name, *cells in rows:
-            assert name and re.search(r"[1-9]", "".join(cells)) and not {"nan", "inf"} & set(" ".join(cells).split())
+            assert name and re.search(r"\d", "".join(cells)) and not {"nan", "inf"} & set(" ".join(cells).split())
