@@ -166,7 +166,7 @@ def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:
         return a
     assume_at_least(a, b, problem, (a, b))
     assume_at_least(b, a, problem, (a, b))
-    return min(a, b, key=lambda dim: (isinstance(dim, Expr), len(str(dim)), str(dim)))
+    return min(a, b, key=lambda dim: (isinstance(dim, Expr), bool(inner_symbols([dim])), len(str(dim)), str(dim)))
 
 
 def assume_shape(shape: Shape, wanted: Shape, problem: str) -> None:

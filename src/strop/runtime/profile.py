@@ -22,6 +22,7 @@ from strop.errors import InputError
 from strop.ir import Graph, TensorType
 from strop.ir.dims import evaluate, product
 from strop.ir.facts import fact_key
+from strop.ir.inner import inner_symbols
 from strop.kernels.step import Step, View
 from strop.runtime.peaks import peaks
 from strop.runtime.plan import Plan
@@ -140,7 +141,9 @@ class _TimedProgram:
 
 
 def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: dict[Any, int]) -> None:
-    generated, sizes = program.generated, program.sizes
+    generated = program.generated
+    dims = [dim for item in generated.items for step in _steps(item) for dim in (*step.extents, step.macs)]
+    sizes = program.sizes | dict.fromkeys(inner_symbols(dims), 1)  # they change within a call
     seconds = np.median(np.diff(program.readings), axis=0) / _clock_rate()
     profile.arena_bytes = max(profile.arena_bytes, generated.interface.arena_bytes(sizes))
     blocks: dict[Any, Block] = {}

@@ -5,7 +5,8 @@ import pytest
 from onnx_models import assert_agrees, floats, parse, single
 
 import strop
-from strop import InputError, limits
+from strop import InputError, formats, limits
+from strop.passes.decompose import decompose
 from strop.runtime import planner
 
 NUMBERS = "int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] next = {1}, int64[1] last = {-1}"
@@ -112,6 +113,21 @@ def inputs(trips):
 def test_compiles_once(name, plans):
     assert_agrees(CASES[name], *map(inputs, (1, 2, 7, 90)))
     assert plans == [{}, {}]  # for each device
+
+
+def test_only_the_axis_that_grows_varies():
+    """As in mask pasting, each row is made from sizes that come from data."""
+    body = "left = Slice(row, first, k, next)  far = Shape<start = 1>(x)  right = Slice(row, k, far, next)"
+    model = loop(TENSOR, NO_ROWS, f"{body}  r = Concat<axis = 1>(right, left)  w = Concat<axis = 0>(v, r)")
+    assert_agrees(model, inputs(5))
+    graph = decompose(formats.read(model.SerializeToString()), measures=True).graph
+    assert [node.attrs["varying"] for node in graph.nodes if node.op == "loop"] == [((0, 0),)]
+
+
+def test_a_growing_loop_can_be_profiled():
+    model = strop.load(CASES["a ragged list"].SerializeToString())
+    layers = model.profile(*map(np.asarray, inputs(5))).layers
+    assert all(type(layer.bytes) is type(layer.macs) is int for layer in layers)
 
 
 def test_a_tensor_may_outgrow_its_first_memory(plans):

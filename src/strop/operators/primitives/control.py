@@ -132,15 +132,18 @@ def _loop_body(body: Body, carried: Sequence[Value]) -> tuple[Graph, Varying]:
         return [_truth(again), *results]
 
     context, sizes = current().context, Varying()
-    names, guards = context.names, context.guards
+    names, guards, pruned = context.names, context.guards, False
     while True:
         context.names, context.guards = names, dict(guards)
         with looping():
             graph = _trace(step, [TensorType(np.int64, ()), *_types(carried, sizes)])
         changes = _differences(graph.inputs[1:], graph.outputs[1 : 1 + len(carried)], context.measures)
-        if not (fresh := {place: new_size() for place in changes if place not in sizes}):
+        if fresh := {place: new_size() for place in changes if place not in sizes}:
+            sizes |= fresh
+        elif len(changes) < len(sizes) and not pruned:  # an empty first value can make an axis seem to change
+            sizes, pruned = {place: sizes[place] for place in changes}, True
+        else:
             return graph, sizes
-        sizes |= fresh
 
 
 def _steady_growth(body: Graph, carried: Sequence[Value], sizes: Varying, trips: Dim, own: set[str]) -> Varying:
