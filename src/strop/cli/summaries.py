@@ -15,6 +15,7 @@ from strop.files import whole_file
 from strop.ir import Expr
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
+from strop.tools.inputs import without_objects
 from strop.tools.outputs import real_values
 from strop.tools.text import table
 
@@ -55,7 +56,12 @@ def summarize(model: Model, outputs: Sequence[np.ndarray], labels: Sequence[str]
         return summaries
     for summary, real in zip(summaries, reals):
         names = class_names(labels, real.size)
-        if real.size > 1 and real.size in real.shape and (names or _could_be_scores(real, alone=len(reals) == 1)):
+        if (
+            not real.dtype.hasobject
+            and real.size > 1
+            and real.size in real.shape
+            and (names or _could_be_scores(real, alone=len(reals) == 1))
+        ):
             order = np.argsort(-real.ravel().astype(float), kind="stable")[:top]
             summary["top"] = [_found(i, real.flat[i].item(), names) for i in order.tolist()]
     return summaries
@@ -84,7 +90,7 @@ def save_outputs(path: Path, model: Model, outputs: Sequence[np.ndarray]) -> Non
     with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in zip(names, outputs):  # np.savez would take an output called "file" for its argument
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+                np.save(member, without_objects(array))
 
 
 def _real_numbers(array: np.ndarray, spec: Spec) -> np.ndarray:
@@ -93,7 +99,7 @@ def _real_numbers(array: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 def _contents(real: np.ndarray) -> Summary:
-    if real.size <= MOST_VALUES:
+    if real.size <= MOST_VALUES or real.dtype.hasobject:
         return {"values": real.tolist()}
     with np.errstate(all="ignore"):
         return {"min": real.min().item(), "max": real.max().item(), "mean": real.mean(dtype=float).item()}
@@ -139,5 +145,11 @@ def _gist(summary: Summary) -> str:
         shown = [found for i, found in enumerate(summary["top"]) if i == 0 or "box" in found]
         return ", ".join(f"{_name(found)} ({found['score']:.4g})" for found in shown) or "nothing found"
     if "values" in summary:
-        return " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in summary["values"])
+        return " ".join(map(_shown, summary["values"][:MOST_VALUES])) + " ..." * (len(summary["values"]) > MOST_VALUES)
     return ", ".join(f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max"))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)

@@ -36,13 +36,11 @@ SWEEP_BYTES = 1 << 15  # of stack, for the keys of those rows
 WALK_CYCLES, SWEEP_CYCLES = 1.6, 1.2  # for one test of a row, and of a vector of rows
 
 
-def trees(target: Target, keys: Value, forest: Forest, sweeps: bool | None = None) -> Value:
-    """The `forest` primitive. `sweeps` overrides the choice by cost."""
+def trees(target: Target, keys: Value, forest: Forest) -> Value:
+    """The `forest` primitive."""
     lanes, steps = target.lanes(keys.dtype), tables.typical_steps(forest)
-    if sweeps is None:
-        fits = lanes > 1 and keys.shape[1] * VECTORS * target.vector_bytes <= SWEEP_BYTES
-        sweeps = fits and len(forest.columns) * SWEEP_CYCLES / lanes < steps * WALK_CYCLES
-    sweeps = sweeps and len(forest.columns) > 0 and tables.is_sweepable(forest)
+    fits = lanes > 1 and keys.shape[1] * VECTORS * target.vector_bytes <= SWEEP_BYTES and len(forest.columns) > 0
+    sweeps = fits and len(forest.columns) * SWEEP_CYCLES / lanes < steps * WALK_CYCLES and tables.is_sweepable(forest)
     runs, own = tables.cut_into_runs(forest), forest.values.shape[1]
     width = min(1 << (own - 1).bit_length(), target.lanes(forest.values.dtype))
     values = np.pad(forest.values, [(0, 0), (0, -own % width)])
@@ -81,6 +79,9 @@ class Trees(Kernel):
         for table in constants:
             step.add(step.dense(table), (0, 0, 0))
         return lambda strides: strides[:1]
+
+    def describe(self, step: Step, target: Target) -> str:
+        return f"{step.views[0].dtype.name}_trees_{'sweep' if self.lanes else 'walk'}"
 
     def cycles(self, step: Step, target: Target) -> float:
         return step.estimate(step.space[0]) * self.steps * WALK_CYCLES

@@ -88,6 +88,8 @@ def seeded_inputs(model: Model, seed: int = 0) -> list[np.ndarray]:
 
 def noise(dtype: np.dtype, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
     """Floats from -1 to 1, narrow integers over their range, and 0 or 1 for wide ones: those are mostly indices."""
+    if dtype.hasobject:
+        return rng.integers(0, 2, shape).astype(str).astype(object)
     if is_quantized_type(dtype):
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
     return (rng.integers(0, 2, shape) if dtype.kind in "iub" else rng.uniform(-1, 1, shape)).astype(dtype)
@@ -120,3 +122,12 @@ def _packed_scaling(model: Model, spec: Spec) -> Scaling | None:
 def is_quantized_type(dtype: np.dtype) -> bool:
     """Whether a type is one that quantised activations have."""
     return dtype.kind in "iu" and dtype.itemsize <= 2
+
+
+def without_objects(array: np.ndarray) -> np.ndarray:
+    """Strings as NumPy's own, and maps as a row of values each."""
+    if not array.dtype.hasobject:
+        return array
+    if array.size and isinstance(array.flat[0], dict):
+        return np.array([list(row.values()) for row in array], np.float32)
+    return array.astype(str)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.tools.inputs import is_quantized_type
+from strop.tools.inputs import is_quantized_type, without_objects
 
 FLOAT_TOLERANCE = 1e-4
 # Peers compute these to an absolute accuracy, so where one is saturated throughout, its range is only their noise.
@@ -37,6 +37,9 @@ def difference(
     name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0, op: str | None = None
 ) -> Difference:
     """Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly."""
+    actual, expected = without_objects(actual), without_objects(expected)
+    if actual.dtype.kind == expected.dtype.kind == "U" and actual.shape == expected.shape:
+        return Difference(name, int(np.count_nonzero(actual != expected)), 0, "strings")
     if mismatch := type_mismatch(name, actual, expected):
         return mismatch
     error = float(errors(actual, expected).max(initial=0))
