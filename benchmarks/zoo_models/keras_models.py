@@ -153,6 +153,51 @@ def din(history, candidates):
     return dense(L.Concatenate()([wanted, L.Attention()([wanted, embed(history)])]), 2)
 
 
+@model("vision", "image")
+def maxvit(x):
+    def windows(y):
+        y = tf.pad(y, [[0, 0], [0, -tf.shape(y)[1] % 4], [0, -tf.shape(y)[2] % 4], [0, 0]])
+        grid = tf.reshape(y, [-1, tf.shape(y)[1] // 4, 4, tf.shape(y)[2] // 4, 64])
+        return tf.reshape(tf.transpose(grid, [0, 1, 3, 2, 4]), [-1, 16, 16])
+
+    y = apply(windows, conv(x, 16, 3, 4), shape=(16, 16))
+    return y + L.MultiHeadAttention(2, 8)(y, y)
+
+
+@model("detection", "image")
+def retinanet(x):
+    def best(y):
+        cells = tf.reshape(y, [tf.shape(y)[0], -1, 5])
+        return tf.gather(
+            cells, tf.math.top_k(cells[:, :, 0], tf.minimum(tf.shape(cells)[1], 100)).indices, batch_dims=1
+        )
+
+    coarse = conv(fine := conv(x, 16, 3, 4), 16, 3, 2)
+    y = apply(lambda a, b: a + tf.image.resize(b, tf.shape(a)[1:3], "nearest"), fine, coarse, shape=(None, None, 16))
+    return apply(best, conv(y, 5, activation=None), shape=(None, 5))
+
+
+@model("vision", "image")
+def resnet_rs(x):
+    x = L.AveragePooling2D(2, padding="same")(L.Conv2D(16, 3, 2)(L.ZeroPadding2D(1)(L.Cropping2D(1)(x))))
+    y = L.BatchNormalization()(L.Conv2D(16, 3, padding="same")(conv(x, 16, 1)))
+    return dense(L.GlobalAveragePooling2D()(L.ReLU()(x + y)), 10)
+
+
+@model("speech", "frames")
+def melgan(x):
+    x = L.Conv1DTranspose(8, 8, 4, "same", activation="leaky_relu")(L.Conv1D(16, 7, padding="same")(x))
+    x = x + L.Conv1D(8, 3, dilation_rate=3)(
+        apply(lambda x: tf.pad(x, [[0, 0], [3, 3], [0, 0]], "REFLECT"), x, shape=(None, 8))
+    )
+    return L.Conv1D(1, 7, padding="same", activation="tanh")(L.UpSampling1D(2)(x))
+
+
+@model("recurrent", "stream")
+def deep_speech(x):
+    return dense(L.SimpleRNN(16, return_sequences=True)(L.Conv1D(16, 5, 2, "same")(x)), 8, "softmax")
+
+
 def export(name, exporter, path):
     keras.utils.set_random_seed(0)
     _, inputs, build = MODELS[name]

@@ -153,4 +153,56 @@ class ConvTasNet(nn.Module):
         return self.decode(y * self.mask(y))[..., 8 : 8 + x.shape[2]]
 
 
+class FastSpeech(nn.Module):
+    """Each token lasts for a number of frames that is data."""
+
+    field, inputs = "speech", staticmethod(lambda batch, a, b: [ids(3 * a), ids(3 * a) % 4 + 1])
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.decode = nn.Embedding(100, 16), nn.Linear(16, 8)
+
+    def forward(self, tokens, durations):
+        ends = durations.cumsum(0)
+        frames = torch.arange(ends[-1].item() if torch.compiler.is_exporting() else ends[-1])
+        return self.decode(self.tokens(tokens)[(frames[:, None] >= ends).sum(1)]).tanh()
+
+
+class Raft(nn.Module):
+    """Optical flow: all pairs are correlated, and one image is warped by a refined guess."""
+
+    field, inputs = "vision", staticmethod(lambda *size: image(*size) + image(*size))
+
+    def __init__(self):
+        super().__init__()
+        self.features, self.update = conv(3, 8, 4), nn.Conv2d(17, 2, 3, padding=1)
+
+    def forward(self, first, second):
+        a, b = self.features(first), self.features(second)
+        best = (a.flatten(2).transpose(1, 2) @ b.flatten(2)).amax(2).reshape(a.shape[0], 1, *a.shape[2:])
+        rows, columns = ((torch.arange(n) + 0.5) * 2 / n - 1 for n in a.shape[2:])
+        grid = torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1])[None]
+        flow = self.update(torch.cat([a, b, best], 1)).tanh() / 8
+        warped = F.grid_sample(b, (grid + flow).permute(0, 2, 3, 1), align_corners=False)
+        return F.interpolate(flow + self.update(torch.cat([a, warped, best], 1)), first.shape[2:], mode="bilinear")
+
+
+class Bert4Rec(nn.Module):
+    """Only the masked places, whose number is data, are scored."""
+
+    field, inputs = (
+        "recommender",
+        staticmethod(lambda batch, a, b: [ids(batch, 4 * a) * (torch.arange(4 * a) % (b + 1) > 0)]),
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.items, self.project = nn.Embedding(100, 32), nn.Linear(32, 96)
+
+    def forward(self, history):
+        x = self.items(history)
+        x = x + F.scaled_dot_product_attention(*self.project(x)[:, None].chunk(3, -1))[:, 0]
+        return x[history == 0] @ self.items.weight.T
+
+
 MODELS = {each.__name__.lower(): each for each in list(globals().values()) if hasattr(each, "field")}

@@ -106,4 +106,19 @@ MODELS = {
     "cvt": vision({"embed_dim": [16, 16, 32], "num_heads": [1, 1, 2], "depth": [1, 2, 3], "drop_path_rate": [0.0] * 3}),
     "conditional_detr": detector(BOTH_WAYS | BACKBONE),
     "hubert": speech(),
+    "xlnet": text({"vocab_size": 100, "d_model": 32, "n_layer": 1, "n_head": 2, "d_head": 16, "d_inner": 64}),
+    "squeezebert": text(embedding_size=32),
+    "nystromformer": text(conv_kernel_size=5),
+    "gemma": decoder(),
+    "swinv2": vision(WINDOWS),
+    "focalnet": vision(STAGES, embed_dim=16, focal_levels=[2, 2], focal_windows=[3, 3]),
+    "pvt_v2": vision(PYRAMID),
+    "glpn": vision(PYRAMID),
+    "beit": vision(PATCHES, inputs="interpolated", use_relative_position_bias=True),
+    "deformable_detr": detector(BOTH_WAYS | BACKBONE, num_feature_levels=2),
+    "sew": speech(),
+    "wav2vec2-bert": speech(
+        BLOCKS, "frames", feature_projection_input_dim=16, conv_depthwise_kernel_size=7, mask_time_prob=0
+    ),
+    "data2vec-audio": speech(num_conv_pos_embeddings=2, conv_pos_kernel_size=7),
 }
