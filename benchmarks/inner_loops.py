@@ -78,6 +78,8 @@ def multiplying_loops(target, form, dtype, side=14):
     loops = []
     for text in (text for text in functions if re.match(r"\w+_(gemm|conv|depthwise)", text)):
         for lines in innermost_loops(text):
+            if "relaxed_dot" in text and any(line.startswith(("v128.xor", "v128.and")) for line in lines):
+                continue  # for engines that do not take bytes as unsigned
             products = sum(
                 n for line in lines for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, line.split()[0])
             )

@@ -138,7 +138,7 @@ def test_soft_float_code_runs_on_a_board_whose_unit_is_off():
 def test_a_microcontroller_gives_tflite_micro_s_bytes(shared, tmp_path, triple, cpu):
     path = shared / "models/tiny_vww_int8.tflite"
     export = strop.compile(path, tmp_path / "vww.o", triple=triple, cpu=cpu, rounding="micro")
-    assert export.contract.arena_bytes <= 64 << 10
+    assert export.contract.arena_bytes <= 40 << 10
     undefined = shell(tmp_path, "nm", "-uj", export.code).split()
     assert [name for name in undefined if not HELPER.fullmatch(name)] == []
     model, oracle = strop.load(path, target=f"{triple}:{cpu}", rounding="micro"), micro.Interpreter.from_file(str(path))

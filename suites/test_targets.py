@@ -4,8 +4,11 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from statistics import geometric_mean
 
+import arm_cycles
 import inner_loops
+import instructions
 import numpy as np
 import pytest
 from candidates import CASES, MODES, draw, sweep
@@ -108,3 +111,21 @@ def test_inner_loops_are_as_documented_and_hold_no_spills():
     table = inner_loops.table()
     assert table in (Path(__file__).parents[1] / "docs/targets.md").read_text()
     assert {row.split("|")[-2].strip() for row in table.splitlines()[2:]} == {"0", "-"}
+
+
+def test_arms_simulated_cycles_are_as_documented():
+    assert arm_cycles.table() in (Path(__file__).parents[1] / "docs/targets.md").read_text()
+
+
+@pytest.mark.parametrize(("core", "least"), [("m4", 1.4), ("m55", 1.2)])
+def test_microcontrollers_need_fewer_instructions_than_cmsis_nn_and_no_more_ram(core, least):
+    ratios = []
+    for name, peer in instructions.TINY.items():
+        counts, ram = instructions.executed(name, instructions.CORES[core], "micro")
+        ratios.append(peer[core] / counts.total())
+        assert ram <= peer["ram"], name
+    assert geometric_mean(ratios) >= least
+
+
+def test_mobilenets_instructions_with_dot_products():
+    assert instructions.executed("mobilenet_v2_224_int8", "neondot")[0].total() <= 42e6

@@ -12,11 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import wasmtime
 from commands import DIGITS, INT8
+from guarded import noise
 from playwright.sync_api import expect, sync_playwright
 
 import strop
 from strop.operators import primitives as p
+from strop.operators.quantized import centered
 
 EXAMPLES = DIGITS.parent
 
@@ -36,7 +39,7 @@ def node(folder, script):
     return json.loads(shell(folder, "node", "main.mjs"))
 
 
-@pytest.mark.parametrize("target", ["wasm", "wasmsimd"])
+@pytest.mark.parametrize("target", ["wasm", "wasmsimd", "wasmrelaxed"])
 def test_the_node_example(tmp_path, target):
     strop.compile(INT8, tmp_path / "digits.wasm", target=target)
     shutil.copy(EXAMPLES / "node/classify.mjs", tmp_path)
@@ -74,6 +77,33 @@ def test_open_sizes(tmp_path):
     assert node(tmp_path, script) == ["TypeError", "RangeError", [2, 2], 2, [180000, 2], 359998, [4, 2], 6]
 
 
+@pytest.mark.parametrize("engine", ["node", "wasmtime", "deterministic"])
+def test_relaxed_byte_products_are_exact_on_each_kind_of_engine(tmp_path, engine):
+    """With AVX-VNNI, V8 takes the bytes as unsigned; wasmtime saturates, or takes them as signed as Arm does."""
+    rng = np.random.default_rng(0)
+    x, weights = noise(rng, (9, 70), "uint8"), noise(rng, (70, 19), "int8")
+    x[0], x[1], weights[:, 0], weights[:, 1] = 255, 128, -128, 127
+    graph = strop.trace(lambda x: p.contract(centered(x, 3), centered(p.constant(weights), 0)), x)
+    export = strop.compile(graph, tmp_path / "m.wasm", target="wasmrelaxed")
+    if engine == "node":
+        script = f"""
+            const model = await (await import("./m.mjs")).load();
+            console.log(JSON.stringify([...model.run(Uint8Array.from({x.ravel().tolist()}))[0]]));
+        """
+        got = node(tmp_path, script)
+    else:
+        config = wasmtime.Config()
+        config.wasm_relaxed_simd_deterministic = engine == "deterministic"
+        store = wasmtime.Store(wasmtime.Engine(config))
+        exports = wasmtime.Instance(store, wasmtime.Module.from_file(store.engine, export.code), []).exports(store)
+        memory = exports["memory"]
+        start = memory.grow(store, 1) << 16
+        memory.write(store, x.tobytes(), start)
+        assert exports["m_run"](store, start + 8192, start, start + 4096) == 0
+        got = np.frombuffer(memory.read(store, start + 4096, start + 4096 + 4 * 9 * 19), np.int32).tolist()
+    assert got == ((x.astype(int) - 3) @ weights).ravel().tolist()
+
+
 def test_typescript_knows_the_arrays(tmp_path):
     strop.compile(INT8, tmp_path / "m.wasm", target="wasmsimd")
     (tmp_path / "main.mts").write_text("""
@@ -97,7 +127,7 @@ def test_typescript_knows_the_arrays(tmp_path):
 def test_a_bundled_page_classifies_the_digit(tmp_path, bundler):
     shutil.copytree(EXAMPLES / "web", tmp_path, dirs_exist_ok=True)
     shutil.copy(DIGITS / "seven.png", tmp_path)
-    strop.compile(INT8, tmp_path / "digits.wasm", target="wasmsimd")
+    strop.compile(INT8, tmp_path / "digits.wasm", target="wasmrelaxed")
     shell(tmp_path, *bundler.split())
     with sync_playwright() as playwright:
         # No name resolves: every request is answered from the folder.

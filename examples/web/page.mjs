@@ -1,6 +1,6 @@
 // Classify a digit in a browser. From this folder:
 //
-//   strop compile ../digits/digits_int8.tflite --target wasmsimd -o digits.wasm
+//   strop compile ../digits/digits_int8.tflite --target wasmrelaxed -o digits.wasm
 //   cp ../digits/seven.png .
 //   npx esbuild page.mjs --bundle --outfile=bundle.js
 //   python -m http.server --bind 127.0.0.1

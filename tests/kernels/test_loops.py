@@ -217,3 +217,13 @@ def test_a_sum_of_narrowed_bytes_wraps_before_it_widens(target):
         return p.cast(p.cast(p.clamp(x >> 1, -100, 100), np.int8) + 100, np.int16)
 
     check(widened, np.arange(-300, 300, dtype=np.int32), target=target)
+
+
+@each_target
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_an_extreme_keeps_a_nan_from_any_place_and_makes_none(target, kind):
+    x = noise(np.random.default_rng(0), (152, 149), "float32")
+    np.fill_diagonal(x[:149], np.nan)
+    x[150, ::2], x[150, 1::2], x[151] = np.inf, -np.inf, -np.inf
+    (got,) = Guarded(lambda x: p.reduce(x, kind, [1]), [x], target).run([x], True)
+    np.testing.assert_array_equal(got[:, 0], getattr(x, kind)(1))

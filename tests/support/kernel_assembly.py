@@ -62,7 +62,8 @@ def assert_parameters_are_real(name):
     assert count * lanes == int(unroll), (name, loop)
     if family == "rmax":
         carried = carried_locals(text) if target.startswith("wasm") else carried_registers(loop)
-        assert len(carried) == int(accumulators or 1), (name, loop)
+        watches = any("unordp" in line for line in loop)  # for NaN, in a register of its own
+        assert len(carried) == int(accumulators or 1) + watches, (name, loop)
     if strategy:
         telling = {line.split()[0] for line in loop} & set().union(*STRATEGIES.values())
         assert telling == STRATEGIES[family, strategy], name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 import subprocess
@@ -75,6 +76,7 @@ def _elf(code: bytes, target: Target, options: Sequence[str], script: str = "") 
     return _zig(files, ["ld.lld", *options, "-o", "output", *files])
 
 
+@functools.cache
 def _helpers(target: Target) -> bytes:
     """The compiler's arithmetic helpers, such as soft float and long division. zig builds them once for each CPU."""
     abi = re.search(r"eabi(hf)?", target.triple)

@@ -6,6 +6,7 @@ along the vector from the strides that it finds.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -19,6 +20,7 @@ from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.long_sums import SHORT_RUN, Carried
+from strop.kernels.nan_watch import NanWatch
 from strop.kernels.step import Step
 from strop.kernels.tiling import full_tiles, next_power, sweep, tiles
 from strop.kernels.views import windows
@@ -145,6 +147,10 @@ class Loops(Kernel):
         is_float = step.summand is not None and step.summand.dtype.kind == "f"
         return self.kind == "sum" and is_float and not at_least(SHORT_RUN * width, product(step.inner))
 
+    def _watches_nan(self, step: Step, target: Target) -> bool:
+        may_be_nan = step.summand is not None and step.summand.span.nan
+        return self.kind in ("min", "max") and may_be_nan and not (self.strategy or target.has_maximum)
+
     def _reduce_along(self, at: Cursor, layout: _Layout, axis: int) -> Vec:
         """The lanes are parts of one result."""
         fn, step, combine = at.fn, at.step, strategies.combiner(self.kind, self.strategy)
@@ -155,6 +161,17 @@ class Loops(Kernel):
         others = [each for each in range(len(step.space), len(step.extents)) if each != axis]
         carried = [Carried(each) for each in (*totals, single)] if self._is_long(step, width * len(totals)) else []
         run = SHORT_RUN * fn.elements(width) * len(totals)
+        watch = NanWatch(start) if self._watches_nan(step, fn.target) else None
+        quick = strategies.combiner(self.kind, "pminmax") if watch else combine
+
+        def take(values: Iterable[Vec]) -> None:
+            taken = []
+            for total, value in zip(itertools.cycle(totals), values):
+                total.set(quick(total.get(), value))
+                taken.append(value)
+            if watch:
+                watch.note([value.splat(width) for value in taken])
+
         outers = at.nest(others, at_least(product(step.inner), 1))
         for here in (each for outer in outers for each in _runs(outer, axis, run, carried)):
             known = here.hoist(step.summand, here.varying(axis))
@@ -168,14 +185,12 @@ class Loops(Kernel):
                     value = there.evaluate(step.summand, part, dict(known))
                     if part.count is not None:
                         value = select(portable.first_lanes(value, width, part.count), value, start)
-                    totals[0].set(combine(totals[0].get(), value))
+                    take([value])
                 else:
-                    for i in range(lanes.width // width):
-                        piece = there.moved(axis, i * fn.elements(width))
-                        total = totals[i % len(totals)]
-                        total.set(combine(total.get(), piece.evaluate(step.summand, Lanes(axis, width), dict(known))))
+                    pieces = (there.moved(axis, i * fn.elements(width)) for i in range(lanes.width // width))
+                    take(piece.evaluate(step.summand, Lanes(axis, width), dict(known)) for piece in pieces)
         *vectors, rest = [each.get() for each in carried or (*totals, single)]
-        vector = reduce(combine, vectors)
+        vector = watch.kept_in(reduce(quick, vectors)) if watch else reduce(combine, vectors)
         return combine(fn.target.fold(vector, self.kind, combine), rest) if width > 1 else vector
 
 

@@ -32,6 +32,7 @@ class Target:
     frugal: bool = False  # whether memory is too scarce for methods that store more than the weights themselves
     small_memory: bool = False  # whether the arena should be as small as it can be, at a little cost in time
     has_half: bool = False  # whether one instruction widens float16
+    has_maximum: bool = False  # whether one quick instruction takes a float maximum and keeps NaN
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
     joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers

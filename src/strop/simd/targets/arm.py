@@ -74,6 +74,7 @@ NEON = Neon64(
     registers=28,  # LLVM's schedule needs the rest
     has_fma=True,
     has_half=True,
+    has_maximum=True,
     products=(FLOATS, BYTE_PAIRS, WORDS),
     qemu_cpu="cortex-a53",
 )

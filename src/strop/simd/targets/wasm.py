@@ -125,7 +125,9 @@ def _swizzle(part: Vec, positions: Vec) -> Vec:
 
 
 # Conversions must not trap: lanes past the end of a tensor hold any value.
-WASM = Wasm("wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32, frugal=True)
+WASM = Wasm(
+    "wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32, frugal=True, has_maximum=True
+)
 WASMSIMD = replace(
     WASM,
     name="wasmsimd",
@@ -133,6 +135,7 @@ WASMSIMD = replace(
     vector_bytes=16,
     registers=15,  # on x86, engines keep one for themselves
     frugal=False,
+    has_maximum=False,  # not a quick one
     products=(PLAIN_FLOATS, WORDS),
 )
 WASMRELAXED = Relaxed(
