@@ -2,70 +2,20 @@
 
 import numpy as np
 import pytest
-from guarded import KERNEL_TARGETS, Guarded
+from block_weights import CASES, check_product, rounded, source, weights
+from guarded import HOST, KERNEL_TARGETS, Guarded
 
 import strop
 from strop.operators import block_quantized as blocks
 from strop.operators import primitives as p
 
 
-def weights(rng, channels, depth, bits, block, zeros=False, offsets=False, scales="float32"):
-    """A function that records them, and their values."""
-    count = -(-depth // block)
-    codes = rng.integers(0, 1 << bits, (channels, depth)).astype(np.uint8)
-    codes[0], codes[-1] = (1 << bits) - 1, 0
-    scale = rng.standard_normal((channels, count)).astype(np.float32)
-    scale = {"float32": scale, "float16": scale.astype("f2").astype("f4"), "bfloat16": np.round(scale * 8) / 8}[scales]
-    zero = rng.integers(0, 1 << bits, scale.shape) if zeros else np.full(scale.shape, 1 << bits - 1)
-    offset = rng.standard_normal(scale.shape).astype(np.float32) * offsets
-    each_scale, each_zero, each_offset = (each.repeat(block, 1)[:, :depth] for each in (scale, zero, offset))
-    real = (codes.astype(float) - each_zero) * each_scale + each_offset
-    return lambda: blocks.from_integers(codes, scale, zero, block, offset), real
-
-
-def rounded(x, block):
-    parts = np.split(x, range(block, x.shape[-1], block), -1)
-    sizes = [np.abs(part).max(-1, keepdims=True) for part in parts]
-    steps = [np.rint(part * (127 / np.where(size, size, 1))) for part, size in zip(parts, sizes)]
-    return np.concatenate([part.astype(float) * size / 127 for part, size in zip(steps, sizes)], -1)
-
-
-def source(rng, *shape):
-    """With a row of zeros, and one whose integer sums are as large as they can be."""
-    x = rng.standard_normal(shape, np.float32)
-    x.reshape(-1, shape[-1])[1:3] = np.array([[-3], [0]])[: x.size // shape[-1] - 1]
-    return x
-
-
-CASES = [
-    (4, 32, 96, 70, {"scales": "float16"}),
-    (4, 16, 40, 33, {"zeros": True, "scales": "bfloat16"}),
-    (2, 128, 256, 19, {"zeros": True}),
-    (8, 32, 64, 64, {}),
-    (8, 64, 100, 5, {"zeros": True}),
-    (4, 32, 64, 37, {"offsets": True}),
-]
-
-
 @pytest.mark.parametrize("target", KERNEL_TARGETS)
 @pytest.mark.parametrize("rounds", [False, True])
 def test_products(target, rounds):
     """Each target takes a share of the cases, in turn; the host's takes all."""
-    first, rng = list(KERNEL_TARGETS).index(target) + rounds, np.random.default_rng(0)
-    for bits, block, depth, channels, traits in CASES if first - rounds == 1 else CASES[first % 3 :: 3]:
-        record, real = weights(rng, channels, depth, bits, block, **traits)
-        bias = rng.standard_normal(channels, np.float32)
-
-        def layer(x):
-            return (blocks.rounded(x, block) if rounds else x) @ p.transpose(record(), (1, 0)) + bias  # noqa: B023
-
-        guarded = Guarded(layer, [((2, "n", depth), np.float32)], target)
-        assert f"_q{bits}_gemm" in str(guarded.generated.module)
-        for rows in (1, 2, 7, 11, 12):
-            x = source(rng, 2, rows, depth)
-            exact = rounded(x, block) if rounds else x
-            (got,), size = guarded.run([x], at_end=rows % 2), np.abs(exact) @ np.abs(real).T + np.abs(bias)
-            assert (np.abs(got - (exact @ real.T + bias)) <= depth * 2**-24 * size).all()
+    for case in CASES if target == HOST else CASES[(list(KERNEL_TARGETS).index(target) + rounds) % 3 :: 3]:
+        check_product(target, rounds, case)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 16, 23])
@@ -97,3 +47,12 @@ def test_other_uses_expand_them():
     graph = strop.trace(lambda x: [x @ record(), record()[:3, :40] + x], x := source(rng, 3, 40))
     for got, expected in zip(strop.load(graph).run(x), [x @ real, real[:3, :40] + x], strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["native", "prepared"])
+@pytest.mark.parametrize("precision", [32, 8])
+def test_a_precision_of_8_rounds_the_source(device, precision):
+    record, real = weights(rng := np.random.default_rng(0), 70, 96, 4, 32, zeros=True, scales="float16")
+    graph = strop.trace(lambda x: x @ p.transpose(record(), (1, 0)), x := source(rng, 9, 96))
+    (got,) = strop.load(graph, device=device, precision=precision).run(x)
+    np.testing.assert_allclose(got, (rounded(x, 32) if precision == 8 else x) @ real.T, atol=1e-3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from strop.kernels.block_quantized import BlockMatrix, linked_steps
 from strop.operators import block_quantized as blocks
 from strop.operators import primitives as p
 from strop.passes.blocks import expand_blocks
-from strop.passes.rewrite import has_operator, made_by, rewrite
+from strop.passes.exactness import delicate_values
+from strop.passes.rewrite import Rule, has_operator, made_by, rewrite
+from strop.settings import Settings
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32
@@ -20,10 +23,24 @@ from strop.simd.vector import F32, I32
 LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 
-def read_blocks(graph: Graph, target: Target) -> Graph:
+def read_blocks(graph: Graph, target: Target, settings: Settings) -> Graph:
     if not has_operator(graph, "dequantize"):
         return graph
+    graph = rewrite(graph, _rounding_sources) if settings.precision == 8 else graph
     return expand_blocks(rewrite(graph, lambda each: _Reader(each, target)))
+
+
+def _rounding_sources(graph: Graph) -> Rule:
+    """What `accuracy_level=4` asks for, in every product."""
+    delicate = delicate_values(graph)
+
+    def rule(node: Node, inputs: list[Value]) -> Value | None:
+        weights = _constant_blocks(inputs[1], transposed=True) if node.op == "contract" else None
+        if not weights or node.output in delicate or _source_blocks(inputs[0]) or _block(weights) > LONGEST_BLOCK:
+            return None
+        return p.contract(blocks.rounded(inputs[0], _block(weights)), inputs[1])
+
+    return rule
 
 
 @dataclass
@@ -96,7 +113,7 @@ def _choose(target: Target, source: Node | None, weights: Node) -> BlockMatrix |
     if block * bits % 32:
         return None
     has_offsets = bool(offsets.any())
-    traits = bits, block, _scale_type(target, scales), None if zeros.ndim else int(zeros), has_offsets
+    traits: Any = bits, block, _scale_type(target, scales), None if zeros.ndim else int(zeros), has_offsets
     kinds = [target.plain_product(F32, F32)]
     if source and _block(source) == block <= LONGEST_BLOCK and not has_offsets:
         kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, bits)]
@@ -106,7 +123,8 @@ def _choose(target: Target, source: Node | None, weights: Node) -> BlockMatrix |
 
 def _takes_codes(target: Target, kind: Product, bits: int) -> bool:
     fills_lanes = kind.rows == 1 and kind.depth * kind.a.itemsize == 4 and target.lanes(I32) > 1
-    return fills_lanes and kind.b.kind == "i" and linked_steps(kind, bits) > 0
+    stands_alone = kind.is_plain or kind.limit > 0
+    return fills_lanes and stands_alone and kind.b.kind == "i" and linked_steps(kind, bits) > 0
 
 
 def _tile(target: Target, kind: Product, bits: int) -> tuple[int, int]:
@@ -126,7 +144,7 @@ def _scale_type(target: Target, scales: np.ndarray) -> str:
 
 
 def _block(node: Node) -> int:
-    return node.output.shape[-1] // node.inputs[1].shape[-1]  # type: ignore[return-value]
+    return node.output.shape[-1] // node.inputs[1].shape[-1]
 
 
 def _constant_blocks(x: Value, transposed: bool) -> Node | None:

@@ -9,7 +9,6 @@ import numpy as np
 from strop.codegen.arena import pack_weights, plan_arena
 from strop.codegen.band_costs import BandCosts
 from strop.codegen.bands import Chain, parts_of
-from strop.codegen.block_weights import read_blocks
 from strop.codegen.chaining import chain_steps
 from strop.codegen.contractions import Choice
 from strop.codegen.entry import Entry
@@ -50,7 +49,7 @@ def generate(
 ) -> Generated:
     """Code whose one public function is `name`; `codegen.entry` describes it. `apart` is for `strop.weights`."""
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
-    (prepared, choices), typical = prepare(read_blocks(graph, target), target, settings), typical_sizes(graph)
+    (prepared, choices), typical = prepare(graph, target, settings), typical_sizes(graph)
     schedule = make_schedule(prepared, target, typical)
     items = chain_steps(schedule.items, BandCosts(target, threads, typical_sizes(graph, LONG_SEQUENCE), settings))
     arena, (weights, large) = plan_arena(items, threads, typical), pack_weights([*schedule.constants.values()], apart)

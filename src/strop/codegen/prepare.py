@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from strop.codegen.attention import fuse_attention
+from strop.codegen.block_weights import read_blocks
 from strop.codegen.contractions import METHODS, Choice, choose, winograd
 from strop.codegen.contractions.operands import WHOLE_FLOATS
 from strop.codegen.contractions.problem import Problem, Window
@@ -40,6 +41,7 @@ def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple
     known = [*PASSES, *METHODS, "attention", "bands"]
     if unknown := [name for name in (*settings.force, *settings.skip) if name.partition("/")[0] not in known]:
         raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
+    graph = read_blocks(graph, target, settings)
     graph = graph if settings.skips("attention") else fuse_attention(graph, target)
     chooser = _Chooser(target, settings, typical_sizes(graph))
     prepared = _packing_early(expand_all(rewrite(simplify(graph, settings), chooser.rule)))

@@ -59,7 +59,8 @@ class NativeDevice:
         with ThreadPoolExecutor(1) as helper:
             codes = (helper.map if is_large else _now)(partial(llvm.compile_object, target=self.target), texts())
             blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
-            return [NativeProgram(*parts, each.interface, self.threads) for *parts, each in zip(codes, blocks, made)]
+            parts = zip(codes, blocks, made)
+            return [NativeProgram(code, block, each.interface, self.threads) for code, block, each in parts]
 
 
 def _now(function: Callable[[str], bytes], texts: Iterable[str]) -> list[bytes]:
