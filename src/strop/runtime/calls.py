@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
 from strop.runtime.host import Call, chained
 from strop.runtime.plan import Plan, declining_setbacks
+from strop.runtime.recycling import Recycler
 from strop.runtime.variants import Search
 
 SHAPES_KEPT = 256  # input shapes whose calls stay bound
@@ -42,6 +44,7 @@ class Calls:
         self.state, self.into = state, into
         self.by_shapes: dict[Any, Call] = {}
         self._route: _Route | None = None
+        self._recycler = Recycler()
         self._plans: dict[int, Plan] = {}  # by id, those that have calls
 
     def keep_only(self, plans: Iterable[Plan]) -> None:
@@ -96,6 +99,10 @@ class Calls:
 
     def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
         program: Any = plan.stages[0].program
+        if sizes and not (self.into or plan.tentative or plan.stateful):
+            shapes = program.interface.measure(sizes)[1]
+            if recycling := self._recycler.wrap(program.interface, shapes):
+                return partial(recycling, program.bind(sizes, self.state, pinned, True))
         with self.state.lock:
             call = program.bind({**sizes, ROOM.text: plan.room}, self.state, pinned, self.into)
             call = declining_setbacks(call) if plan.tentative else call
