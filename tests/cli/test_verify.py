@@ -137,6 +137,25 @@ def test_onnxruntime_as_an_oracle_does_not_saturate(tmp_path, external):
     assert verify(path, [[x]]).message == "agrees with onnxruntime exactly in each of 1 layers"
 
 
+@pytest.mark.parametrize("command", ["verify", "bench"])
+def test_a_reduced_precision_is_measured_and_does_not_fail(tmp_path, command):
+    rng, x = np.random.default_rng(0), tensor("float32", [64, 256])
+    weights = [np.float32(rng.normal(size=(256, 256)) / 16), np.float32(rng.integers(-2, 3, (256, 256)))]
+    inner = op("FULLY_CONNECTED", [x, weights[0], None], tensor("float32", name="rounded"))
+    y = op("FULLY_CONNECTED", [inner, weights[1], None], tensor("float32", name="whole"))  # these stay in float32
+    (path := tmp_path / "a.tflite").write_bytes(build([x], [y]))
+    np.save(tmp_path / "x.npy", array := np.float32(rng.normal(size=x.shape)))
+    more = ["--against", "litert", *["--seconds", 0] * (command == "bench")]
+    outcome = strop(command, path, "-i", tmp_path / "x.npy", "--precision", 8, "--threads", 1, "--json", *more)
+    (result,) = outcome.json["results" if command == "verify" else "models"]
+    exact = array.astype(float) @ weights[0].T @ weights[1].T
+    error = abs(load(path, precision=8, threads=1).run(array)[0] - exact).max() / np.ptp(exact)
+    assert outcome.status == 0 and error > 1e-5
+    assert result["loss"]["outputs"][0]["error"] == pytest.approx(error, abs=1e-6)
+    assert [layer["name"] for layer in result["loss"]["layers"]] == ["rounded"]
+    assert "add most are 'rounded'" in result["message" if command == "verify" else "check"]
+
+
 def test_a_custom_device_is_not_its_own_oracle(monkeypatch):
     def negated(region):
         return lambda *arrays: [-y for y in compute(lambda *x: call(region, x), *arrays)]

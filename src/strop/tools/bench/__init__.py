@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,7 +14,8 @@ from strop.runtime.model import load
 from strop.tools.bench.timing import ROUNDS, race
 from strop.tools.inputs import seeded_inputs
 from strop.tools.peers import PEERS, Arrays, PeerError
-from strop.tools.verify import verify
+from strop.tools.verify import Verdict, verify
+from strop.tools.verify.precision import Loss
 
 RIVALS = ("litert", "onnxruntime", "openvino")
 FASTEST = "fastest peer"
@@ -30,6 +31,7 @@ class Result:
     passed_over: dict[str, str]
     agrees: bool | None
     check: str
+    loss: Loss | None = None  # to a reduced precision
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -56,7 +58,7 @@ def bench(
     path = Path(path)
     model = load(path, **options)
     inputs = seeded_inputs(model) if inputs is None else inputs
-    agrees, message = _check(path, inputs, options) if check else (None, "not checked")
+    verdict = _check(path, inputs, options) if check else None
     contestants, passed_over = {"strop": partial(model.run, *inputs)}, {}
     for name in against:
         try:
@@ -65,7 +67,9 @@ def bench(
             contestants[name] = partial(run, *inputs)
         except PeerError as error:
             passed_over[name] = str(error)
-    return Result(str(path), model.options.threads, race(contestants, seconds, rounds), passed_over, agrees, message)
+    times = race(contestants, seconds, rounds)
+    result = Result(str(path), model.options.threads, times, passed_over, None, "not checked")
+    return replace(result, agrees=verdict.passed, check=verdict.message, loss=verdict.loss) if verdict else result
 
 
 def mean_ratios(results: Iterable[Result]) -> dict[str, float]:
@@ -77,9 +81,8 @@ def mean_ratios(results: Iterable[Result]) -> dict[str, float]:
     return {name: geometric_mean(ratios) for name, ratios in found.items()}
 
 
-def _check(path: Path, inputs: Arrays, options: dict[str, Any]) -> tuple[bool, str]:
+def _check(path: Path, inputs: Arrays, options: dict[str, Any]) -> Verdict:
     try:
-        verdict = verify(path, [inputs], **options)
+        return verify(path, [inputs], **options)
     except PeerError:
-        verdict = verify(path, [inputs], "reference", **options)
-    return verdict.passed, verdict.message
+        return verify(path, [inputs], "reference", **options)

@@ -15,10 +15,11 @@ from strop.runtime.binding import arrange
 from strop.runtime.model import Model, load
 from strop.tools.inputs import seeded_inputs
 from strop.tools.peers import Arrays, PeerError
-from strop.tools.verify.compare import Difference, difference, type_mismatch
+from strop.tools.verify.compare import Difference, Tensors, difference, type_mismatch, worst_differences
 from strop.tools.verify.drift import is_dynamic, nudged_results, quantized_input
 from strop.tools.verify.layers import activations, arithmetic, is_feedable, taken_apart
-from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, Tensors, open_oracle
+from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, open_oracle
+from strop.tools.verify.precision import Loss, precision_loss
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Verdict:
     outputs: list[Difference] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     unusable: bool = False
+    loss: Loss | None = None
 
     @property
     def status(self) -> str:
@@ -57,11 +59,24 @@ def verify(
     """Compare consecutive `calls` (each a list of inputs; by default one, seeded) under these options of `load`.
 
     `against` is a runtime's name, `"reference"` or a `.npz` file. Layers are compared where agreement depends on
-    them, after a mismatch, and always with `all_layers`.
+    them, after a mismatch, and always with `all_layers`. A reduced `precision` is measured, not judged: the verdict is
+    that of full precision.
     """
     start, path = time.perf_counter(), Path(path)
-    model = load(path, **options)
+    full: dict[str, Any] = options | {"precision": 32}
+    model = load(path, **full)
     calls = [arrange(model.inputs, inputs) for inputs in calls or [seeded_inputs(model)]]
+    verdict = _judge(model, path, calls, against, all_layers, full)
+    if options.get("precision", 32) != 32:
+        verdict.loss = precision_loss(path, calls, options)
+        verdict.message = f"at full precision, {verdict.message}; {verdict.loss}"
+    verdict.seconds = time.perf_counter() - start
+    return verdict
+
+
+def _judge(
+    model: Model, path: Path, calls: Sequence[Arrays], against: str | None, all_layers: bool, options: dict[str, Any]
+) -> Verdict:
     graph, kind = model.graph, arithmetic(model.graph)
     oracle = open_oracle(against, path, graph, options)
     # ONNX Runtime's plainest path computes quantised groups in float, so it may round a tie either way.
@@ -91,7 +106,7 @@ def verify(
         problems.append("each layer agrees on its own, so the difference builds up over the network")
     extent = _extent([*outputs.values()], layers if by_layer else [])
     message = "; ".join(problems) or f"agrees with {oracle.name}{extent}"
-    return Verdict(str(path), not problems, message, time.perf_counter() - start, [*outputs.values()], layers)
+    return Verdict(str(path), not problems, message, outputs=[*outputs.values()], layers=layers)
 
 
 def _compare_outputs(
@@ -99,9 +114,9 @@ def _compare_outputs(
 ) -> dict[Value, Difference]:
     """With `spread`, an output may be twice as far from the oracle as the oracle's code paths are from each other."""
     expected = list(oracle.results(calls))
-    found = _worst(zip(actual, expected), steps)
+    found = worst_differences(zip(actual, expected), steps)
     for one, other in combinations([expected, *oracle.alternatives(calls)] if spread else [], 2):
-        _allow(found, _worst(zip(other, one), steps))
+        _allow(found, worst_differences(zip(other, one), steps))
     return found
 
 
@@ -111,7 +126,7 @@ def _allow_drift(
     """`found` has an entry for each of the graph's outputs."""
     values = list(found)
     runs = nudged_results(replace(graph, outputs=list(dict.fromkeys(graph.outputs))), calls, options)
-    _allow(found, _worst(zip(*[[dict(zip(values, results)) for results in run] for run in runs]), steps))
+    _allow(found, worst_differences(zip(*[[dict(zip(values, results)) for results in run] for run in runs]), steps))
 
 
 def _allow(found: dict[Value, Difference], gaps: dict[Value, Difference]) -> None:
@@ -138,8 +153,8 @@ def _compare_layers(
         shapes = tuple(array.shape for array in fed.values())
         if shapes not in models:
             models[shapes] = load(taken_apart(graph, fed, known), **unpinned)
-        _worst([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
-        _worst([({value: actual[value] for value in known}, expected)], steps, accumulated)
+        worst_differences([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
+        worst_differences([({value: actual[value] for value in known}, expected)], steps, accumulated)
     # A recurrent layer quantises its own results too, so it drifts by itself.
     if len(models) == 1 and (drifting := {x: found for x, found in alone.items() if not found.passed and _recurs(x)}):
         apart = taken_apart(graph, feeds[0], list(drifting))
@@ -151,18 +166,6 @@ def _compare_layers(
 def _recurs(value: Value) -> bool:
     node = value.producer
     return node is not None and node.op.endswith(("LSTM", "RNN")) and quantized_input(node) is not None
-
-
-def _worst(
-    pairs: Iterable[tuple[Tensors, Tensors]], steps: int, worst: dict[Value, Difference] | None = None
-) -> dict[Value, Difference]:
-    """Each tensor's largest difference over pairs of actual and expected tensors, merged into `worst`."""
-    worst = {} if worst is None else worst
-    for actual, expected in pairs:
-        for value, array in actual.items():
-            found = difference(value.name or repr(value.producer), array, expected[value], steps, value.op)
-            worst[value] = max(worst.get(value, found), found, key=lambda each: each.error)
-    return worst
 
 
 def _first_departure(layers: Sequence[Layer], accumulated: bool) -> str | None:

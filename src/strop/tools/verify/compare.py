@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from strop.ir import Value
 from strop.tools.inputs import is_quantized_type, without_objects
+
+Tensors = dict[Value, np.ndarray]
 
 FLOAT_TOLERANCE = 1e-4
 # Peers compute these to an absolute accuracy, so where one is saturated throughout, its range is only their noise.
@@ -50,6 +54,18 @@ def difference(
     if op in SIGMOIDS:
         allowed = max(allowed, 2 * float(np.finfo(np.float32).eps) / span)
     return Difference(name, error / span, allowed, "of the range")
+
+
+def worst_differences(
+    pairs: Iterable[tuple[Tensors, Tensors]], steps: int, worst: dict[Value, Difference] | None = None
+) -> dict[Value, Difference]:
+    """Each tensor's largest difference over pairs of actual and expected tensors, merged into `worst`."""
+    worst = {} if worst is None else worst
+    for actual, expected in pairs:
+        for value, array in actual.items():
+            found = difference(value.name or repr(value.producer), array, expected[value], steps, value.op)
+            worst[value] = max(worst.get(value, found), found, key=lambda each: each.error)
+    return worst
 
 
 def type_mismatch(name: str, actual: np.ndarray, expected: np.ndarray) -> Difference | None:

@@ -16,8 +16,7 @@ from strop.ir import Graph, Value
 from strop.runtime.model import load
 from strop.tools.inputs import pick, read_arrays
 from strop.tools.peers import PEERS, Arrays, Peer, PeerError, format_of
-
-Tensors = dict[Value, np.ndarray]
+from strop.tools.verify.compare import Tensors
 
 
 class Oracle(Protocol):
