@@ -7,6 +7,7 @@ from pathlib import Path
 SCRIPTS = (
     "speed",
     "speed --unseen --output build/benchmarks/unseen",
+    "precision",
     "single_operators",
     "forms",
     "startup",

@@ -100,7 +100,8 @@ def _openvino(path: Path, inputs: Arrays, threads: int, variant: str | None, ten
     model = core.read_model(path)
     if model.is_dynamic():
         model.reshape({i: openvino.PartialShape(list(array.shape)) for i, array in enumerate(inputs)})
-    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    config |= {} if variant == "default" else {"INFERENCE_PRECISION_HINT": "f32"}  # else bfloat16, where the CPU has it
     request = core.compile_model(model, "CPU", config).create_infer_request()
     return lambda *arrays: list(request.infer(arrays, share_inputs=True).to_tuple())
 
