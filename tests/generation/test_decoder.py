@@ -4,16 +4,22 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from commands import strop as command
 from decoder_folders import CONTEXT, END, FORMS, VOCABULARY, oracle, write_decoder
+from onnx import numpy_helper
+from onnx_models import floats
 
 import strop
+from strop.codegen.prepare import prepare
 from strop.generation.folder import DecoderFolder
 from strop.generation.sampling import Sampler
 from strop.generation.stream import Generation
 from strop.generation.text import Text
 from strop.ir.dims import evaluate
+from strop.passes.decompose import decompose
+from strop.simd.targets import find_target
 
 
 @pytest.fixture(scope="module")
@@ -158,3 +164,18 @@ def test_the_command(folder, decoder):
     outcome = command(*arguments)
     assert outcome.status == 0 and "\x1b" not in outcome.out and "answer: 9 tokens" in outcome.err
     assert command("generate", folder, "x" * 999).status == 2
+
+
+@pytest.mark.parametrize("form", ["concat", "grouped"])
+def test_weights_that_fit_float16_are_stored_so(form, tmp_path):
+    model = onnx.load(write_decoder(tmp_path, form) / "model.onnx")
+    del model.graph.initializer[[each.name for each in model.graph.initializer].index("bias")]
+    head = next(each for each in model.graph.initializer if each.name == "head")
+    head.CopyFrom(numpy_helper.from_array(floats(16, 4096).astype(np.float16).astype(np.float32), "head"))
+    model.graph.initializer.append(numpy_helper.from_array(floats(4096), "bias"))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 4096
+    onnx.save(model, tmp_path / "model.onnx")
+    decoder, wanted = strop.Decoder(tmp_path), oracle(tmp_path)([1, 2, 3])
+    np.testing.assert_allclose(decoder.context().extend([1, 2, 3]), wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
+    prepared, _ = prepare(decompose(decoder.model.graph).graph, find_target("avx2"))
+    assert [x.dtype for x in prepared.values() if x.data is not None and x.data.size >= 16 * 4096] == [np.float16]

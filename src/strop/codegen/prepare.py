@@ -43,7 +43,7 @@ def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple
         raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
     graph = read_blocks(graph, target, settings)
     graph = graph if settings.skips("attention") else fuse_attention(graph, target)
-    chooser = _Chooser(target, settings, typical_sizes(graph))
+    chooser = _Chooser(target, settings, typical_sizes(graph), _extends_a_cache(graph))
     prepared = _packing_early(expand_all(rewrite(simplify(graph, settings), chooser.rule)))
     check_graph(prepared)
     return prepared, chooser.choices
@@ -61,11 +61,23 @@ def typical_sizes(graph: Graph, sequence: int = SEQUENCE) -> dict[str, int]:
     return sizes | dict.fromkeys(rows & sizes.keys(), TABLE_ROWS)
 
 
+def _extends_a_cache(graph: Graph) -> bool:
+    """Whether it adds to an input of keys or values, [batch, heads, length, depth], as each step of a decoder does."""
+    caches = {x for x in graph.inputs if x.rank == 4 and symbols_of(x.shape[2:3]) and not symbols_of(x.shape[3:])}
+    for node in graph.nodes:
+        if node.inputs and node.inputs[0] in caches:
+            if node.op == "scatter" or (node.op == "concat" and node.attrs["axis"] == 2):
+                return True
+            caches.update(node.outputs if node.op in ("reshape", "cast") else ())
+    return False
+
+
 @dataclass
 class _Chooser:
     target: Target
     settings: Settings
     typical: Mapping[str, int]
+    decodes: bool
     choices: list[Choice] = field(default_factory=list)
 
     def rule(self, graph: Graph) -> Rule:
@@ -84,6 +96,7 @@ class _Chooser:
         window = Window(*[node.attrs[name] for name in Window._fields]) if node.op == "convolve" else None
         macs = type.size * (product(weights.shape[1:]) if window else x.shape[-1])
         traits = {"delicate": node.output in delicate, "owns_x": len(users[node.inputs[0]]) == 1}
+        traits["decodes"] = self.decodes
         problem = Problem(x, weights, window, type, macs, self.target, self.settings, self.typical, **traits)
         result, choice = choose(problem, node.name)
         self.choices.append(choice)

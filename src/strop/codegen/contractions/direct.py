@@ -54,7 +54,8 @@ def _build(problem: Problem, kernel: Matrix) -> Value | None:
     if not operands or not kernel.product.takes(operands.weights.data):
         return None
     data, target = operands.weights.data, problem.target
-    if data is not None and problem.estimate(problem.size.pixels) <= FEW_PIXELS and data.nbytes >= target.l1_bytes:
+    waits = problem.estimate(problem.size.pixels) <= FEW_PIXELS or problem.streams_halves
+    if data is not None and waits and data.nbytes >= target.l1_bytes:
         kernel = replace(kernel, encoding=smallest_encoding(target, data))
     return multiply(problem, kernel, operands)
 

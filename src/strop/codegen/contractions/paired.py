@@ -36,7 +36,7 @@ UNREAD = 2.0**-60  # the least scale of a channel, over that of the largest
 def candidates(problem: Problem) -> Iterator[Candidate]:
     size, target, window = problem.size, problem.target, problem.window
     is_matrix = problem.matrices == 1 and problem.filter_size == (1, 1) and (not window or window.pads == ((0, 0),) * 2)
-    if not problem.is_float or not is_matrix or problem.weights.data is None:
+    if not problem.is_float or not is_matrix or problem.weights.data is None or problem.streams_halves:
         return
     lanes, depth, pixels = target.lanes(F32), int(size.depth), problem.estimate(size.pixels)
     for product in target.products_into(F32):

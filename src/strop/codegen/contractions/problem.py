@@ -11,6 +11,7 @@ import numpy as np
 
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import estimate, product
+from strop.kernels.encodings import PLAIN, smallest_encoding
 from strop.kernels.matrix_costs import Size
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
@@ -51,6 +52,7 @@ class Problem:
     typical: Mapping[str, int]
     delicate: bool = False  # whether the result must be the plain sum
     owns_x: bool = False  # whether nothing else reads `x`
+    decodes: bool = False  # whether most calls have one row, whatever the typical sizes say
 
     def estimate(self, dim: Dim) -> int:
         return estimate(dim, self.typical)
@@ -107,6 +109,12 @@ class Problem:
             return False
         by_channel = p.static(self.filters).reshape(-1, self.size.taps * int(self.size.depth))
         return not self.delicate and not any_channel_sums_exactly(by_channel)
+
+    @cached_property
+    def streams_halves(self) -> bool:
+        """Whether a decoder's weights fit float16. Reading half the bytes on each token beats any gain on a prompt."""
+        data = self.weights.data
+        return self.decodes and self.is_float and data is not None and smallest_encoding(self.target, data) != PLAIN
 
     def pass_cycles(self, elements: Dim) -> float:
         return self.estimate(elements) / self.target.lanes(self.type.dtype) * PASS_CYCLES
