@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from decoder_folders import write_decoder
 from numpy.testing import assert_array_equal
 from runtime.models import WEIGHTS, count_compilations, dense, python, whole_numbers
 
@@ -102,6 +103,14 @@ def test_every_size_is_warmed(path):
 def test_mistakes(path, arguments, message, capsys):
     assert warm(*arguments, path) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_decoder_s_folder(path):
+    folder = write_decoder(path.parent)
+    assert warm(folder, "--threads", 1, "--target", "host") == 0
+    assert list(strop.generate(folder, [5, 6, 7], compile=False, max_tokens=3)) == list(
+        strop.generate(folder, [5, 6, 7], device="reference", max_tokens=3)
+    )
 
 
 def test_what_cannot_be_stored_is_an_error(path):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def warm(
-    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="TFLite, Circle, ONNX or TOSA files.")],
+    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, or folders for `strop generate`.")],
     targets: Annotated[
         list[str] | None,
         Option("--target", metavar="NAME", help="An instruction set; repeat it. Default: host, and avx2 or neon."),
@@ -25,6 +25,7 @@ def warm(
         list[int] | None, Option(min=1, metavar="N", help="A number of threads; repeat it. Default: 1, 4 and 16.")
     ] = None,
     rounding: o.Rounding = None,
+    precision: o.Precision = None,
     shapes: o.Shapes = None,
     samples: Annotated[
         list[Path] | None,
@@ -37,16 +38,27 @@ def warm(
     """Compile models into the cache, for every user, so that a container starts without compiling."""
     from strop.runtime import warmed
 
-    options = o.load_options(rounding=rounding, shapes=shapes)
+    options = o.load_options(rounding=rounding, precision=precision, shapes=shapes)
     with warmed.warm(targets or (), threads or ()) as folder:
         for path in paths:
             with console.working(f"Compiling {path.name}"):
-                _load_all(path, options, samples or [], reader)
+                if path.is_dir():
+                    _load_decoder(path, options)
+                else:
+                    _load_all(path, options, samples or [], reader)
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     if as_json:
         console.say_json({"folder": str(folder), "bytes": size})
     else:
         console.say(f"{folder} holds {size / 1e6:.1f} MB")
+
+
+def _load_decoder(folder: Path, options: dict[str, Any]) -> None:
+    from strop.generation import Decoder
+
+    context = Decoder(folder, **options).context()
+    for tokens in ([0, 0], [0]):  # a prompt and a step, which some exports run differently
+        context.extend(tokens)
 
 
 def _load_all(path: Path, options: dict[str, Any], samples: list[Path], reader: InputReader) -> None:

@@ -45,8 +45,8 @@ class Expr:
     __array_ufunc__ = None  # NumPy scalars defer to the reflected methods below
 
     def __init__(self, terms: Mapping[Term, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda item: (not item[0], [atom.text for atom in item[0]])))
-        self.text = " + ".join(_term_text(*item) for item in self.terms.items()).replace("+ -", "- ")
+        self.terms = dict(sorted(terms.items(), key=_term_order) if len(terms) > 1 else terms)
+        self.text = " + ".join([_term_text(*item) for item in self.terms.items()]).replace("+ -", "- ")
 
     def __repr__(self) -> str:
         return self.text
@@ -70,8 +70,8 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        if type(other) is int and other == 1:  # most products are of strides and unit axes
-            return self
+        if type(other) is int:  # most products are of strides and unit axes
+            return self if other == 1 else Expr({term: a * other for term, a in self.terms.items()}) if other else 0
         terms: dict[Term, int] = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
@@ -281,7 +281,13 @@ def _polynomial(terms: Mapping[Term, int]) -> Dim:
     return Expr(kept) if any(kept) else kept.get((), 0)
 
 
+def _term_order(item: tuple[Term, int]) -> tuple[bool, list[str]]:
+    return not item[0], [atom.text for atom in item[0]]
+
+
 def _term_text(term: Term, factor: int) -> str:
+    if len(term) == 1:
+        return term[0].text if factor == 1 else f"{factor}*{term[0].text}"
     return "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -24,5 +25,6 @@ def placement(devices: Iterable[Any] | None, pin: Mapping[str, str] | None) -> C
 @functools.cache
 def _has_plugins() -> bool:
     """Whether an installed package may offer a device. Asking `importlib.metadata` would double a cached load."""
-    files = (file for folder in sys.path for file in Path(folder).glob("*-info/entry_points.txt"))
+    pattern = "*-info/entry_points.txt"  # unlike `Path.glob`, this passes over folders that the user may not read
+    files = (Path(folder, name) for folder in sys.path for name in glob.glob(pattern, root_dir=folder))
     return any(f"[{ENTRY_POINTS}]".encode() in file.read_bytes() for file in files)

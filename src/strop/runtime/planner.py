@@ -86,6 +86,8 @@ class _Planner:
         return stage
 
     def compile_regions(self) -> None:
+        """The largest first, so that little is left for LLVM once Python has generated the last."""
+        self.regions.sort(key=lambda region: -len(region[1].nodes))
         compile_all = getattr(self.device, "compile_all", partial(map, self.device.compile))
         for (stage, _), program in zip(self.regions, compile_all([graph for _, graph in self.regions])):
             stage.program = program
