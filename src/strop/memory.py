@@ -76,13 +76,14 @@ class _Spill:
     def _write(self, data: np.ndarray) -> np.ndarray:
         if data.size > self.room.size:
             self.room = self.room[:0]
-            self.file = self.files.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+            self.file = self.files.enter_context(tempfile.TemporaryFile(buffering=0, dir=self.folder))  # noqa: SIM115
             self.size = self.file.truncate(max(data.size, SPILL_FILE))
             self.room = mapped(self.file, passing=True)
         # Written through the file, where a full disk is an error and not a fault.
         self.file.seek(self.size - self.room.size)
-        self.file.write(data.data)
-        self.file.flush()
+        done = 0
+        while done < data.size:
+            done += self.file.write(data[done:].data)
         copy, self.room = self.room[: data.size], self.room[data.size + -data.size % ALIGNMENT :]
         return copy
 

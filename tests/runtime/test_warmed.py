@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from decoder_folders import write_decoder
 from numpy.testing import assert_array_equal
+from onnx_models import parse
 from runtime.models import WEIGHTS, count_compilations, dense, python, whole_numbers
 
 import strop
@@ -111,6 +112,18 @@ def test_a_decoder_s_folder(path):
     assert list(strop.generate(folder, [5, 6, 7], compile=False, max_tokens=3)) == list(
         strop.generate(folder, [5, 6, 7], device="reference", max_tokens=3)
     )
+
+
+def test_inputs_that_decide_the_code(path, capsys):
+    text = "(float[1,1,4] x, int64[1] axis) => (float[?,?] y) { y = Squeeze(x, axis) }"
+    path.write_bytes(parse(text).SerializeToString())
+    np.savez(sample := path.with_name("call.npz"), x=(x := np.ones((1, 1, 4), "f4")), axis=[1])
+    assert warm(path, "--threads", 1) == 0 and "--input" in capsys.readouterr().err
+    assert warm(path, "--threads", 1, "--input", sample) == 0
+    model = strop.load(path, compile=False)
+    assert_array_equal(model.run(x, [1])[0], x[0])
+    with pytest.raises(strop.InputError, match="compile=False"):
+        model.run(x, [0])
 
 
 def test_what_cannot_be_stored_is_an_error(path):

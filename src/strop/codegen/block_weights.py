@@ -61,11 +61,7 @@ class _Reader:
         shared: dict[tuple[Node, BlockMatrix], _Matrix] = {}
         for node in graph.nodes:
             weights = _constant_blocks(node.inputs[1], transposed=True) if node.op == "contract" else None
-            if (
-                weights
-                and node.output.size != 0
-                and (kernel := _choose(target, _source_blocks(node.inputs[0]), weights))
-            ):
+            if weights and (kernel := _choose(target, _source_blocks(node.inputs[0]), weights)):
                 operands = [each.data for each in weights.inputs]
                 self.matrices[node] = shared.setdefault((weights, kernel), _Matrix(operands, kernel))
 
@@ -97,6 +93,8 @@ def _packed_rows(matrix: _Matrix, indices: Value) -> Value:
 
 
 def _multiply(x: Value, matrix: _Matrix, node: Node) -> Value:
+    if node.output.size == 0:
+        return p.full(node.output.shape, 0, F32)
     kernel, attrs = matrix.kernel, {"channels": node.output.shape[-1], "macs": node.output.size * x.shape[-1]}
     if not (kernel.is_integer and (source := _source_blocks(x))):
         return kernel(blocks.padded(x, matrix.operands[1].shape[1] * kernel.block), *matrix.tables, **attrs)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ort_oracle import Net, on_each_device
+from ort_oracle import Net, on_each_device, session
 
 import strop
 from strop.codegen.generate import generate
@@ -58,3 +58,14 @@ def test_they_can_be_written_in_another_format(tmp_path):
     model = net.check(net.microsoft("MatMulNBits", *operands, K=K, N=N, block_size=32), "native")
     strop.save(model, tmp_path / "m.tflite")
     np.testing.assert_allclose(strop.load(tmp_path / "m.tflite").run(net.feed), model.run(net.feed), atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(K,), (0, K), (3, 1, K)])
+def test_any_rows_and_an_open_depth(shape):
+    net = Net()
+    x = net.input(net.floats(*shape), [f"d{axis}" for axis in range(len(shape))])
+    operands = x, net.integers(np.uint8, N, K // 128, 64), net.scales(N, K // 128)
+    y = net.microsoft("MatMulNBits", *operands, K=K, N=N, block_size=128, accuracy_level=4)
+    data = net.model(y).SerializeToString()
+    (got,), (expected,) = strop.load(data).run(net.feed), session(data).run(None, net.feed)
+    np.testing.assert_allclose(got, expected, atol=1e-4, strict=True)

@@ -54,7 +54,7 @@ def MatMulNBits(
         offsets = 0 if whole is zeros else (whole - zeros) * scales
         weights = block_quantized.dequantize(packed, scales, whole, offsets, bits=bits)[:, :K]
         rounds = accuracy_level == INT8_ACTIVATIONS and whole is zeros
-        x = block_quantized.rounded(x, block_size) if rounds else x
+        x = block_quantized.rounded(p.reshape(x, (*x.shape[:-1], K)), block_size) if rounds else x
         return affine(x @ p.transpose(weights, (1, 0)), None, bias)
     codes = shapes.slice_axis(bit_fields(packed, bits), 1, 0, K)
     scales, zeros = (
