@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from strop.ir import Expr, NeedsFacts, symbol
-from strop.ir.dims import axis_groups, bounds, ceil_div, dim_max, dim_min, divide, evaluate, exact_quotient, is_equal
+from strop.ir.dims import axis_groups, bounds, ceil_div, dim_max, dim_min, divide, evaluate, exact_quotient
 from strop.ir.formulas import Formulas
 
 n, m, z = symbol("n"), symbol("m"), symbol("z", least=0)
@@ -53,7 +53,7 @@ def test_a_comparison_is_right_everywhere_or_asks_for_facts(seed):
     rng, decided = random.Random(seed), 0
     for _ in range(100):
         (a, left), (b, right) = draw(rng, 2), draw(rng, 2)
-        for symbolic, plain in [(operator.lt,) * 2, (operator.ge,) * 2, (is_equal, operator.eq)]:
+        for symbolic, plain in [(operator.lt,) * 2, (operator.ge,) * 2, (lambda a, b: not a - b, operator.eq)]:
             try:
                 assert {symbolic(a, b)} == set(map(plain, left, right)), (a, b)
                 decided += isinstance(a - b, Expr)

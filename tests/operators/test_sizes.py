@@ -139,6 +139,44 @@ def test_sizes_from_data_are_arguments(body, monkeypatch):
     assert not compilations
 
 
+@pytest.mark.parametrize("options", ['mode = "linear"', 'mode = "nearest"', 'mode = "cubic", antialias = 1'])
+@pytest.mark.parametrize(
+    "scales",
+    [
+        "s = Concat <axis = 0> (ones, k)",
+        "t = Shape <start = 2> (x)\n f = Cast <to = 1> (t)\n q = Div(f, k)\n s = Concat <axis = 0> (ones, q)",
+        "c = Concat <axis = 0> (ones, k)\n s = Abs(c)",
+    ],
+)
+def test_scales_from_data_are_arguments(options, scales, monkeypatch):
+    body = f"ones = Constant <value_floats = [1.0, 1.0]> ()\n {scales}\n y = Resize <{options}> (x, , s)"
+    model, peer = both(f"(float[1, 2, h, w] x, float[2] k) => (float[] y) {{ {body} }}")
+    agree(model, peer, whole_numbers(1, 2, 5, 6), np.float32([1.7, 2.3]))
+    compilations = count_compilations(monkeypatch)
+    for shape, factors in [((7, 9), [0.61, 3.1]), ((8, 5), [0.43, 0.77]), ((3, 2), [4.1, 2.7])]:
+        agree(model, peer, whole_numbers(1, 2, *shape), np.float32(factors))
+    with pytest.raises(strop.InputError, match="positive scales"):
+        model.run(whole_numbers(1, 2, 5, 6), np.float32([0, np.nan]))
+    assert not compilations
+
+
+def test_an_empty_cache_runs_the_general_code(monkeypatch):
+    body = "present = Concat <axis = -2> (past, x)\n k = Transpose <perm = [0, 2, 1]> (present)\n y = MatMul(x, k)"
+    model, peer = both(f"(float[1, n, 8] x, float[1, p, 8] past) => (float[] y, float[] present) {{ {body} }}")
+    compilations = count_compilations(monkeypatch)
+    for new, past in [(5, 0), (1, 5), (1, 0), (20, 0), (3, 40)]:
+        agree(model, peer, whole_numbers(1, new, 8), whole_numbers(1, past, 8))
+    assert not compilations
+
+
+def test_squeezing_all_ones_depends_only_on_where_they_are():
+    model, peer = both("(float[a, b] x) => (float[] y) { y = Squeeze(x) }")
+    for size in range(2, 9):
+        agree(model, peer, whole_numbers(1, size))
+        agree(model, peer, whole_numbers(size, size + 1))
+    assert sum(not plan.needs for plan in model._compiled.plans.values()) == 2
+
+
 def test_a_shape_from_data_keeps_its_special_numbers():
     model, peer = both("(float[4, 6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }")
     for sizes in ([-1, 2], [-1, 8], [0, 6], [0, -1], [3, -1], [2, 12]):

@@ -208,7 +208,7 @@ def test_the_log_names_what_makes_a_call_compile(caplog):
     ("body", "sizes", "cause"),
     [
         ("[sum] y = Add(a, b)", (4, 1), "inputs 'a', 'b' at node 'sum': the code depends on m = 1"),
-        ("y = Concat <axis = 0> (a, b)", (0, 3), "input 'a': an axis is empty"),
+        ("y = Neg(a)", (0, 3), "input 'a': an axis is empty"),
         (
             "i = ArgMin(b)\n k = Sub(i, i)\n [wide] y = Unsqueeze(a, k)",
             (2, 3),

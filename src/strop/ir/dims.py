@@ -188,11 +188,6 @@ def at_least(dim: Dim, least: Dim) -> bool:
     return bounds(dim - least)[0] >= 0
 
 
-def is_equal(a: Dim, b: Dim) -> bool:
-    """Whether the values are equal; unlike `==`, it raises `NeedsFacts` if that depends on the symbols."""
-    return not a - b
-
-
 def dim_min(a: Dim, b: Dim) -> Dim:
     return a if at_least(b, a) else b if at_least(a, b) else _apply("min", *sorted((a, b), key=str))
 

@@ -5,7 +5,6 @@ Positions and weights are ordinary operators on `iota`: constants for known size
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -171,11 +170,12 @@ def _repeats(length: Dim, target: Target, sampling: Sampling) -> int:
 
 def _taps(where: Value, length: Dim, target: Target, sampling: Sampling) -> tuple[Value, Value]:
     """Indices and weights, both [taps, outputs]."""
-    squeeze = 1.0  # antialiasing widens the filter by as much as the axis shrinks
+    reach: Dim = 1 if sampling.method == "linear" else 2
+    squeeze: Any = 1.0  # antialiasing widens the filter by as much as the axis shrinks
     if sampling.antialias:
         scale = as_float32(target.size) / as_float32(length) if target.scale is None else target.scale
-        squeeze = min(float(p.static(scale)), 1.0)
-    reach = math.ceil((1 if sampling.method == "linear" else 2) / squeeze)
+        squeeze = p.where(scale > 0, p.minimum(scale, 1), 1)
+        reach = p.size_from(p.cast(p.ceil(reach / p.cast(squeeze, np.float64)), np.int64))
     offsets = (p.iota(2 * reach) + (1 - reach))[:, None]
     indices = p.cast(p.floor(where), np.int32) + offsets
     distance = abs(p.cast(offsets, np.float32) - (where - p.floor(where))) * squeeze
@@ -194,8 +194,8 @@ def cubic_weight(distance: Value, a: float) -> Value:
 
 
 def _weighted_sum(x: Value, axis: int, indices: Value, weights: Value) -> Value:
-    weights, taps = _along(p.cast(weights, x.dtype), x, axis), int(indices.shape[0])
-    if taps > FEW_TAPS:
+    weights, taps = _along(p.cast(weights, x.dtype), x, axis), indices.shape[0]
+    if not isinstance(taps, int) or taps > FEW_TAPS:
         return p.reduce(p.take(x, indices, axis) * weights, "sum", [axis], keepdims=False)
     total = p.take(x, indices[0], axis) * weights[0]
     for tap in range(1, taps):

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Dim, Value
-from strop.ir.dims import as_dim, ceil_div, dim_max, dim_min, is_equal, product
+from strop.ir.dims import as_dim, ceil_div, dim_max, dim_min, product
 from strop.operators import primitives as p
 from strop.operators.tape import assume_at_least, assume_equal
 
@@ -24,9 +24,14 @@ def axes_of(axes: Axes | None, rank: int) -> tuple[int, ...]:
     return tuple(sorted({p.axis_of(axis, rank) for axis in (axes if isinstance(axes, Iterable) else [axes])}))
 
 
+def are_equal(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal. If that depends on the call, the model has a variant for either answer."""
+    return bool(p.static(p.equal(p.constant(a), b)))
+
+
 def squeeze(x: Value, axes: Axes | None = None) -> Value:
     """`x` without these axes of length 1; by default, without all such axes."""
-    dropped = [axis for axis in axes_of(axes, x.rank) if axes is not None or is_equal(x.shape[axis], 1)]
+    dropped = [axis for axis in axes_of(axes, x.rank) if axes is not None or are_equal(x.shape[axis], 1)]
     for axis in dropped:
         assume_equal(x.shape[axis], 1, f"cannot squeeze axis {axis} of {list(x.shape)}")
     return p.reshape(x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])

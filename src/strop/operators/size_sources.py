@@ -1,4 +1,4 @@
-"""Where each element of a small integer tensor comes from, so that a shape which is partly data keeps what is known."""
+"""Where each element of a small tensor comes from, so that a shape which is partly data keeps what is known."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Element:
 
 
 def sources(x: Value, depth: int = DEPTH, seen: dict[Value, np.ndarray] | None = None) -> np.ndarray:
-    """An object array like `x`, of dimensions and `Element`s."""
+    """An object array like `x`, of numbers, dimensions and `Element`s."""
     seen = {} if seen is None else seen
     if (data := known(x)) is not None:
         return data.astype(object)
@@ -38,15 +38,16 @@ def sources(x: Value, depth: int = DEPTH, seen: dict[Value, np.ndarray] | None =
 
 
 def _may_be_sizes(x: Value) -> bool:
-    return x.dtype.kind in "ib" and isinstance(x.size, int) and 0 < x.size <= SMALL
+    return x.dtype.kind in "ibf" and isinstance(x.size, int) and 0 < x.size <= SMALL
 
 
 def _through(x: Value, operands: list[np.ndarray]) -> Any:
     """The result of the node that gives `x`, with `None` for elements that are new."""
     assert x.producer
     primitive, attrs = PRIMITIVES[x.producer.op], x.producer.attrs
+    kinds = {value.dtype.kind for value in (x, *x.producer.inputs)}
     if x.op == "cast":
-        return operands[0] if x.dtype.itemsize >= 4 and x.producer.inputs[0].dtype != bool else None
+        return operands[0] if x.dtype.itemsize >= 4 and kinds == {"i"} else None
     if primitive.family == "movement" and operands and "starts" not in attrs:
         return primitive.compute(*operands, **attrs)
     if x.op == "slice" and all(isinstance(start, int) for start in attrs["starts"]):
@@ -60,8 +61,12 @@ def _through(x: Value, operands: list[np.ndarray]) -> Any:
             return Element(first.value, first.index, first.offset + (last if x.op == "add" else -last))
         if x.op == "add" and isinstance(last, Element) and not isinstance(first, Element):
             return element(last, first)
-        if x.op == "cast" or primitive.on_dims is None or any(isinstance(item, Element) for item in items):
+        if primitive.on_dims is None or any(isinstance(item, Element) for item in items):
             return None
         return (primitive.on_dims(*[np.array(item, object) for item in items]) or [None])[0]
 
-    return np.frompyfunc(element, len(operands), 1)(*operands) if primitive.family == "elementwise" else None
+    return (
+        np.frompyfunc(element, len(operands), 1)(*operands)
+        if primitive.family == "elementwise" and "f" not in kinds
+        else None
+    )

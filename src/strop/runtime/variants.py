@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Expr, Shape, symbol
-from strop.ir.dims import symbols_of
+from strop.ir.dims import at_least, symbols_of
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import UNROLLED
 from strop.runtime.binding import Spec, measure
@@ -26,7 +26,7 @@ class Cause:
     reason: str
 
     def __str__(self) -> str:
-        names = ", ".join(map(repr, self.inputs))
+        names = ", ".join(map(repr, self.inputs[:3])) + f" and {len(self.inputs) - 3} more" * (len(self.inputs) > 3)
         inputs = f"input{'s' * (len(self.inputs) > 1)} {names}" if names else "the call"
         return f"{inputs}{f' at node {self.node!r}' * bool(self.node)}: {self.reason}"
 
@@ -55,8 +55,9 @@ class Search:
         self.sizes = measure(specs, arrays) if all(spec.ranked for spec in specs) else None
         if self.sizes is None:
             self.sizes = self._name_axes(arrays)
-        if 0 in self.sizes.values():  # a symbol is at least 1
-            self.facts |= {name: 0 for name, size in self.sizes.items() if size == 0}
+        if 0 in self.sizes.values():  # most symbols are at least 1
+            axes = {str(dim) for i in range(len(specs)) for dim in self._shape(i) if at_least(dim, 1)}
+            self.facts |= {name: 0 for name, size in self.sizes.items() if size == 0 and name in axes}
         if usual and all(self.sizes.get(name) == size for name, size in usual.items()):
             self.facts |= usual
         self.arrays, self.found = arrays, dict[str, Any](self.sizes)
@@ -90,7 +91,7 @@ class Search:
     def cause(self) -> Cause:
         """What the last fact was pinned for."""
         if (demand := self.demand) is None:
-            if empty := {name for name, size in self.sizes.items() if size == 0}:
+            if empty := {name for name in self.sizes if self.facts.get(name) == 0}:
                 return Cause(self._inputs(empty), "", "an axis is empty")
             named = tuple(spec.name for i, spec in enumerate(self.specs) if self._shape(i) != spec.shape)
             if named:

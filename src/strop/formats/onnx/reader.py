@@ -14,7 +14,7 @@ from strop import limits
 from strop.errors import ModelError
 from strop.folder import Folder
 from strop.formats.onnx.protobuf import Message, parse
-from strop.formats.onnx.signature import Symbols, describe, type_name
+from strop.formats.onnx.signature import Symbols, cache_lengths, describe, type_name
 from strop.formats.onnx.tensors import Storage
 from strop.ir import UNKNOWN, Graph, Node, TensorType, Value
 from strop.operators.primitives.control import close
@@ -39,12 +39,13 @@ def read_model(data: bytes, folder: Folder | None = None) -> Graph:
     model = parse(memoryview(data), "Model")
     if model.graph is None:
         raise ModelError("the ONNX file holds no graph")
-    reader, scope, symbols = _Reader(model, Storage(folder)), _Scope(_opsets(model.opset_import)), Symbols()
+    reader, scope = _Reader(model, Storage(folder)), _Scope(_opsets(model.opset_import))
     if reader.size(model.graph, scope) > limits.max_nodes:
         raise ModelError(f"the model has more nodes than strop.limits.max_nodes ({limits.max_nodes})")
     graph = reader.graph(model.graph, scope)
     declared = {info.name: info for info in model.graph.input}
     inputs = [declared[value.name] for value in graph.inputs]
+    symbols = Symbols(cache_lengths(graph, inputs))
     for value, info in zip(graph.inputs, inputs):
         value.type = symbols.type(info)
     # Declared inner types are often stale, so they count only for operators that a custom device must supply.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx.protobuf import Message
 from strop.formats.onnx.tensors import TYPES, dtype_of
-from strop.ir import UNKNOWN, Dim, TensorType, symbol
+from strop.ir import UNKNOWN, Dim, Graph, Node, TensorType, symbol
 
 ANONYMOUS = ("", "?", "-1", "*", "None")
 
@@ -18,7 +19,8 @@ ANONYMOUS = ("", "?", "-1", "*", "None")
 class Symbols:
     """Gives each varying dimension a plain identifier. Dimensions share one only if the file names them alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, emptiable: Collection[Any] = ()) -> None:
+        self.emptiable = emptiable
         self.names: dict[Any, str] = {}
         self.taken: set[str] = set()
 
@@ -40,14 +42,37 @@ class Symbols:
     def _dim(self, spelled: int | str | None, tensor: str, axis: int) -> Dim:
         if isinstance(spelled, int):
             return spelled
-        key, text = ((tensor, axis), f"{tensor}_{axis}") if spelled in (None, *ANONYMOUS) else (spelled, spelled)
-        if key not in self.names:
+        if (key := _key(spelled, tensor, axis)) not in self.names:
+            text = key if isinstance(key, str) else f"{tensor}_{axis}"
             name = re.sub(r"^(?=\d)|\W", "_", str(text), flags=re.ASCII)
             while name in self.taken:
                 name = f"{name}_{len(self.names)}"
             self.names[key] = name
             self.taken.add(name)
-        return symbol(self.names[key])
+        return symbol(self.names[key], least=int(key not in self.emptiable))
+
+
+def cache_lengths(graph: Graph, inputs: Sequence[Message]) -> set[Any]:
+    """The open sizes along which the model only extends its inputs. A cache starts empty, so the code must allow 0."""
+    users = graph.users()
+    extended: dict[Any, bool] = {}
+    for value, info in zip(graph.inputs, inputs):
+        shape = describe(info)["shape"]
+        axes = {_extended_axis(node, len(shape)) for node in users.get(value, ()) if node.op != "onnx.Shape"}
+        for axis, spelled in enumerate(shape):
+            key = _key(spelled, info.name, axis)
+            extended[key] = extended.get(key, True) and axes in ({axis}, {axis - len(shape)})
+    return {key for key, only in extended.items() if only}
+
+
+def _extended_axis(node: Node, rank: int) -> Any:
+    if node.op == "onnx.Concat":
+        return axis if isinstance(axis := node.attrs.get("axis"), int) else None
+    return -2 if node.op.endswith("Attention") and rank > 3 and len(node.outputs) > 1 else None
+
+
+def _key(spelled: int | str | None, tensor: str, axis: int) -> Any:
+    return (tensor, axis) if spelled in (None, *ANONYMOUS) else spelled
 
 
 def describe(info: Message) -> dict[str, Any]:

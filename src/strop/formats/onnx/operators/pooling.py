@@ -59,7 +59,7 @@ def MaxUnpool(x: Value, places: Value, output_shape: Value | None = None, **geom
 @operator
 def AveragePool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
     window = window_of(x, **geometry)
-    if count_include_pad and max(window.dilations) > 1 and any(window.overhang):
+    if count_include_pad and max(window.dilations) > 1 and not shapes.are_equal(sum(window.overhang), 0):
         raise ModelError(
             "ONNX's tests and ONNX Runtime count different cells with dilations, ceil_mode and count_include_pad; "
             "give explicit pads instead of ceil_mode"

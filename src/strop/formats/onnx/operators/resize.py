@@ -14,6 +14,7 @@ from strop.formats.onnx.operators.define import choice, dims, distinct_axes, ope
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators.resize import Sampling, Target, as_float32, resize
+from strop.operators.size_sources import Element, sources
 
 EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
 TIE = 1e-6  # as in ONNX Runtime
@@ -45,7 +46,7 @@ def Resize(
     if sizes is not None and sizes.size != 0:
         targets = _from_sizes(lengths, dims(sizes), keep_aspect_ratio_policy)
     elif scales is not None:
-        targets = _from_scales(lengths, p.static(scales))
+        targets = _from_scales(lengths, scales)
     else:
         raise ModelError("needs scales or sizes")
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size != 0:
@@ -58,28 +59,30 @@ def Resize(
 
 @operator
 def Upsample(x: Value, scales: Any, *, mode: str = "nearest") -> Value:
-    targets = _from_scales(x.shape, p.static(scales) if isinstance(scales, Value) else np.float32(scales))
+    targets = _from_scales(x.shape, scales if isinstance(scales, Value) else p.constant(scales, np.float32))
     for axis, target in enumerate(targets):
         # These old versions round towards the start when they enlarge, and towards the end when they shrink.
-        shrinks = isinstance(target, Target) and target.scale is not None and p.static(target.scale) < 1
+        scale = target.scale if isinstance(target, Target) and mode == "nearest" else None
+        shrinks = scale is not None and p.static(scale < 1)
         sampling = Sampling(mode.replace("bilinear", "linear"), "asymmetric", "ceil" if shrinks else "floor")
         x = resize(x, {axis: target}, sampling)
     return x
 
 
-def _from_scales(lengths: Sequence[Dim], scales: Any) -> list[Dim | Target]:
-    if scales.shape != (len(lengths),) or not (np.isfinite(scales) & (scales > 0)).all():
-        raise ModelError(f"needs {len(lengths)} positive scales, not {scales.tolist()}")
-    return [
-        length if scale == 1 else Target(_scaled(length, scale), p.constant(scale))
-        for length, scale in zip(lengths, scales.astype(np.float32))
-    ]
+def _from_scales(lengths: Sequence[Dim], scales: Value) -> list[Dim | Target]:
+    if scales.shape != (len(lengths),):
+        raise ModelError(f"needs {len(lengths)} positive scales, not {scales.type}")
+    p.check((scales > 0) & (scales < np.inf), f"needs {len(lengths)} positive scales")
+    items = sources(scales).tolist()
+    if all(isinstance(item, Element) for item in items):  # the code depends on which axes change, but not by how much
+        items = [1 if same else item for item, same in zip(items, p.static(p.equal(scales, 1)))]
+    factors = [p.cast(scales[i] if isinstance(x, Element) else p.constant(x), np.float32) for i, x in enumerate(items)]
+    return [size if scale.data == 1 else Target(_scaled(size, scale), scale) for size, scale in zip(lengths, factors)]
 
 
-def _scaled(length: Dim, scale: np.float32) -> Dim:
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= EXACT_DENOMINATOR:
-        return length * numerator // denominator
+def _scaled(length: Dim, scale: Value) -> Dim:
+    if scale.data is not None and (ratio := scale.data.item().as_integer_ratio())[1] <= EXACT_DENOMINATOR:
+        return length * ratio[0] // ratio[1]
     return p.size_from(p.cast(as_float32(length) * scale, np.int64))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.storage import dtype_of
 from strop.ir import Node, Value
+from strop.ir.dims import dim_min
 from strop.operators import indexing, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_equal
@@ -56,6 +57,6 @@ def matrix_diag(node: Node, diagonal: Value) -> Value:
 @builtin("MATRIX_SET_DIAG")
 def matrix_set_diag(node: Node, x: Value, diagonal: Value) -> Value:
     *batch, rows, columns = x.shape
-    assume_equal(diagonal.shape[-1], min(rows, columns), f"{diagonal.type} is not a diagonal of {x.type}")
+    assume_equal(diagonal.shape[-1], dim_min(rows, columns), f"{diagonal.type} is not a diagonal of {x.type}")
     each_row = p.take(p.reshape(diagonal, (*batch, diagonal.shape[-1])), p.iota(rows)[:, None], -1)
     return p.where(p.equal(indexing.diagonal_offsets(rows, columns), 0), each_row, x)

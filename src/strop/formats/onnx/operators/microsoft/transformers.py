@@ -13,7 +13,6 @@ from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import attention as standard
 from strop.formats.onnx.operators.define import microsoft_operator
 from strop.ir import Dim, Value
-from strop.ir.dims import is_equal
 from strop.operators import attention as a
 from strop.operators import primitives as p
 from strop.operators import shapes
@@ -213,7 +212,7 @@ def _visible(mask: Value, batch: Dim, keys: Dim) -> Value:
         return (mask[:, None, None] if mask.rank == 2 else mask[:, None]) > 0
     if mask.rank != 1:
         raise ModelError(f"a mask of {mask.type} is not supported")
-    if is_equal(mask.size, batch):
+    if shapes.are_equal(mask.size, batch):
         return p.iota(keys) < shapes.along(mask, 0, 4)
     ends, starts = (shapes.along(part, 0, 4) for part in shapes.split(mask, [batch, batch]))
     return (p.iota(keys) < ends) & (p.iota(keys) >= starts)
