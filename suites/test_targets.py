@@ -83,6 +83,15 @@ def test_every_candidate(target, monkeypatch):
         sweep(draw(*case, seed), target, lambda i, seed=seed: [MODES[(seed + i) % len(MODES)]], monkeypatch)
 
 
+@pytest.mark.parametrize("target", EMULATED)
+def test_nan_fails_every_comparison_with_a_number(target):
+    x = np.resize(np.array([np.nan, -1, 0, 2], np.float32), 32)
+    tests = [lambda x: x < 0.0, lambda x: x <= 1.0, lambda x: x > 0.0, lambda x: x >= 1.0]
+    graph = strop.trace(lambda x: [p.maximum(x, 0.0), p.minimum(x, 1.0), *[test(x) for test in tests]], x)
+    wanted = [np.maximum(x, 0), np.minimum(x, 1), *[test(x) for test in tests]]
+    np.testing.assert_array_equal(strop.load(graph, target=target).run(x), wanted)
+
+
 def everything(x, doubles, halves, small):
     """The operations that LLVM would rather leave to a library, and a table look-up."""
     functions = [getattr(p, name) for name in ("exp", "log", "sin", "tanh", "erf", "asin")]

@@ -9,6 +9,7 @@ import scipy.special
 
 import strop
 from strop.operators import primitives as p
+from strop.simd.targets import find_target
 
 POINTS = int(os.environ.get("STROP_SWEEP", 1 << 13))
 UNARY = {
@@ -33,6 +34,8 @@ def worst_ulp(name, target, *arrays):
         error = np.where(np.isfinite(rounded), np.abs(got - exact) / ulp, np.where(got == rounded, 0, np.inf))
     error = np.where(np.isnan(exact), np.where(np.isnan(got), 0, np.inf), np.nan_to_num(error, nan=np.inf))
     error[(rounded == 0) & (np.signbit(got) != np.signbit(rounded))] = np.inf
+    if find_target(target).flushes and got.itemsize == 4:
+        error[np.any([(each != 0) & (np.abs(each) < np.finfo("f").tiny) for each in (*arrays, rounded)], 0)] = 0
     worst = error.argmax()
     return float(error[worst]), [array[worst] for array in arrays], got[worst]
 

@@ -12,7 +12,7 @@ from strop.errors import InputError
 from strop.simd import portable, triple
 from strop.simd.function import Function, Pointer
 from strop.simd.products import FLOATS, Product, integer_product
-from strop.simd.vector import Index, Vec, fold_lanes, join, select
+from strop.simd.vector import BOOL, Index, Vec, fold_lanes, join, select
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Target:
     small_memory: bool = False  # whether the arena should be as small as it can be, at a little cost in time
     has_half: bool = False  # whether one instruction widens float16
     has_maximum: bool = False  # whether one quick instruction takes a float maximum and keeps NaN
+    flushes: bool = False  # whether float32 vectors take denormals for zero
     has_tables: bool = False  # whether a look-up among 256 bytes takes only a few instructions
     tuning: str = ""  # the CPU to schedule instructions for, if not `cpu`
     joins_freely: bool = True  # whether several vectors can act as one without lying in neighbouring registers
@@ -96,6 +97,9 @@ class Target:
     def mul_add_part(self, x: Vec, vector: Vec, total: Vec, count: Index | None) -> Vec:
         """`x * vector + total` in the total's type. Lanes past `count` may hold any value."""
         return x.to(total.dtype).mul_add(vector.to(total.dtype), total)
+
+    def compare(self, instruction: str, a: Vec, b: Vec) -> Vec:
+        return a.fn.pure(f"{instruction} {a}, {b.name}", BOOL, a.lanes)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         """The float "min" or "max", NaN if either operand is. `b_is_number` promises that `b` is not."""

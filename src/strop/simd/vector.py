@@ -44,7 +44,7 @@ def _comparison(on_floats: str, on_signed: str, on_unsigned: str = "") -> Any:
     def compare(self: Vec, other: Any) -> Vec:
         a, b = spread(self, other)
         instruction = self._pick(f"fcmp {on_floats}", f"icmp {on_signed}", f"icmp {on_unsigned or on_signed}")
-        return a.fn.pure(f"{instruction} {a}, {b.name}", BOOL, a.lanes)
+        return a.fn.target.compare(instruction, a, b)
 
     return compare
 

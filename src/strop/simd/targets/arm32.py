@@ -51,6 +51,7 @@ NEON32 = Neon32(
     registers=15,
     products=(FLOATS, replace(BYTE_PAIRS, steps=2, sharing=2, spare=5), WORDS),
     index=I32,
+    flushes=True,
     has_maximum=True,
     most_columns=3,  # a vector load takes no offset
     needs_helpers=True,

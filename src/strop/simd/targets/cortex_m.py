@@ -87,7 +87,12 @@ class Helium(Dsp):
             return super().high_product(x, multiplier)
         return in_pieces(4, lambda a, b: _call("mve.vqrdmulh", a, a, b), x, multiplier)
 
+    def compare(self, instruction: str, a: Vec, b: Vec) -> Vec:
+        """LLVM swaps the operands to put a repeated number second, and a NaN then passes "less than"."""
+        return super().compare(instruction, *[_fenced(each) if each.dtype.kind == "f" else each for each in (a, b)])
+
     def to_float(self, x: Vec, dtype: np.dtype) -> Vec:
+        """LLVM joins a conversion and a product by a power of two into an instruction that it may fail to encode."""
         return _fenced(super().to_float(x, dtype))
 
     def truncate(self, x: Vec, dtype: np.dtype) -> Vec:
@@ -95,7 +100,7 @@ class Helium(Dsp):
 
 
 def _fenced(x: Vec) -> Vec:
-    """LLVM joins a conversion and a product by a power of two into an instruction that it may then fail to encode."""
+    """The same floats, which LLVM cannot see through."""
     return x.intrinsic("arithmetic.fence") if x.lanes > 1 else x
 
 
@@ -109,7 +114,7 @@ def with_dsp(plain: Target) -> Target:
 
 def with_helium(plain: Target) -> Target:
     target = Helium(**_fields(plain) | {"products": (FLOATS, DOT, BYTES, HALVES)})
-    return replace(target, vector_bytes=16, registers=8, joins_freely=False)
+    return replace(target, vector_bytes=16, registers=8, joins_freely=False, flushes=True)
 
 
 def _fields(target: Target) -> dict[str, Any]:
