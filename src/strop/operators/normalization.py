@@ -53,10 +53,6 @@ def rms_norm(x: Value, scale: Value | None, axes: Axes = -1, epsilon: Any = 1e-5
     return p.cast(affine(wide * rsqrt(mean(wide * wide, axes) + epsilon), scale, None), x.dtype)
 
 
-def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: Any = 1e-5) -> Value:
-    return layer_norm(x, scale, bias, range(1, x.rank - 1), epsilon)
-
-
 def group_norm(x: Value, scale: Value | None, bias: Value | None, groups: int, epsilon: Any = 1e-5) -> Value:
     """`scale` and `bias` are per channel."""
     grouped = p.reshape(promote_half(x), (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups))

@@ -11,7 +11,7 @@ from strop import TensorType
 from strop.operators import activations
 from strop.operators import primitives as p
 from strop.operators.convolution import convolve_transposed
-from strop.operators.normalization import instance_norm, softmax
+from strop.operators.normalization import layer_norm, softmax
 from strop.settings import Settings
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
@@ -39,7 +39,7 @@ def test_sharing_keeps_away_from_counts_one_sign_and_abrupt_uses(shape):
     uses = [lambda y: y > 0, p.floor, lambda y: p.cast(y * 2, "int32"), p.sqrt, lambda y: p.log(y + 1), lambda y: 1 / y]
     for use in uses:
         assert run(lambda x, use=use: use(p.maximum(layer(weights)(x), -9.0)), x)[1] == {"direct"}
-    for use in (softmax, lambda y: activations.leaky_relu(y, 0.1), lambda y: instance_norm(y, None, None)):
+    for use in (softmax, lambda y: activations.leaky_relu(y, 0.1), lambda y: layer_norm(y, None, None)):
         assert run(lambda x, use=use: use(layer(weights)(x)), x)[1] <= {"winograd", "paired"}
 
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import import_module
 
 from strop.codegen import conversions
-from strop.codegen.contractions import block_sparse, depthwise, direct, excited, few_channels, paired, scaled, winograd
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.errors import InputError
 from strop.ir import Value
 
-# Of two candidates that cost the same, the earlier wins.
-METHODS: dict[str, Callable[[Problem], Iterable[Candidate]]] = {
-    "depthwise": depthwise.candidates,
-    "direct": direct.candidates,
-    "block-sparse": block_sparse.candidates,
-    "along-depth": few_channels.along_depth,
-    "widened": few_channels.widened,
-    "excited": excited.candidates,
-    "winograd": winograd.candidates,
-    "paired": paired.candidates,
-    "scaled": scaled.candidates,
-}
+# Each is a module here with a function `candidates(problem)`. Of two that cost the same, the earlier wins.
+METHODS = (
+    "depthwise",
+    "direct",
+    "block-sparse",
+    "along-depth",
+    "widened",
+    "excited",
+    "winograd",
+    "paired",
+    "scaled",
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +38,9 @@ def offers(problem: Problem) -> dict[str, Candidate]:
     settings = problem.settings
     named = [
         (f"{method}/{candidate.variant}".rstrip("/"), candidate)
-        for method, candidates in METHODS.items()
+        for method in METHODS
         if not settings.skips(method)
-        for candidate in candidates(problem)
+        for candidate in import_module(f"{__name__}.{method.replace('-', '_')}").candidates(problem)
     ]
     named.sort(key=lambda pair: (not settings.forces(pair[0]), pair[1].cycles))
     return {name: candidate for name, candidate in named if not settings.skips(name)}

@@ -82,7 +82,8 @@ def _per_channel(vector: Value, x: Value) -> Value:
 
 @operator
 def InstanceNormalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return shapes.channels_first(normalization.instance_norm(shapes.channels_last(x), scale, bias, epsilon))
+    scale, bias = (p.reshape(each, (-1, *[1] * (x.rank - 2))) for each in (scale, bias))
+    return normalization.layer_norm(x, scale, bias, range(2, x.rank), epsilon)
 
 
 @operator

@@ -1,4 +1,4 @@
-"""Float layers with too few channels to fill a vector: the lanes go along the depth, or along the pixels."""
+"""Float convolutions with too few channels to fill a vector: the lanes go along the pixels too."""
 
 from __future__ import annotations
 
@@ -15,26 +15,10 @@ from strop.ir.dims import ceil_div
 from strop.kernels.widened import ABSENT, Widened
 from strop.operators import primitives as p
 
-FOLD_CYCLES = 4  # to add up the lanes of one result
 UNFUSED = 1.25  # the cost of a widened layer, whose tail is a pass of its own, over that of its products
 
 
-def along_depth(problem: Problem) -> Iterator[Candidate]:
-    """Each result is a reduction of its own, which needs no packed weights either."""
-    size, lanes = problem.size, problem.target.lanes(problem.type.dtype)
-    few = size.channels in (1, 2) or (problem.weights.data is None and size.pixels == 1)
-    if problem.is_float and problem.is_pointwise and few and lanes > 1:
-        each = -(-problem.estimate(size.depth) // lanes) * 0.5 + FOLD_CYCLES
-        results = problem.matrices * size.planned_pixels * problem.estimate(size.channels)
-        yield Candidate("", problem.with_weights(results * each, 4), partial(_reduced, problem))
-
-
-def _reduced(problem: Problem) -> Value:
-    by_channel = problem.filters[0, :, 0] if problem.window else problem.filters[..., 0, :]
-    return p.reduce(problem.x[..., None, :] * by_channel[..., None, :, :], "sum", [-1], keepdims=False)
-
-
-def widened(problem: Problem) -> Iterator[Candidate]:
+def candidates(problem: Problem) -> Iterator[Candidate]:
     """Neighbours in a row are computed as the channels of one pixel, by a filter that spans them all."""
     window, type = problem.window, problem.type
     if window and type.dtype.kind == "f" and problem.weights.data is not None and problem.joins_taps:
