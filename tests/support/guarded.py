@@ -43,8 +43,8 @@ KERNEL_TARGETS = {
 }
 HOST = find_target("host").name
 ALL_TARGETS = {**TARGETS, **KERNEL_TARGETS, "host": find_target("host")}
-if chosen := os.environ.get("STROP_KERNEL_TARGETS"):  # others to sweep instead, emulated ones too
-    KERNEL_TARGETS = {name: find_target(name) for name in chosen.split(",")}
+if CHOSEN := os.environ.get("STROP_KERNEL_TARGETS"):  # others to sweep instead, emulated ones too
+    KERNEL_TARGETS = {name: find_target(name) for name in CHOSEN.split(",")}
     ALL_TARGETS |= KERNEL_TARGETS
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from candidates import CASES, MODES, accepted, draw, sweep
-from guarded import KERNEL_TARGETS, noise
+from guarded import CHOSEN, KERNEL_TARGETS, noise
 
 import strop
 from strop.codegen.contractions import METHODS
@@ -13,6 +13,7 @@ from strop.passes import PASSES
 each_case = pytest.mark.parametrize(("family", "dtype"), CASES)
 # Between them, they have every kind of product.
 BROAD = ["wide-adders", "wide-unsigned-dot", "avx2"]
+OTHERS = [name for name in KERNEL_TARGETS if CHOSEN or name in (*BROAD, "narrow-signed-dot", "scalar")]
 
 
 @each_case
@@ -21,7 +22,7 @@ def test_on_this_cpu_in_every_mode(family, dtype, monkeypatch):
 
 
 @each_case
-@pytest.mark.parametrize("target", [name for name in KERNEL_TARGETS if name in (*BROAD, "narrow-signed-dot", "scalar")])
+@pytest.mark.parametrize("target", OTHERS)
 def test_on_other_widths_and_products(family, dtype, target, monkeypatch):
     seed = len(target)
     sweep(draw(family, dtype, seed), target, lambda i: [MODES[(seed + i) % len(MODES)]], monkeypatch)
