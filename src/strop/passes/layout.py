@@ -1,7 +1,7 @@
 """Sink transposes and reshapes towards the outputs, where they meet their inverses and cancel.
 
 A channels-first model, whose convolutions come wrapped in transposes, so runs channels-last throughout, and no
-reshape parts a layer from its elementwise tail. With T the move to channels last, T' its inverse, and a bias b of [C, 1, 1]:
+reshape parts a layer from its elementwise tail. With T the move to channels last, T' its inverse, and a bias b:
 
     as read                  conv(T(relu(T'(conv(T(x))) + b)))
     past the addition        conv(T(relu(T'(conv(T(x)) + T(b)))))       T(b) is a constant, and folds
