@@ -51,6 +51,7 @@ class Matrix(Kernel):
     encoding: Encoding = PLAIN
     fixed_axes = 1
     weights_view = WEIGHTS
+    has_single_form = True  # for one pixel, where their number varies
     tables = 1  # operands that `pack` makes
     trailing_steps = 0  # of the depth, which are not multiplied
 
@@ -197,13 +198,13 @@ class Matrix(Kernel):
         last, pixels = len(step.space) - 1, pixel_axis(step)
         shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
         for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
-            if pixels is None or not _may_be_single(step, pixels):
+            if pixels is None or not (self.has_single_form and _may_be_single(step, pixels)):
                 self._by_spans(batch, shared, pixels)
                 continue
             single = fn.index(fn.size(step.space[pixels])).equals(1)
             with fn.when(single):
                 for image in batch.nest(shared):
-                    self.across_channels([image], pixels, self.most_blocks)
+                    self._one_pixel(image, pixels)
             with fn.when(~single):
                 self._by_spans(batch, shared, pixels)
 
@@ -218,22 +219,21 @@ class Matrix(Kernel):
             following = at.moved(last, index_min(first + span, channels))
             prefetch = Prefetch(following, shared, pixels, self._rows(step, fn.target))
             for image in at.nest(shared):
-                for rows in self._pixel_tiles(image, pixels):
+                for rows in self.pixel_tiles(image, pixels):
                     for start in fn.loop(index_min(first + span, whole), first, self.block, runs=even):
                         self.tile([row.moved(last, start) for row in rows], pixels, self.block, prefetch)
                     if not even:
                         with fn.when(first + span > whole), fn.when(whole < channels):
                             self.tile([row.moved(last, whole) for row in rows], pixels, channels - whole, prefetch)
 
-    def across_channels(self, rows: Sequence[Cursor], pixels: int | None, most: int) -> None:
-        """All the results of a few pixels. One pixel needs `most` blocks at once to keep the multipliers busy."""
-        at = rows[0]
+    def _one_pixel(self, at: Cursor, pixels: int) -> None:
+        """Several blocks at once, since one has too few sums to keep the multipliers busy."""
         last, prefetch = len(at.step.space) - 1, Prefetch(at, (), None, 1)
         blocks, rest = divmod(int(at.step.space[last]), self.block)
-        for start, count in tiles(at.fn, blocks, most) if blocks else ():
-            self.tile([row.moved(last, start * self.block) for row in rows], pixels, count * self.block, prefetch)
+        for start, count in tiles(at.fn, blocks, self.most_blocks) if blocks else ():
+            self.tile([at.moved(last, start * self.block)], pixels, count * self.block, prefetch)
         if rest:
-            self.tile([row.moved(last, blocks * self.block) for row in rows], pixels, rest, prefetch)
+            self.tile([at.moved(last, blocks * self.block)], pixels, rest, prefetch)
 
     def _rows(self, step: Step, target: Target) -> int:
         axis = pixel_axis(step)
@@ -242,7 +242,7 @@ class Matrix(Kernel):
         extent = step.space[axis]
         return best_rows(target, self.product, self.vectors, extent if isinstance(extent, int) else None)
 
-    def _pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
+    def pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
         if axis is None:
             yield [at]
             return

@@ -7,8 +7,8 @@ Rows come from `NormalizeRows`. Those that it has marked are done again, as plai
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -18,7 +18,7 @@ from strop.ir import Value
 from strop.kernels.accumulate import SOURCE
 from strop.kernels.cursor import Cursor
 from strop.kernels.long_sums import Blocks
-from strop.kernels.matrix import Matrix, pixel_axis
+from strop.kernels.matrix import Matrix
 from strop.kernels.normalize_rows import EXTRA
 from strop.kernels.pairs import crossed, pair_count, pair_order, sum_pairs
 from strop.kernels.prefetch import Prefetch
@@ -36,7 +36,7 @@ def _order(depth: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class PairedMatrix(Matrix):
-    pairs: bool = True  # false in the second pass
+    pairs = True
 
     def pack(self, weights: Value) -> list[Value]:
         data = p.static(weights)
@@ -57,20 +57,14 @@ class PairedMatrix(Matrix):
 
     def generate(self, at: Cursor) -> None:
         super().generate(at)
-        fn, last, axis = at.fn, len(at.step.space) - 1, pixel_axis(at.step)
-        count = 1 if axis is None else fn.size(at.step.space[axis])
-        for outer in at.nest(each for each in range(last) if each != axis):
-            marked, found = fn.stack(fn.target.index, PLAIN_ROWS), fn.var(0)
-            for row in fn.loop(count, runs=True):
-                (marked + found.get()).store(fn.index(row))
-                found.set(waiting := found.get() + _is_plain(outer.moved(axis, row)).to(fn.target.index))
-                with fn.when(waiting >= select(fn.index(row) + 1 < count, PLAIN_ROWS, 1), rarely=True):
-                    rows = [outer.moved(axis, (marked + (waiting - 1).min(i)).load()) for i in range(PLAIN_ROWS)]
-                    replace(self, pairs=False).across_channels(rows, axis, 1)
-                    found.set(0)
+        marked = at.fn.var(at.fn.constant(False, bool))
+        for row in at.nest(range(len(at.step.space) - 1)):
+            marked.set(marked.get() | _is_plain(row))
+        with at.fn.when(marked.get(), rarely=True):
+            Matrix.generate(_MarkedRows(self.product, self.lanes, self.vectors), at)
 
     def tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:
-        with rows[0].fn.when(not self.pairs or ~reduce(operator.and_, map(_is_plain, rows))):
+        with rows[0].fn.when(~reduce(operator.and_, map(_is_plain, rows))):
             super().tile(rows, pixels, channels, prefetch)
 
     def is_long(self, step: Step) -> bool:
@@ -80,6 +74,23 @@ class PairedMatrix(Matrix):
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, _: Blocks) -> None:
         steps = int(rows[0].step.inner[-1])
         sum_pairs(self, rows, totals, prefetch, steps, pair_count(steps - EXTRA), self.pairs)
+
+
+class _MarkedRows(PairedMatrix):
+    """The second pass, whose tiles are made of marked rows wherever they lie."""
+
+    pairs = has_single_form = False
+    tile = Matrix.tile
+
+    def pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
+        fn, count = at.fn, 1 if axis is None else at.fn.size(at.step.space[axis])
+        marked, found = fn.stack(fn.target.index, PLAIN_ROWS), fn.var(0)
+        for row in fn.loop(count, runs=True):
+            (marked + found.get()).store(fn.index(row))
+            found.set(waiting := found.get() + _is_plain(at.moved(axis, row)).to(fn.target.index))
+            with fn.when(waiting >= select(fn.index(row) + 1 < count, PLAIN_ROWS, 1)):
+                yield [at.moved(axis, (marked + (waiting - 1).min(i)).load()) for i in range(PLAIN_ROWS)]
+                found.set(0)
 
 
 def _is_plain(row: Cursor) -> Vec:

@@ -27,7 +27,7 @@ from strop.kernels.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
 from strop.operators.quantized import bytes_under
 from strop.operators.registry import apply
-from strop.passes.exactness import is_live, sum_exactly
+from strop.passes.exactness import sum_exactly
 from strop.passes.rewrite import made_by
 
 Forms = Sequence[Form]  # for rows and for columns
@@ -109,12 +109,11 @@ def _build(problem: Problem, forms: Forms) -> Value | None:
 def _channel_sizes(weights: np.ndarray) -> np.ndarray | None:
     """How much each input channel counts towards a pixel's size. `None` if many results ignore some."""
     filters = np.abs(weights).sum((1, 2), float)
-    filters = filters[is_live(filters.max(1))]
-    if not filters.size:
+    if not (usual := np.median(filters.mean(1))):
         return None
-    filters /= filters.mean(1, keepdims=True)
-    sizes = filters.mean(0)
-    ignored = np.count_nonzero((filters < IGNORED * sizes) & is_live(sizes)) / filters.size
+    filters /= np.maximum(filters.mean(1, keepdims=True), usual)  # channels far under the median count for little
+    sizes, expected = filters.mean(0), np.outer(filters.mean(1), filters.mean(0)) / filters.mean()
+    ignored = np.average(filters < IGNORED * expected, weights=np.minimum(expected, np.median(expected[expected > 0])))
     return np.maximum(sizes, LEAST_WEIGHT).astype(np.float32) if ignored <= MOST_IGNORED else None
 
 
