@@ -5,10 +5,12 @@ import pytest
 from guarded import HOST, KERNEL_TARGETS, Guarded
 
 from strop.kernels.attention import Attention
+from strop.kernels.attention.words import word_product
 from strop.kernels.step import Step
 from strop.operators import attention as a
 from strop.operators import primitives as p
 from strop.operators.normalization import softmax
+from strop.settings import Settings
 
 F = np.float32
 LOWEST = np.finfo(F).min
@@ -134,6 +136,24 @@ def test_extreme_operands(queries):
     np.testing.assert_allclose(guarded.run([q, k, v, mask], True)[0], clean, rtol=2e-6)
     one_hot = np.broadcast_to(np.arange(300) == 123, mask.shape).copy()
     np.testing.assert_array_equal(guarded.run([q, k, v, one_hot], True)[0][0, 5, -1], v[0, 1, 123])
+
+
+@pytest.mark.parametrize("target", [name for name in VECTOR_TARGETS if word_product(KERNEL_TARGETS[name])])
+def test_sixteen_bits(target):
+    def attention(q, k, v, mask):
+        return as_pytorch_exports_it(*[p.concat([x] * 4, 3) for x in (q / 4, k, v)], mask)
+
+    specs = [([{"k": "q"}.get(dim, dim) for dim in shape], dtype) for shape, dtype in SPECS]
+    guarded = Guarded(attention, specs, target, settings=Settings(precision=16))
+    assert any("int16_attention" in name for names in guarded.generated.kernels for name in names)
+    for count in (1, 7, 35, 195):
+        guarded.check(*operands(count, count, batch=1), share=5e-4)
+    q, k, v, mask = operands(96, 96)
+    np.testing.assert_allclose(guarded.run_prepared([q, k, v, mask]), guarded.run([q, k, v, mask], True), atol=3e-3)
+    q[0], v[0], mask[0], v[1, 1, 30, 2] = 0, -7, True, np.inf  # the largest sums that a block can have
+    (result,) = guarded.run([q, k, v, mask], True)
+    np.testing.assert_allclose(result[0], -7, rtol=1e-6)
+    assert not np.isfinite(result[1, 3:, 30:, 2]).any()
 
 
 def test_scores_that_are_also_an_output_are_computed_plainly():

@@ -42,7 +42,7 @@ def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple
     if unknown := [name for name in (*settings.force, *settings.skip) if name.partition("/")[0] not in known]:
         raise InputError(f"no pass or method is called {unknown[0]!r}; there are {', '.join(known)}")
     graph = read_blocks(graph, target, settings)
-    graph = graph if settings.skips("attention") else fuse_attention(graph, target)
+    graph = fuse_attention(graph, target, settings, typical_sizes(graph))
     chooser = _Chooser(target, settings, typical_sizes(graph), _extends_a_cache(graph))
     prepared = _packing_early(expand_all(rewrite(simplify(graph, settings), chooser.rule)))
     check_graph(prepared)

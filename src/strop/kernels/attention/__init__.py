@@ -13,7 +13,8 @@ import numpy as np
 from strop.ir import Node, Shape, TensorType
 from strop.ir.dims import product
 from strop.kernels.attention import few, many
-from strop.kernels.attention.softmax import Axes, Scoring
+from strop.kernels.attention.softmax import F32, Axes, Scoring
+from strop.kernels.attention.words import WordTile
 from strop.kernels.cursor import Cursor
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.step import Step
@@ -36,13 +37,14 @@ class Attention(Kernel):
 
     scoring: Scoring
     rows: int  # queries in a tile
+    depth: int
 
     fixed_axes = 3
     takes_tail = False
 
     def result_type(self, queries: TensorType, keys: TensorType, values: TensorType, *_: TensorType) -> TensorType:
         *batch, heads, count, _depth = queries.shape
-        return TensorType(queries.dtype, (*batch, count, heads, values.shape[-1]))
+        return TensorType(F32, (*batch, count, heads, values.shape[-1]))
 
     def reference(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, *rest: np.ndarray) -> np.ndarray:
         keys, values = (np.repeat(x, queries.shape[-3] // x.shape[-3], -3).astype(float) for x in (keys, values))
@@ -57,16 +59,16 @@ class Attention(Kernel):
     def lay_out(self, step: Builder, node: Node) -> Strides:
         """The space is (..., shared head, head in its group, query, feature of a value), and inside (key, depth)."""
         queries, keys, values, *rest = node.inputs
-        *batch, heads, count, depth = queries.shape
-        group = int(heads) // int(keys.shape[-3])
-        step.start(self, (*batch, keys.shape[-3], group, count, values.shape[-1]), (keys.shape[-2], depth))
+        *batch, heads, count, _ = queries.shape
+        group, pack = int(heads) // int(keys.shape[-3]), F32.itemsize // queries.dtype.itemsize
+        step.start(self, (*batch, keys.shape[-3], group, count, values.shape[-1]), (keys.shape[-2], self.depth))
         for i, value in enumerate(node.inputs):
             view = step.dense(value, value.rank - 1)
             *outer, head, row, _ = broadcast_strides(view.strides, value.shape, queries.rank)
             strides = {
                 0: (head * group, head, row, 0, 0, 1),
                 1: (head, 0, 0, 0, row, 1),
-                2: (head, 0, 0, 1, row, 0),
+                2: (head, 0, 0, 1, row // pack, 0),
             }.get(i, (head * group, head, row, 0, int(value in rest[: self.scoring.biased]), 0))
             step.add(view, (*outer, *strides))
 
@@ -79,7 +81,7 @@ class Attention(Kernel):
     def generate(self, at: Cursor) -> None:
         axes = Axes.of(at.step)
         for head in at.nest(range(axes.group)):
-            done = many.attend(head, self.scoring)
+            done = many.attend(head, self.scoring, many.Tile, at.fn.target.lanes(F32) // 2)
             few.attend(head, self.scoring, done)
 
     def granule(self, step: Step, axis: int) -> int:
@@ -92,7 +94,27 @@ class Attention(Kernel):
     def cycles(self, step: Step, target: Target) -> float:
         keys, depth = step.inner
         scores = step.estimate(product(step.space[:-1]) * keys)
-        return scores * (int(depth) + int(step.space[-1]) + 20) / 2 / target.lanes(np.dtype(np.float32))
+        return scores * (int(depth) + int(step.space[-1]) + 20) / 2 / target.lanes(F32)
 
     def describe(self, step: Step, target: Target) -> str:
-        return f"float32_attention_{self.rows}x{step.inner[-1]}"
+        return f"{step.views[1].dtype.name}_attention_{self.rows}x{self.depth}"
+
+
+@dataclass(frozen=True)
+class WordAttention(Attention):
+    """Its queries, keys and values are as `words` describes, and its results are in the values' units."""
+
+    def reference(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+        """But for the rounding of the weights."""
+        start = self.depth // 2 + 1
+        queries, keys = (x[..., : self.depth] * x.view(F32)[..., start : start + 1] for x in (queries, keys))
+        pairs = np.stack([values.astype(np.int16), values >> 16], -2)
+        values = pairs.reshape(*values.shape[:-2], -1, values.shape[-1])[..., : keys.shape[-2], :]
+        return super().reference(queries, keys, values, *rest)
+
+    def generate(self, at: Cursor) -> None:
+        for head in at.nest(range(Axes.of(at.step).group)):
+            many.attend(head, self.scoring, WordTile, 1)
+
+    def cycles(self, step: Step, target: Target) -> float:
+        return 0.6 * super().cycles(step, target)

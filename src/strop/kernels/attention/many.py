@@ -8,6 +8,7 @@ and the softmax needs no sums across lanes:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
@@ -27,9 +28,9 @@ from strop.kernels.attention.softmax import (
 )
 from strop.kernels.cursor import Cursor
 from strop.simd import Index, Pointer, Var, Vec, select
-from strop.simd.function import index_max, index_min
+from strop.simd.function import floor_div, index_min
 from strop.simd.target import Target
-from strop.simd.vector import transposed
+from strop.simd.vector import fold_lanes, transposed
 
 BLOCK = 96  # keys whose scores stay in the first-level cache
 BROADCASTS = 8  # in a tile; with two vectors that fills two multiply-add units
@@ -40,18 +41,18 @@ def tile_vectors(target: Target) -> int:
     return 4 if target.lanes(F32) < 8 and target.registers >= 32 else 2
 
 
-def attend(at: Cursor, scoring: Scoring) -> Index:
-    """Returns how many queries it has done. Those left would fill less than half a vector."""
+def attend(at: Cursor, scoring: Scoring, tile: type[Tile], least: int) -> Index:
+    """Returns how many queries it has done. It leaves those that would fill fewer than `least` lanes."""
     fn, axes = at.fn, Axes.of(at.step)
     lanes, count = fn.target.lanes(F32), fn.size(at.step.space[axes.query])
-    rows = tile_vectors(fn.target) * lanes
-    whole, done = count - count % rows, index_min(count, count + lanes // 2 - (count + lanes // 2) % lanes)
+    rows, padded = tile_vectors(fn.target) * lanes, count + (lanes - least)
+    whole, done = count - count % rows, index_min(count, padded - padded % lanes)
     stack = _Stack(at, rows)
     for head in at.nest([axes.group]):
         for start in fn.loop(whole, step=rows):
-            _Tile(head.moved(axes.query, start), scoring, stack, rows // lanes, rows).run()
+            tile(head.moved(axes.query, start), scoring, stack, rows // lanes, rows).run()
         for start in fn.loop(done, whole, lanes):
-            _Tile(head.moved(axes.query, start), scoring, stack, 1, index_min(count - start, lanes)).run()
+            tile(head.moved(axes.query, start), scoring, stack, 1, index_min(count - start, lanes)).run()
     return done
 
 
@@ -64,19 +65,22 @@ class _Stack:
         self.firsts, self.ends = (at.fn.stack(np.int32, rows) for _ in range(2))
 
 
-class _Tile:
+class Tile:
     """`count` queries in so many vectors. Lanes beyond them repeat the last."""
+
+    dtype: np.dtype = F32  # of the lanes that are multiplied
+    pack = 1  # numbers in each
 
     def __init__(self, at: Cursor, scoring: Scoring, stack: _Stack, vectors: int, count: Index) -> None:
         self.at, self.scoring, self.stack, self.count = at, scoring, stack, count
         self.fn, self.axes, self.lanes = at.fn, Axes.of(at.step), at.fn.target.lanes(F32)
         self.width, self.offsets = vectors * self.lanes, range(0, vectors * self.lanes, self.lanes)
-        self.broadcasts = min(BROADCASTS, (at.fn.target.registers - vectors - 2) // vectors)
-        self.depth, self.features = int(at.step.inner[1]), int(at.step.space[-1])
+        self.broadcasts = min(BROADCASTS, (at.fn.target.registers - vectors - self.pack) // vectors)
+        self.steps, self.features = int(at.step.inner[1]) // self.pack, int(at.step.space[-1])
         self.peaks, self.totals = self.variables(LOWEST), self.variables(0.0)
 
-    def variables(self, number: float) -> list[Var]:
-        return [self.fn.var(self.fn.constant(number, F32, self.lanes)) for _ in self.offsets]
+    def variables(self, number: float, dtype: np.dtype = F32) -> list[Var]:
+        return [self.fn.var(self.fn.constant(number, dtype, self.lanes)) for _ in self.offsets]
 
     def row(self, matrix: Pointer, i: Index) -> list[Pointer]:
         return [matrix + i * self.width + offset for offset in self.offsets]
@@ -95,10 +99,10 @@ class _Tile:
     def run(self) -> None:
         fn, stack = self.fn, self.stack
         first, end = self.keys_seen()
-        self.transpose_in(self.at, QUERIES, stack.queries, self.depth)
+        self.load_queries()
         for feature in fn.loop(self.features):
             self.store(stack.results, feature, [fn.constant(0.0, F32, self.lanes)] * len(self.offsets))
-        for start in fn.loop(end, first, BLOCK):
+        for start in fn.loop(end, first & -self.pack, BLOCK):
             block, count = self.at.moved(self.axes.key, start), index_min(end - start, BLOCK)
             self.multiply_keys(block, count)
             self.add_values(block, count, self.soften(block, start, count))
@@ -109,86 +113,122 @@ class _Tile:
             )
         self.transpose_out()
 
+    def load_queries(self) -> None:
+        self.transpose_in(self.at, QUERIES, self.stack.queries, self.steps)
+
     def keys_seen(self) -> tuple[Index, Index]:
         """By any of the queries."""
         if not self.scoring.ranged:
             return self.scoring.keys_seen(self.at)
-        low, high = self.fn.var(self.fn.size(self.at.step.inner[0])), self.fn.var(0)
-        for i in self.fn.loop(self.width):
-            first, end = map(self.fn.index, self.scoring.keys_seen(self.query(self.at, i)))
-            (self.stack.firsts + i).store(first.to(np.int32))
-            (self.stack.ends + i).store(end.to(np.int32))
-            low.set(index_min(low.get(), first))
-            high.set(index_max(high.get(), end))
-        return low.get(), high.get()
+        fn, stack = self.fn, self.stack
+        for i in fn.loop(self.width):
+            for row, position in zip((stack.firsts, stack.ends), self.scoring.keys_seen(self.query(self.at, i))):
+                (row + i).store(fn.index(position).to(np.int32))
+
+        def extreme(row: Pointer, pick: Callable[[Vec, Vec], Vec]) -> Vec:
+            return fold_lanes(reduce(pick, self.load(row)), pick).to(fn.target.index)
+
+        self.seen_by_all = extreme(stack.firsts, Vec.max), extreme(stack.ends, Vec.min)
+        return extreme(stack.firsts, Vec.min), extreme(stack.ends, Vec.max)
+
+    def multiply_add(self, total: Vec, vector: Vec, number: Vec) -> Vec:
+        return vector.mul_add(number, total)
 
     def products(
         self, matrix: Pointer, steps: Index, numbers: Callable[[Index], list[Pointer]], size: int
     ) -> list[list[Vec]]:
         """For each of `size` broadcast numbers, the sum of its products with the matrix's rows."""
-        sums = [self.variables(0.0) for _ in range(size)]
+        sums = [self.variables(0, self.dtype) for _ in range(size)]
         for i in self.fn.loop(steps, runs=True):
-            vectors = self.load(matrix, i)
+            vectors = self.load(matrix.to(self.dtype), i)
             for place, row in zip(numbers(i), sums):
-                number = place.load().splat(self.lanes)
+                number = place.to(self.dtype).load().splat(self.lanes)
                 for total, vector in zip(row, vectors):
-                    total.set(vector.mul_add(number, total.get()))
+                    total.set(self.multiply_add(total.get(), vector, number))
         return [[total.get() for total in row] for row in sums]
 
     def multiply_keys(self, block: Cursor, count: Index) -> None:
         size = self.broadcasts
         for start in self.fn.loop(count, step=size, runs=True):
             keys = [block.moved(self.axes.key, index_min(start + i, count - 1)).places[KEYS] for i in range(size)]
-            rows = self.products(self.stack.queries, self.depth, lambda i, keys=keys: [key + i for key in keys], size)  # type: ignore[misc]
+            rows = self.products(self.stack.queries, self.steps, partial(_across, keys), size)
             for i, row in enumerate(rows):
                 self.store(self.stack.scores + i * self.width, start, row)
 
+    def real_products(self, block: Cursor, key: Index) -> list[Vec]:
+        return self.load(self.stack.scores, key)
+
     def soften(self, block: Cursor, start: Index, count: Index) -> list[Vec]:
         """Turn the block's products into weights. Returns the factors for what the earlier blocks gave."""
-        fn, scores, before = self.fn, self.stack.scores, [peak.get() for peak in self.peaks]
+        own_peaks, before = self.score(block, start, count), [peak.get() for peak in self.peaks]
+        peaks = [*map(higher, before, own_peaks)]
+        sums, factors = self.weigh(count, own_peaks, peaks), [*map(weight, before, peaks)]
+        for i, (total, peak) in enumerate(zip(self.totals, self.peaks)):
+            total.set(total.get().mul_add(factors[i], sums[i]))
+            peak.set(peaks[i])
+        return factors
+
+    def score(self, block: Cursor, start: Index, count: Index) -> list[Vec]:
+        """Products become scores. Returns the highest."""
+        fn, stack, peaks = self.fn, self.stack, self.variables(LOWEST)
         if self.scoring.biased and block.stride(BIAS, self.axes.query) != 0:
-            self.transpose_in(block, BIAS, self.stack.bias, count)
-        ranges = [*zip(self.load(self.stack.firsts), self.load(self.stack.ends))] if self.scoring.ranged else []
-        for key in fn.loop(count, runs=True):
-            row, position = (
-                [*map(self.scoring.score, self.load(scores, key), self.bias(block, key))],
-                fn.index(start + key).to(np.int32),
-            )
-            for i, (first, end) in enumerate(ranges):
-                row[i] = select((first <= position) & (end > position), row[i], -np.inf)
+            self.transpose_in(block, BIAS, stack.bias, count)
+        for ranges in self.ranges(start, count):
+            for key in fn.loop(count, runs=True):
+                row = [*map(self.scoring.score, self.real_products(block, key), self.bias(block, key))]
+                for i, (first, end) in enumerate(ranges):
+                    position = fn.index(start + key).to(np.int32)
+                    row[i] = select((first <= position) & (end > position), row[i], -np.inf)
+                self.store(stack.scores, key, row)
+                for peak, score in zip(peaks, row):
+                    peak.set(higher(peak.get(), score))
+        return [peak.get() for peak in peaks]
+
+    def ranges(self, start: Index, count: Index) -> Iterator[list[tuple[Vec, Vec]]]:
+        """The lanes' first and end keys; or nothing, for a block that all see whole."""
+        if not self.scoring.ranged:
+            yield []
+            return
+        inside = (self.seen_by_all[0] <= start) & (self.seen_by_all[1] >= start + count)
+        with self.fn.when(inside):
+            yield []
+        with self.fn.when(~inside):
+            yield [*zip(self.load(self.stack.firsts), self.load(self.stack.ends))]
+
+    def weigh(self, count: Index, own_peaks: Sequence[Vec], peaks: Sequence[Vec]) -> list[Vec]:
+        """Scores become weights, given the highest of this block and of all so far. Returns their sums."""
+        scores, sums, halvings = self.stack.scores, self.variables(0.0), headroom(self.at)
+        for key in self.fn.loop(count, runs=True):
+            row = [weight(score, peak, halvings) for score, peak in zip(self.load(scores, key), peaks)]
             self.store(scores, key, row)
-            for peak, score in zip(self.peaks, row):
-                peak.set(higher(peak.get(), score))
-        peaks, sums, halvings = [peak.get() for peak in self.peaks], self.variables(0.0), headroom(self.at)
-        for key in fn.loop(count, runs=True):
-            self.store(scores, key, row := [weight(*pair, halvings) for pair in zip(self.load(scores, key), peaks)])
             for total, each in zip(sums, row):
                 total.set(total.get() + each)
-        factors = [*map(weight, before, peaks)]
-        for total, factor, each in zip(self.totals, factors, sums):
-            total.set(total.get().mul_add(factor, each.get()))
-        return factors
+        return [total.get() for total in sums]
 
     def bias(self, block: Cursor, key: Index) -> Sequence[Vec | None]:
         if self.scoring.biased and block.stride(BIAS, self.axes.query) != 0:
             return self.load(self.stack.bias, key)
         return [(block.places[BIAS] + key).load() if self.scoring.biased else None] * len(self.offsets)
 
+    def real_sums(self, sums: list[Vec]) -> list[Vec]:
+        return sums
+
     def add_values(self, block: Cursor, count: Index, factors: Sequence[Vec]) -> None:
+        steps = floor_div(count + (self.pack - 1), self.pack)
         for start, size in _exact_tiles(self.at, self.features, self.broadcasts):
-            here = block.moved(self.axes.feature, start)
-
-            def values(key: Index, here: Cursor = here, size: int = size) -> list[Pointer]:
-                return [here.moved(self.axes.key, key).places[VALUES] + i for i in range(size)]
-
-            for i, row in enumerate(self.products(self.stack.scores, count, values, size)):
+            values = partial(self.values, block.moved(self.axes.feature, start), size)
+            for i, row in enumerate(self.products(self.stack.scores, steps, values, size)):
                 results = self.stack.results + i * self.width
-                self.store(results, start, [*map(Vec.mul_add, self.load(results, start), factors, row)])
+                self.store(results, start, [*map(Vec.mul_add, self.load(results, start), factors, self.real_sums(row))])
+
+    def values(self, at: Cursor, size: int, step: Index) -> list[Pointer]:
+        return [at.moved(self.axes.key, step * self.pack).places[VALUES] + i for i in range(size)]
 
     def squares(self, columns: Index) -> Iterator[tuple[Index, Index, int]]:
         """(first query, first column, side) of squares that cover the tile's rows of an operand."""
         fn, lanes = self.fn, self.lanes
-        for side, serves in ((lanes, columns >= lanes), (1, columns < lanes)):
+        widest = min(1 << columns.bit_length() - 1, lanes) if isinstance(columns, int) else lanes
+        for side, serves in ((widest, columns >= widest), (1, columns < widest)):
             if serves is not False:
                 with fn.when(serves):
                     for query in fn.loop(self.width, step=side):
@@ -197,7 +237,7 @@ class _Tile:
 
     def transpose_in(self, at: Cursor, view: int, matrix: Pointer, columns: Index) -> None:
         for query, column, side in self.squares(columns):
-            rows = [(self.query(at, query + i).places[view] + column).load(side) for i in range(side)]
+            rows = [(self.query(at, query + i).places[view].to(F32) + column).load(side) for i in range(side)]
             for i, vector in enumerate(transposed(rows) if side > 1 else rows):
                 (matrix + (column * self.width + query) + i * self.width).store(vector)
 
@@ -207,6 +247,10 @@ class _Tile:
             rows = [(corner + i * self.width).load(side) for i in range(side)]
             for i, vector in enumerate(transposed(rows) if side > 1 else rows):
                 (self.query(self.at, query + i).places[RESULT] + column).store(vector)
+
+
+def _across(rows: Sequence[Pointer], step: Index) -> list[Pointer]:
+    return [row.to(F32) + step for row in rows]
 
 
 def _exact_tiles(at: Cursor, extent: int, size: int) -> Iterator[tuple[Index, int]]:
