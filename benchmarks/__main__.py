@@ -9,6 +9,7 @@ SCRIPTS = (
     "speed --unseen --output build/benchmarks/unseen",
     "precision",
     "single_operators",
+    "attention",
     "forms",
     "startup",
     "large_model",

@@ -35,6 +35,7 @@ def test_speed(tmp_path):
     "command",
     [
         "forms BlazeFace TOSA",
+        "attention Swin token",
         "microkernels 4",
         "single_operators",
         "startup",

@@ -69,6 +69,7 @@ SPELLINGS = {
     "a bias for each head": plain(lambda s, mask: s + p.cast(mask, F) * np.arange(6, dtype=F)[:, None, None]),
     "a finite fill": plain(lambda s, mask: p.where(~mask, F(-4), s)),
     "a fill and a bias": plain(lambda s, mask: p.where(mask, s, LOWEST) + p.cast(mask[:, :, :1], F)),
+    "a bias and a fill": plain(lambda s, mask: p.where(mask, s + p.cast(mask[:, :, :1], F), F(-np.inf))),
     "a soft cap": plain(lambda s, mask: a.capped(s, 3.0) + p.where(mask, F(0), LOWEST)),
     "a window": plain(windowed),
     "pytorch": as_pytorch_exports_it,
@@ -154,6 +155,15 @@ def test_sixteen_bits(target):
     (result,) = guarded.run([q, k, v, mask], True)
     np.testing.assert_allclose(result[0], -7, rtol=1e-6)
     assert not np.isfinite(result[1, 3:, 30:, 2]).any()
+
+
+@pytest.mark.parametrize("name", ["a finite fill", "a fill and a bias", "a bias and a fill"])
+def test_a_fill_replaces_a_score_that_is_nan(name):
+    q, k, v, mask = operands(34, 100)
+    k[:, :, 40], mask[..., 40] = np.nan, False
+    guarded = Guarded(SPELLINGS[name], SPECS, HOST)
+    assert np.isfinite(guarded.reference.run(q, k, v, mask)).all()
+    guarded.check(q, k, v, mask, share=1e-5)
 
 
 def test_scores_that_are_also_an_output_are_computed_plainly():

@@ -39,7 +39,7 @@ def _fused(rows: int, words: Product | None, typical: Mapping[str, int], found: 
     bias, ranges = masks.operands()
     if any(x.shape[-3] != 1 for x in ranges):
         return None
-    scoring = Scoring(found.scale, found.cap, bool(bias), masks.replaces, bool(ranges), found.zeroes_nan)
+    scoring = Scoring(found.scale, found.cap, bool(bias), masks.fills, bool(ranges), found.zeroes_nan)
     macs = product(masks.shape) * sum(depths)
     if words and _suits_words(masks.shape[-2:], depths, typical):
         (pairs, scales), quantize = _paired_words(values), QuantizeRows(words)

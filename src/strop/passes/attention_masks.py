@@ -22,11 +22,16 @@ class Masks:
     biases: list[Value] = field(default_factory=list)
     firsts: list[Value] = field(default_factory=list)
     ends: list[Value] = field(default_factory=list)
-    replaces: bool = False  # a bias that is not 0 stands in for the score
+    fills: float | None = None  # a bias this low stands in for the score, which may be NaN
 
     @property
     def is_empty(self) -> bool:
         return not (self.biases or self.firsts or self.ends)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has a moderate filler, which any further bias would disguise."""
+        return self.fills is not None and self.fills > -HIDDEN
 
     def add(self, bias: Value) -> bool:
         """False if it cannot be had."""
@@ -35,18 +40,18 @@ class Masks:
             self._show(choice.inputs[0])
         else:
             self.biases.append(bias)
-        return not self.replaces
+        return not self.is_closed
 
     def fill(self, mask: Value, filler: Value, shows: bool) -> bool:
         """`where(mask, scores, filler)` if it `shows`, and else `where(mask, filler, scores)`."""
-        if (number := number_in(filler)) is None or not number < 0 or self.replaces:
+        number = number_in(filler)
+        if number is None or not number < 0 or self.is_closed or (number > -HIDDEN and self.biases):
             return False
-        bias = p.where(mask, np.float32(0), filler) if shows else p.where(mask, filler, np.float32(0))
-        if number == -np.inf or (number <= -HIDDEN and not self.biases):
-            return self.add(bias)
-        self.replaces = not self.biases
-        self.biases.append(bias)
-        return self.replaces
+        shown = reduce(p.add, self.biases) if self.biases else p.constant(0, np.float32)
+        self.biases, self.fills = [], None
+        self.add(p.where(mask, shown, filler) if shows else p.where(mask, filler, shown))
+        self.fills = max(number, -HIDDEN)
+        return True
 
     def _show(self, mask: Value) -> None:
         """Comparisons with the key's position need no bias."""
@@ -77,7 +82,7 @@ class Masks:
         biases = [self._ranked(reduce(p.add, self.biases))] if self.biases else []
         biases = [p.broadcast_to(x, (*x.shape[:-1], keys)) if x.shape[-1] == 1 else x for x in biases]
         # Looking through a bias pays only if many heads share it. Next to other ranges, its peak may be out of sight.
-        if biases and biases[0].shape[-3] == 1 and not self.replaces and not (firsts or ends):
+        if biases and biases[0].shape[-3] == 1 and not self.is_closed and not (firsts or ends):
             seen = ~(biases[0] < p.reduce(biases[0], "max", [-1]) - np.float32(HIDDEN))
             if seen.data is None or not seen.data.all():
                 firsts.append(p.reduce(p.where(seen, p.iota(keys), p.constant(keys, np.int32)), "min", [-1]))

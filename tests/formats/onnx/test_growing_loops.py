@@ -136,6 +136,13 @@ def test_a_tensor_may_outgrow_its_first_memory(plans):
     assert plans == [{}]
 
 
+def test_threads_share_steps_whose_sizes_change():
+    body = "u = Concat<axis = 0>(v, x)  t = Transpose(u)  g = MatMul(u, t)  h = Tanh(g)  s = MatMul(h, u)  w = Sin(s)"
+    data, arrays = loop(TENSOR, ROW, body).SerializeToString(), [np.array(3), floats(150, 4) / 50, np.zeros(150, int)]
+    got, wanted = (strop.load(data, **options).run(*arrays) for options in ({"threads": 3}, {"device": "reference"}))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
 def test_endless_growth_ends_at_the_limit(monkeypatch):
     monkeypatch.setattr(limits, "max_tensor_bytes", 1 << 24)
     model = parse("""(float[4] x) => (float[] y) <bool yes = {1}> {

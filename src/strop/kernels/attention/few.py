@@ -27,7 +27,7 @@ from strop.simd import Index, Pointer, Vec, portable, select
 from strop.simd.function import index_min
 from strop.simd.vector import fold_lanes
 
-BLOCK = 64  # keys
+BLOCK = 32  # keys; each pass over a block prefetches for the next, and a short one keeps memory busy
 HEADS = 4  # that go together
 LINE = 16  # floats in a cache line
 
@@ -90,7 +90,7 @@ class _Heads:
         queries = [self.load(self.at.moved(self.axes.group, head).places[QUERIES], self.depth) for head in self.heads]
         for key in self.fn.loop(count, runs=True):
             here = block.moved(self.axes.key, key)
-            self.prefetch(here.moved(self.axes.key, BLOCK).places[KEYS], self.depth)
+            self.prefetch(here.places[VALUES], self.features)
             row = self.load(here.places[KEYS], self.depth)
             for head, query in enumerate(queries):
                 total = row[0] * query[0]
@@ -125,7 +125,8 @@ class _Heads:
             sums = [[fn.var(self.zero) for _ in columns] for _ in heads]
             for key in fn.loop(count, runs=True):
                 here = block.moved(self.axes.key, key)
-                self.prefetch(here.moved(self.axes.key, BLOCK).places[VALUES], columns)
+                if columns[0][0] == 0:
+                    self.prefetch(here.moved(self.axes.key, BLOCK).places[KEYS], self.depth)
                 weights = [(self.scores + key + head * BLOCK).load().splat(self.lanes) for head in heads]
                 for column, totals in zip(columns, zip(*sums)):
                     (vector,) = self.load(here.places[VALUES], [column])

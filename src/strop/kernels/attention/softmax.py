@@ -36,7 +36,7 @@ class Scoring:
     scale: float = 1.0
     cap: float = 0.0
     biased: bool = False
-    replaces: bool = False  # a bias that is not 0 stands in for the score
+    fills: float | None = None  # a bias this low stands in for the score
     ranged: bool = False
     zeroes_nan: bool = False  # a query whose softmax is NaN, as when it sees no key, gives zeros
 
@@ -44,7 +44,8 @@ class Scoring:
         x, factor = (maths.tanh(product * self.scale), self.cap) if self.cap else (product, self.scale)
         if bias is None:
             return x if factor == 1 else x * factor
-        return select(bias.equals(0.0), x * factor, bias) if self.replaces else x.mul_add(factor, bias)
+        biased = x.mul_add(factor, bias)
+        return biased if self.fills is None else select(bias <= self.fills, bias, biased)
 
     def normalized(self, weighted: Vec, total: Vec) -> Vec:
         return select(total > 0.0, weighted / total, 0.0) if self.zeroes_nan else weighted / total
@@ -61,8 +62,8 @@ class Scoring:
         """The weights."""
         scores = self.cap * np.tanh(products * self.scale) if self.cap else products * self.scale
         if self.biased:  # in float32, whose lowest number swallows any score
-            biased = np.where(rest[0] == 0, scores, rest[0]) if self.replaces else scores + rest[0]
-            scores = biased.astype(F32).astype(float)
+            filled = False if self.fills is None else rest[0] <= self.fills
+            scores = np.where(filled, rest[0], scores + rest[0]).astype(F32).astype(float)
         if self.ranged:
             places = np.arange(scores.shape[-1])
             scores = np.where((places >= rest[-2]) & (places < rest[-1]), scores, -np.inf)
