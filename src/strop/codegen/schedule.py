@@ -21,6 +21,7 @@ from strop.kernels.serial import Scan, Scatter, Sort
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.kernels.views import aliased, dense_view, is_dense, unaliased
 from strop.passes.layout import ALIASES
+from strop.passes.rewrite import made_by
 from strop.simd.target import Target
 
 
@@ -72,7 +73,7 @@ class Scheduler(Places):
             if is_dense(view, value.shape, value.rank - 1):
                 self.homes[value] = view  # for a reshape that turns out to need a copy
             self.offer(node.inputs[0], unaliased(node, view))
-        elif _is_placeable(node) and is_dense(view, value.shape, 0 if node.op == "scatter" else value.rank - 1):
+        elif _writes_through(node, value.shape, view):
             self.homes[value] = view
 
     def node(self, node: Node) -> None:
@@ -190,6 +191,14 @@ class Scheduler(Places):
 
     def _loop(self, node: Node, *_: Value) -> None:
         control.loop(self, node)
+
+
+def _writes_through(node: Node, shape: Shape, view: View) -> bool:
+    """Whether the view is dense along the axis that the node's vectors will lie along."""
+    moved = made_by(node.inputs[0], "transpose") if node.op == "window" else None
+    if moved and moved.attrs["order"] == (0, 2, 3, 1) and moved.inputs[0].producer is None and view.strides[2] == 1:
+        return True  # a channels-first input is pooled where it lies, along its rows
+    return _is_placeable(node) and is_dense(view, shape, 0 if node.op == "scatter" else len(shape) - 1)
 
 
 def _is_placeable(node: Node) -> bool:

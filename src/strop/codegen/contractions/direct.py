@@ -10,12 +10,14 @@ from strop.codegen.contractions.operands import Operands, matrix_operands, produ
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.codegen.padding import pad_image, slide_window
 from strop.ir import Value
+from strop.ir.dims import round_up
 from strop.kernels.encodings import smallest_encoding
 from strop.kernels.matrix import Matrix
 from strop.kernels.scalable import ScalableMatrix
 from strop.kernels.whole_tile import WholeTile
 from strop.operators import primitives as p
 from strop.operators.registry import apply
+from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.tile_products import TileProduct
 
@@ -75,7 +77,22 @@ def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value)
 
 
 def tables_of(kernel: Matrix, weights: Value) -> list[Value]:
-    return [table if table.data is not None else apply("store", table) for table in kernel.pack(weights)]
+    if weights.data is not None:
+        return kernel.pack(weights)
+    return [apply("store", table) for table in kernel.pack(_whole_blocks(kernel, weights))]
+
+
+def _whole_blocks(kernel: Matrix, weights: Value) -> Value:
+    """Weights that lie as [..., depth, channels] are padded like that, or they would be transposed twice."""
+    spread = made_by(weights, "reshape")
+    moved = spread and made_by(spread.inputs[0], "transpose")
+    if not moved or moved.attrs["order"][-2] != moved.output.rank - 1 or made_by(moved.inputs[0], "transpose"):
+        return weights
+    (stored,), order = moved.inputs, moved.attrs["order"]
+    if order[-1] != stored.rank - 2 or weights.shape != (*moved.output.shape[:-1], 1, stored.shape[-2]):
+        return weights
+    spare = [(0, round_up(dim, step) - dim) for dim, step in zip(stored.shape[-2:], (kernel.group, kernel.block))]
+    return p.transpose(p.pad(stored, [(0, 0)] * (stored.rank - 2) + spare), order)[..., None, :]
 
 
 def sums_read(problem: Problem, x: Value) -> Value:
