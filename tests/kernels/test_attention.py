@@ -166,6 +166,12 @@ def test_a_fill_replaces_a_score_that_is_nan(name):
     guarded.check(q, k, v, mask, share=1e-5)
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+def test_no_keys_give_zeros(queries):
+    (result,) = Guarded(SPELLINGS["a bias of -inf"], SPECS, HOST).run(operands(queries, 0), True)
+    np.testing.assert_array_equal(result, np.zeros((2, 6, queries, 20), F), strict=True)
+
+
 def test_scores_that_are_also_an_output_are_computed_plainly():
     def both(q, k, v, mask):
         return a.weigh(weights := softmax(a.scores(q, k)), v), weights

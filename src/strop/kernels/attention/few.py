@@ -17,6 +17,7 @@ from strop.kernels.attention.softmax import (
     VALUES,
     Axes,
     Scoring,
+    first_total,
     headroom,
     higher,
     weight,
@@ -65,7 +66,7 @@ class _Heads:
         fn, (first, end) = self.fn, self.scoring.keys_seen(self.at)
         for head in fn.loop(len(self.heads)):
             (self.peaks + head).store(fn.constant(LOWEST, F32))
-            (self.totals + head).store(fn.constant(0.0, F32))
+            (self.totals + head).store(first_total(self.at))
         for start in fn.loop(len(self.heads) * self.pitch, step=self.lanes):
             (self.results + start).store(self.zero)
         for start in fn.loop(end, first, BLOCK):

@@ -22,6 +22,7 @@ from strop.kernels.attention.softmax import (
     VALUES,
     Axes,
     Scoring,
+    first_total,
     headroom,
     higher,
     weight,
@@ -77,7 +78,8 @@ class Tile:
         self.width, self.offsets = vectors * self.lanes, range(0, vectors * self.lanes, self.lanes)
         self.broadcasts = min(BROADCASTS, (at.fn.target.registers - vectors - self.pack) // vectors)
         self.steps, self.features = int(at.step.inner[1]) // self.pack, int(at.step.space[-1])
-        self.peaks, self.totals = self.variables(LOWEST), self.variables(0.0)
+        total = first_total(at).splat(self.lanes)
+        self.peaks, self.totals = self.variables(LOWEST), [self.fn.var(total) for _ in self.offsets]
 
     def variables(self, number: float, dtype: np.dtype = F32) -> list[Var]:
         return [self.fn.var(self.fn.constant(number, dtype, self.lanes)) for _ in self.offsets]

@@ -77,6 +77,11 @@ def higher(peak: Vec, score: Vec) -> Vec:
     return select(score > peak, score, peak)
 
 
+def first_total(at: Cursor) -> Vec:
+    """0; or 1 if there are no keys at all, so that the result is an empty sum and not 0 / 0."""
+    return at.fn.index(at.fn.size(at.step.inner[0])).equals(0).to(F32)
+
+
 def headroom(at: Cursor) -> Vec:
     """How often to halve each weight so that they sum to at most 1. Then sums overflow only if a softmax's do."""
     count = at.fn.index(at.fn.size(at.step.inner[0])).to(np.int32).to(F32)
