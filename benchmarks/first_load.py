@@ -39,6 +39,10 @@ def first_result(path: str | Path) -> list[float]:
 
 
 if __name__ == "__main__":
+    # pip leaves Python's bytecode compiled; an editable or uv install may not, so a first run writes it.
+    bytecode = tempfile.TemporaryDirectory()
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode.name)
+    first_result(MODELS["piper"]())
     print("| Model | Cold first result | Processor time |\n| --- | --: | --: |")
     for name in sys.argv[1:] or MODELS:
         print("| {} | {:.1f} s | {:.1f} s |".format(name, *first_result(MODELS[name]())), flush=True)

@@ -86,8 +86,8 @@ class _Planner:
         return stage
 
     def compile_regions(self) -> None:
-        """The largest first, so that little is left for LLVM once Python has generated the last."""
-        self.regions.sort(key=lambda region: -len(region[1].nodes))
+        """The smallest first: LLVM takes longer than generating, so it should start soon."""
+        self.regions.sort(key=lambda region: len(region[1].nodes))
         compile_all = getattr(self.device, "compile_all", partial(map, self.device.compile))
         for (stage, _), program in zip(self.regions, compile_all([graph for _, graph in self.regions])):
             stage.program = program
