@@ -29,6 +29,7 @@ PLAIN = Encoding()
 def smallest_encoding(target: Target, weights: np.ndarray) -> Encoding:
     """One that holds the weights exactly, and that the target decodes in an instruction."""
     small = {"int16": np.int8, "float32": np.float16 if target.has_half else None}.get(weights.dtype.name)
+    parts = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 14)  # most fail early
     with np.errstate(all="ignore"):
-        exact = small and all(np.array_equal(part.astype(small), part) for part in (weights.flat[:64], weights))
+        exact = small and all(np.array_equal(part.astype(small), part) for part in map(np.asarray, parts))
     return Encoding(np.dtype(small)) if small and exact else PLAIN

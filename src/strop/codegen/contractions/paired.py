@@ -50,7 +50,7 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 
 def _build(problem: Problem, kernel: PairedMatrix) -> Value | None:
     matrix = p.static(problem.filters).reshape(-1, int(problem.size.depth))
-    if not problem.may_share_arithmetic or not 1 / LARGEST < np.abs(matrix).max() < LARGEST:
+    if not problem.may_share_arithmetic or not 1 / LARGEST < max(-matrix.min(), matrix.max()) < LARGEST:
         return None
     inwards, weights, outwards = _balanced(matrix)
     gain, floor = _test(weights, live := np.abs(inwards) > UNREAD, is_live(outwards))
@@ -80,7 +80,9 @@ def _balanced(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     outwards = _power_of_two(sizes.sum(1) / np.count_nonzero(inwards > UNREAD))
     # Inputs are often all positive; with these signs the products of their pairs cancel as they are summed.
     inwards[1 : pair_count(len(inwards)) : 2] *= -1
-    return inwards, matrix * _inverse(inwards) * _inverse(outwards)[:, None], outwards
+    weights = np.multiply(matrix, _inverse(inwards), out=sizes)
+    weights *= _inverse(outwards)[:, None]
+    return inwards, weights, outwards
 
 
 def _test(weights: np.ndarray, live: np.ndarray, channels: np.ndarray) -> tuple[float, float]:
