@@ -6,6 +6,7 @@ import math
 from functools import partial, reduce
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
@@ -15,6 +16,7 @@ from strop.ir.dims import dim_max
 from strop.operators import attention as a
 from strop.operators import primitives as p
 from strop.operators import shapes
+from strop.operators.halves import stored_as, unrounded
 from strop.operators.indexing import gather
 from strop.operators.narrow_types import convert
 from strop.operators.normalization import softmax
@@ -97,8 +99,8 @@ def FlexAttention(
         (result,) = call(graph, [convert(x, shown), *outer], branch)
         return p.reshape(convert(result, work), x.shape)
 
-    logits = modified(a.scores(convert(query, work), convert(key, work), scale), score_mod, 0)
-    return convert(a.weigh(modified(softmax(logits), prob_mod, 1), convert(value, work)), value.dtype)
+    logits = modified(a.scores(_wide(query, work), _wide(key, work), scale), score_mod, 0)
+    return stored_as(a.weigh(modified(softmax(logits), prob_mod, 1), _wide(value, work)), value.dtype)
 
 
 @exact_operator
@@ -137,14 +139,14 @@ def LinearAttention(
         return [state, a.weigh(p.take(q, time), state), *[state] * (outputs > 2)]
 
     shape = (query.shape[0], heads, k.shape[-1], v.shape[-1])
-    start = p.full(shape, 0, np.float32) if past is None else p.reshape(convert(past, np.float32), shape)
+    start = p.full(shape, 0, np.float32) if past is None else p.reshape(_wide(past), shape)
     for x in (key, value, decay, beta):
         if x is not None:
             assume_equal(x.shape[1], query.shape[1], "the inputs differ in length")
     last, read, *states = p.repeat(query.shape[1], step, [start])
     result = a.merge_heads(shapes.moveaxis(read[:, :, :, 0], 0, 2)) * (scale or int(k.shape[-1]) ** -0.5)
     states = [last, *[shapes.moveaxis(every, 0, 1) for every in states]]
-    return [convert(result, query.dtype), *[convert(x, (query if past is None else past).dtype) for x in states]]
+    return [stored_as(result, query.dtype), *[stored_as(x, (query if past is None else past).dtype) for x in states]]
 
 
 @operator
@@ -170,8 +172,12 @@ def _precise(logits: Value, precision: int) -> Value:
     return p.cast(logits, np.float64) if precision and dtype_of(precision) == np.float64 else logits
 
 
+def _wide(x: Value, dtype: DTypeLike = np.float32) -> Value:
+    return convert(unrounded(x), dtype)
+
+
 def _by_time(x: Value, heads: int, wanted: int) -> Value:
     """float32 [time, batch, wanted, 1, depth], with each of the `heads` repeated to fill `wanted`."""
-    rows = shapes.moveaxis(a.split_heads(convert(x, np.float32), heads), 2, 0)[:, :, :, None]
+    rows = shapes.moveaxis(a.split_heads(_wide(x), heads), 2, 0)[:, :, :, None]
     copies = p.broadcast_to(rows, (*rows.shape[:3], wanted // heads, rows.shape[4]))
     return p.reshape(copies, (*rows.shape[:2], wanted, 1, rows.shape[4]))

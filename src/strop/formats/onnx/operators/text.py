@@ -91,6 +91,8 @@ def TfIdfVectorizer(
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
 ) -> Value:
+    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ModelError("needs 1 <= min_gram_length <= max_gram_length, and a max_skip_count that is not negative")
     pool = np.array(pool_strings, OBJECT) if x.dtype == OBJECT else np.array(pool_int64s, np.int64)
     pools = [part.reshape(-1, length) for length, part in enumerate(np.split(pool, ngram_counts)[1:], 1)]
     rows, lengths = shapes.flatten(x, x.rank - 1), range(min_gram_length, min(max_gram_length, len(pools)) + 1)
