@@ -26,7 +26,10 @@ def strings(items: Any) -> Value:
 
 
 def in_python(function: Callable[..., Any], inputs: Sequence[Value], *types: TensorType, **options: Any) -> list[Value]:
-    """`function(*arrays, **options)`, on or to objects. It is defined at the top of a module, and has no effects."""
+    """`function(*arrays, **options)`, on or to objects. It is defined at the top of a module, and has no effects.
+
+    Its results are new arrays of exactly these types.
+    """
     try:
         return p.host(partial(function, **options), inputs, types)
     except p.NeedsCut:

@@ -33,6 +33,8 @@ class NumPyStep:
         """The function of the other operands, for these sizes."""
         attrs = {name: substitute(attr, sizes) for name, attr in self.attrs.items()}
         function = partial(PRIMITIVES[self.op].compute if isinstance(self.op, str) else self.op, **attrs)
+        if all(operand is None for operand in self.operands):
+            return function
         leading = [operand for operand in self.operands if operand is not None]
         if all(operand is not None for operand in self.operands[: len(leading)]):
             return partial(function, *leading)
@@ -54,7 +56,7 @@ def objects_in_python(graph: Graph) -> Graph:
     nodes, outputs = list(graph.nodes), []
     for value in graph.outputs:
         if value.dtype.hasobject and (value.producer is None or value in outputs):  # each output is a new array
-            nodes.append(Node("host", [value], [value := Value(value.type)], {"function": np.copy}))
+            nodes.append(Node("host", [value], [value := Value(value.type)], {"function": np.ndarray.copy}))
         outputs.append(value)
     known = symbols_of(dim for value in graph.inputs for dim in value.shape)
     first, rest = _split_off_first(nodes, known)

@@ -89,4 +89,6 @@ def chained(plan: Plan, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], 
 
 def _bound(call: HostCall, sizes: Mapping[str, int]) -> Call:
     function, dtype = call.function.at(sizes), call.types[0].dtype
-    return lambda *inputs: [np.array(function(*inputs), dtype, order="C")]
+    if isinstance(call.function.op, str):  # a primitive may give a view or a scalar
+        return lambda *inputs: [np.array(function(*inputs), dtype, order="C")]
+    return lambda *inputs: [function(*inputs)]

@@ -59,7 +59,9 @@ class Network:
         except InputError as error:
             raise errors.InvalidArgument(str(error)) from error
         if self._maps:
-            return [y.tolist() if name in self._maps else y for name, y in zip(names or self.names, results)]
+            for i, name in enumerate(names or self.names):
+                if name in self._maps:
+                    results[i] = results[i].tolist()
         return results
 
     def _run_variant(self, names: tuple[str, ...], feed: Mapping[str, Any], arrays: list[Any], out: Out) -> list[Any]:
