@@ -37,6 +37,7 @@ from strop.simd.products import Product
 from strop.simd.target import Target
 
 MOST_VECTORS = 8
+MOST_PAIRED = 3  # vectors of a paired tile, each of which keeps two of weights in registers
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
 
@@ -81,6 +82,7 @@ class Matrix(Kernel):
         # Four sums keep up with weights from the second-level cache, and leave more blocks to share among threads.
         weights = size.taps * size.estimate(size.depth * size.channels) * kind.b.itemsize
         limit = 4 if size.pixels == 1 and weights > target.l2_bytes // 4 else MOST_VECTORS
+        limit = MOST_PAIRED if kind.paired else limit
         for fold in (1, 2, 4) if folds else (1,):
             columns = max(size.estimate(size.channels), 1) * fold
             lanes = min(widest, max(next_power(columns), 4)) if known else widest
