@@ -10,6 +10,7 @@ from onnx_models import parse
 from runtime.models import count_compilations, whole_numbers
 
 import strop
+from strop.passes.decompose import decompose
 
 LENGTHS = [1, 2, 3, 6, 7, 8, 9, 16, 31, 64, 100, 513]
 
@@ -167,6 +168,13 @@ def test_an_empty_cache_runs_the_general_code(monkeypatch):
     for new, past in [(5, 0), (1, 5), (1, 0), (20, 0), (3, 40)]:
         agree(model, peer, whole_numbers(1, new, 8), whole_numbers(1, past, 8))
     assert not compilations
+
+
+def test_many_positions_are_not_so_many_expressions():
+    body = 'pads = Constant <value_ints = [200, 200]> ()\n y = Pad <mode = "reflect"> (x, pads)'
+    model, peer = both(f"(float[t] x) => (float[] y) {{ {body} }}")
+    agree(model, peer, whole_numbers(333))
+    assert all(node.output.size == 1 for node in decompose(model.graph).graph.nodes if node.op == "dims")
 
 
 def test_squeezing_all_ones_depends_only_on_where_they_are():

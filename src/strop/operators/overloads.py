@@ -13,7 +13,7 @@ from strop.ir.dims import as_dim, ceil_div
 from strop.ir.graph import OVERLOADS
 from strop.operators import primitives as p
 from strop.operators.promotion import promote, real
-from strop.operators.size_arithmetic import is_natural, larger, smaller
+from strop.operators.size_arithmetic import FEW, is_natural, larger, smaller
 from strop.operators.tape import holds
 from strop.operators.tracing import is_user_code
 
@@ -47,7 +47,7 @@ def _divides_sizes(a: Value, b: Value) -> bool:
     """Whether these are dimensions and positive ones, for which flooring is the algebra's own division."""
     if "dims" not in (a.op, b.op) or a.dtype != b.dtype or p.known(a) is None or (divisors := p.known(b)) is None:
         return False
-    return all(is_natural(as_dim(divisor) - 1) for divisor in divisors.flat)
+    return max(a.size, b.size) <= FEW and all(is_natural(as_dim(divisor) - 1) for divisor in divisors.flat)
 
 
 def _signs_differ(rest: Value, divisor: Value) -> Value:

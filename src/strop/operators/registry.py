@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from strop.ir import Expr, Node, Quantization, TensorType, Value
 from strop.ir.check import check_type
 from strop.operators import size_fractions
-from strop.operators.size_arithmetic import LOGIC
+from strop.operators.size_arithmetic import FEW, LOGIC
 from strop.operators.tape import current
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -135,6 +135,8 @@ def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, A
         with np.errstate(all="ignore"):
             result = primitive.compute(*[value.data for value in inputs], **attrs)
         return constant(result, type.dtype, type.quantization)
+    if type.size > (4 * FEW if primitive.family == "movement" else FEW):
+        return None  # positions, not a shape: a kernel computes them better than an expression for each
     on_dims = np.frompyfunc(LOGIC[op], len(inputs), 1) if op in LOGIC and type.dtype == bool else primitive.on_dims
     if on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
         return None

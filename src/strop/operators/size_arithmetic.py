@@ -11,6 +11,7 @@ from collections.abc import Callable
 from strop.ir.dims import Dim, Expr, dim_max, dim_min, evaluate
 from strop.operators.tape import holds, presume
 
+FEW = 16  # elements in a tensor of sizes
 LARGE = 1 << 20
 
 

@@ -15,12 +15,11 @@ import numpy as np
 
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import ceil_div, dim_max, dim_min
-from strop.operators.size_arithmetic import differs, less, quotient
+from strop.operators.size_arithmetic import FEW, differs, less, quotient
 from strop.operators.tape import current, holds, presume
 
 LIMIT = 1 << 22
 FINEST = 1 << 10  # the largest denominator of a constant
-FEW = 16  # elements in a tensor of sizes
 
 
 class Fraction:

@@ -1,0 +1,21 @@
+"""A share of the zoo, exported afresh: each agrees with ONNX Runtime at six sizes, and soon stops compiling."""
+
+import zoo
+
+SHARE = [
+    "swin.script",
+    "segformer.dynamo",
+    "bit.script",
+    "wav2vec2-conformer.script",
+    "encodec.script",
+    "llama.script",
+    "convtasnet.dynamo",
+    "bert4rec.script",
+]
+
+
+def test_exports_take_any_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("STROP_MODELS_DIR", str(tmp_path))
+    paths = {name: zoo.files()[name] for name in SHARE}
+    zoo.export(list(paths.values()))
+    assert {name: zoo.judge(path) for name, path in paths.items()} == dict.fromkeys(SHARE, zoo.Outcome("passed"))
