@@ -194,6 +194,14 @@ def test_a_shape_from_data_keeps_its_special_numbers():
             model.run(whole_numbers(4, 6), np.array(sizes))
 
 
+def test_a_size_from_data_is_held_to_the_limit():
+    body = "z = ConstantOfShape <value = float[1] {1}> (s)\n y = ReduceSum(z)"
+    model, _ = both(f"(int64[2] s) => (float[1, 1] y) {{ {body} }}")
+    with pytest.raises(strop.InputError, match="max_tensor_bytes"):
+        model.run([2**31, 2**31])
+    assert model.run([30, 7])[0] == 210
+
+
 def test_a_shape_that_is_partly_data_keeps_what_is_known():
     body = """c = Constant <value_ints = [3]> ()\n one = Constant <value_ints = [1]> ()\n m = Add(n, one)
         t = Shape(x)\n s = Concat <axis = 0> (c, t, n, m)\n y = ConstantOfShape(s)"""

@@ -39,7 +39,7 @@ def floor_divide(a: Any, b: Any) -> Value:
     if a.dtype.kind == "f":
         return p.floor(p.div(a, b))
     if _divides_sizes(a, b):
-        return p.constant(np.array(np.floor_divide(p.known(a), p.known(b), dtype=object), object), a.dtype)
+        return p.constant(np.array(np.array(p.known(a), object) // np.array(p.known(b), object), object), a.dtype)
     return p.div(a, b) - p.cast(_signs_differ(p.rem(a, b), b), a.dtype)
 
 

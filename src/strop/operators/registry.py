@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from strop.ir import Expr, Node, Quantization, TensorType, Value
+from strop import limits
+from strop.ir import Dim, Expr, Node, Quantization, TensorType, Value
 from strop.ir.check import check_type
+from strop.ir.dims import symbols_of
+from strop.ir.inner import inner_symbols
 from strop.operators import size_fractions
 from strop.operators.size_arithmetic import FEW, LOGIC
-from strop.operators.tape import current
+from strop.operators.tape import assume_at_least, current
 
 F = TypeVar("F", bound=Callable[..., Any])
 LARGE = 1 << 24  # bytes
@@ -84,6 +87,8 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     primitive = PRIMITIVES[op]
     type = primitive.infer(*[value.type for value in inputs], **attrs)
     check_type(type, f"the result of {op}")
+    if op in ("broadcast_to", "iota") and _is_from_data(type.size):  # these take no memory, so no other check sees them
+        assume_at_least(limits.max_tensor_bytes, type.nbytes, f"{type} is over strop.limits.max_tensor_bytes")
     folded = _fold(op, type, inputs, attrs)
     if folded is not None:
         return folded
@@ -107,6 +112,10 @@ def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs:
     if key:
         tape.known[key] = node.outputs
     return node.outputs
+
+
+def _is_from_data(dim: Dim) -> bool:
+    return any(name[0] == "#" for name in symbols_of([dim])) and not inner_symbols([dim])
 
 
 def _as_fractions(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> np.ndarray | None:

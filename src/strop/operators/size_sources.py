@@ -33,7 +33,7 @@ def sources(x: Value, depth: int = DEPTH, seen: dict[Value, np.ndarray] | None =
         if depth and (node := x.producer) and node.op in PRIMITIVES and all(map(_may_be_sizes, node.inputs)):
             operands = [sources(value, depth - 1, seen) for value in node.inputs]
             traced = np.array(_through(x, operands), object)
-            np.copyto(result, traced, where=np.not_equal(traced, None))
+            np.copyto(result, traced, where=traced != np.array(None))
     return seen[x]
 
 

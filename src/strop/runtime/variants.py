@@ -52,9 +52,8 @@ class Search:
         self.demand: Demand | None = None
         self.new: dict[str, Any] = {}  # the facts that met it
         self.by_data = False  # the same shapes and pinned inputs may need other facts
-        self.sizes = measure(specs, arrays) if all(spec.ranked for spec in specs) else None
-        if self.sizes is None:
-            self.sizes = self._name_axes(arrays)
+        sizes = measure(specs, arrays)
+        self.sizes = sizes if sizes is not None and all(spec.ranked for spec in specs) else self._name_axes(arrays)
         if 0 in self.sizes.values():  # most symbols are at least 1
             axes = {str(dim) for i in range(len(specs)) for dim in self._shape(i) if at_least(dim, 1)}
             self.facts |= {name: 0 for name, size in self.sizes.items() if size == 0 and name in axes}
@@ -64,7 +63,6 @@ class Search:
 
     def _name_axes(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
         """Give symbols of their own to axes that the file does not declare, or wrongly names alike."""
-        measure(self.specs, arrays)
         sizes: dict[str, int] = {}
         names: dict[Any, str] = {}
         for i, (spec, array) in enumerate(zip(self.specs, arrays)):
