@@ -61,7 +61,7 @@ def threaded(forest: Forest, runs: list[np.ndarray]) -> tuple[np.ndarray, np.nda
     records[1:, 3] = np.maximum(~links, 0) << SLOT_BITS | slots[owners]
     records = records.reshape(-1, 2, 2, 2).swapaxes(1, 2).ravel()
     table = [(_place(1 + run[0]), len(run), forest.targets[run[0]]) if len(run) else (0, 0, 0) for run in runs]
-    return records, np.column_stack([table, firsts]).astype(np.int32)
+    return records, np.column_stack([np.array(table), firsts]).astype(np.int32)
 
 
 def _place(record: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ def swept(forest: Forest, runs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarra
 
     steps = np.column_stack([forest.thresholds, forest.columns, *map(leftmost, forest.children.T)])
     order = np.concatenate(runs)
-    spans = [np.searchsorted(forest.trees, order, side) for side in ("left", "right")]  # type: ignore[call-overload]
+    spans = [np.searchsorted(forest.trees, order, side) for side in ("left", "right")]
     return steps.astype(forest.thresholds.dtype), np.column_stack([*spans, leftmost(forest.roots)[order]])
 
 

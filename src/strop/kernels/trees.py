@@ -64,10 +64,10 @@ class Trees(Kernel):
     overlaps = False
     takes_tail = False
 
-    def result_type(self, keys: TensorType, values: TensorType, *rest: TensorType) -> TensorType:  # type: ignore[override]
+    def result_type(self, keys: TensorType, values: TensorType, *rest: TensorType) -> TensorType:
         return TensorType(values.dtype, (keys.shape[0], round_up(self.forest.width, self.width)))
 
-    def reference(self, keys: np.ndarray, *rest: Any) -> np.ndarray:  # type: ignore[override]
+    def reference(self, keys: np.ndarray, *rest: Any) -> np.ndarray:
         signed = self.forest.thresholds.dtype
         keys = keys.view(signed) ^ np.iinfo(signed).min
         return np.pad(self.forest.evaluate(keys), [(0, 0), (0, -self.forest.width % self.width)])
@@ -105,7 +105,7 @@ class _Code:
     def __init__(self, kernel: Trees, at: Cursor) -> None:
         self.kernel, self.at, self.fn = kernel, at, at.fn
         self.values, self.records, self.runs, *self.sweep_tables = at.places[2:]
-        self.length = round_up(kernel.forest.values.shape[1], kernel.width)  # of a row of values
+        self.length = int(round_up(kernel.forest.values.shape[1], kernel.width))  # of a row of values
         self.combine = COMBINE[kernel.forest.kind]
         self.slots = at.fn.stack(np.uint32, (LONGEST + 1) * max(CHAINS, kernel.lanes * VECTORS * (self.length > 1)))
 
