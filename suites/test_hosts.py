@@ -53,7 +53,9 @@ def test_threads_and_calls_on_windows():
 
 
 def test_the_cache_on_windows():
-    run_tests("windows", *(f"tests/runtime/test_{name}.py" for name in ("cache", "weights", "warmed")))
+    """Tokenizers does not load under this Wine."""
+    files = [f"tests/runtime/test_{name}.py" for name in ("cache", "weights", "warmed")]
+    run_tests("windows", *files, "-k", "not decoder")
 
 
 def test_the_command_line_on_windows():

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from ort_oracle import session
 
 import strop
 
@@ -35,8 +36,6 @@ def single(op, inputs, constants=(), opset=18, outputs=1, symbolic=(), **attrs):
 
 def assert_agrees(model, *runs, devices=DEVICES, native=True):
     """Each run is a list of inputs."""
-    from ort_oracle import session  # here, so that models can be built where ONNX Runtime does not load
-
     oracle = session(model.SerializeToString())
     for device in devices:
         loaded = strop.load(model.SerializeToString(), device=device)

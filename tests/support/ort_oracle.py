@@ -1,7 +1,6 @@
 """ONNX models built node by node, and their comparison with ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -72,6 +71,8 @@ def session(model, options=None):
 
     Without VNNI its uint8 by int8 kernels saturate, so tests give those 7-bit weights.
     """
+    import onnxruntime  # here, so that models can be built where it does not load
+
     if options is None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
