@@ -19,6 +19,6 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     x, scale = sorted(scaled.inputs, key=lambda each: each.shape != problem.x.shape)
     if x.shape != problem.x.shape or scale.shape != (x.shape[0], 1, 1, x.shape[3]) or not problem.may_share_arithmetic:
         return
-    weights = p.transpose(problem.weights[:, 0, 0], (1, 0)) * p.reshape(scale, (x.shape[0], 1, -1, 1))
+    weights = p.transpose(problem.weights[:, 0, 0], (1, 0)) * p.transpose(scale, (0, 1, 3, 2))
     inner = direct.cheapest(replace(problem, x=x, weights=weights, window=None))
     yield Candidate("", problem.with_weights(inner.cycles, 4) - problem.pass_cycles(x.size), inner.build)
