@@ -67,7 +67,9 @@ def test_quantised_exports_have_the_same_perplexity(form, folder_of):
     folder = folder_of(form)
     texts = np.reshape(passage(folder, 3000), (-1, 250)).tolist()
     theirs, ours, decoder = onnxruntime_session(folder, 1), strop_session(folder, 1), strop.Decoder(folder, threads=1)
-    assert perplexity(ours.start, texts) == pytest.approx(perplexity(theirs.start, texts), rel=0.01)
+    found = [perplexity(each.start, texts) for each in (ours, theirs)]
+    print(f"{form}: perplexity {found[0]:.3f} on strop, {found[1]:.3f} on ONNX Runtime")
+    assert found[0] == pytest.approx(found[1], rel=0.01)
 
     def our_steps(text):
         context = decoder.context()
