@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from strop.ir import Value
+from strop.operators import primitives as p
 from strop.simd import Pointer, Vec
 from strop.simd.products import Product
 from strop.simd.target import Target
@@ -17,19 +20,49 @@ class Encoding:
 
     stored: np.dtype | None = None
 
+    def encode(self, weights: Value) -> Value:
+        return p.cast(weights, self.stored or weights.dtype)
+
+    def decode(self, table: np.ndarray) -> np.ndarray:
+        return table
+
     def load(self, place: Pointer, product: Product, lanes: int) -> Vec:
         """The weights for one vector of sums."""
-        weights = place.load(product.columns(lanes) * product.depth)
-        return product.as_b(place.fn.target.from_half(weights) if self.stored == np.float16 else weights)
+        return product.as_b(self.widen(place.load(product.columns(lanes) * product.depth)))
+
+    def widen(self, weights: Vec) -> Vec:
+        return weights.fn.target.from_half(weights) if self.stored == np.float16 else weights
 
 
-PLAIN = Encoding()
+@dataclass(frozen=True)
+class HighHalves(Encoding):
+    """bfloat16, in which most language models are trained: the upper 16 bits of each float32."""
+
+    def encode(self, weights: Value) -> Value:
+        return p.constant(np.array(p.static(weights)[..., None].view("<u2")[..., 1], order="K"))
+
+    def decode(self, table: np.ndarray) -> np.ndarray:
+        return (table.astype(np.uint32) << 16).view(np.float32)
+
+    def widen(self, weights: Vec) -> Vec:
+        return (weights.to(np.uint32) << 16).bits(np.float32)
+
+
+PLAIN, BFLOAT16 = Encoding(), HighHalves(np.dtype(np.uint16))
 
 
 def smallest_encoding(target: Target, weights: np.ndarray) -> Encoding:
-    """One that holds the weights exactly, and that the target decodes in an instruction."""
-    small = {"int16": np.int8, "float32": np.float16 if target.has_half else None}.get(weights.dtype.name)
-    parts = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 14)  # most fail early
+    """One that holds the weights exactly, and that the target decodes in an instruction or two."""
+    is_float = weights.dtype == np.float32
+    if is_float and target.vector_bytes and _holds(weights, lambda part: not (part.view(np.uint32) << 16).any()):
+        return BFLOAT16
+    small = np.int8 if weights.dtype == np.int16 else np.float16 if is_float and target.has_half else None
     with np.errstate(all="ignore"):
-        exact = small and all(np.array_equal(part.astype(small), part) for part in map(np.asarray, parts))
+        exact = small and _holds(weights, lambda part: np.array_equal(part.astype(small), part))
     return Encoding(np.dtype(small)) if small and exact else PLAIN
+
+
+def _holds(weights: np.ndarray, test: Callable[[np.ndarray], bool]) -> bool:
+    """Part by part, since most weights fail at once."""
+    parts = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 15)
+    return all(test(np.asarray(part)) for part in parts)

@@ -96,14 +96,16 @@ class Matrix(Kernel):
         *batch, channels, taps, depth = weights.shape
         block, group, first = self.block, self.group, len(batch)
         spare = [(0, round_up(channels, block) - channels), (0, 0), (0, round_up(depth, group) - depth)]
-        padded = p.pad(p.cast(weights, self.encoding.stored or weights.dtype), [(0, 0)] * first + spare)
+        padded = p.pad(self.encoding.encode(weights), [(0, 0)] * first + spare)
         split = p.reshape(padded, (*batch, ceil_div(channels, block), block, taps, ceil_div(depth, group), group))
         return [p.transpose(split, (*range(first + 1), first + 2, first + 3, first + 1, first + 4))]
 
     def unpack(self, depth: int, *tables: np.ndarray) -> np.ndarray:
         """The weights again, with spare channels."""
         *batch, blocks, taps, steps, block, group = tables[0].shape
-        return np.moveaxis(tables[0], -2, -4).reshape(*batch, blocks * block, taps, steps * group)[..., :depth]
+        return np.moveaxis(self.encoding.decode(tables[0]), -2, -4).reshape(
+            *batch, blocks * block, taps, steps * group
+        )[..., :depth]
 
     def result_type(self, x: TensorType, table: TensorType, *_: TensorType, channels: Dim, **window: Any) -> TensorType:
         """A product, or with a `window` (size, strides, dilations, joined) a convolution of a padded image."""

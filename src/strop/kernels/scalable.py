@@ -70,7 +70,7 @@ class ScalableMatrix(Matrix):
             totals = [[fn.var(first)] for _ in rows]
             rows[0].places[WEIGHTS].load(lanes.width, lanes.count)  # unused, but its length is then known in the loop
             for here in self._steps(rows, totals):
-                weights = (here[0].places[WEIGHTS] + start).load(lanes.width, lanes.count)
+                weights = self.encoding.widen((here[0].places[WEIGHTS] + start).load(lanes.width, lanes.count))
                 for row, (total,) in zip(here, totals):
                     total.set(fn.target.mul_add_part(row.places[SOURCE].load(), weights, total.get(), lanes.count))
             tail.store(moved, [[total.get()] for (total,) in totals])

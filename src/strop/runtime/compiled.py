@@ -100,6 +100,7 @@ class Compiled:
         if self._heavy:
             self._graph, self._heavy = (self._graph, True) if self._shown else (None, False)
             gc.collect()
+            system.trim_heap()
 
     def with_part(self, **changes: Any) -> Compiled:
         return Compiled(self.source, self.options, replace(self.part, **changes), self.place)

@@ -32,6 +32,12 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below any that is in use, unless it is asked."""
+    if sys.platform == "linux" and hasattr(_base.libc, "malloc_trim"):
+        _base.libc.malloc_trim(0)
+
+
 def run_apart(function: Callable[..., T], *arguments: Any) -> T:
     """Call a module's function in a child process that may crash; `ChildProcessError` then gives its exit status."""
     import multiprocessing

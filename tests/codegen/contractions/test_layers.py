@@ -271,6 +271,17 @@ def test_pruned_weights_are_skipped(dtype):
         assert "sparse" in str(check(network, noise(rng, (1, 4, 9, 64), dtype), target=target, terms=99).module)
 
 
+@each_target
+def test_weights_that_bfloat16_holds_are_stored_in_it(target):
+    rng = np.random.default_rng(9)
+    weights = noise(rng, (700, 99), "f") * np.float32(2.0) ** rng.integers(-60, 60, 99).astype("f")
+    weights = (weights.view("u4") & 0xFFFF0000).view("f")
+    guarded = Guarded(lambda x: x @ weights, [x := np.eye(700, dtype="f")[[0, 333, 699]]], target)
+    for got in (guarded.run([x], at_end=True), guarded.run_prepared([x])):
+        np.testing.assert_array_equal(got[0], weights[[0, 333, 699]])
+    assert (guarded.generated.weights.nbytes < 0.7 * weights.nbytes) == bool(guarded.target.vector_bytes)
+
+
 def test_weights_that_float16_holds_are_stored_in_it():
     rng = np.random.default_rng(9)
     weights = p.constant(noise(rng, (200, 99), "float16").astype("f"))

@@ -112,7 +112,7 @@ class Problem:
 
     @cached_property
     def streams_halves(self) -> bool:
-        """Whether a decoder's weights fit float16. Reading half the bytes on each token beats any gain on a prompt."""
+        """Whether a decoder's weights fit 16 bits. Reading half the bytes on each token beats any gain on a prompt."""
         data = self.weights.data
         return self.decodes and self.is_float and data is not None and smallest_encoding(self.target, data) != PLAIN
 
