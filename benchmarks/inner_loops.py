@@ -80,9 +80,9 @@ def multiplying_loops(target, form, dtype, side=14):
         for lines in innermost_loops(text):
             if "relaxed_dot" in text and any(line.startswith(("v128.xor", "v128.and")) for line in lines):
                 continue  # for engines that do not take bytes as unsigned
-            products = sum(
-                n for line in lines for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, line.split()[0])
-            )
+            adds_pairs = any(line.startswith("sadalp") for line in lines)  # whose smlal are not sums yet
+            names = [line.split()[0] for line in lines if not (adds_pairs and line.startswith("smlal"))]
+            products = sum(n for name in names for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, name))
             products *= 4 if re.match(r"\w+x4v", text) else 1  # registers in a group
             loops += [Loop(lines, products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
                 products

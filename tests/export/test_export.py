@@ -139,6 +139,23 @@ def test_a_wasm_module_holds_its_weights_narrow(tmp_path):
         assert memory.read(store, start + 64, start + 64 + len(want)) == want
 
 
+@pytest.mark.parametrize(
+    ("triple", "cpu", "target"),
+    [
+        ("x86_64-windows-msvc", None, "sse2"),
+        ("x86_64-linux-gnu", "haswell", "avx2"),
+        ("x86_64-linux-gnu", "alderlake", "avxvnni"),
+        ("x86_64-linux-gnu", "skylake-avx512", "avx512f"),
+        ("x86_64-linux-gnu", "znver4", "avx512vnni"),
+        ("aarch64-linux-android", None, "neon"),
+        ("aarch64-linux-android", "cortex-a76", "neondot"),
+        ("arm64-apple-macos", "apple-m2", "neoni8mm"),
+    ],
+)
+def test_a_cpu_gets_the_best_target_that_it_has(tmp_path, triple, cpu, target):
+    assert strop.compile(INT8, tmp_path / "m.o", triple=triple, cpu=cpu).contract.target == target
+
+
 def test_a_shape_from_data_is_refused_with_its_node(tmp_path):
     from onnx import helper
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from strop.errors import InputError
 from strop.simd import llvm
 from strop.simd.target import Target
-from strop.simd.targets import TARGETS, find_target
+from strop.simd.targets import find_target
+from strop.simd.targets.cpus import cpu_target
 from strop.simd.triple import architecture, system
 
 OBJECTS, STATIC, SHARED = (".o", ".obj"), (".a", ".lib"), (".so", ".dll", ".dylib")
@@ -21,7 +23,35 @@ SUFFIXES = {
 # The rest of a triple, for the systems that a host or a file's name can stand for.
 USUAL = {"linux": "unknown-linux-gnu", "windows": "pc-windows-msvc", "macos": "apple-macos11.0"}
 IMPLIED = {".so": "linux", ".obj": "windows", ".lib": "windows", ".dll": "windows", ".dylib": "macos"}
-BASELINES = {"x86_64": "sse2", "aarch64": "neon"}  # what every CPU of an architecture has
+# llvmlite cannot list a CPU's features, but they show in the instructions that it gets for this function.
+TRIAL = """
+define void @f(ptr %p, <16 x i8> %a, <16 x i8> %b, <64 x i8> %bytes, <4 x float> %x) {
+  %signed = sext <16 x i8> %a to <16 x i32>
+  %unsigned = zext <16 x i8> %b to <16 x i32>
+  %squares = mul <16 x i32> %signed, %signed
+  %mixed = mul <16 x i32> %signed, %unsigned
+  %first = call i32 @llvm.vector.reduce.add(<16 x i32> %squares)
+  %second = call i32 @llvm.vector.reduce.add(<16 x i32> %mixed)
+  %twice = add <64 x i8> %bytes, %bytes
+  %floor = call <4 x float> @llvm.floor(<4 x float> %x)
+  store volatile i32 %first, ptr %p
+  store volatile i32 %second, ptr %p
+  store volatile <64 x i8> %twice, ptr %p
+  store volatile <4 x float> %floor, ptr %p
+  ret void
+}"""
+SIGNS = {
+    "x86_64": {
+        "avx512vnni": r"(?s)(?=.*vpdpbusd).*vpaddb\s+%zmm",
+        "avx512f": r"vpaddb\s+%zmm",
+        "avxvnni": "vpdpbusd",
+        "avx2": r"vpaddb\s+%ymm",
+        "avx": "vroundps",
+        "sse41": "roundps",
+        "sse2": "paddb",
+    },
+    "aarch64": {"neoni8mm": "usdot", "neondot": "sdot", "neon": "frintm"},
+}
 
 
 def choose_target(path: Path, name: str | None, triple: str | None, cpu: str | None) -> Target:
@@ -34,22 +64,24 @@ def choose_target(path: Path, name: str | None, triple: str | None, cpu: str | N
 
 
 def _for_triple(name: str | None, triple: str, cpu: str) -> Target:
-    plain = find_target(f"{triple}:{cpu}")  # which also finds that LLVM knows them
-    if name == "scalar":
-        from strop.simd.targets.cpus import cpu_target
-
-        return cpu_target(triple, cpu, vectors=False)
-    if name is None and (plain.features or plain.architecture not in BASELINES):
-        return plain
-    if plain.features and "+" in cpu:
+    own = cpu_target(triple, cpu, vectors=name != "scalar")
+    if name is None or name == "scalar":
+        return own if name or own.features or own.architecture not in SIGNS else _best_for(own)
+    if "+" in cpu:
         raise InputError(f"the target {name} has features of its own, so the CPU {cpu!r} cannot add any")
-    target = (find_target(name) if name else TARGETS[BASELINES[plain.architecture]]).on(triple)
+    target = find_target(name).on(triple)
     return replace(target, tuning=cpu or target.tuning)
+
+
+def _best_for(plain: Target) -> Target:
+    assembly = llvm.compile_assembly(TRIAL, plain)
+    best = next((name for name, sign in SIGNS[plain.architecture].items() if re.search(sign, assembly)), None)
+    return replace(find_target(best).on(plain.triple), tuning=plain.cpu) if best else plain
 
 
 def _for_file(target: Target, path: Path) -> Target:
     """The system that the file's name implies; else this one, for this architecture, and Linux for others."""
-    if target.architecture not in BASELINES or target.needs_helpers:
+    if target.architecture not in SIGNS or target.needs_helpers:
         return target
     here = llvm.host_triple()
     chosen = IMPLIED.get(path.suffix, system(here) if architecture(here) == target.architecture else "linux")

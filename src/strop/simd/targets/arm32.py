@@ -53,7 +53,7 @@ NEON32 = Neon32(
     index=I32,
     flushes=True,
     has_maximum=True,
-    most_columns=3,  # a vector load takes no offset
+    most_columns=2,  # a vector load takes no offset
     needs_helpers=True,
     qemu_cpu="cortex-a8",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import subprocess
 import sys
@@ -31,6 +32,7 @@ ARCHITECTURE, PROFILE, HARD_FLOAT, DSP, MVE = 6, 7, 28, 46, 48
 V7EM, V81M = 13, 21
 
 
+@functools.cache
 def cpu_target(triple: str, cpu: str, vectors: bool = True) -> Target:
     """Scalar code, unless `vectors` allows what a 32-bit Arm processor has."""
     name, triple = f"{triple}:{cpu}", spelled_out(triple)

@@ -16,7 +16,7 @@ from strop.simd.vector import I32, Vec, in_pieces
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 WORDS = ByElement(I16, I16, I32, steps=4)
-BYTE_PAIRS = PairsOfBytes(I8, I8, I32, 2, steps=4, spare=6)
+BYTE_PAIRS = PairsOfBytes(I8, I8, I32, 2, steps=4, spare=7)
 
 
 @dataclass(frozen=True)
