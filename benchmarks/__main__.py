@@ -17,6 +17,8 @@ SCRIPTS = (
     "dynamic_shapes",
     "array_ops",
     "microkernels",
+    "reduce_max",
+    "export_threads",
     "scaling",
     "server",
     "busy_cores",

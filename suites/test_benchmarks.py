@@ -37,6 +37,8 @@ def test_speed(tmp_path):
         "forms BlazeFace TOSA",
         "attention Swin token",
         "microkernels 4",
+        "reduce_max sse_u4",
+        "export_threads",
         "single_operators",
         "startup",
         "large_model",

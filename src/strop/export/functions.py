@@ -137,7 +137,7 @@ class Functions:
         yield outside
         for guard in self.guards:
             yield _wide(fn, fn.size(guard)) < 0
-        total = sum((fn.size(spec.type.nbytes) for spec in self.tensors), arena + self.contract.weight_bytes)
+        total = arena + self.contract.weight_bytes + sum(fn.size(spec.type.nbytes) for spec in self.tensors)
         yield (total < 0) | (total > np.iinfo(fn.target.index).max)
 
     def _tensor_bytes(self) -> None:

@@ -147,11 +147,11 @@ export function load(source?: Source | Promise<Source>): Promise<Model>;
 
 def javascript_loader(contract: Contract, file: str) -> str:
     inputs, outputs = (list(map(_describe, specs)) for specs in (contract.inputs, contract.outputs))
+    rank = max((len(spec.shape) for spec in (*contract.inputs, *contract.outputs)), default=0)
     values = {"inputs": inputs, "outputs": outputs, "problems": contract.problems, "sizes": contract.sizes}
-    values |= {"rank": max((len(each["shape"]) for each in inputs + outputs), default=0)}
     texts = {name: json.dumps(value) for name, value in values.items()}
     texts |= {"file": json.dumps(f"./{quote(file)}"), "arena": str(contract.arena_bytes or 0)}
-    return LOADER.substitute(vars(contract), **texts, alignment=ALIGNMENT)
+    return LOADER.substitute(vars(contract), **texts, alignment=ALIGNMENT, rank=rank)
 
 
 def typescript_declarations(contract: Contract) -> str:

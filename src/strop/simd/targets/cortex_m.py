@@ -109,11 +109,11 @@ def _call(name: str, like: Vec, *operands: Vec) -> Vec:
 
 
 def with_dsp(plain: Target) -> Target:
-    return Dsp(**_fields(plain) | {"products": (FLOATS, WORDS, BYTES, HALVES)})
+    return replace(Dsp(**_fields(plain)), products=(FLOATS, WORDS, BYTES, HALVES))
 
 
 def with_helium(plain: Target) -> Target:
-    target = Helium(**_fields(plain) | {"products": (FLOATS, DOT, BYTES, HALVES)})
+    target = replace(Helium(**_fields(plain)), products=(FLOATS, DOT, BYTES, HALVES))
     return replace(target, vector_bytes=16, registers=8, joins_freely=False, flushes=True)
 
 
