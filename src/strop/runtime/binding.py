@@ -66,14 +66,16 @@ def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, in
     sizes: dict[str, int] = {}
     agree = True
     for spec, array in zip(specs, arrays):
-        fixed = [(dim, size) for dim, size in zip(spec.shape, array.shape) if not isinstance(dim, Expr)]
-        if spec.ranked and (array.ndim != len(spec.shape) or any(dim != size for dim, size in fixed)):
+        fits = array.ndim == len(spec.shape)
+        for dim, size in zip(spec.shape, array.shape):
+            if isinstance(dim, Expr):
+                agree &= sizes.setdefault(dim.text, size) == size
+            else:
+                fits &= dim == size
+        if spec.ranked and not fits:
             remedy = "; add a batch axis with x[None]" * (array.ndim + 1 == len(spec.shape))
             given = TensorType(array.dtype, array.shape)
             raise InputError(f"input {spec.name!r}: expected {spec.type}, got {given}{remedy}")
-        for dim, size in zip(spec.shape, array.shape):
-            if isinstance(dim, Expr):
-                agree &= sizes.setdefault(str(dim), size) == size
     return sizes if agree else None
 
 

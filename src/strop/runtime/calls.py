@@ -12,12 +12,13 @@ import numpy as np
 from strop.devices.protocol import State
 from strop.errors import ModelError
 from strop.ir import Expr
+from strop.ir.dims import bounds
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
 from strop.runtime.host import Call, chained
 from strop.runtime.plan import Plan, declining_setbacks
 from strop.runtime.recycling import Recycler
-from strop.runtime.variants import Search
+from strop.runtime.variants import Search, is_usual
 
 SHAPES_KEPT = 256  # input shapes whose calls stay bound
 
@@ -32,7 +33,8 @@ class _Route:
 
     plan: Plan
     places: dict[str, tuple[int, int]]  # an input and an axis that show each symbol
-    fixed: dict[str, int]
+    ranges: list[tuple[float, float]]  # the sizes of each that the plan is for
+    usual: Mapping[str, int]  # sizes that have a faster plan
     pinned: dict[int, np.ndarray]
     calls: dict[tuple[int, ...], Call]
 
@@ -55,10 +57,10 @@ class Calls:
     def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
         """A call for the search's inputs, if the plan is one native call, or that between steps on strings.
 
-        It is `resizable` if no sizes have a plan that was made to be faster for them.
+        It is `resizable` unless other sizes may have to run as single calls.
         """
         stage, arrays, facts = plan.stages[0], search.arrays, search.facts
-        pinned = {i: facts[input_fact(i)] for i in range(len(arrays)) if input_fact(i) in facts}
+        pinned = {i: facts[input_fact(i)] for i in range(len(arrays) if facts else 0) if input_fact(i) in facts}
         if not (plan.native or plan.needs or plan.tentative or pinned or self.into):
             call = chained(plan, arrays, search.found, self.state) or decline
             _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
@@ -69,11 +71,14 @@ class Calls:
             return decline
         call, self._plans[id(plan)] = self._make(plan, search.found, pinned), plan
         _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
-        if resizable and CAUTIOUS not in facts:
+        if resizable and CAUTIOUS not in facts and not is_usual(search.sizes, search.usual):
             shapes = [facts.get(shape_fact(i), spec.shape) for i, spec in enumerate(search.specs)]
             axes = [(dim, i, axis) for i, shape in enumerate(shapes) for axis, dim in enumerate(shape)]
-            places = {str(dim): (i, axis) for dim, i, axis in axes if isinstance(dim, Expr)}
-            self._route = _Route(plan, places, {name: facts[name] for name in places if name in facts}, pinned, {})
+            places = {dim: (i, axis) for dim, i, axis in axes if isinstance(dim, Expr)}
+            ranges = [bounds(facts.get(dim.text, dim)) for dim in places]
+            self._route = _Route(
+                plan, {dim.text: place for dim, place in places.items()}, ranges, search.usual, pinned, {}
+            )
         return call
 
     def resized(self, inputs: Sequence[Any]) -> Call:
@@ -87,8 +92,8 @@ class Calls:
         except (AttributeError, LookupError, TypeError):
             return decline
         sizes, plan = dict(zip(route.places, key)), route.plan
-        usable = all(type(size) is int and size == route.fixed.get(name, max(size, 1)) for name, size in sizes.items())
-        if not usable or plan.objection(plan.stages[0], sizes):
+        usable = all(type(size) is int and low <= size <= high for size, (low, high) in zip(key, route.ranges))
+        if not usable or is_usual(sizes, route.usual) or plan.objection(plan.stages[0], sizes):
             return decline
         try:
             call = self._make(plan, sizes, route.pinned)

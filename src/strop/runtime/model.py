@@ -182,7 +182,7 @@ class Model:
             plan = plans(search.facts, search.cause)
             if calls and not search.by_data:
                 calls.keep_only(self._compiled.plans.values())
-                call = calls.bind(plan, search, resizable=not (self._usual or self.metadata.get("fixed_batch")))
+                call = calls.bind(plan, search, resizable=not self.metadata.get("fixed_batch"))
                 if (outputs := call(*arrays, *out)) is not None:
                     self._call = self._call if out else call
                     return outputs

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Expr, Shape, symbol
-from strop.ir.dims import at_least, symbols_of
+from strop.ir.dims import bounds, symbols_of
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import UNROLLED
 from strop.runtime.binding import Spec, measure
@@ -42,22 +42,26 @@ def usual_sizes(specs: Sequence[Spec], declared: Mapping[str, int]) -> dict[str,
     return {name: size for name, size in declared.items() if name in names}
 
 
+def is_usual(sizes: Mapping[str, int], usual: Mapping[str, int]) -> bool:
+    return bool(usual) and usual.items() <= sizes.items()
+
+
 class Search:
     """The facts of one call. `found` has all that is known of it, and `facts` what is pinned."""
 
     def __init__(
         self, specs: Sequence[Spec], arrays: Sequence[np.ndarray], pinned: Mapping[str, Any], usual: Mapping[str, int]
     ) -> None:
-        self.specs, self.facts = specs, dict(pinned)
+        self.specs, self.facts, self.usual = specs, dict(pinned), usual
         self.demand: Demand | None = None
         self.new: dict[str, Any] = {}  # the facts that met it
         self.by_data = False  # the same shapes and pinned inputs may need other facts
         sizes = measure(specs, arrays)
         self.sizes = sizes if sizes is not None and all(spec.ranked for spec in specs) else self._name_axes(arrays)
         if 0 in self.sizes.values():  # most symbols are at least 1
-            axes = {str(dim) for i in range(len(specs)) for dim in self._shape(i) if at_least(dim, 1)}
+            axes = {str(dim) for i in range(len(specs)) for dim in self._shape(i) if bounds(dim)[0] > 0}
             self.facts |= {name: 0 for name, size in self.sizes.items() if size == 0 and name in axes}
-        if usual and all(self.sizes.get(name) == size for name, size in usual.items()):
+        if is_usual(self.sizes, usual):
             self.facts |= usual
         self.arrays, self.found = arrays, dict[str, Any](self.sizes)
 
