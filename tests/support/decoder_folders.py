@@ -1,6 +1,7 @@
 """A one-layer decoder over bytes, in the forms that exporters write, and ONNX Runtime's logits for it."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -47,8 +48,20 @@ PLAIN = """
     mixed = MatMul(weights, "present.0.value")
     attended = Squeeze(mixed, one)
 """
+
+
+def _branch(name, body):
+    """One of the two graphs that optimum merges: for a first prompt, and for a later token."""
+    body = body.replace('"present.0.key"', f"{name}_k").replace('"present.0.value"', f"{name}_v")
+    results = f"float[] {name}_y, float[] {name}_k, float[] {name}_v"
+    return f"{name}_branch = {name}_graph () => ({results}) {{ {body.replace('attended', f'{name}_y')} }}"
+
+
+FIRST = re.sub(r'Concat<axis=-2>\(".*", ', "Identity(", PLAIN)
 FORMS = {
     "concat": PLAIN,
+    "merged": f"""attended, "present.0.key", "present.0.value" = If(use_cache_branch)
+        <{_branch("then", PLAIN)}, {_branch("else", FIRST)}>""",
     "grouped": """
     count = ReduceSum<keepdims=0>(attention_mask, one)
     last = Sub(count, one)
@@ -65,6 +78,8 @@ FORMS = {
 
 def write_decoder(folder, form="concat"):
     model = onnx.parser.parse_model(GRAPH.replace("ATTENTION", FORMS[form]))
+    if form == "merged":
+        model.graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
     shapes = {
         "embedding": (VOCABULARY, 16),
         "positions": (CONTEXT, 16),
@@ -102,6 +117,7 @@ def oracle(folder):
     def logits(tokens):
         ids = np.array([tokens])
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+        feed |= {each.name: np.array([False]) for each in model.get_inputs()[5:]}
         return model.run(None, feed | {"past_key_values.0.key": empty, "past_key_values.0.value": empty})[0][0, -1]
 
     return logits
