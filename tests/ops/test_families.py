@@ -211,7 +211,7 @@ def test_normalisations_of_images(device):
     x, scale, bias = random(2, 6, 3, 4), random(6), random(1, 6)[0]
 
     def function(x, scale, bias):
-        return normalization.instance_norm(x, scale, bias), normalization.group_norm(x, scale, bias, 2)
+        return normalization.layer_norm(x, scale, bias, (1, 2)), normalization.group_norm(x, scale, bias, 2)
 
     groups = x.reshape(2, 2, -1)
     groups = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)

@@ -65,7 +65,7 @@ class QuantizeRows(Kernel):
         return TensorType(self.kind.a, (*pixels, round_up(used, CACHE_LINE // self.kind.a.itemsize)))
 
     def reference(self, x: np.ndarray, **window: Any) -> np.ndarray:
-        result = np.zeros(self.result_type(TensorType(F32, x.shape), **window).shape, self.kind.a)  # type: ignore[arg-type]
+        result = np.zeros(self.result_type(TensorType(F32, x.shape), **window).shape, self.kind.a)
         if window:
             *outer, channel, row, column = windows(x.strides, window["strides"], window["dilations"])
             shape = (*result.shape[:3], *window["size"], x.shape[3])

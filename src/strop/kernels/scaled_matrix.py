@@ -41,7 +41,7 @@ class ScaledMatrix(Matrix):
             return super().pack(padded)
         data = p.static(padded).copy()
         number = data.sum(-1, I32) if group == 4 else crossed(data, self.pairs, np.int32)
-        data[..., end : end + group] = number[..., None].view(data.dtype)  # type: ignore[misc]
+        data[..., end : end + group] = number[..., None].view(data.dtype)
         return super().pack(
             p.constant(data[..., pair_order(data.shape[-1], self.pairs, group)] if self.pairs else data)
         )

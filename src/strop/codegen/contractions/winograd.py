@@ -72,7 +72,7 @@ def _cycles(problem: Problem, forms: Forms) -> float:
     assert problem.window
     (outs, _, _, ins), dtype, lanes = map(int, problem.weights.shape), problem.x.dtype, problem.target.lanes
     points = (*_tiles(problem.type.shape, forms, problem.window.dilations), math.prod(form.side for form in forms))
-    filters = p.constant(np.broadcast_to(np.zeros((), dtype), (points[-1], ins, outs)))
+    filters = p.constant(np.broadcast_to(np.zeros((), dtype), (int(points[-1]), ins, outs)))
     products = _products(problem, Value(TensorType(dtype, (*points, 1, ins))), filters)[0].cycles
     moved = problem.estimate(product(points)) * (-(-ins // lanes(dtype)) + -(-outs // lanes(problem.type.dtype)))
     return products * SHALLOW + moved * MOVE_CYCLES + problem.pass_cycles(problem.x.size) * _is_checked(problem)
