@@ -37,6 +37,7 @@ from strop.simd.products import Product
 from strop.simd.target import Target
 
 MOST_VECTORS = 8
+FEW_ROWS = 4  # of the tile for a varying number of pixels that turns out small
 MOST_PAIRED = 3  # vectors of a paired tile, each of which keeps two of weights in registers
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
@@ -255,7 +256,7 @@ class Matrix(Kernel):
             yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
         if not isinstance(extent, int) and size > 1 and not at_least(extent, size):
             # With fewer pixels than a tile, the last repeats.
-            length, few = at.fn.index(at.fn.size(extent)), (size + 1) // 2
+            length, few = at.fn.index(at.fn.size(extent)), min(size - 1, FEW_ROWS)
             with at.fn.when(length < size):
                 for start in at.fn.loop(length, step=few, runs=True):
                     yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(few)]

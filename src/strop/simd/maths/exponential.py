@@ -64,14 +64,15 @@ def expm1(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    """2**n / (2**n + e**-r), both sides scaled so that 2**n stays a normal number."""
+    """2**n / (2**n + e**-r), scaled so that 2**n and the quotient stay normal numbers, which divide faster."""
     headroom = 64
     x = x.max(by_type(x, -104.0, -746.0)).min(40.0)
     biased = x.mul_add(1 / LN2, rounder(x, headroom))
     n, power, (high, low) = biased - rounder(x, headroom), power_of_two(biased), ln2_parts(x)
     r = n.mul_add(-low, n.mul_add(-high, x))
-    one, *rest = ((-1) ** k * c * 2.0**headroom for k, c in enumerate(_quick_exp(r)))
-    return power / polynomial(r, rest).mul_add(r, power + one)
+    one, *rest = ((-1) ** k * c for k, c in enumerate(_quick_exp(r)))
+    quotient = power / polynomial(r, rest).mul_add(r, power.mul_add(2.0**-headroom, one))
+    return x.fn.target.scale(quotient, x.like(-headroom).splat(x.lanes))
 
 
 def tanh(x: Vec) -> Vec:
