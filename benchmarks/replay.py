@@ -62,9 +62,9 @@ def record(folder: Path, names: list[str], target: str) -> None:
 
     generate, pack_weights, texts, digests = module.generate, module.pack_weights, [], []
 
-    def digested(buffers):
+    def digested(buffers, *options):
         digests.append(zlib.crc32(b"".join(buffer.data.tobytes() for buffer in buffers)))
-        return pack_weights(buffers)
+        return pack_weights(buffers, *options)
 
     def caught(*args, **options):
         generated = generate(*args, **options)

@@ -31,6 +31,13 @@ def test_speed(tmp_path):
     assert "silero_vad" in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
 
 
+def test_replay_tells_two_commits_apart(tmp_path):
+    assert run("replay", "HEAD", "HEAD", "--models", "tiny_ad", "--output", tmp_path) == "tiny_ad_int8.ll: identical\n"
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        run("replay", "a9a4af8", "HEAD", "--models", "tiny_vww", "--target", "avx2", "--output", tmp_path)
+    assert re.fullmatch(r"tiny_vww_int8.ll: -\d+ \w+, .*\+\d+ \w+\n", caught.value.output)
+
+
 @pytest.mark.parametrize(
     "command",
     [
@@ -39,6 +46,7 @@ def test_speed(tmp_path):
         "microkernels 4",
         "reduce_max sse_u4",
         "export_threads",
+        "precision",
         "single_operators",
         "startup",
         "large_model",
