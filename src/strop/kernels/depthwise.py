@@ -25,6 +25,7 @@ from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.encodings import PLAIN
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
+from strop.kernels.long_sums import Blocks
 from strop.kernels.step import Step, dense_strides
 from strop.kernels.tiling import sweep, tile_sizes, tiles
 from strop.kernels.views import windows
@@ -32,6 +33,7 @@ from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS, slide
 from strop.operators.registry import PRIMITIVES
 from strop.simd import Var, Vec
+from strop.simd.function import index_min
 from strop.simd.products import Product
 from strop.simd.target import Target
 
@@ -130,21 +132,24 @@ class Depthwise(Kernel):
         tail = Tail(at, [column], [(0, lanes)], lanes.width)
         (start,) = tail.start(at, self.product.total)
         totals = [at.fn.var(start) for _ in pixels]
-        if height * int(at.step.inner[1]) <= 25 or group > 1:
-            for top in range(0, height, group):
-                self._rows(at.moved(column + 2, top), totals, lanes, min(group, height - top))
-        else:
-            for here in at.nest([column + 2]):
-                self._rows(here, totals, lanes, 1)
+        taps = height * int(at.step.inner[1])
+        with Blocks(at.fn, [totals], taps if self.product.total.kind == "f" else 0) as blocks:
+            if taps <= 25 or group > 1:
+                for top in range(0, height, group):
+                    self._rows(at.moved(column + 2, top), totals, lanes, min(group, height - top), blocks)
+            else:
+                for here in at.nest([column + 2]):
+                    self._rows(here, totals, lanes, 1, blocks)
         tail.store(pixels, [[total.get()] for total in totals])
 
-    def _rows(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int) -> None:
+    def _rows(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int, blocks: Blocks) -> None:
         """Add the taps of `rows` tap rows, which share a lane."""
-        axis = len(at.step.extents) - 1
-        turns, rest = divmod(int(at.step.inner[1]), MOST_TAPS)
-        for first in at.fn.loop(turns * MOST_TAPS, step=MOST_TAPS):
-            self._taps(at.moved(axis, first), totals, lanes, rows, MOST_TAPS)
-        self._taps(at.moved(axis, turns * MOST_TAPS), totals, lanes, rows, rest)
+        axis, width = len(at.step.extents) - 1, int(at.step.inner[1])
+        whole = width - width % MOST_TAPS
+        for begin, end in blocks.runs(width):
+            for first in at.fn.loop(index_min(end, whole), begin, MOST_TAPS):
+                self._taps(at.moved(axis, first), totals, lanes, rows, MOST_TAPS)
+        self._taps(at.moved(axis, whole), totals, lanes, rows, width - whole)
 
     def _taps(self, at: Cursor, totals: Sequence[Var], lanes: Lanes, rows: int, width: int) -> None:
         kind, column = self.product, len(at.step.space) - 2

@@ -121,3 +121,11 @@ def test_long_products_of_like_terms_do_not_drift(depth):
     x = np.full((7, 100_003), 0.1, "f")
     got, _ = run(lambda x: x @ p.transpose(x, (1, 0)), x, shape=(7, depth))
     np.testing.assert_allclose(got, x.astype(float) @ x.T.astype(float), rtol=1e-5)
+
+
+@pytest.mark.parametrize("taps", [(1, 20_005), (20_005, 1)])
+def test_long_depthwise_filters_do_not_drift(taps):
+    x, weights = np.full((1, taps[0] + 1, taps[1] + 2, 3), 0.1, "f"), np.ones((3, *taps, 1), "f")
+    got, methods = run(lambda x: p.convolve(x, p.constant(weights), groups=3), x, Settings(force=("depthwise",)))
+    assert methods == {"depthwise"}
+    np.testing.assert_allclose(got, 20_005 * float(x.flat[0]), rtol=1e-5)
