@@ -12,11 +12,11 @@ from strop.simd import Function, Index, Var, Vec, select
 from strop.simd.function import index_min
 
 LONG_SUM = 1024  # steps of a product that one total may take
-RUN = 768  # steps in each block of a longer one; every unrolling divides it
+RUN = 384  # steps in each block of a longer one; every unrolling divides it
 SHORT_RUN = 64  # the same for a reduction, whose result is often the mean of a norm
 
 
-class Carried:
+class Compensated:
     """A sum of any length. After each run, what fits moves from a running total to this one, and the rest stays."""
 
     def __init__(self, running: Var, high: Var | None = None) -> None:
@@ -38,7 +38,7 @@ class Blocks:
     def __init__(self, fn: Function, totals: Sequence[Sequence[Var]], steps: Dim) -> None:
         self.fn, self.is_long = fn, fn.size(steps) > LONG_SUM
         each = [total for row in totals for total in row] if self.is_long is not False else []
-        self.sums = [Carried(total, fn.spilled(total.like)) for total in each]
+        self.sums = [Compensated(total, fn.spilled(total.like)) for total in each]
 
     def __enter__(self) -> Self:
         for each in self._if_long():
@@ -59,7 +59,7 @@ class Blocks:
         for each in self._if_long():
             each.running.set(each.get())
 
-    def _if_long(self) -> Iterator[Carried]:
+    def _if_long(self) -> Iterator[Compensated]:
         if self.sums:
             with self.fn.when(self.is_long):
                 yield from self.sums

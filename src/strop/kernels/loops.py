@@ -19,7 +19,7 @@ from strop.kernels import strategies
 from strop.kernels.cursor import NEAR, SCALAR, Cursor, Known, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
-from strop.kernels.long_sums import SHORT_RUN, Carried
+from strop.kernels.long_sums import SHORT_RUN, Compensated
 from strop.kernels.nan_watch import NanWatch
 from strop.kernels.step import Step
 from strop.kernels.tiling import full_tiles, next_power, sweep, tiles
@@ -135,12 +135,12 @@ class Loops(Kernel):
             places = [at.at(zip(axes, index)) for index in np.ndindex(*map(int, step.inner))]
             return reduce(combine, [place.evaluate(step.summand, lanes, dict(known)) for place in places])
         total = at.fn.var(self._start(at, lanes.width))
-        carried = [Carried(total)] if self._is_long(step, 1) else []
+        sums = [Compensated(total)] if self._is_long(step, 1) else []
         for outer in at.nest(axes[:-1], at_least(product(step.inner), 1)):
-            for run in _runs(outer, axes[-1], SHORT_RUN, carried):
+            for run in _runs(outer, axes[-1], SHORT_RUN, sums):
                 for here in run.nest(axes[-1:], at_least(step.inner[-1], 1)):
                     total.set(combine(total.get(), here.evaluate(step.summand, lanes, dict(known))))
-        return (carried[0] if carried else total).get()
+        return (sums[0] if sums else total).get()
 
     def _is_long(self, step: Step, width: int) -> bool:
         """Whether it is a float sum of which `width` lanes might each take enough terms to drift."""
@@ -159,7 +159,7 @@ class Loops(Kernel):
         totals = [fn.var(start) for _ in range(layout.accumulators)]
         single = fn.var(self._start(at, 1))
         others = [each for each in range(len(step.space), len(step.extents)) if each != axis]
-        carried = [Carried(each) for each in (*totals, single)] if self._is_long(step, width * len(totals)) else []
+        sums = [Compensated(each) for each in (*totals, single)] if self._is_long(step, width * len(totals)) else []
         run = SHORT_RUN * fn.elements(width) * len(totals)
         watch = NanWatch(start) if self._watches_nan(step, fn.target) else None
         quick = strategies.combiner(self.kind, "pminmax") if watch else combine
@@ -173,7 +173,7 @@ class Loops(Kernel):
                 watch.note([value.splat(width) for value in taken])
 
         outers = at.nest(others, at_least(product(step.inner), 1))
-        for here in (each for outer in outers for each in _runs(outer, axis, run, carried)):
+        for here in (each for outer in outers for each in _runs(outer, axis, run, sums)):
             known = here.hoist(step.summand, here.varying(axis))
             for there, lanes in layout.sweep(here, axis):
                 if lanes.width == 1 < width:
@@ -189,15 +189,15 @@ class Loops(Kernel):
                 else:
                     pieces = (there.moved(axis, i * fn.elements(width)) for i in range(lanes.width // width))
                     take(piece.evaluate(step.summand, Lanes(axis, width), dict(known)) for piece in pieces)
-        *vectors, rest = [each.get() for each in carried or (*totals, single)]
+        *vectors, rest = [each.get() for each in sums or (*totals, single)]
         vector = watch.kept_in(reduce(quick, vectors)) if watch else reduce(combine, vectors)
         return combine(fn.target.fold(vector, self.kind, combine), rest) if width > 1 else vector
 
 
-def _runs(at: Cursor, axis: int, size: Index, carried: Sequence[Carried]) -> Iterator[Cursor]:
+def _runs(at: Cursor, axis: int, size: Index, sums: Sequence[Compensated]) -> Iterator[Cursor]:
     """Cursors whose steps have only a run of an inner axis. Sums are carried after each."""
     fn, extent = at.fn, at.step.extents[axis]
-    if not carried or (isinstance(size, int) and at_least(size, extent)):
+    if not sums or (isinstance(size, int) and at_least(size, extent)):
         yield at
     else:
         inner, count = list(at.step.inner), fn.size(extent)
@@ -205,10 +205,10 @@ def _runs(at: Cursor, axis: int, size: Index, carried: Sequence[Carried]) -> Ite
         for first in fn.loop(count, step=size):
             fn.sizes["#run"] = index_min(count - first, size)
             yield replace(at.moved(axis, first), step=replace(at.step, inner=tuple(inner)))
-            for each in carried:
+            for each in sums:
                 each.carry()
         return
-    for each in carried:
+    for each in sums:
         each.carry()
 
 
