@@ -57,12 +57,11 @@ def bytes_under(x: Value) -> tuple[Value, Value] | None:
         return None
     if node.op == "cast":
         return bytes_under(node.inputs[0])
-    if node.op == "center":
-        stored, zero = node.inputs
-        if stored.dtype.itemsize > 1 or stored.shape != x.shape:
+    if node.op in ("center", "sub"):  # a graph may also widen its bytes and subtract by itself
+        stored, zero = _widened_bytes(node.inputs[0]), node.inputs[1]
+        if stored is None or stored.shape != x.shape or not _lies_in(zero, stored.dtype):
             return None
-        fits = zero.dtype == stored.dtype if zero.data is None else (zero.data == zero.data.astype(stored.dtype)).all()
-        return (stored, p.cast(zero, np.int32)) if fits else None
+        return stored, p.cast(zero, np.int32)
     if node.op not in MOVES or not (under := bytes_under(node.inputs[0])) or under[1].size != 1:
         return None
     stored, zero = under
@@ -70,6 +69,21 @@ def bytes_under(x: Value) -> tuple[Value, Value] | None:
         fill = p.cast(zero, stored.dtype)
         return (p.pad(stored, node.attrs["pads"], fill), zero) if is_zero(node.inputs[1]) else None
     return stored if node.op == "annotate" else apply(node.op, stored, **node.attrs), zero
+
+
+def _widened_bytes(x: Value) -> Value | None:
+    """The bytes that `x` equals. It looks through no subtraction, of which a chain may be very long."""
+    source = x
+    while source.dtype.itemsize > 1 and source.producer and source.op in ("cast", *MOVES):
+        source = source.producer.inputs[0]
+    under = bytes_under(x) if source.dtype.itemsize == 1 else None
+    return None if under is None else under[0]
+
+
+def _lies_in(zero: Value, dtype: np.dtype) -> bool:
+    if zero.data is not None:
+        return bool((zero.data == zero.data.astype(dtype)).all())
+    return (own := _widened_bytes(zero)) is not None and own.dtype == dtype
 
 
 def constant_bytes(data: np.ndarray, dtype: DTypeLike, axes: Any = None) -> tuple[np.ndarray, np.ndarray] | None:

@@ -73,3 +73,16 @@ def test_a_refusal_names_the_first_layer_once_even_in_a_branch():
     graph = strop.trace(lambda x: ops.cond(x[0] > 0, branch, abs, x), real(2))
     with pytest.raises(ModelError, match=r"^TOSA cannot express atan of float32\[2\], in layer 'first'$"):
         tosa.write(graph, text=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32])
+def test_bytes_that_a_graph_centers_itself_are_multiplied_as_bytes(dtype):
+    rng = np.random.default_rng(0)
+    x, weights = (rng.integers(-128, 128, shape, np.int8) for shape in [(1, 8, 6, 6), (4, 8, 3, 3)])
+
+    def layer(x):
+        return ops.conv2d(ops.cast(x, dtype) - 3, weights.astype(dtype), padding="same")
+
+    model = strop.load(tosa.write(strop.trace(layer, x), text=True), device="reference")
+    assert [node.op for node in model.graph.nodes] == ["tosa.transpose", "tosa.conv2d", "tosa.transpose"]
+    assert_same(model.run(x), [layer(x)])

@@ -131,7 +131,7 @@ def scale(node: Node, *_: Value) -> Value | None:
     return _rescale(scaling, np.int32) if scaling and (scaling.twice or scaling.shift.size > 1) else None
 
 
-@rule("shift_left", "center", "cast")
+@rule("shift_left", "center", "sub", "cast")
 def widen_bytes(node: Node, *_: Value) -> Value | None:
     """(bytes - zero point) << count -> rescale."""
     x, count = peel(node.output, "shift_left", 0)
