@@ -126,6 +126,14 @@ def test_a_query_that_sees_nothing_gets_what_the_plain_operators_give(name, quer
     Guarded(SPELLINGS[name], SPECS, HOST).check(*arrays, mask, share=1e-5)
 
 
+@pytest.mark.parametrize("filler", [-4, LOWEST, -np.inf])
+def test_a_fill_replaces_scores_outside_a_window_too(filler):
+    *arrays, mask = operands(12, 30)
+    mask[1, :, -1] = False
+    spelled = plain(lambda s, mask: p.where(mask, windowed(s, mask), F(filler)))
+    Guarded(spelled, SPECS, HOST).check(*arrays, mask, share=1e-5)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 def test_extreme_operands(queries):
     guarded = Guarded(SPELLINGS["a bias of -inf"], SPECS, HOST)

@@ -47,6 +47,8 @@ class Masks:
         number = number_in(filler)
         if number is None or not number < 0 or self.is_closed or (number > -HIDDEN and self.biases):
             return False
+        if number > -np.inf and (self.firsts or self.ends):  # it would give weight to keys outside the range
+            return False
         shown = reduce(p.add, self.biases) if self.biases else p.constant(0, np.float32)
         self.biases, self.fills = [], None
         self.add(p.where(mask, shown, filler) if shows else p.where(mask, filler, shown))
