@@ -76,6 +76,8 @@ def random_input(spec, sizes, wild, rng):
     count = np.prod(shape, dtype=float)
     if count > LARGEST_INPUT:
         return np.zeros(1, spec.dtype)
+    if spec.dtype.hasobject:
+        return np.array(rng.choice(["", "a", "a b", "1", "-2.5e9", "é\n"], shape), object)
     if wild and spec.dtype != bool:
         return np.frombuffer(rng.bytes(int(count) * spec.dtype.itemsize), spec.dtype).reshape(shape)
     return np.asarray(rng.uniform(0, 4, shape)).astype(spec.dtype)
