@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.ir import Value
-from strop.ir.dims import dim_min, product
+from strop.ir.dims import dim_max, dim_min, product
 from strop.operators import primitives as p
 from strop.operators import shapes
 from strop.operators.primitives.reduction import Kind, identity
@@ -24,9 +24,10 @@ def reduce(x: Value, kind: Kind, axes: Axes | None = None, keepdims: bool = True
     return p.reduce(x, kind, shapes.axes_of(axes, x.rank), keepdims)
 
 
-def mean(x: Value, axes: Axes | None = None, keepdims: bool = True) -> Value:
+def mean(x: Value, axes: Axes | None = None, keepdims: bool = True, zero_if_empty: bool = False) -> Value:
     """On integers it truncates."""
     count = product(x.shape[axis] for axis in shapes.axes_of(axes, x.rank))
+    count = dim_max(count, 1) if zero_if_empty else count
     wide = promote_half(x) if x.dtype.kind == "f" else p.cast(x, np.int32 if x.dtype.itemsize == 1 else np.int64)
     return p.cast(p.div(reduce(wide, "sum", axes, keepdims), count), x.dtype)
 

@@ -45,6 +45,28 @@ def test_gathers_of_what_a_threshold_leaves():
     assert_agrees(parse(text), *runs)
 
 
+def test_the_mean_of_what_a_threshold_leaves():
+    text = """(float[n] x) => (float[] y) <float limit = {0}> {
+        high = Greater(x, limit)  kept = Compress(x, high)  y = ReduceMean(kept)
+    }"""
+    assert_agrees(parse(text), [floats(5)], [floats(5) - 9])
+
+
+@pytest.mark.parametrize("limits", [[NONE], [[3], floats(0)], [[3], np.float32([0.5]), floats(0)]])
+def test_an_empty_limit_of_suppression_is_no_limit(limits):
+    corners = floats(1, 9, 2)
+    inputs = [np.concatenate([corners, corners + 2], -1), floats(1, 2, 9)]
+    assert_agrees(single("NonMaxSuppression", inputs, limits), inputs)
+
+
+@on_each_device
+def test_a_quantised_product_of_no_terms_is_the_zero_point(device):
+    """ONNX Runtime leaves its output unwritten."""
+    x, parameters = np.zeros((2, 0), np.uint8), [np.float32(0.1), np.uint8(3)]
+    model = single("QLinearMatMul", [x], [*parameters, np.zeros((0, 4), np.uint8), *parameters * 2])
+    np.testing.assert_array_equal(strop.load(model, device=device).run(x)[0], np.full((2, 4), 3, np.uint8), strict=True)
+
+
 def test_an_index_into_nothing_is_an_error():
     model = strop.load(parse("(float[n,2] x, int64[k] i) => (float[] y) { y = Gather(x, i) }").SerializeToString())
     with pytest.raises(strop.InputError):

@@ -33,6 +33,8 @@ def NonMaxSuppression(
 ) -> Value:
     batch, classes, count = scores.shape
     assume_equal(boxes.shape[0], batch, f"{boxes.type} and {scores.type} differ in batch")
+    optional = most, iou_threshold, score_threshold  # ONNX Runtime takes an empty one as left out
+    most, iou_threshold, score_threshold = (None if x is None or x.size == 0 else x for x in optional)
     (limit,) = [0] if most is None else dims(most)
     limit = count if at_least(limit, END) else dim_min(dim_max(limit, 0), count)
     if limit == 0 or scores.size == 0:
