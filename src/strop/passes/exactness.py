@@ -13,7 +13,8 @@ from strop.ir import Graph, Node, Value
 from strop.operators.registry import PRIMITIVES
 
 DEAD = 2.0**-24  # of the median channel; what such a one adds to an error is far under the contract's median term
-JUMPS = {"equal", "not_equal", "less", "less_equal", "sort", "floor", "ceil", "trunc", "round_even", "rem", "bitcast"}
+JUMPS = {"equal", "not_equal", "less", "less_equal", "sort", "forest"}
+JUMPS |= {"floor", "ceil", "trunc", "round_even", "rem", "bitcast"}
 # For each with a pole, the operand that has it, and the least value at which that is well away.
 POLES = {"div": (1, 0.5), "sqrt": (0, 0.5), "log": (0, 0.5), "power": (0, 0.5), "log1p": (0, -0.5)}
 
