@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,14 @@ def whole_file(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Bina
         if os.path.exists(temporary):
             os.unlink(temporary)
         raise
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Raise now, before long work, if `path` is a folder or lies in none."""
+    if os.path.isdir(path):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if not os.path.exists(path) and not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes | str, mode: int = 0o666) -> None:

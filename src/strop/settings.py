@@ -11,7 +11,7 @@ PRECISIONS = (32, 16, 8)
 
 @dataclass(frozen=True)
 class Settings:
-    """`force` and `skip` hold names of passes, of methods ("winograd") or of their candidates ("winograd/4x4")."""
+    """`force` and `skip` name methods ("winograd") or their candidates ("winograd/4x4"); `skip` names passes too."""
 
     precision: int = 32  # the bits in which a float model's large products may be multiplied
     force: tuple[str, ...] = ()

@@ -93,6 +93,8 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
         (["inspect", INT8, "--rounding", "up"], "'up'"),
         (["inspect", INT8, "--target", "z80"], "z80"),
         (["inspect", INT8, "--device", "abacus"], "abacus"),
+        (["inspect", INT8, "--precision", 0], "32, 16 or 8, not 0"),
+        (["inspect", INT8, "--skip", "abacus"], "no pass or method is called 'abacus'"),
         (["profile", INT8, "--threads", 0], "--threads"),
         (["bench", INT8, "--against", "abacus"], "unknown peer 'abacus'"),
     ],
@@ -100,6 +102,22 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
 def test_a_mistake_gets_a_message_and_status_2(arguments, message):
     status, out, err = strop(*arguments)
     assert (status, out) == (2, "") and message in err
+
+
+@pytest.mark.parametrize(
+    "words", ["run -o", "compile -o", "opt -o", "profile --trace", "profile --html", "verify --junit", "verify --html"]
+)
+def test_a_bad_destination_is_refused_before_the_model_is_read(words, tmp_path):
+    (tmp_path / "folder.o").mkdir()
+    for path, problem in ((tmp_path / "nowhere/a.o", "No such file"), (tmp_path / "folder.o", "Is a directory")):
+        status, out, err = strop(*words.split(), path, "missing.tflite")
+        assert (status, out) == (2, "") and f"{path}: {problem}" in err
+
+
+def test_other_mistakes_are_refused_before_the_model_is_read(monkeypatch):
+    assert "top_p must" in strop("generate", "missing", "Hello", "--top-p", 90).err
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert "`export` extra" in strop("compile", "missing.tflite", "-o", "m.so").err
 
 
 def test_inspect():

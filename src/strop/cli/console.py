@@ -22,18 +22,20 @@ def explain(error: BaseException) -> str:
 
 
 def say(*lines: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        _write(printable(line) + "\n")
 
 
 def say_as_it_comes(pieces: Iterable[str]) -> None:
     """Text that a model writes. Only control characters are escaped, and of those not its lines and tabs."""
-    encoding = sys.stdout.encoding or "utf-8"
     for piece in pieces:
-        safe = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), piece)
-        print(safe.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    print(flush=True)
+        _write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), piece))
+    _write("\n")
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def say_table(rows: Sequence[Sequence[Any]], align: str = "", indent: str = "") -> None:

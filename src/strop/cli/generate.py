@@ -39,7 +39,9 @@ def generate(
 ) -> None:
     """Write a language model's answer to a prompt, as it comes."""
     from strop.generation import Decoder
+    from strop.generation.sampling import Sampler
 
+    Sampler(temperature, top_k, top_p, seed)  # refuses bad values before the model compiles
     prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     with console.working(f"Compiling {folder.name}"):
         decoder = Decoder(folder, **o.load_options(threads=threads, precision=precision, target=target))

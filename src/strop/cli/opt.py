@@ -17,7 +17,7 @@ def opt(
     more: Annotated[list[str] | None, Argument(metavar="NAME", help="More passes, after one --pass.")] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="A .tflite, .circle, .tosa or .mlir file. Default: print."),
+        o.destination("--output", "-o", help="A .tflite, .circle, .tosa or .mlir file. Default: print."),
     ] = None,
     names: Annotated[list[str] | None, Option("--pass", metavar="NAME...", help="Passes to run, in order.")] = None,
     list_passes: Annotated[bool, Option("--list", help="List the passes.")] = False,

@@ -8,9 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 from typer import Argument, Option
 
 from strop.errors import InputError
+from strop.files import check_destination
 
 if TYPE_CHECKING:
     from strop.tools.inputs import InputReader
+
+
+def destination(*names: str, help: str) -> Any:
+    """An option that names a file to write. A bad place is an error before the work starts."""
+
+    def check(path: Path | None) -> Path | None:
+        if path:
+            check_destination(path)
+        return path
+
+    return Option(*names, metavar="FILE", help=help, callback=check)
+
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A TFLite, Circle, ONNX or TOSA file.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use. Default: every core available.")]
@@ -24,16 +37,20 @@ Target = Annotated[
         metavar="NAME", help="The instruction set, such as avx2, or neon and neondot for 64-bit Arm. Default: host."
     ),
 ]
-Device = Annotated[str | None, Option(metavar="NAME", help="native (the default), reference, or a registered device.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="native (the default), reference, prepared, or a registered device.")
+]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fix an input's shape.")]
 Pins = Annotated[
     list[str] | None,
     Option("--pin", metavar="NAME=DEVICE", help="Send a node, or every node of an operator, to a device."),
 ]
-Force = Annotated[list[str] | None, Option(metavar="METHOD", help="Use this method wherever it can be used.")]
-Skip = Annotated[list[str] | None, Option(metavar="NAME", help="Leave out this method or pass.")]
+Force = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Use this method or candidate wherever it can be used.")
+]
+Skip = Annotated[list[str] | None, Option(metavar="NAME", help="Leave out this pass, method or candidate.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")]
+Html = Annotated[Path | None, destination(help="Write a self-contained report.")]
 
 Inputs = Annotated[
     list[Path] | None,
@@ -62,7 +79,7 @@ def load_options(
     options = {"threads": threads, "rounding": rounding, "precision": precision, "target": target, "device": device}
     settings = {"force": force, "skip": skip}
     tables = {"shapes": dict(map(parse_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
-    return {name: option for name, option in (options | settings | tables).items() if option}
+    return {name: option for name, option in (options | settings | tables).items() if option not in (None, [], {})}
 
 
 def input_reader(mean: Mean = None, std: Std = None, sample_rate: SampleRate = None) -> "InputReader":

@@ -15,7 +15,7 @@ from strop.tools.text import amount, duration, to_json
 def profile(
     path: o.ModelFile,
     top: Annotated[int | None, Option(min=1, metavar="N", help="List only the slowest layers, slowest first.")] = None,
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
+    trace: Annotated[Path | None, o.destination(help="Write a Chrome trace, for Perfetto.")] = None,
     candidates: Annotated[
         bool, Option("--candidates", help="List the kernels that each layer was chosen from.")
     ] = False,

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from strop.cli import console
 from strop.cli import options as o
 from strop.errors import InputError
+from strop.files import check_destination
 
 if TYPE_CHECKING:
     from strop.cli.datasets import FolderJob
@@ -40,16 +41,19 @@ def run(
     from strop.runtime.model import load
     from strop.tools.inputs import read_lines
 
+    folder = inputs[0] if inputs and len(inputs) == 1 and inputs[0].is_dir() else None
+    if ray and not folder:
+        raise InputError("--ray takes a folder of inputs")
+    if output and not folder:
+        check_destination(output)
     names = read_lines(labels) if labels else []
     with console.working(f"Compiling {path.name}"):
         model = load(path, **options)
     if labels:
         check_labels(model, names)
-    if inputs and len(inputs) == 1 and inputs[0].is_dir():
-        _run_folder(FolderJob(path, inputs[0], output, reader, names, top, options), ray, as_json)
+    if folder:
+        _run_folder(FolderJob(path, folder, output, reader, names, top, options), ray, as_json)
         return
-    if ray:
-        raise InputError("--ray takes a folder of inputs")
     with console.working(f"Running {path.name}"):
         results = model.run(*reader.read(model, inputs or []))
     if output:

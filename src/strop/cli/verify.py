@@ -22,7 +22,7 @@ def verify(
     ] = None,
     calls: Annotated[int, Option(min=1, metavar="N", help="Consecutive calls to compare, with state kept.")] = 1,
     everything: Annotated[bool, Option("--all", help="Take a list's commented-out names too.")] = False,
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")] = None,
+    junit: Annotated[Path | None, o.destination(help="Write a JUnit XML report.")] = None,
     html: o.Html = None,
     inputs: o.Inputs = None,
     seed: o.Seed = 0,

@@ -98,15 +98,19 @@ def _definition(file: str, exports: Sequence[str]) -> bytes:
     return "\n".join([f'LIBRARY "{file}"', "EXPORTS", *exports]).encode()
 
 
-def _zig(files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
-    """Run a command among these files, and return the one called "output"."""
+def find_zig() -> Path:
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
-        raise InputError("linking needs ziglang: pip install ziglang")
+        raise InputError("linking needs ziglang: install strop's `export` extra")
+    return Path(package.origin).with_name("zig")
+
+
+def _zig(files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
+    """Run a command among these files, and return the one called "output"."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        command = [str(Path(package.origin).with_name("zig")), *arguments]
+        command = [str(find_zig()), *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise StropError(f"linking failed: {done.stderr.strip()}")

@@ -22,7 +22,7 @@ from strop.export.header import c_header
 from strop.export.loader import javascript_loader, typescript_declarations
 from strop.export.lowering import lower_whole, must_be_fixed, open_sizes
 from strop.export.systems import OBJECTS, SHARED, STATIC, choose_target
-from strop.files import whole_file
+from strop.files import check_destination, whole_file
 from strop.ir import Expr, Graph, NeedsFacts
 from strop.ir.inner import ROOM
 from strop.operators.tape import Rounding
@@ -65,6 +65,9 @@ def compile(
     machine, prefix = choose_target(path, target, triple, cpu), _choose_prefix(prefix, path)
     if path.suffix == ".wasm" and threads != 1:
         raise InputError("a .wasm module has memory of its own, and so runs on one thread")
+    check_destination(path)
+    if path.suffix not in OBJECTS:
+        link.find_zig()  # before the long part
     loaded = load(
         model, device="reference", devices=(), shapes=shapes, rounding=rounding, threads=threads, precision=precision
     )

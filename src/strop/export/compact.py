@@ -68,12 +68,11 @@ def _narrowest(data: np.ndarray) -> Run:
     with np.errstate(all="ignore"):
         if (
             data.dtype in (np.int16, I32, F32)
-            and float(data.max()) - float(data.min()) <= 255
-            and data.min() > -(2**24)
+            and (least := float(data.min())) > -(2**24)
+            and float(data.max()) - least <= 255
         ):
-            run = Run(
-                (data.astype(I32) - int(data.min().astype(I32))).astype(U8), data.dtype, int(data.min().astype(I32))
-            )
+            offset = int(data.min().astype(I32))
+            run = Run((data.astype(I32) - offset).astype(U8), data.dtype, offset)
             if (run.stored.astype(I32) + run.offset).astype(data.dtype).tobytes() == data.tobytes():
                 return run
         if data.dtype == F32 and (halves := data.astype(np.float16)).astype(F32).tobytes() == data.tobytes():

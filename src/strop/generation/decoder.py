@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +20,6 @@ from strop.runtime.model import load
 from strop.runtime.source import Source
 
 Prompt = str | Messages | Sequence[int]
-LOAD_OPTIONS = ("threads", "precision", "target", "device", "compile")
 
 
 class Decoder:
@@ -90,5 +90,5 @@ class Decoder:
 
 def generate(folder: str | os.PathLike[str], prompt: Prompt, **options: Any) -> Generation:
     """Load a decoder's folder and answer one prompt. `options` are `Decoder`'s and those of its `generate`."""
-    loading = {name: options.pop(name) for name in LOAD_OPTIONS if name in options}
+    loading = {name: options.pop(name) for name in inspect.signature(load).parameters if name in options}
     return Decoder(folder, **loading).generate(prompt, **options)

@@ -17,7 +17,7 @@ from strop.tools.inputs import seeded_inputs
 from strop.tools.peers import Arrays, PeerError
 from strop.tools.verify.compare import Difference, Tensors, difference, type_mismatch, worst_differences
 from strop.tools.verify.drift import is_dynamic, nudged_results, quantized_input
-from strop.tools.verify.layers import activations, arithmetic, is_feedable, taken_apart
+from strop.tools.verify.layers import Apart, activations, arithmetic, is_feedable, taken_apart
 from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, open_oracle
 from strop.tools.verify.precision import Loss, precision_loss
 
@@ -140,8 +140,7 @@ def _compare_layers(
 ) -> list[Layer]:
     values = activations(graph)
     whole = DeviceOracle("strop", graph, options).results(calls, values)
-    unpinned = {name: option for name, option in options.items() if name != "shapes"}
-    models: dict[Any, Model] = {}  # by the shapes that they are fed, which may depend on data
+    apart = Apart(graph, options)
     alone: dict[Value, Difference] = {}
     accumulated: dict[Value, Difference] = {}
     feeds: list[Tensors] = []
@@ -150,15 +149,13 @@ def _compare_layers(
         sound = [v for v in known if is_feedable(expected[v]) and not type_mismatch("", actual[v], expected[v])]
         fed = dict(zip(graph.inputs, inputs)) | {value: expected[value] for value in sound}
         feeds.append(fed)
-        shapes = tuple(array.shape for array in fed.values())
-        if shapes not in models:
-            models[shapes] = load(taken_apart(graph, fed, known), **unpinned)
-        worst_differences([(dict(zip(known, models[shapes].run(*fed.values()))), expected)], steps, alone)
+        worst_differences([(apart.run(fed, known), expected)], steps, alone)
         worst_differences([({value: actual[value] for value in known}, expected)], steps, accumulated)
     # A recurrent layer quantises its own results too, so it drifts by itself.
-    if len(models) == 1 and (drifting := {x: found for x, found in alone.items() if not found.passed and _recurs(x)}):
-        apart = taken_apart(graph, feeds[0], list(drifting))
-        _allow_drift(drifting, apart, [list(fed.values()) for fed in feeds], steps, unpinned)
+    drifting = {x: found for x, found in alone.items() if not found.passed and _recurs(x)}
+    if drifting and len(apart.models) == 1:
+        recurrent = taken_apart(graph, feeds[0], list(drifting))
+        _allow_drift(drifting, recurrent, [list(fed.values()) for fed in feeds], steps, apart.options)
         alone |= drifting
     return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone]
 

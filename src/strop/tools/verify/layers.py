@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from strop.ir import Graph, Node, TensorType, Value
+from strop.runtime.model import Model, load
 from strop.tools.inputs import is_quantized_type
 
 QUANTIZED_OPERATOR = re.compile(r"uantize|\.Q[A-Z]|Integer")  # ONNX's tensors do not say that they are quantised
@@ -52,6 +54,20 @@ def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence
         made.update({value: Value(value.type, value.name, index=value.index) for value in node.outputs})
         nodes.append(replace(node, inputs=operands, outputs=[made[value] for value in node.outputs]))
     return Graph(list(inputs.values()), [made[value] for value in outputs], nodes, metadata=graph.metadata)
+
+
+class Apart:
+    """Runs a graph taken apart, with a model for each set of shapes that it is fed, since they may depend on data."""
+
+    def __init__(self, graph: Graph, options: Mapping[str, Any]) -> None:
+        self.graph, self.options = graph, {name: option for name, option in options.items() if name != "shapes"}
+        self.models: dict[Any, Model] = {}
+
+    def run(self, fed: Mapping[Value, np.ndarray], outputs: Sequence[Value]) -> dict[Value, np.ndarray]:
+        shapes = tuple(array.shape for array in fed.values())
+        if shapes not in self.models:
+            self.models[shapes] = load(taken_apart(self.graph, fed, outputs), **self.options)
+        return dict(zip(outputs, self.models[shapes].run(*fed.values())))
 
 
 def is_feedable(array: np.ndarray) -> bool:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from strop.ir import Graph
-from strop.runtime.model import Model, load
+from strop.runtime.model import load
 from strop.tools.peers import Arrays
 from strop.tools.verify.compare import Difference, Tensors, worst_differences
-from strop.tools.verify.layers import activations, taken_apart
+from strop.tools.verify.layers import Apart, activations
 from strop.tools.verify.oracles import DeviceOracle
 
 PRODUCT = re.compile(r"conv(?!ert)|matmul|gemm|fully_connected|einsum|attention|lstm|gru|rnn", re.IGNORECASE)
@@ -50,15 +50,11 @@ def precision_loss(path: Path, calls: Sequence[Arrays], options: dict[str, Any])
 def _products(graph: Graph, calls: Sequence[Arrays], options: dict[str, Any]) -> Iterable[tuple[Tensors, Tensors]]:
     """The graph is cut after each product, not before it, so that the choice of its kernel still sees what feeds it."""
     values = [value for value in activations(graph) if PRODUCT.search(value.op or "")]
-    unpinned = {name: option for name, option in options.items() if name != "shapes"}
-    models: dict[Any, Model] = {}
+    apart = Apart(graph, options)
     exact = DeviceOracle("strop", graph, options | {"precision": 32}).results(calls, values) if values else ()
     for inputs, expected in zip(calls, exact):
         floats = [value for value in values if expected[value].dtype.kind == "f"]
         if not floats:
             return
         fed = dict(zip(graph.inputs, inputs)) | {value: expected[value] for value in floats}
-        shapes = tuple(array.shape for array in fed.values())
-        if shapes not in models:
-            models[shapes] = load(taken_apart(graph, fed, floats), **unpinned)
-        yield dict(zip(floats, models[shapes].run(*fed.values()))), expected
+        yield apart.run(fed, floats), expected
