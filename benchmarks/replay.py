@@ -67,9 +67,9 @@ def record(folder: Path, names: list[str], target: str) -> None:
         return pack_weights(buffers, *options)
 
     def caught(*args, **options):
-        generated = generate(*args, **options)
+        compiled, generated = options.pop("module"), generate(*args, **options)
         texts.append(f"{generated.module}; weights {digests.pop()}\n")
-        generated.module.definitions[:] = ["define i32 @entry() {\nret i32 0\n}"]
+        compiled.declare(f"define i32 @{args[3]}() {{\nret i32 0\n}}")
         return generated
 
     module.generate, module.pack_weights = caught, digested

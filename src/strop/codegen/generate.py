@@ -46,8 +46,12 @@ def generate(
     timed: bool = False,
     settings: Settings = DEFAULT,
     apart: bool = False,
+    module: Module | None = None,
 ) -> Generated:
-    """Code whose one public function is `name`; `codegen.entry` describes it. `apart` is for `strop.weights`."""
+    """Code whose one public function is `name`; `codegen.entry` describes it. `apart` is for `strop.weights`.
+
+    Graphs that are given one `module` share its kernels.
+    """
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
     (prepared, choices), typical = prepare(graph, target, settings), typical_sizes(graph)
     schedule = make_schedule(prepared, target, typical)
@@ -61,7 +65,7 @@ def generate(
     dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
     dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
     symbols = tuple(sorted(each for each in symbols_of(dims) if not each.startswith(("#loop", "#arena", INNER))))
-    entry = Entry(Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
+    entry = Entry(module or Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
     entry.generate(items, name)
     macs = sum(step.macs for step in steps)
     macs = evaluate(macs, dict.fromkeys(inner_symbols([macs]), 1))

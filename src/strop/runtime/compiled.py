@@ -213,7 +213,8 @@ def _memory(plan: Plan) -> dict[Any, int]:
     programs = _native_programs(plan)
     packs = {pack: pack.blob.data.size for program in programs for pack in getattr(program.weights, "packs", ())}
     arenas = {id(each): each.arena for each in plan.interfaces if isinstance(each.arena, int)}
-    return packs | arenas | {id(program): len(program.code) + program.weights.nbytes for program in programs}
+    code = {program.library: sum(map(len, program.library.objects)) for program in programs}
+    return packs | arenas | code | {id(program): program.weights.nbytes for program in programs}
 
 
 def latest(items: dict[Any, Any], count: int) -> dict[Any, Any]:

@@ -121,7 +121,7 @@ class _TimedProgram:
         clock = TensorType(np.int64, [len(generated.items) + 1])
         interface = replace(generated.interface, outputs=(*generated.interface.outputs, clock))
         code = llvm.compile_object(str(generated.module), device.target)
-        self.program = NativeProgram(code, generated.weights, interface, device.threads)
+        self.program = NativeProgram(llvm.Library(code, ["entry"]), generated.weights, interface, device.threads)
         self.readings: list[np.ndarray] = []
         self.sizes: dict[str, int] = {}
 

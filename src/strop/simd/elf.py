@@ -1,4 +1,4 @@
-"""An ELF object for x86-64 or AArch64, linked into one block that runs from any page of any system.
+"""ELF objects for x86-64 or AArch64, linked into one block that runs from any page of any system.
 
 Generated code has no globals and calls nothing outside itself, so all that needs linking is the distance from an
 instruction to a constant or another function. LLVM's own loaders differ by system, and end the process on a failure.
@@ -55,19 +55,32 @@ def can_link(code: bytes) -> bool:
     return code.startswith(b"\x7fELF\x02\x01") and HEADER.unpack_from(code)[0] in FIELDS
 
 
-def link(code: bytes) -> tuple[bytes, dict[str, int]]:
-    """The block, and the offset in it of each public symbol. `ValueError` names what cannot be linked."""
+def link(*objects: bytes) -> tuple[bytes, dict[str, int]]:
+    """The block, and the offset in it of each public symbol. An object may use the symbols of those before it.
+
+    `ValueError` names what cannot be linked.
+    """
+    block, public = bytearray(), dict[str, int]()
+    for code in objects:
+        _append(code, block, public)
+    return bytes(block), public
+
+
+def _append(code: bytes, block: bytearray, public: dict[str, int]) -> None:
     machine, start, count = HEADER.unpack_from(code)
     sections = [Section(*SECTION.unpack_from(code, start + i * SECTION.size)) for i in range(count)]
-    block, starts = _side_by_side(code, sections)
+    starts = _side_by_side(code, sections, block)
     table = next(section for section in sections if section.type == SYMBOLS)
     symbols = _records(code, table, SYMBOL)
     places = starts[np.where(symbols["section"] < count, symbols["section"], 0)] + symbols["value"]
-    public = {}
     for i in range(table.info, len(symbols)):
         at = sections[table.link].offset + int(symbols["name"][i])
-        public[name := code[at : code.index(0, at)].decode()] = int(places[i])
-        if not symbols["section"][i]:
+        name = code[at : code.index(0, at)].decode()
+        if symbols["section"][i]:
+            public[name] = int(places[i])
+        elif name in public:
+            places[i] = public[name]
+        else:
             raise ValueError(f"it calls {name}, which it does not define")
     for section in sections:
         if section.type == RELOCATIONS and sections[section.info].flags & LOADED:
@@ -78,11 +91,11 @@ def link(code: bytes) -> tuple[bytes, dict[str, int]]:
                     raise ValueError(f"it has a relocation of type {kind}")
                 chosen = listed["type"] == kind
                 _relocate(block, FIELDS[machine][kind], sites[chosen], goals[chosen])
-    return bytes(block), public
 
 
-def _side_by_side(code: bytes, sections: list[Section]) -> tuple[bytearray, np.ndarray]:
-    block, starts = bytearray(), np.zeros(len(sections), np.int64)
+def _side_by_side(code: bytes, sections: list[Section], block: bytearray) -> np.ndarray:
+    """Add the sections to the block, and give where each starts."""
+    starts = np.zeros(len(sections), np.int64)
     for i, section in enumerate(sections):
         if section.flags & LOADED and section.size:
             if section.flags & WRITABLE:
@@ -90,7 +103,7 @@ def _side_by_side(code: bytes, sections: list[Section]) -> tuple[bytearray, np.n
             block += bytes(-len(block) % max(section.alignment, 64))
             starts[i] = len(block)
             block += code[section.offset : section.offset + section.size]
-    return block, starts
+    return starts
 
 
 def _records(code: bytes, section: Section, dtype: np.dtype) -> np.ndarray:

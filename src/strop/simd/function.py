@@ -24,6 +24,8 @@ RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 class Module:
     """Functions that are compiled together. Private ones with equal text are kept once."""
 
+    private = "internal"  # their linkage
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.definitions: list[str] = []
@@ -35,7 +37,7 @@ class Module:
         key = f"{name if public else ''}({parameters}){body}"
         if key not in self._names:
             symbol = self._names[key] = name if public else f"{name}_{len(self._names)}"
-            linkage = "internal " * (not public) + f"{convention} " * bool(convention)
+            linkage = f"{self.private} " * (not public) + f"{convention} " * bool(convention)
             self.definitions.append(f"define {linkage}{fn.returns} @{symbol}({parameters}) #0 {{\n{body}\n}}")
         return self._names[key]
 

@@ -30,11 +30,13 @@ def compile_assembly(ir: str, target: Target) -> str:
 
 
 class Library:
-    """Loaded object code, which is freed with this object."""
+    """Loaded object code, which is freed with this object. Of several objects, each may call those before it."""
 
-    def __init__(self, code: bytes, symbols: Iterable[str]) -> None:
+    def __init__(self, code: bytes | list[bytes], symbols: list[str]) -> None:
+        self.objects, self.symbols = [code] if isinstance(code, bytes) else code, symbols
         try:
-            memory, self._addresses = (_load if elf.can_link(code) else _load_with_llvm)(code, symbols)
+            load = _load if elf.can_link(self.objects[0]) else _load_with_llvm
+            memory, self._addresses = load(self.objects, symbols)
             self._memory = memory  # set last, and so freed last
         except OSError as error:
             remedy = "allow it to make executable memory, or use device='reference'"
@@ -45,17 +47,22 @@ class Library:
     def __getitem__(self, symbol: str) -> int:
         return self._addresses[symbol]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Library, (self.objects, self.symbols)
 
-def _load(code: bytes, symbols: Iterable[str]) -> tuple[Any, Any]:
-    block, offsets = elf.link(code)
+
+def _load(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
+    block, offsets = elf.link(*objects)
     pages = system.CodePages(block)
     return pages, {symbol: pages.address + offsets[symbol] for symbol in symbols}
 
 
-def _load_with_llvm(code: bytes, symbols: Iterable[str]) -> tuple[Any, Any]:
+def _load_with_llvm(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
     """For Linux on other architectures."""
     _initialize()
-    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    builder = llvm.JITLibraryBuilder()
+    for code in objects:
+        builder.add_object_img(code)
     for symbol in symbols:
         builder.export_symbol(symbol)
     # A JIT of its own: a shared one keeps some memory for every library that it has held.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,40 +43,34 @@ class NativeDevice:
         return self.compile_all([graph])[0]
 
     def compile_all(self, graphs: Sequence[Graph]) -> list[NativeProgram]:
-        """LLVM needs no GIL, so it works on one region while Python generates the next and packs the weights."""
-        from concurrent.futures import ThreadPoolExecutor
-
+        """The regions share their kernels. LLVM works on some while Python generates others and packs the weights."""
         from strop.codegen.generate import generate
+        from strop.simd.split import compiling
 
+        if not graphs:
+            return []
+        names = ["entry", *[f"entry{i}" for i in range(1, len(graphs))]]
         is_large = sum(len(graph.nodes) for graph in graphs) > MANY_NODES
-        made = []
-
-        def texts() -> Iterator[str]:
-            for graph in graphs:
-                made.append(generate(graph, self.target, self.threads, settings=self.settings, apart=True))
-                yield str(made[-1].module)
-
-        with ThreadPoolExecutor(1) as helper:
-            codes = (helper.map if is_large else _now)(partial(llvm.compile_object, target=self.target), texts())
+        with compiling(self.target, is_large) as (module, objects):
+            write = partial(generate, settings=self.settings, apart=True, module=module)
+            made = [write(graph, self.target, self.threads, name) for graph, name in zip(graphs, names)]
+            module.flush()
             blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
-            parts = zip(codes, blocks, made)
-            return [NativeProgram(code, block, each.interface, self.threads) for code, block, each in parts]
-
-
-def _now(function: Callable[[str], bytes], texts: Iterable[str]) -> list[bytes]:
-    return list(map(function, texts))
+        library, parts = llvm.Library(objects, names), zip(blocks, made, names)
+        return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
 
 class NativeProgram:
     cacheable = True
 
-    def __init__(self, code: bytes, weights: np.ndarray, interface: Interface, threads: int) -> None:
-        self.code, self.weights, self.interface = code, weights, interface
-        self._library = llvm.Library(code, ["entry"])
+    def __init__(
+        self, library: llvm.Library, weights: np.ndarray, interface: Interface, threads: int, entry: str = "entry"
+    ) -> None:
+        self.library, self.weights, self.interface, self.entry = library, weights, interface, entry
         # The bridge compares types by identity, which a pickled dtype has lost.
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
         self._calls = bridge().calls(self._dtypes, interface)
-        self._addresses = self._library["entry"], address(weights)
+        self._addresses = library[entry], address(weights)
         self._bound: dict[Any, Call] = {}  # calls of `run` that need no state, by their sizes
         self.use_threads(threads)
 
@@ -87,7 +81,7 @@ class NativeProgram:
         bridge().pool.start_workers(threads - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NativeProgram, (self.code, self.weights, self.interface, 1)
+        return NativeProgram, (self.library, self.weights, self.interface, 1, self.entry)
 
     def bind(
         self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
@@ -106,7 +100,7 @@ class NativeProgram:
         arena += -arena % (1 << max(arena.bit_length() - 4, 0))  # so that sizes which creep up seldom need a new one
         memory = state.block(self.interface.variables) if self.interface.variables else None
         words = [*self._addresses, 0 if memory is None else address(memory), self._pool]
-        keeps = self._library, self.weights, memory
+        keeps = self.library, self.weights, memory
         return self._calls.make(Binding([*words, *self._pace, *dims], keeps, shapes, arena, pinned or {}, into))
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:

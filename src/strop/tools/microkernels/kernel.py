@@ -107,7 +107,7 @@ class Microkernel:
         generated = self.generate()
         if runs_here(self.target):
             code = llvm.compile_object(str(generated.module), self.target)
-            return NativeProgram(code, generated.weights, generated.interface, 1)
+            return NativeProgram(llvm.Library(code, ["entry"]), generated.weights, generated.interface, 1)
         emulator = emulator_for(self.target)
         return EmulatedProgram(link_harness(generated), generated.interface, emulator)
 
