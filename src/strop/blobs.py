@@ -29,6 +29,7 @@ MAPPED = 8 << 20  # bytes from which a blob is a file; each mapping takes a desc
 CHUNK = 1 << 20
 SEAL = 10**18  # the time of last change, in nanoseconds, of a file that was written whole
 TRAILER = 4
+SAMPLES = 64
 
 # Gives all the bytes to its argument, piece by piece, and returns their digest. It may be called again.
 Fill = Callable[[Callable[[Any], object]], str]
@@ -58,13 +59,13 @@ def from_file(path: Path) -> Blob:
         def fill(write: Callable[[Any], object]) -> str:
             return _copy(_chunks(file, status.st_size), write)
 
-        settled, known = _has_settled(status), cache.find(_stamp(status))
+        settled, known = _has_settled(status), cache.find(stamp := _stamp(file, status))
         if known or _has_one_of(status.st_size):
             blob = _copied(known or fill(len), fill, status.st_size)
         else:
             blob = make(fill, status.st_size, passing=True)
         if settled and not known:
-            cache.store(_stamp(status), blob.digest)
+            cache.store(stamp, blob.digest)
         return blob
 
 
@@ -72,7 +73,7 @@ def make(fill: Fill, most: int, passing: bool = False) -> Blob:
     """A blob of at `most` so many bytes: in the cache, else in a nameless file, else in memory."""
     if most >= MAPPED:
         with contextlib.suppress(OSError):
-            return _open(_write(fill, most), passing)
+            return _open(*_write(fill, most), passing)
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
             digest = _fill_file(fill, file)
             return Blob(digest, mapped(file, passing)[:-TRAILER])
@@ -92,11 +93,11 @@ def in_memory(fill: Fill, most: int) -> Blob:
     return Blob(digest, data[:size])
 
 
-def find(digest: str, passing: bool = False) -> Blob:
+def find(digest: str, size: int, passing: bool = False) -> Blob:
     """Raises `OSError` unless the cache has it whole."""
     for folder in cache.readable_folders():
         with contextlib.suppress(OSError, ValueError):
-            return _open(folder / f"{digest}.blob", passing)
+            return _open(folder / f"{digest}.blob", size, passing)
     raise FileNotFoundError(digest)
 
 
@@ -108,7 +109,7 @@ def keep(blob: Blob) -> None:
         return blob.digest
 
     try:
-        find(blob.digest)
+        find(blob.digest, blob.data.size)
     except OSError:
         _write(fill, blob.data.size)
 
@@ -116,7 +117,7 @@ def keep(blob: Blob) -> None:
 def _copied(digest: str, fill: Fill, size: int) -> Blob:
     if size >= MAPPED:
         with contextlib.suppress(OSError):
-            return find(digest, passing=True)
+            return find(digest, size, passing=True)
     return make(fill, size, passing=True)
 
 
@@ -142,8 +143,13 @@ def _chunks(file: IO[bytes], size: int) -> Iterator[bytes]:
     return (file.read(min(CHUNK, size - start)) for start in range(0, size, CHUNK))
 
 
-def _stamp(status: os.stat_result) -> tuple[Any, ...]:
-    return "digest", status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamp(file: IO[bytes], status: os.stat_result) -> tuple[Any, ...]:
+    """With samples, since two images of a read-only file system may give two files one number and the same times."""
+    checksum = 0
+    for start in range(0, status.st_size, status.st_size // SAMPLES):
+        file.seek(start)
+        checksum = zlib.crc32(file.read(4096), checksum)
+    return "digest", status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, checksum
 
 
 def _has_settled(status: os.stat_result) -> bool:
@@ -166,30 +172,33 @@ def _fill_file(fill: Fill, file: IO[bytes]) -> str:
     return digest
 
 
-def _write(fill: Fill, most: int) -> Path:
+def _write(fill: Fill, most: int) -> tuple[Path, int]:
+    """Where it lies, and its size."""
     cache.check_room(most)
     folder = cache.writable_folder()
     temporary = folder / f".{os.urandom(8).hex()}.tmp"  # the name is known only at the end
     with whole_file(temporary, cache.file_mode()) as file:
-        path = folder / f"{_fill_file(fill, file)}.blob"
+        path, size = folder / f"{_fill_file(fill, file)}.blob", file.tell() - TRAILER
         os.fsync(file.fileno())
     try:
-        _open(path, passing=False)  # other processes may be using an equal one, whose pages are better shared
+        _open(path, size, passing=False)  # other processes may be using an equal one, whose pages are better shared
     except (OSError, ValueError):
         _seal(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     cache.trim(folder)
-    return path
+    return path, size
 
 
-def _open(path: Path, passing: bool) -> Blob:
+def _open(path: Path, size: int, passing: bool) -> Blob:
     with cache.trusted_file(path) as file:
         status = os.fstat(file.fileno())
+        if status.st_size != size + TRAILER:  # a copy that was cut short may still have the seal
+            raise OSError("damaged")
         if status.st_mtime_ns != SEAL:
             checksum = 0
-            for piece in _chunks(file, status.st_size - TRAILER):
+            for piece in _chunks(file, size):
                 checksum = zlib.crc32(piece, checksum)
             if file.read() != zlib.crc32(path.stem.encode(), checksum).to_bytes(TRAILER):
                 raise OSError("damaged")

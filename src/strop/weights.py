@@ -29,7 +29,7 @@ class Pack:
         if self.blob.data.size < blobs.MAPPED:
             return _pack, (self.blob.digest, self.blob.data)
         blobs.keep(self.blob)
-        return _pack, (self.blob.digest, None)
+        return _pack, (self.blob.digest, self.blob.data.size)
 
 
 @dataclass(eq=False)
@@ -95,9 +95,10 @@ def _linked(block: np.ndarray, tensors: Mapping[int, Tensor]) -> Weights:
     return weights
 
 
-def _pack(digest: str, data: np.ndarray | None) -> Pack:
+def _pack(digest: str, data: np.ndarray | int) -> Pack:
+    """`data` is its bytes, or their number if they lie in a file."""
     if (pack := _packs.get(digest)) is None:
-        pack = _packs[digest] = Pack(blobs.find(digest) if data is None else blobs.Blob(digest, data))
+        pack = _packs[digest] = Pack(blobs.find(digest, data) if isinstance(data, int) else blobs.Blob(digest, data))
     return pack
 
 

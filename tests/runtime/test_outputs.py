@@ -93,3 +93,22 @@ def test_new_sizes_are_searched_for_only_where_the_last_plan_fails(monkeypatch):
     assert searched == [(3, 2), (1, 9), (1, 0), (3, 4)]
     with pytest.raises(strop.InputError):
         model.run(floats(3, 4), floats(2, 4))
+
+
+def test_one_array_in_place_of_a_list_is_refused():
+    with pytest.raises(strop.InputError, match="out must list"):
+        load(FLIP).run(floats(5), out=np.empty((2, 5), np.float32))
+
+
+def test_sizes_from_data_need_no_search_until_they_break_a_guard(monkeypatch):
+    model = load("""(float[n] x, float[m] w) => (float[k] y) <float zero = {0}> {
+        positive = Greater(x, zero)
+        kept = Compress<axis = 0>(x, positive)
+        y = Mul(kept, w)
+    }""")
+    searches, search = [], runtime.Search
+    monkeypatch.setattr(runtime, "Search", lambda *arguments: searches.append(1) or search(*arguments))
+    for size, kept, factors, count in [(9, 4, 4, 1), (9, 4, 4, 1), (20, 7, 7, 1), (20, 1, 7, 2), (20, 7, 7, 3)]:
+        x, w = np.where(np.arange(size) < kept, 1 + abs(floats(size)), -1), floats(factors)
+        np.testing.assert_equal(model.run(x, w), [x[:kept] * w])
+        assert len(searches) == count

@@ -98,6 +98,29 @@ def test_damaged_or_missing_weights_are_made_again(path, cache, damage, monkeypa
     assert len(compilations) == 1
 
 
+def test_weights_that_were_cut_short_but_kept_their_time_are_made_again(path, cache):
+    strop.load(path)
+    gc.collect()
+    for blob in cache.glob("*/*.blob"):
+        status = blob.stat()
+        os.truncate(blob, status.st_size // 2)
+        os.utime(blob, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_array_equal(strop.load(path).run(X)[0], X @ W)
+
+
+def test_files_that_the_system_describes_alike_are_told_apart(tmp_path, monkeypatch):
+    """As in two images of a read-only file system."""
+    for sign in (1, -1):
+        save(tmp_path / f"{sign}.onnx", sign * W, external=False)
+    time.sleep(0.06)
+    status = (tmp_path / "1.onnx").stat()
+    monkeypatch.setattr(
+        os, "fstat", lambda fd, real=os.fstat: status if real(fd).st_size == status.st_size else real(fd)
+    )
+    for sign in (1, -1):
+        assert_array_equal(strop.load(tmp_path / f"{sign}.onnx").run(X)[0], sign * X @ W)
+
+
 def test_a_copy_of_the_cache_serves(path, cache, monkeypatch):
     strop.load(path)
     shutil.copytree(cache, cache.with_name("copy"), copy_function=shutil.copy)

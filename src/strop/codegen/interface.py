@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from strop.ir import Dim, TensorType, Variable, symbol
-from strop.ir.dims import evaluate, round_up
+from strop.ir.dims import evaluate, product, round_up
 from strop.ir.formulas import Formulas
 
 CANCELLED = -1
@@ -31,6 +31,16 @@ class Interface:
         """`measure(sizes)` gives the entry's `dims`, the shapes of the inputs and outputs, and the arena's bytes."""
         shapes = [type.shape for type in self.inputs + self.outputs]
         return Formulas([[symbol(name) for name in self.symbols], shapes, self.arena], self.derived)
+
+    @cached_property
+    def extents(self) -> Formulas:
+        """`extents(sizes)` gives the distinct lengths of the inputs' and outputs' axes, and numbers of elements."""
+        shapes = [(1,), *[type.shape for type in self.inputs + self.outputs]]
+        return Formulas([list({dim for shape in shapes for dim in shape}), list(set(map(product, shapes)))])
+
+    @cached_property
+    def output_bytes(self) -> Formulas:
+        return Formulas([product(type.shape) * type.dtype.itemsize for type in self.outputs])
 
     def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
         values = dict(sizes)

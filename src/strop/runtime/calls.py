@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from strop.ir.dims import bounds
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
 from strop.runtime.host import Call, chained
-from strop.runtime.plan import Plan, declining_setbacks
+from strop.runtime.plan import Plan, declining_setbacks, resuming
 from strop.runtime.recycling import Recycler
 from strop.runtime.variants import Search, is_usual
 
@@ -49,13 +49,18 @@ class Calls:
         self._recycler = Recycler()
         self._plans: dict[int, Plan] = {}  # by id, those that have calls
 
+    def follow(self, other: Calls) -> None:
+        """Start with the plan that another stream used last."""
+        if route := other._route:
+            self._route, self._plans = replace(route, calls={}), {id(route.plan): route.plan}
+
     def keep_only(self, plans: Iterable[Plan]) -> None:
         """A call must not keep alive a plan that the model has dropped."""
         if self._plans and self._plans.copy().keys() - map(id, plans):
             self.by_shapes, self._route, self._plans = {}, None, {}
 
     def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
-        """A call for the search's inputs, if the plan is one native call, or that between steps on strings.
+        """A call for the search's inputs, if the plan is all native, or native between steps on strings.
 
         It is `resizable` unless other sizes may have to run as single calls.
         """
@@ -65,11 +70,9 @@ class Calls:
             call = chained(plan, arrays, search.found, self.state) or decline
             _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
             return call
-        whole = len(plan.stages) == 1 and not plan.needs and hasattr(stage.program, "bind")
-        repeatable = not (plan.tentative and (plan.stateful or self.into))  # as it was, after a setback
-        if not (whole and repeatable) or plan.objection(stage, search.found):
+        if not self._suits(plan, len(arrays)) or plan.objection(stage, search.found):
             return decline
-        call, self._plans[id(plan)] = self._make(plan, search.found, pinned), plan
+        call, self._plans[id(plan)] = self._make(plan, search.sizes, pinned), plan
         _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
         if resizable and CAUTIOUS not in facts and not is_usual(search.sizes, search.usual):
             shapes = [facts.get(shape_fact(i), spec.shape) for i, spec in enumerate(search.specs)]
@@ -91,9 +94,11 @@ class Calls:
                 return call
         except (AttributeError, LookupError, TypeError):
             return decline
+        for size, (low, high) in zip(key, route.ranges):
+            if type(size) is not int or not low <= size <= high:
+                return decline
         sizes, plan = dict(zip(route.places, key)), route.plan
-        usable = all(type(size) is int and low <= size <= high for size, (low, high) in zip(key, route.ranges))
-        if not usable or is_usual(sizes, route.usual) or plan.objection(plan.stages[0], sizes):
+        if is_usual(sizes, route.usual) or plan.objection(plan.stages[0], sizes):
             return decline
         try:
             call = self._make(plan, sizes, route.pinned)
@@ -102,16 +107,29 @@ class Calls:
         _keep(route.calls, key, call)
         return call
 
+    def _suits(self, plan: Plan, inputs: int) -> bool:
+        """A call that may decline after it has begun must have changed nothing."""
+        first, changes = plan.stages[0], plan.stateful or self.into
+        if plan.needs or not hasattr(first.program, "bind") or len(first.inputs) != inputs:
+            return False
+        if len(plan.stages) == 1:
+            return not (plan.tentative and changes)
+        return plan.native and not (plan.tentative or changes)
+
     def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
         program: Any = plan.stages[0].program
-        if sizes and not (self.into or plan.tentative or plan.stateful):
-            shapes = program.interface.measure(sizes)[1]
-            if recycling := self._recycler.wrap(program.interface, shapes):
-                return partial(recycling, program.bind(sizes, self.state, pinned, True))
-        with self.state.lock:
-            call = program.bind({**sizes, ROOM.text: plan.room}, self.state, pinned, self.into)
-            call = declining_setbacks(call) if plan.tentative else call
-            return _in_turn(call, self.state) if plan.stateful else call
+        state, sizes = self.state, {**sizes, ROOM.text: plan.room}
+        if plan.stateful:
+            with state.lock:
+                return _in_turn(program.bind(sizes, state, pinned, self.into), state)
+        if plan.tentative:
+            return declining_setbacks(program.bind(sizes, state, pinned))
+        if len(plan.stages) > 1:
+            first = program.bind(sizes, state, pinned) if pinned else program.call_for(sizes, state)
+            return resuming(plan, first, sizes, state)
+        if not self.into and (recycling := self._recycler.wrap(program.interface, sizes)):
+            return partial(recycling, program.bind(sizes, state, pinned, True))
+        return program.bind(sizes, state, pinned, self.into)
 
 
 def _keep(calls: dict[Any, Call], key: Any, call: Call) -> None:

@@ -79,6 +79,7 @@ class Model:
         other = object.__new__(Model)
         vars(other).update(vars(self))
         other._start(State())
+        other._calls.follow(self._calls)
         other.__setstate__(self._snapshot())
         return other
 
@@ -149,8 +150,8 @@ class Model:
 
     def _run_into(self, inputs: Sequence[Any], out: Out) -> list[np.ndarray]:
         """The code writes to `out` if it can: not to arrays with gaps, nor to ones that overlap what it still reads."""
-        if len(out) != len(self.outputs):
-            raise InputError(f"out must have an array or None for each of {[spec.name for spec in self.outputs]}")
+        if isinstance(out, np.ndarray) or len(out) != len(self.outputs):
+            raise InputError(f"out must list an array or None for each of {[spec.name for spec in self.outputs]}")
         outputs = self._calls_into.resized(inputs)(*inputs, *out) if len(inputs) == len(self.inputs) else None
         return deliver(self.outputs, self._run(inputs, out), out) if outputs is None else outputs
 
@@ -180,15 +181,21 @@ class Model:
         search = Search(self._specs, arrays, self._pinned, self._usual)
         while True:
             plan = plans(search.facts, search.cause)
-            if calls and not search.by_data:
-                calls.keep_only(self._compiled.plans.values())
-                call = calls.bind(plan, search, resizable=not self.metadata.get("fixed_batch"))
-                if (outputs := call(*arrays, *out)) is not None:
-                    self._call = self._call if out else call
-                    return outputs
+            if calls and search.by_data:
+                calls = None
+            if calls and plan.is_certain and (outputs := self._bind(calls, plan, search)(*arrays, *out)) is not None:
+                return outputs
             if isinstance(result := self._attempt(plan, arrays, search.found), list):
+                if calls and not plan.is_certain:  # only now, so that no work is done twice and the room is known
+                    self._bind(calls, plan, search)
                 return result
             search.meet(result)
+
+    def _bind(self, calls: Calls, plan: Plan, search: Search) -> Call:
+        calls.keep_only(self._compiled.plans.values())
+        call = calls.bind(plan, search, resizable=not self.metadata.get("fixed_batch"))
+        self._call = self._call if calls.into else call
+        return call
 
     def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | Demand:
         if not plan.stateful:

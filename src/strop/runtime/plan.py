@@ -90,6 +90,11 @@ class Plan:
         return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
 
     @cached_property
+    def is_certain(self) -> bool:
+        """Whether the inputs' shapes alone tell if a call will come to its end."""
+        return not self.tentative and not any(stage.binds for stage in self.stages)
+
+    @cached_property
     def tentative(self) -> bool:
         """Whether its code may stop with a setback."""
         return any(isinstance(problem, Setback) for interface in self.interfaces for problem in interface.problems)
@@ -100,7 +105,7 @@ class Plan:
         while True:
             found[ROOM.text] = room = self.room
             try:
-                return self._run_stages(inputs, found, state)
+                return self.run_stages(inputs, found, state)
             except InputError as error:
                 if not _is_setback(error):
                     raise
@@ -111,16 +116,22 @@ class Plan:
             check_type(TensorType(np.uint8, [room * 4]), "the memory for a tensor that a loop extends")
             self.room = room * 4
 
-    def _run_stages(
-        self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State
+    def run_stages(
+        self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State, done: list[np.ndarray] | None = None
     ) -> list[np.ndarray] | Demand:
+        """One try. `done` has the results of the first stage, if that has run."""
         slots = dict(enumerate(inputs))
         for stage in self.stages:
-            if demand := self.objection(stage, found):
-                return demand
-            slots.update(zip(stage.outputs, stage.program.run([slots[i] for i in stage.inputs], found, state)))
-            found.update({name: slots[i].shape[axis] for name, (i, axis) in stage.measures.items()})
-            found.update({name: _fact(slots[i]) for name, i in stage.binds.items()})
+            if done is None:
+                if demand := self.objection(stage, found):
+                    return demand
+                done = stage.program.run([slots[i] for i in stage.inputs], found, state)
+            slots.update(zip(stage.outputs, done))
+            done = None
+            for name, (i, axis) in stage.measures.items():
+                found[name] = slots[i].shape[axis]
+            for name, i in stage.binds.items():
+                found[name] = _fact(slots[i])
         if not self.needs:
             return [slots[i] for i in self.outputs]
         found.update(zip(map(str, self.asked), self._answers(found)))
@@ -146,14 +157,31 @@ class Plan:
         return Demand(choices, node, symbols, origins)
 
 
-def declining_setbacks(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A bound call that gives `None` after a setback, as for inputs that are not its own; `Plan.run` then copes."""
+def resuming(plan: Plan, first: Callable[..., Any], sizes: Mapping[str, int], state: State) -> Callable[..., Any]:
+    """A bound call of the first stage, and then the other stages. It gives `None` as `declining_setbacks` does."""
+    spent = False
 
     def run(*arrays: Any) -> Any:
+        nonlocal spent
+        if spent or (done := first(*arrays)) is None:
+            return None
+        result = plan.run_stages(arrays, dict(sizes), state, done)
+        spent = not isinstance(result, list)
+        return result if isinstance(result, list) else None
+
+    return run
+
+
+def declining_setbacks(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A bound call that gives `None` after a setback, and at once from then on; `Plan.run` then copes."""
+    spent = False
+
+    def run(*arrays: Any) -> Any:
+        nonlocal spent
         try:
-            return call(*arrays)
+            return None if spent else call(*arrays)
         except InputError as error:
-            if not _is_setback(error):
+            if not (spent := _is_setback(error)):
                 raise
             return None
 

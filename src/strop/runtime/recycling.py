@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,6 @@ from strop.memory import aligned_bytes
 LEAST_EACH = 128 << 10  # bytes of an output
 LEAST_IN_ALL = 8 << 20
 
-Shapes = Sequence[tuple[int, ...]]
-
 
 class Recycler:
     """It keeps for each output the last block that no array uses any more."""
@@ -30,13 +28,15 @@ class Recycler:
     def __init__(self) -> None:
         self._spare: dict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=1))
 
-    def wrap(self, interface: Interface, shapes: Shapes) -> Callable[..., Any] | None:
+    def wrap(self, interface: Interface, sizes: Mapping[str, int]) -> Callable[..., Any] | None:
         """`call(into, *inputs)`, which gives `into` arrays for the outputs too; or `None`, if those are small."""
+        if not interface.symbols or sum(each := interface.output_bytes(sizes)) < LEAST_IN_ALL:
+            return None
+        if sum(size for size in each if size >= LEAST_EACH) < LEAST_IN_ALL:
+            return None
+        shapes = interface.measure(sizes)[1]
         inputs = list(shapes[: len(interface.inputs)])
         outputs = [(shape, np.dtype(type.dtype.type)) for shape, type in zip(shapes[len(inputs) :], interface.outputs)]
-        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
-        if not interface.symbols or sum(size for size in sizes if size >= LEAST_EACH) < LEAST_IN_ALL:
-            return None
 
         def call(into: Callable[..., Any], *arrays: Any) -> Any:
             if [getattr(array, "shape", None) for array in arrays] != inputs:

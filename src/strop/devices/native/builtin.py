@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.interface import CANCELLED, Interface
-from strop.devices.native.entering import Binding, Call, enter
+from strop.devices.native.entering import DIMS, Binding, Call, enter
 from strop.devices.native.records import (
     WORD,
     Record,
@@ -115,16 +115,17 @@ class Builtins:
         dtypes = [*dtypes, np.dtype(np.uint8)]
         words = [*_shared_words(), id(problems), address(arenas), inputs, len(dtypes) - 1, *map(id, dtypes)]
         self.program = record(words + sharing, problems, arenas, dtypes)
-        self.address = address(self.program)
+        self.address, self.axes = address(self.program), len(BUILTIN) + DIMS + len(interface.symbols)
+        ranks = [*[len(type.shape) for type in interface.inputs + interface.outputs], 1]
+        self.starts = list(itertools.accumulate(ranks, initial=self.axes + len(ranks) + 1))
 
     def make(self, binding: Binding) -> Call:
-        shapes = [*binding.shapes, (binding.arena_bytes + ALIGNMENT,)]
-        axes = len(BUILTIN) + len(binding.words)
-        starts = list(itertools.accumulate(map(len, shapes), initial=axes + len(shapes) + 1))
         pins = [word for i, value in binding.pinned.items() for word in (i, address(value), value.nbytes)]
-        arguments = len(binding.shapes) if binding.into else self.inputs
-        header = [self.address, arguments, axes, starts[-1], starts[-1] + len(pins)]
-        words = [*header, *binding.words, *starts, *itertools.chain.from_iterable(shapes), *pins]
+        arguments, end = len(binding.shapes) if binding.into else self.inputs, self.starts[-1]
+        words = [self.address, arguments, self.axes, end, end + len(pins), *binding.words, *self.starts]
+        for shape in binding.shapes:
+            words += shape
+        words += binding.arena_bytes + ALIGNMENT, *pins
         return self.new_builtin(record(words, self.program, binding))
 
 

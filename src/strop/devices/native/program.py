@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,7 +70,7 @@ class NativeProgram:
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
         self._calls = bridge().calls(self._dtypes, interface)
         self._addresses = library[entry], address(weights)
-        self._bound: dict[Any, Call] = {}  # calls of `run` that need no state, by their sizes
+        self._bound: dict[Any, Call] = {}  # calls that need no state, by their sizes
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
@@ -92,22 +91,30 @@ class NativeProgram:
         overlap another argument, but for an output that lies just where the input does that it updates in place.
         """
         dims, shapes, arena = self.interface.measure(sizes)
-        for shape in set(shapes):
-            if shape and (min(shape) < 1 or math.prod(shape) * WIDEST > limits.max_tensor_bytes):
-                for dtype in (dtype for dtype, each in zip(self._dtypes, shapes) if each == shape):
-                    check_type(TensorType(dtype, shape), "a tensor")
+        if not self._fit(sizes):
+            for dtype, shape in zip(self._dtypes, shapes):
+                check_type(TensorType(dtype, shape), "a tensor")
         check_arena(arena)
         arena += -arena % (1 << max(arena.bit_length() - 4, 0))  # so that sizes which creep up seldom need a new one
         memory = state.block(self.interface.variables) if self.interface.variables else None
-        words = [*self._addresses, 0 if memory is None else address(memory), self._pool]
-        keeps = self.library, self.weights, memory
-        return self._calls.make(Binding([*words, *self._pace, *dims], keeps, shapes, arena, pinned or {}, into))
+        words = [*self._addresses, 0 if memory is None else address(memory), self._pool, *self._pace, *dims]
+        return self._calls.make(Binding(words, (self.library, self.weights, memory), shapes, arena, pinned or {}, into))
 
-    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+    def _fit(self, sizes: Mapping[str, int]) -> bool:
+        """A quick test that no input or output can be beyond the limits."""
+        axes, counts = self.interface.extents(sizes)
+        return min(axes) >= 1 and max(counts) * WIDEST <= limits.max_tensor_bytes
+
+    def call_for(self, sizes: Mapping[str, int], state: State) -> Call:
+        """As `bind`, but the latest calls are kept."""
         if (call := self._bound.get(key := self.interface.measure(sizes))) is None:
             call = self.bind(sizes, state)
             if not self.interface.variables:
                 self._bound = {key: call} if len(self._bound) >= SIZES_KEPT else self._bound | {key: call}
+        return call
+
+    def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
+        call = self.call_for(sizes, state)
         if (results := call(*inputs)) is None:
             results = call(*[array.view(dtype, np.ndarray) for array, dtype in zip(inputs, self._dtypes)])
         if results is None:

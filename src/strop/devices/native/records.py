@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,13 @@ WORD = np.dtype(np.int64)
 class Record(np.ndarray):
     """Words that keep alive what they point to."""
 
+    __slots__ = ("keeps",)
     keeps: Any
 
 
 def record(words: Sequence[int], *keeps: Any) -> Record:
-    result = np.array(words, WORD).view(Record)
+    result = Record(len(words), WORD)
+    struct.pack_into(f"{len(words)}q", result, 0, *words)  # type: ignore[arg-type]
     result.keeps = keeps
     return result
 
