@@ -43,7 +43,9 @@ def costs(data, monkeypatch):
         model = strop.load(data, threads=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return np.array([sum(entry.callcount for entry in profile.getstats()), sum(map(len, texts)), peak, model.arena_bytes])
+    return np.array(
+        [sum(entry.callcount for entry in profile.getstats()), sum(map(len, texts)), peak, model.arena_bytes]
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
