@@ -16,7 +16,7 @@ from strop.ir import TensorType, Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators.ggml import bit_fields
-from strop.operators.registry import PRIMITIVES, Primitive, apply
+from strop.operators.registry import PRIMITIVES, Primitive, apply, is_zero
 from strop.operators.replay import compute
 
 BITS = (2, 4, 8)
@@ -38,7 +38,7 @@ def expanded(codes: Value, scales: Value, zeros: Value, offsets: Value, *, bits:
     blocks = p.reshape(numbers, (*scales.shape, numbers.shape[-1] // scales.shape[-1]))
     zeros, offsets = (each[..., None] if each.rank else each for each in (zeros, offsets))
     result = (p.cast(blocks, np.float32) - p.cast(zeros, np.float32)) * scales[..., None]
-    return p.reshape(result if _is_zero(offsets) else result + offsets, numbers.shape)
+    return p.reshape(result if is_zero(offsets) else result + offsets, numbers.shape)
 
 
 def from_integers(numbers: np.ndarray, scales: np.ndarray, zeros: Any, block: int, offsets: Any = 0) -> Value | None:
@@ -74,10 +74,6 @@ def _parameter(given: Any, dtype: Any, may_be_scalar: bool = True) -> Value:
     value = p.cast(given, dtype) if isinstance(given, Value) else p.constant(given, dtype)
     is_uniform = value.data is not None and value.data.size and (value.data == value.data.flat[0]).all()
     return p.constant(value.data.flat[0]) if may_be_scalar and is_uniform and value.data is not None else value
-
-
-def _is_zero(x: Value) -> bool:
-    return x.data is not None and not x.data.any()
 
 
 def _type(codes: TensorType, scales: TensorType, zeros: TensorType, offsets: TensorType, bits: int) -> TensorType:

@@ -6,6 +6,7 @@ Each records a late primitive, which writers and the choice of kernels read thro
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,68 @@ from strop.errors import ModelError
 from strop.ir import Quantization, Value
 from strop.operators import primitives as p
 from strop.operators.primitives import quantization as late
-from strop.operators.registry import apply
+from strop.operators.registry import apply, is_zero
+from strop.operators.tape import current
 
 MOVES = ("annotate", "reshape", "transpose", "slice", "broadcast_to", "pad")
+
+
+@dataclass(frozen=True)
+class QuantizedValue:
+    """`(stored - zero) * scale`. `scale` is float32; it and `zero` broadcast against `stored`."""
+
+    stored: Value
+    scale: Value
+    zero: Value
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.stored.dtype.itemsize == 1
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scale.rank == self.zero.rank == 0
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether a larger integer is known to mean a larger number."""
+        return self.scale.data is not None and bool((self.scale.data > 0).all())
+
+    def scales_only(self, axis: int) -> bool:
+        """Whether the scale is the same everywhere but along `axis`."""
+        axis = p.axis_of(axis, self.stored.rank) - self.stored.rank
+        return all(dim == 1 for i, dim in enumerate(self.scale.shape, -self.scale.rank) if i != axis)
+
+    def means(self, scale: Value, zero: Value, dtype: DTypeLike) -> bool:
+        """Whether the integers are already those that this quantisation gives."""
+        return self.stored.dtype == dtype and _same(self.scale, scale) and _same(self.zero, zero)
+
+    def centered(self) -> Value:
+        return centered(self.stored, self.zero)
+
+    def real(self) -> Value:
+        return remember(dequantize(self.stored, self.scale, self.zero), self)
+
+    def holding(self, stored: Value) -> QuantizedValue:
+        return replace(self, stored=stored)
+
+    def transposed(self, wanted: object = True) -> QuantizedValue:
+        """A matrix transposed, if `wanted`."""
+        if not wanted:
+            return self
+        parts = (self.stored, self.scale, self.zero)
+        return QuantizedValue(*[p.transpose(x[None] if x.rank == 1 else x, (1, 0)) if x.rank else x for x in parts])
+
+
+def remember(x: Value, *terms: QuantizedValue) -> Value:
+    """Note that `x` is the sum of `terms`."""
+    current().context.shared["quantized", x] = terms
+    return x
+
+
+def terms_of(x: Value | None) -> tuple[QuantizedValue, ...]:
+    """What `x` is known to be the sum of, if anything."""
+    return current().context.shared.get(("quantized", x), ())
 
 
 def parameters(x: Value, quantization: Quantization | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -96,10 +156,6 @@ def constant_bytes(data: np.ndarray, dtype: DTypeLike, axes: Any = None) -> tupl
     return (data + zero.astype(np.int32)).astype(dtype), zero
 
 
-def is_zero(x: Value) -> bool:
-    return x.data is not None and not x.data.any()
-
-
 def dequantize(x: Value, scale: Any = None, zero_point: Any = None) -> Value:
     """float32 `(x - zero_point) * scale`; by default with the value's own parameters."""
     if scale is None:
@@ -154,3 +210,7 @@ def _range(dtype: DTypeLike, low: int | None, high: int | None) -> dict[str, Any
     span = np.iinfo(np.dtype(dtype).name)
     low, high = span.min if low is None else low, span.max if high is None else high
     return {"dtype": np.dtype(dtype), "low": int(low), "high": int(high)}
+
+
+def _same(a: Value, b: Value) -> bool:
+    return a is b or (a.data is not None and b.data is not None and np.array_equal(a.data, b.data))

@@ -43,6 +43,7 @@ class Primitive:
 
 PRIMITIVES: dict[str, Primitive] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+QUANTIZED_OPERATORS: set[str] = set()  # those that work on quantised tensors whose types do not say so
 
 
 def decomposition(*names: str) -> Callable[[F], F]:
@@ -80,6 +81,10 @@ def known(value: Value) -> np.ndarray | None:
     if value.producer and value.op == "dims":
         return np.array(value.producer.attrs["dims"], object).reshape(value.shape)
     return value.data
+
+
+def is_zero(x: Value) -> bool:
+    return x.data is not None and not x.data.any()
 
 
 def apply(op: str, *inputs: Value, **attrs: Any) -> Value:

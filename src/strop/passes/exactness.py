@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from strop.ir import Graph, Node, Value
-from strop.operators.registry import PRIMITIVES
+from strop.operators.registry import PRIMITIVES, is_zero
 
 DEAD = 2.0**-24  # of the median channel; what such a one adds to an error is far under the contract's median term
 JUMPS = {"equal", "not_equal", "less", "less_equal", "sort", "forest"}
@@ -75,7 +75,7 @@ def _is_sum(node: Node) -> bool:
 
 # where(x < 0, f(x), x) does not jump, in any activation that is spelled so
 def _is_rectifier(node: Node, users: dict[Value, list[Node]]) -> bool:
-    zeros = [x for x in node.inputs if x.data is not None and not x.data.any()]
+    zeros = [x for x in node.inputs if is_zero(x)]
     if node.op not in ("less", "less_equal") or len(zeros) != 1 or not users[node.output]:
         return False
     (x,) = (each for each in node.inputs if each is not zeros[0])

@@ -14,8 +14,8 @@ import numpy as np
 
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.quantized import bytes_under, constant_bytes, is_zero
-from strop.operators.registry import apply
+from strop.operators.quantized import bytes_under, constant_bytes
+from strop.operators.registry import apply, is_zero
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.tile_products import TileProduct

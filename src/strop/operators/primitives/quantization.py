@@ -20,7 +20,7 @@ import numpy as np
 
 from strop.ir import TensorType, Value
 from strop.operators.primitives import elementwise as e
-from strop.operators.registry import PRIMITIVES, Primitive, apply, constant, known
+from strop.operators.registry import PRIMITIVES, Primitive, apply, constant, is_zero, known
 from strop.operators.tape import Context, recording
 
 Ties = Literal["even", "away", "up"]
@@ -66,7 +66,7 @@ def rescale(x: Value, multiplier: Value, first: Value, second: Value, *, ties: T
 
 @_late
 def saturate(x: Value, zero: Value, *, dtype: np.dtype, low: int, high: int) -> Value:
-    return _held(x if zero.data is not None and not zero.data.any() else x + e.cast(zero, x.dtype), dtype, low, high)
+    return _held(x if is_zero(zero) else x + e.cast(zero, x.dtype), dtype, low, high)
 
 
 def _held(x: Value, dtype: np.dtype, low: int, high: int) -> Value:
@@ -87,7 +87,7 @@ def round_into(steps: Value, zero_point: Value, dtype: np.dtype, low: int, high:
 
 def divide_by_power(x: Value, exponent: Value, ties_up: bool) -> Value:
     rounds = e.minimum(exponent, 1)
-    if rounds.data is not None and not rounds.data.any():
+    if is_zero(rounds):
         return x
     always = rounds.data is not None and rounds.data.all()
     if not ties_up:

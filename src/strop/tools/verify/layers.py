@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from strop.ir import Graph, Node, TensorType, Value
+from strop.operators.registry import QUANTIZED_OPERATORS
 from strop.runtime.model import Model, load
 from strop.tools.inputs import is_quantized_type
-
-QUANTIZED_OPERATOR = re.compile(r"uantize|\.Q[A-Z]|Integer")  # ONNX's tensors do not say that they are quantised
 
 
 def activations(graph: Graph) -> list[Value]:
@@ -38,7 +36,7 @@ def arithmetic(graph: Graph) -> str:
         return "integer"
     operands = [value for node in nodes for value in node.inputs if value is not None]
     quantized = any(value.quantization for value in edges + operands)
-    return "mixed" if quantized or any(QUANTIZED_OPERATOR.search(node.op) for node in nodes) else "float"
+    return "mixed" if quantized or any(node.op in QUANTIZED_OPERATORS for node in nodes) else "float"
 
 
 def taken_apart(graph: Graph, fed: Mapping[Value, np.ndarray], outputs: Sequence[Value]) -> Graph:

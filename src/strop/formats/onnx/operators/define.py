@@ -18,16 +18,25 @@ from strop.errors import ModelError
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
 from strop.operators.halves import is_half, stored_as, unrounded
-from strop.operators.registry import DECOMPOSITIONS
+from strop.operators.registry import DECOMPOSITIONS, QUANTIZED_OPERATORS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def define(function: F, name: str = "", *, domain: str = "", widen: bool = True, containers: bool = False) -> F:
+def define(
+    function: F,
+    name: str = "",
+    *,
+    domain: str = "",
+    widen: bool = True,
+    containers: bool = False,
+    quantized: bool = False,
+) -> F:
     """Register `function` as the operator `name`, by default its own.
 
     With `widen`, it sees 16-bit floats as float32, and its float32 results go back to the first float input's type.
-    Only with `containers` may an input be a sequence or an empty optional.
+    Only with `containers` may an input be a sequence or an empty optional. A `quantized` one makes or takes
+    quantised tensors.
     """
 
     def decompose(node: Node, *inputs: Value | None) -> Any:
@@ -40,7 +49,10 @@ def define(function: F, name: str = "", *, domain: str = "", widen: bool = True,
             raise ModelError("takes tensors, not sequences or empty optionals")
         return _in_float32(function, inputs, attrs) if widen else function(*inputs, **attrs)
 
-    DECOMPOSITIONS[".".join(filter(None, ["onnx", domain, name or function.__name__]))] = decompose
+    op = ".".join(filter(None, ["onnx", domain, name or function.__name__]))
+    DECOMPOSITIONS[op] = decompose
+    if quantized:
+        QUANTIZED_OPERATORS.add(op)
     return function
 
 
@@ -55,6 +67,8 @@ def exact_operator(function: F) -> F:
 
 
 microsoft_operator = partial(define, domain="com.microsoft")
+quantized_operator = partial(define, widen=False, quantized=True)
+quantized_microsoft_operator = partial(microsoft_operator, quantized=True)
 
 
 def dims(operand: Any) -> list[Dim]:

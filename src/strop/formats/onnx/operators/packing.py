@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, exact_operator
+from strop.formats.onnx.operators.define import choice, exact_operator, quantized_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, product
@@ -38,7 +38,7 @@ def Unpack(x: Value, count: Value, *, axis: int = -1, **code: int) -> Value:
     return shapes.moveaxis(p.cast(shapes.slice_axis(digits, -1, 0, size), np.uint8), -1, axis)
 
 
-@exact_operator
+@quantized_operator
 def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
     count, size, decode = choice("format", format, {f"gguf:{name}": each for name, each in FORMATS.items()})
     assume_equal(shape[-1] % count, 0, f"rows of {shape[-1]} do not divide into blocks of {count}")

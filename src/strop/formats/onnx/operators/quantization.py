@@ -9,7 +9,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx import qdq
 from strop.formats.onnx.operators.convolution import Conv
-from strop.formats.onnx.operators.define import exact_operator
+from strop.formats.onnx.operators.define import quantized_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.ir.dims import ceil_div
@@ -17,11 +17,11 @@ from strop.operators import block_quantized, shapes
 from strop.operators import primitives as p
 from strop.operators.halves import stored_as
 from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
-from strop.operators.quantized import round_into
+from strop.operators.quantized import QuantizedValue, round_into
 from strop.operators.tape import assume_shape
 
 
-@exact_operator
+@quantized_operator
 def QuantizeLinear(
     x: Value,
     scale: Value,
@@ -46,7 +46,7 @@ def QuantizeLinear(
     return convert(p.where(p.equal(zero, 0), ratio, ratio + zero), dtype, bool(saturate))  # adding would lose a -0
 
 
-@exact_operator
+@quantized_operator
 def DequantizeLinear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
@@ -94,18 +94,18 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     return shapes.along(parameter, axis, x.rank)
 
 
-@exact_operator
+@quantized_operator
 def DynamicQuantizeLinear(x: Value) -> list[Value]:
     result = qdq.quantize_dynamically(x)
     return [result.stored, result.scale, result.zero]
 
 
-@exact_operator
+@quantized_operator
 def MatMulInteger(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     return qdq.multiply(_by_row(a, None, a_zero), qdq.steps(b, None, b_zero)).stored
 
 
-@exact_operator
+@quantized_operator
 def QLinearMatMul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
 ) -> Value:
@@ -115,17 +115,17 @@ def QLinearMatMul(
     return qdq.quantize(total.real(), widen(scale), zero)
 
 
-def _by_row(x: Value, scale: Value | None, zero: Value | None) -> qdq.Steps:
+def _by_row(x: Value, scale: Value | None, zero: Value | None) -> QuantizedValue:
     """A left operand, whose parameters belong to rows if they are vectors."""
     return qdq.steps(x, *[each[:, None] if each is not None and each.rank == 1 else each for each in (scale, zero)])
 
 
-@exact_operator
+@quantized_operator
 def ConvInteger(x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any) -> Value:
     return _integer_convolution(x, x_zero, w, w_zero, None, attrs)
 
 
-@exact_operator
+@quantized_operator
 def QLinearConv(
     x: Value,
     x_scale: Value,

@@ -22,6 +22,7 @@ from strop.operators.indexing import checked_divisor
 from strop.operators.narrow_types import convert, widen
 from strop.operators.quantized import saturate
 from strop.operators.reductions import argmax, argmin
+from strop.operators.registry import is_zero
 
 PLAIN: dict[str, Callable[..., Value]] = {
     "abs": p.absolute,
@@ -93,7 +94,7 @@ def mul(node: Node, a: Value, b: Value, shift: Value) -> Value:
         refuse_unless_zero(shift)
         return a * b
     a, b = p.cast(a, node.output.dtype), p.cast(b, node.output.dtype)
-    if shift.data is not None and not shift.data.any():
+    if is_zero(shift):
         return a * b
     return p.mul_shift(a, b, p.cast(scalar(shift), a.dtype))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import microsoft_operator
+from strop.formats.onnx.operators.define import microsoft_operator, quantized_microsoft_operator
 from strop.formats.onnx.operators.quantization import compact_blocks, spread
 from strop.ir import Value
 from strop.ir.dims import ceil_div
@@ -84,7 +84,7 @@ def MatMulBnb4(
     return x @ (p.transpose(weights, (1, 0)) if transB else weights)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def GatherBlockQuantized(
     table: Value,
     indices: Value,

@@ -11,7 +11,7 @@ import numpy as np
 
 from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import pooling, quantization
-from strop.formats.onnx.operators.define import microsoft_operator
+from strop.formats.onnx.operators.define import microsoft_operator, quantized_microsoft_operator
 from strop.formats.onnx.operators.microsoft.fused import EmbedLayerNormalization
 from strop.formats.onnx.operators.normalization import softmax_axes
 from strop.formats.onnx.operators.recurrent import lstm
@@ -21,9 +21,10 @@ from strop.operators import shapes
 from strop.operators.activations import leaky_relu
 from strop.operators.normalization import affine, softmax
 from strop.operators.pooling import average_pool
+from strop.operators.quantized import QuantizedValue
 
-microsoft_operator(quantization.QuantizeLinear, widen=False)
-microsoft_operator(quantization.DequantizeLinear, widen=False)
+quantized_microsoft_operator(quantization.QuantizeLinear, widen=False)
+quantized_microsoft_operator(quantization.DequantizeLinear, widen=False)
 
 
 def _qlinear(name: str, count: int, function: Callable[..., Value]) -> None:
@@ -32,10 +33,10 @@ def _qlinear(name: str, count: int, function: Callable[..., Value]) -> None:
     def operator(*inputs: Any, **attrs: Any) -> Value:
         return qdq.through_float(partial(function, **attrs), _triples(inputs[: 3 * count]), *inputs[3 * count :])
 
-    microsoft_operator(operator, name)
+    quantized_microsoft_operator(operator, name)
 
 
-def _triples(inputs: tuple[Any, ...]) -> list[qdq.Steps]:
+def _triples(inputs: tuple[Any, ...]) -> list[QuantizedValue]:
     return [qdq.steps(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
@@ -63,10 +64,10 @@ _qlinear("QLinearSigmoid", 1, p.sigmoid)
 _qlinear("QLinearLeakyRelu", 1, lambda x, alpha=0.01: leaky_relu(x, alpha))
 _qlinear("QLinearAveragePool", 1, _either_layout(_average_pool))
 _qlinear("QLinearGlobalAveragePool", 1, _either_layout(pooling.GlobalAveragePool))
-microsoft_operator(_either_layout(quantization.QLinearConv), "QLinearConv")
+quantized_microsoft_operator(_either_layout(quantization.QLinearConv), "QLinearConv")
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QLinearSoftmax(
     x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value, *, opset: int, axis: int = -1
 ) -> Value:
@@ -79,17 +80,17 @@ def NhwcMaxPool(x: Value, **attrs: Any) -> Value:
     return shapes.channels_last(pooling.MaxPool(shapes.channels_first(x), **attrs)[0])
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QLinearConcat(scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
     return p.concat([qdq.quantize(part.real(), scale, zero) for part in _triples(inputs)], axis)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QLinearWhere(condition: Value, *inputs: Value) -> Value:
     return p.where(condition, *[qdq.quantize(part.real(), *inputs[6:]) for part in _triples(inputs[:6])])
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QGemm(
     a: Value,
     a_scale: Value,
@@ -111,7 +112,7 @@ def QGemm(
     return result if scale is None else qdq.quantize(result, scale, p.constant(0, a.dtype) if zero is None else zero)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def MatMulIntegerToFloat(
     a: Value,
     b: Value,
@@ -126,19 +127,19 @@ def MatMulIntegerToFloat(
     return affine(total.real(), None, bias)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def DynamicQuantizeMatMul(
     a: Value, b: Value, scale: Value, zero: Value | None = None, bias: Value | None = None
 ) -> Value:
     return affine(qdq.multiply(qdq.quantize_dynamically(a), qdq.steps(b, scale, zero)).real(), None, bias)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def MatMulInteger16(a: Value, b: Value) -> Value:
     return p.cast(a, np.int32) @ p.cast(b, np.int32)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def DynamicQuantizeLSTM(x: Value, w: Value, r: Value, *rest: Any, **attrs: Any) -> list[Value]:
     *optional, w_scale, w_zero, r_scale, r_zero = rest
 
@@ -151,7 +152,7 @@ def DynamicQuantizeLSTM(x: Value, w: Value, r: Value, *rest: Any, **attrs: Any) 
     return lstm(x, products, r.shape[1], *optional, **attrs)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QEmbedLayerNormalization(ids: Value, segment_ids: Value | None, *rest: Any, **attrs: Any) -> list[Value]:
     tables, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
     reals: Any = [

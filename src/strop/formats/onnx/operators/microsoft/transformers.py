@@ -11,7 +11,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import attention as standard
-from strop.formats.onnx.operators.define import microsoft_operator
+from strop.formats.onnx.operators.define import microsoft_operator, quantized_microsoft_operator
 from strop.ir import Dim, Value
 from strop.operators import attention as a
 from strop.operators import primitives as p
@@ -35,7 +35,7 @@ def Attention(
     return _self_attention(affine(x @ weights, None, bias), mask, past, attention_bias, **attrs)
 
 
-@microsoft_operator
+@quantized_microsoft_operator
 def QAttention(
     x: Value,
     weights: Value,
