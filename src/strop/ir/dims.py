@@ -138,7 +138,7 @@ class Expr:
         return low, high
 
     @cached_property
-    def varying(self) -> str:
+    def symbolic_part(self) -> str:
         """The text of all terms but the constant."""
         return " + ".join(_term_text(*item) for item in self.terms.items() if item[0])
 

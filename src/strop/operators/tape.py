@@ -122,8 +122,8 @@ def holds(dim: Dim) -> bool:
     """Whether `dim >= 0` for all values of the symbols that the guards so far allow."""
     if (known := at_least(dim, 0)) or not isinstance(dim, Expr):
         return known
-    varying, constant = dim.varying, constant_term(dim)
-    return any(guard.varying == varying and constant_term(guard) <= constant for guard in current().context.guards)
+    part, constant = dim.symbolic_part, constant_term(dim)
+    return any(guard.symbolic_part == part and constant_term(guard) <= constant for guard in current().context.guards)
 
 
 def presume(dim: Dim) -> bool:
@@ -137,7 +137,7 @@ def presume(dim: Dim) -> bool:
     return True
 
 
-def settled(dim: Dim) -> Dim:
+def pinned_size(dim: Dim) -> Dim:
     """`dim`, or its value if that is a fact. Guards then say so, since the code may be tried on other sizes."""
     value = current().context.facts.get(dim.text, dim) if isinstance(dim, Expr) else dim
     return assume_equal(dim, value, f"{dim} cannot be {value}")

@@ -24,13 +24,11 @@ def _rule(users: dict[Value, list[Node]], delicate: set[Value], node: Node, inpu
     if node.op not in ("contract", "convolve") or node.output.dtype != np.float32:
         return None
     x, weights = inputs
-    scaled = made_by(x, "mul") if len(users[node.inputs[0]]) == 1 else None
     if node.op == "contract":
-        return (
-            _scale_result(scaled.inputs[0], scaled.inputs[1], weights)
-            if scaled and node.output not in delicate
-            else None
-        )
+        scaled = made_by(x, "mul")
+        if not scaled or len(users[node.inputs[0]]) != 1 or node.output in delicate:
+            return None
+        return _scale_result(scaled.inputs[0], scaled.inputs[1], weights)
     if weights.data is None or node.attrs["groups"] != 1 or not is_pointwise(weights, node.attrs):
         return None
     return _before_repeating(x, weights)

@@ -30,8 +30,9 @@ CONSTANT_TYPES: dict[str, Any] = {
     "ints": "int64",
     "s": object,
     "strings": object,
+    "t": None,
+    "sparse_tensor": None,
 }
-CONSTANT_TYPES |= {"t": None, "sparse_tensor": None}
 
 
 def read_model(data: bytes, folder: Folder | None = None) -> Graph:

@@ -1,7 +1,7 @@
 """Sums of products, and reductions over sliding windows. Images are NHWC.
 
 Integer contractions take operands with their zero points already subtracted (see `quantized.centered`), so padding
-is always zero. Code generation finds the bytes underneath again where the target has a byte dot product.
+is always zero. Code generation takes the bytes underneath where the target has a byte dot product.
 """
 
 from __future__ import annotations

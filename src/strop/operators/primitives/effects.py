@@ -18,7 +18,7 @@ from strop.operators.primitives.movement import reshape, take_slice
 from strop.operators.primitives.reduction import reduce
 from strop.operators.registry import constant, known, record
 from strop.operators.size_sources import SMALL, Element, sources
-from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, settled
+from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, pinned_size
 
 HUGE = 1 << 40  # beyond any tensor's size, and far from overflowing
 
@@ -59,7 +59,7 @@ def static(x: Value) -> np.ndarray:
     if data is not None:
         if data.dtype != object:
             return data
-        dims = [settled(dim) for dim in data.flat]
+        dims = [pinned_size(dim) for dim in data.flat]
         if asked := [dim for dim in dims if isinstance(dim, Expr)]:
             raise NeedsFacts(symbols_of(asked), asked)
         return np.array(dims).astype(x.dtype).reshape(data.shape)
@@ -76,7 +76,7 @@ def static_dims(x: Value) -> list[Dim]:
     if (data := known(x)) is None and (x.dtype.kind != "i" or x.size > SMALL):
         return static(x).ravel().tolist()
     name = current().context.fresh_name()  # as `static` does, so that later names do not depend on what is known
-    return [settled(dim) for dim in data.ravel().tolist()] if data is not None else _measured(x, name, -HUGE)
+    return [pinned_size(dim) for dim in data.ravel().tolist()] if data is not None else _measured(x, name, -HUGE)
 
 
 def size_from(count: Value) -> Dim:

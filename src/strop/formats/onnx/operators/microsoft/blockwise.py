@@ -120,10 +120,8 @@ def GatherBlockQuantized(
 def _compact_table(table: Value, scales: Value, zeros: Value | None, block: int, bits: int) -> Value | None:
     if table.dtype != np.uint8:
         return compact_blocks(table, scales, zeros, 1, block)
-    if bits not in block_quantized.BITS or (table.shape[0], table.shape[1] * 8) != (
-        scales.shape[0],
-        scales.shape[1] * block * bits,
-    ):
+    in_whole_blocks = table.shape[0] == scales.shape[0] and table.shape[1] * 8 == scales.shape[1] * block * bits
+    if bits not in block_quantized.BITS or not in_whole_blocks:
         return None
     middle = 1 << bits - 1 if zeros is None else bit_fields(zeros, bits)[..., : scales.shape[-1]]
     return block_quantized.dequantize(table, scales, middle, bits=bits)

@@ -63,11 +63,11 @@ def _softmax_of_nonzero(x: Value) -> Value:
 
 def _probit(x: Value) -> Value:
     """By Winitzki's approximation of the inverse of erf, as ONNX's reference has it."""
-    centred, a = 2 * x - 1, 0.147
-    logarithm = p.log((1 - centred) * (1 + centred))
+    centered, a = 2 * x - 1, 0.147
+    logarithm = p.log((1 - centered) * (1 + centered))
     middle = 2 / (math.pi * a) + logarithm / 2
     size = p.sqrt(p.sqrt(middle * middle - logarithm / a) - middle) * math.sqrt(2)
-    return p.where(centred < 0, -size, size)
+    return p.where(centered < 0, -size, size)
 
 
 # In the order of `TreeEnsemble`'s numbers for them.
