@@ -21,7 +21,7 @@ from strop.ir.dims import symbols_of
 from strop.ir.inner import inner_symbols
 from strop.operators import size_fractions
 from strop.operators.size_arithmetic import FEW, LOGIC
-from strop.operators.tape import assume_at_least, current
+from strop.operators.tape import assume_at_least, current, holds
 
 F = TypeVar("F", bound=Callable[..., Any])
 LARGE = 1 << 24  # bytes
@@ -155,7 +155,11 @@ def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, A
     if on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
         return None
     dims = on_dims(*[np.asarray(known(value), object) for value in inputs], **attrs)
-    return None if dims is None else dims_value(np.array(dims, object).reshape(type.shape), type.dtype)
+    if dims is None:
+        return None
+    dims = np.array(dims, object).reshape(type.shape)
+    wraps = type.dtype.kind == "u" and not all(map(holds, dims.flat))
+    return None if wraps else dims_value(dims, type.dtype)
 
 
 @lru_cache(maxsize=4096)

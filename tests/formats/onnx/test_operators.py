@@ -199,3 +199,10 @@ def test_bad_inputs(device, op, inputs, problem):
 def test_bad_attributes(op, constants, attrs, problem):
     with pytest.raises(ModelError, match=f"onnx.{op} 'y0'.*{problem}"):
         strop.load(single(op, [X], constants, **attrs).SerializeToString())
+
+
+def test_unsigned_arithmetic_on_sizes_wraps():
+    text = """(float[a,b] x) => (uint32[] y) <uint32 nine = {9}> {
+        shape = Shape(x)  sizes = Cast<to = 12>(shape)  less = Sub(sizes, nine)  y = Div(less, nine)
+    }"""
+    assert_agrees(parse(text), [floats(7, 30)], [floats(20, 2)])
