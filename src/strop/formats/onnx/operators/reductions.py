@@ -29,7 +29,7 @@ REDUCTIONS: dict[str, Callable[..., Value]] = {
     "LogSum": _in_floats(lambda x, *over: p.log(_sum(x, *over))),
     "LogSumExp": _in_floats(reductions.logsumexp),
     "Max": lambda x, *over: reductions.reduce(x, "max", *over),
-    "Mean": lambda x, *over: reductions.mean(x, *over, zero_if_empty=True),  # as in ONNX Runtime
+    "Mean": partial(reductions.mean, zero_if_empty=True),  # as in ONNX Runtime
     "Min": lambda x, *over: reductions.reduce(x, "min", *over),
     "Prod": lambda x, *over: reductions.reduce(x, "prod", *over),
     "Sum": _sum,
