@@ -93,6 +93,8 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
         (["inspect", INT8, "--rounding", "up"], "'up'"),
         (["inspect", INT8, "--target", "z80"], "z80"),
         (["inspect", INT8, "--device", "abacus"], "abacus"),
+        (["run", INT8.parent], "is a folder; give a model file"),
+        (["warm", INT8.parent], "name the model files in it"),
         (["inspect", INT8, "--precision", 0], "32, 16 or 8, not 0"),
         (["inspect", INT8, "--skip", "abacus"], "no pass or method is called 'abacus'"),
         (["profile", INT8, "--threads", 0], "--threads"),
@@ -118,6 +120,12 @@ def test_other_mistakes_are_refused_before_the_model_is_read(monkeypatch):
     assert "top_p must" in strop("generate", "missing", "Hello", "--top-p", 90).err
     monkeypatch.setitem(sys.modules, "ziglang", None)
     assert "`export` extra" in strop("compile", "missing.tflite", "-o", "m.so").err
+
+
+@pytest.mark.parametrize("device", ["native", "reference", "prepared"])
+def test_partitions_on_each_of_strops_devices(device):
+    facts = strop("inspect", INT8, "--json", "--partitions", "--device", device, "--pin", f"SOFTMAX={device}").json
+    assert [region["device"] for region in facts["partitions"]] == [device]
 
 
 def test_inspect():

@@ -177,6 +177,7 @@ def test_a_shape_from_data_is_refused_with_its_node(tmp_path):
         ("m.o", ["--triple", "thumbv7em-none-eabihf", "--cpu", "cortex-m4+nofp"], "no floating-point unit"),
         ("m.o", ["--triple", "thumbv7em-none-eabi", "--cpu", "cortex-m4+nothing"], "not a recognized feature"),
         ("m.wasm", ["--target", "wasmsimd", "--threads", "2"], "one thread"),
+        ("m.o", ["--triple", "android"], "a triple is like"),
         ("m.o", ["--prefix", "a b"], "prefix"),
         ("m.o", ["--cpu", "cortex-m4"], "needs a triple"),
         ("m.o", ["--triple", "riscv32-none-elf", "--cpu", "cortex-m4"], "not a recognized processor"),
@@ -186,3 +187,7 @@ def test_a_shape_from_data_is_refused_with_its_node(tmp_path):
 def test_bad_options_write_nothing(tmp_path, name, options, cause):
     outcome = command("compile", INT8, "-o", tmp_path / name, *options)
     assert (outcome.status, cause in outcome.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_wasm_file_needs_no_target(tmp_path):
+    assert command("compile", INT8, "-o", tmp_path / "m.wasm", "--json").json["target"] == "wasmsimd"

@@ -90,6 +90,12 @@ def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     python(script, path, moved, status=1)
 
 
+def test_one_target_and_one_count_need_no_list(path):
+    with strop.warm(PLAIN, 2):
+        strop.load(path)
+    assert_array_equal(strop.load(path, threads=1, compile=False).run(X)[0], X @ WEIGHTS)
+
+
 def test_every_size_is_warmed(path):
     strop.save(strop.trace(lambda x: x @ WEIGHTS, (("n", 128), np.float32)), path)
     assert warm(path, "--threads", 1, "--target", "host") == 0

@@ -36,7 +36,10 @@ def compile(
     threads: Annotated[int, Option(min=1, metavar="N", help="The most threads that may share a run.")] = 1,
     as_json: o.Json = False,
 ) -> None:
-    """Export a model as code that needs no runtime, with a C header or a JavaScript loader."""
+    """Export a model as code that needs no runtime.
+
+    A C header or a JavaScript loader is written beside it.
+    """
     options = o.load_options(rounding=rounding, precision=precision, target=target, threads=threads)
     options["shapes"] = dict(map(_shape, shapes or ()))
     with console.working(f"Compiling {path.name}"):

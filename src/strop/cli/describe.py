@@ -44,10 +44,10 @@ def describe_model(path: Path, graph: bool = False, partitions: bool = False, **
     if graph:
         facts["graph"] = str(model.graph)
     if partitions:
-        from strop.devices import registry
+        from strop.devices import OWN, registry
 
         device = options.get("device", "native")
-        own, others = (device, None) if device in registry.OWN else ("native", [device])
+        own, others = (device, None) if device in OWN else ("native", [device])
         regions = registry.regions(model.graph, registry.available(others), options.get("pin"), own)
         facts["partitions"] = list(map(_region, regions))
     return facts

@@ -30,7 +30,7 @@ def kernels(
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="For bench: how long to time each.")] = 0.1,
     as_json: o.Json = False,
 ) -> None:
-    """List, test, time or print elementwise and reduction microkernels."""
+    """List, test, time or print elementwise and reduction kernels."""
     from strop.tools.microkernels import find_kernels
     from strop.tools.microkernels.families import FAMILIES
 

@@ -28,7 +28,7 @@ def opt(
     shapes: o.Shapes = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run passes on a model, and convert it between TFLite, Circle and TOSA."""
+    """Run passes on a model, and write it as TFLite, Circle or TOSA."""
     from strop.cli.rewriting import Rewriter, summaries
 
     if list_passes:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from strop.cli import console
 from strop.cli import options as o
 from strop.errors import ModelError
+from strop.tools.text import amount
 
 if TYPE_CHECKING:
     from strop.tools.inputs import InputReader
@@ -35,7 +36,10 @@ def warm(
     reader: o.Reader,
     as_json: o.Json = False,
 ) -> None:
-    """Compile models into the cache, for every user, so that a container starts without compiling."""
+    """Compile models into the cache ahead of time.
+
+    Every user can read what it stores, so that a container starts without compiling.
+    """
     from strop.runtime import warmed
 
     options = o.load_options(rounding=rounding, precision=precision, shapes=shapes)
@@ -50,10 +54,12 @@ def warm(
     if as_json:
         console.say_json({"folder": str(folder), "bytes": size})
     else:
-        console.say(f"{folder} holds {size / 1e6:.1f} MB")
+        console.say(f"{folder} holds {amount(size, 'B')}")
 
 
 def _load_decoder(folder: Path, options: dict[str, Any]) -> None:
+    if not (folder / "tokenizer.json").is_file():
+        raise ModelError(f"{folder} is not a language model's, having no tokenizer.json; name the model files in it")
     from strop.generation import Decoder
 
     context = Decoder(folder, **options).context()

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 ENTRY_POINTS = "strop.devices"
+OWN = ("native", "reference", "prepared")  # strop's own devices, whose priority is 0
 
 
 def __getattr__(name: str) -> Any:

@@ -152,7 +152,7 @@ def _emulate(command: Sequence[str], folder: str, stdin: Any) -> None:
 class Wasmtime:
     def check(self) -> None:
         if not importlib.util.find_spec("wasmtime"):
-            raise InputError("this target runs under wasmtime: pip install wasmtime")
+            raise InputError("this target runs under wasmtime: install strop's `export` extra")
 
     def run(self, code: bytes, image: np.ndarray) -> None:
         self.check()

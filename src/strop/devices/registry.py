@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol
 
-from strop.devices import ENTRY_POINTS
+from strop.devices import ENTRY_POINTS, OWN
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.dims import is_static, symbols_of
@@ -17,7 +17,6 @@ from strop.operators.replay import call, unknown_operators
 from strop.operators.tape import Context, current, recording
 from strop.passes.partition import Region, partition
 
-OWN = ("native", "reference")  # strop's own devices, whose priority is 0
 STATE_OPERATORS = ("tflite.VAR_HANDLE", "tflite.READ_VARIABLE", "tflite.HASHTABLE")  # others name their variables
 
 

@@ -57,7 +57,8 @@ SIGNS = {
 def choose_target(path: Path, name: str | None, triple: str | None, cpu: str | None) -> Target:
     if cpu and not triple:
         raise InputError("a CPU needs a triple, as in --triple thumbv7em-none-eabi --cpu cortex-m4")
-    target = _for_triple(name, triple, cpu or "") if triple else _for_file(find_target(name or "host"), path)
+    usual = "wasmsimd" if path.suffix == ".wasm" else "host"
+    target = _for_triple(name, triple, cpu or "") if triple else _for_file(find_target(name or usual), path)
     if path.suffix not in (allowed := SUFFIXES[target.object_format]):
         raise InputError(f"{path}: for {target.triple}, the output's name must end in {', '.join(allowed)}")
     return target

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from strop import limits, system
+from strop.devices import OWN
 from strop.devices.protocol import State
 from strop.errors import InputError, ModelError
 from strop.ir import Expr, Graph, TensorType
@@ -252,20 +253,27 @@ def load(
     threads: by default the cores that this process may use, on layers large enough to gain.
     rounding: "reference" and "micro" give the integers of LiteRT's reference kernels and of TensorFlow Lite Micro.
     target: an instruction set; one that this CPU lacks is emulated.
-    device: "native", "reference" (NumPy), or the name of a custom device.
+    device: "native", "reference" (NumPy), "prepared" (NumPy, after all passes), or the name of a custom device.
     shapes: by input name, shapes to compile for in place of those that the file declares.
     devices, pin: the custom devices to offer nodes to (by default all), and a device for some nodes or operators.
     compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
     precision: 32, 16 or 8, the bits in which a float model's large products may be multiplied.
     force, skip: methods to use wherever they can be, and methods or passes to leave out, to track down a wrong result.
     """
-    if device not in ("native", "reference", "prepared"):
+    if device not in OWN:
         devices, device = [device], "native"
-    settings = Settings(precision, *[(each,) if isinstance(each, str) else tuple(each) for each in (force, skip)])
+    settings = Settings(precision, *map(_names, (force, skip)))
     options = Options(
         system.usable_cores() if threads is None else threads, rounding, target, device, compile, settings
     )
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if given is not None and not all(isinstance(name, str) for name in names):
+        raise InputError(f"force and skip take a name or a list of names, not {given!r}")
+    return () if given is None else names
 
 
 def _reload(source: Any, options: Any, part: Any, place: Any, shapes: Any) -> Model:

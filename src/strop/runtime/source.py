@@ -46,6 +46,10 @@ class Source:
             from strop.formats.objects import onnx_bytes
 
             return Source.open(onnx_bytes(model))
+        if os.path.isdir(model):
+            raise ModelError(
+                f"{model}: this is a folder; give a model file, or use `strop generate` for a language model"
+            )
         try:
             return Source(blobs.from_file(Path(model)), Path(model), Folder.beside(Path(model)))
         except (OSError, ValueError) as error:

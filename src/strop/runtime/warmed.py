@@ -64,7 +64,7 @@ WARMING: ContextVar[Warming | None] = ContextVar("warming", default=None)
 
 
 @contextlib.contextmanager
-def warm(targets: Iterable[str] = (), threads: Iterable[int] = ()) -> Iterator[Path]:
+def warm(targets: str | Iterable[str] = (), threads: int | Iterable[int] = ()) -> Iterator[Path]:
     """Store the code of every model that this block loads or runs, where all users of this cache will find it.
 
     targets: instruction sets of this architecture; by default this CPU's and a common one.
@@ -74,6 +74,8 @@ def warm(targets: Iterable[str] = (), threads: Iterable[int] = ()) -> Iterator[P
     from strop.devices.native.bridge import bridge_code
     from strop.simd.targets import find_target
 
+    targets = [targets] if isinstance(targets, str) else targets
+    threads = [threads] if isinstance(threads, int) else threads
     family = host.architecture()
     names = list(targets) or ["host", *[COMMON[family]] * (family in COMMON)]
     for name in names:

@@ -48,6 +48,9 @@ def test_passes_and_methods_can_be_skipped_and_forced_by_name():
 
     assert chosen(force="winograd/2x2") == "winograd/2x2"
     assert chosen(skip=["winograd", *PASSES, "bands"]).startswith("direct/")
+    assert chosen(force=None, skip=None) == chosen()
+    with pytest.raises(strop.InputError, match="a name or a list of names"):
+        chosen(skip=[1])
     with pytest.raises(strop.InputError, match=r"no pass or method is called 'vinograd'; there are .*sink-layout"):
         strop.load(graph, skip="vinograd")
     with pytest.raises(strop.InputError, match="no method is left"):

@@ -68,7 +68,8 @@ def _probe(triple: str, cpu: str, features: str) -> str:
         if not (probe.returncode or probe.stderr):
             return probe.stdout
         reason = next((line for line in probe.stderr.splitlines() if re.search("recognized|Error:|ERROR", line)), "")
-    raise InputError(f"LLVM cannot compile for the triple {triple!r} with the CPU {cpu!r}. {reason}")
+    asked = f"with the CPU {cpu!r}" if cpu else "(a triple is like aarch64-linux-android or thumbv7em-none-eabi)"
+    raise InputError(f"LLVM cannot compile for the triple {triple!r} {asked}. {reason}")
 
 
 def _arm(target: Target, extras: list[str], assembly: str, vectors: bool) -> Target:
