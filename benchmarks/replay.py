@@ -67,9 +67,10 @@ def record(folder: Path, names: list[str], target: str) -> None:
         return pack_weights(buffers, *options)
 
     def caught(*args, **options):
-        compiled, generated = options.pop("module"), generate(*args, **options)
+        compiled, generated = options.pop("module", None), generate(*args, **options)
         texts.append(f"{generated.module}; weights {digests.pop()}\n")
-        compiled.declare(f"define i32 @{args[3]}() {{\nret i32 0\n}}")
+        generated.module.definitions.clear()
+        (compiled or generated.module).declare(f"define i32 @{args[3] if compiled else 'entry'}() {{\nret i32 0\n}}")
         return generated
 
     module.generate, module.pack_weights = caught, digested

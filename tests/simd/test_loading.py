@@ -13,6 +13,7 @@ from runtime.models import WEIGHTS, load, whole_numbers
 
 import strop
 from strop import system
+from strop.codegen.generate import generate
 from strop.devices.native import bridge, program
 from strop.devices.protocol import State
 from strop.operators import primitives as p
@@ -127,3 +128,12 @@ def test_regions_share_kernels_that_are_compiled_in_parts(loader, monkeypatch):
         np.testing.assert_array_equal(each.run([x], {}, State())[0], last(x @ WEIGHTS @ WEIGHTS))
     assert sum(bool(re.match(r"define .*gemm", text)) for text in texts) == 3
     assert sys.getswitchinterval() == interval
+
+
+@pytest.mark.parametrize(("name", "architecture"), [("neon", "aarch64"), ("avx2", "x86_64")])
+def test_parts_that_take_the_address_of_an_earlier_task_link(name, architecture, monkeypatch):
+    monkeypatch.setattr(split, "PART", 1)
+    target = find_target(name).on(f"{architecture}-unknown-linux-gnu")
+    with split.compiling(target, in_parts=True) as (module, objects):
+        generate(strop.trace(lambda x: x @ WEIGHTS, whole_numbers(256, 128)), target, threads=2, module=module)
+    assert {"entry", "task"} <= {symbol.partition("_")[0] for symbol in elf.link(*objects)[1]}

@@ -55,6 +55,7 @@ class NativeDevice:
             made = [write(graph, self.target, self.threads, name) for graph, name in zip(graphs, names)]
             module.flush()
             blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
+            bridge()  # while there is time to spare
         library, parts = llvm.Library(objects, names), zip(blocks, made, names)
         return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
