@@ -1,6 +1,7 @@
-"""Every variant in the shared lists of leaky-ReLU and reduce-max microkernels."""
+"""Every variant in the shared lists of leaky-ReLU and reduce-max microkernels, and those that need qemu."""
 
 import pytest
+from cli import test_kernels as cases
 from commands import strop
 from kernel_assembly import assert_parameters_are_real
 
@@ -18,3 +19,19 @@ def test_listed_variants(shared, file, count):
         assert row["status"] == ("not run" if absent else "passed")
     for kernel in find_kernels(path):
         assert_parameters_are_real(kernel.name)
+
+
+@pytest.mark.parametrize(
+    "name", ["vlrelu neon_x8", "rmax neon_u4", "rmax neon_u16_acc2", "rmax rvv_u1v", "rmax rvv_u4v"]
+)
+def test_a_kernel_passes_under_qemu(name):
+    cases.test_a_name_gives_the_instructions_and_passes("xnn_f32_{}_ukernel__{}".format(*name.split()))
+
+
+@pytest.mark.parametrize("step", [-1, 1])
+def test_a_load_just_outside_the_input_fails_under_qemu(monkeypatch, step):
+    cases.test_a_load_just_outside_the_input_fails(monkeypatch, "neon-u8", step)
+
+
+def test_a_kernel_is_a_callable_under_qemu():
+    cases.test_a_kernel_is_a_callable("neon")

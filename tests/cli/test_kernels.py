@@ -1,4 +1,4 @@
-"""The microkernel catalogue, from the command line and from Python."""
+"""The microkernel catalogue, from the command line and from Python. What needs qemu is in suites/."""
 
 from dataclasses import replace
 
@@ -14,8 +14,8 @@ from strop.simd.targets import find_target
 from strop.tools.microkernels import Microkernel, find_kernels, sweep
 from strop.tools.microkernels.families import FAMILIES
 
-LEAKY = "scalar_x4 sse_x8 sse41_x4 avx_x16 avx512f_x32 neon_x8 wasm_x2 wasmsimd_bitselect_x8 wasmsimd_minmax_x4"
-MAXIMA = "scalar_u3_acc3 sse_u16_acc2 avx_u24_acc3 avx512f_u64_acc4 neon_u4 neon_u16_acc2 rvv_u1v rvv_u4v wasm_u4_acc2"
+LEAKY = "scalar_x4 sse_x8 sse41_x4 avx_x16 avx512f_x32 wasm_x2 wasmsimd_bitselect_x8 wasmsimd_minmax_x4"
+MAXIMA = "scalar_u3_acc3 sse_u16_acc2 avx_u24_acc3 avx512f_u64_acc4 wasm_u4_acc2"
 NAMES = [f"xnn_f32_vlrelu_ukernel__{each}" for each in LEAKY.split()] + [
     f"xnn_f32_rmax_ukernel__{each}" for each in [*MAXIMA.split(), "wasmsimd_minmax_u8", "wasmsimd_pminmax_u16_acc4"]
 ]
@@ -34,7 +34,7 @@ def test_every_family_passes_on_this_cpu(family):
     assert outcome.status == "passed", outcome.detail
 
 
-@pytest.mark.parametrize("target", ["scalar-u2", "neon-u8", "wasmsimd-u8"])
+@pytest.mark.parametrize("target", ["scalar-u2", "wasmsimd-u8"])
 @pytest.mark.parametrize("step", [-1, 1])
 def test_a_load_just_outside_the_input_fails(monkeypatch, target, step):
     generate = Loops.generate
@@ -76,7 +76,7 @@ def test_strategies_differ_only_on_nan_and_zeros():
         assert [np.signbit(kernel(-0.0, slope)) for slope in (0.5, -0.5)] == signs
 
 
-@pytest.mark.parametrize("target", ["scalar", "neon"])
+@pytest.mark.parametrize("target", ["scalar", "wasmsimd"])
 def test_a_kernel_is_a_callable(target):
     x, add = np.arange(30).reshape(5, 6).T, Microkernel(f"f32-vadd-{target}-u4")
     np.testing.assert_array_equal(add(x, x), np.float32(2 * x), strict=True)
@@ -96,8 +96,9 @@ def test_the_commands_read_a_yaml_file(tmp_path):
         ("rvv", "2v"),
         ("scalar", "2"),
     ]
-    assert "2 passed" in strop("kernels", "test", path).out
     assert "vl2re32.v" in strop("kernels", "show", path).out
+    path.write_bytes(path.read_bytes().replace(b"rvv-u2v", b"wasmsimd-u8"))
+    assert "2 passed" in strop("kernels", "test", path).out
     emulated, native = strop("kernels", "bench", path, "--seconds", 0, "--json").json
     assert emulated["seconds"] is None and native["seconds"] > 0
     assert "not timed" in strop("kernels", "bench", path, "--seconds", 0).out
