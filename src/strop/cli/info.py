@@ -14,7 +14,7 @@ from strop.errors import StropError
 
 
 def info(as_json: o.Json = False) -> None:
-    """Show versions, the target, the CPU and the cache, for bug reports."""
+    """Show versions, target, CPU and cache, for bug reports."""
     facts = _facts()
     if as_json:
         console.say_json(facts)
