@@ -122,7 +122,7 @@ def speedup(result: Result) -> str:
 
 def describe_machine() -> dict[str, str]:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ["strop", "llvmlite", *(PEERS[name].package for name in RIVALS)]
+    packages = ["strop", "llvmlite", *(PEERS[name].package.split()[0] for name in RIVALS)]
     machine = {"CPU": cpu[1] if cpu else platform.machine(), "Python": platform.python_version()}
     return machine | {package: version(package) for package in packages}
 
