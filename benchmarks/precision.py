@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from statistics import geometric_mean
 
@@ -23,12 +24,15 @@ EXPORTED = ("vit_f32", "detr_f32", "whisper_f32", "distilbert_f32")
 TRANSFORMERS = ("minilm_f32", *EXPORTED)
 
 
-def measure(model: Benchmark, seconds: float, target: str) -> tuple[dict[str, float], dict[str, float]]:
+Result = tuple[dict[str, float], dict[str, float]]
+
+
+def measure(model: Benchmark, seconds: float, target: str, without: str = "") -> Result:
     """Each contestant's time and relative error."""
     widths = (32, 16, 8) if model.name in TRANSFORMERS and target == "host" else (32, 16)
     own = {f"strop {bits}": strop.load(model.path, threads=1, precision=bits, target=target) for bits in widths}
     inputs, runs = model.inputs(own["strop 32"].inputs), {name: each.run for name, each in own.items()}
-    peers = {name: (name, model.path, None) for name in RIVALS}
+    peers = {name: (name, model.path, None) for name in RIVALS if name != without}
     if target == "host":
         peers["openvino default"] = ("openvino", model.path, "default")
     if 8 in widths:
@@ -49,12 +53,21 @@ def measure(model: Benchmark, seconds: float, target: str) -> tuple[dict[str, fl
     return race({name: partial(runs[name], *inputs) for name in timed}, seconds, 3), errors
 
 
-def table(results: dict[str, tuple[dict, dict]], own: str, others: dict[str, tuple[str, ...]]) -> str:
+def measure_on_avx2(model: Benchmark, seconds: float) -> Result:
+    try:
+        return in_new_process(measure, model, seconds, "avx2")
+    except BrokenProcessPool:  # OpenVINO, held to AVX2, crashes on some models; a crash of strop's recurs here
+        result = in_new_process(measure, model, seconds, "avx2", "openvino")
+        print(f"\nOpenVINO crashed on {model.name}, which is left out on avx2")
+        return result
+
+
+def table(results: dict[str, Result], own: str, others: dict[str, tuple[str, ...]]) -> str:
     """`own` over the fastest of each group of `others`, with the errors of those that round too."""
     rounding = [own, *[names[0] for names in others.values() if names[0].endswith(("default", "int8"))]]
     rows, ratios = [], []
     for model, (times, errors) in results.items():
-        if own in times:
+        if own in times and all(times.keys() & names for names in others.values()):
             ratios.append([min(times[n] for n in names if n in times) / times[own] for names in others.values()])
             cells = [*(f"{ratio:.2f}x" for ratio in ratios[-1]), *(f"{errors[name]:.1e}" for name in rounding)]
             rows.append([model, duration(times[own]), *cells])
@@ -77,7 +90,7 @@ if __name__ == "__main__":
     if any(name in TRANSFORMERS for name in host):
         print("", table(host, "strop 8", {"ONNX Runtime's int8": ("onnxruntime int8",)}), sep="\n")
     os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # the only peer that can be held to it is OpenVINO
-    avx2 = {model.name: in_new_process(measure, model, seconds, "avx2") for model in models}
+    avx2 = {model.name: measure_on_avx2(model, seconds) for model in models}
     print("\nOn avx2:", table(avx2, "strop 32", {"OpenVINO": ("openvino",)}), sep="\n\n")
     print("", table(avx2, "strop 16", {"strop 32": ("strop 32",), "OpenVINO": ("openvino",)}), sep="\n")
     wrong = [name for results in (host, avx2) for name, (_, errors) in results.items() if not errors["strop 32"] < 1e-4]
