@@ -81,6 +81,16 @@ def test_layers_that_would_not_gain_or_not_survive_keep_more_bits():
     assert not run(lambda x: x @ weights, x, 32)[1][0].startswith("scaled")
 
 
+def test_edge_filters_on_a_bright_image_keep_its_faint_detail():
+    rng = np.random.default_rng(5)
+    x, weights = 200 + noise(rng, (1, 40, 40, 3), "f"), noise(rng, (64, 7, 7, 3), "f")
+    weights -= weights.mean((1, 2, 3), keepdims=True)
+    window = WINDOW | {"strides": (2, 2), "pads": ((0, 0), (0, 0))}
+    got, _ = run(lambda x: p.convolve(x, p.constant(weights), **window), x, 8, "scaled")
+    expected = contract.summed(partial(contract.convolve, **window), contract.exact(x), weights).value
+    assert relative_error(got, expected) < 0.05
+
+
 def test_other_precisions_are_refused():
     with pytest.raises(strop.InputError, match="precision must be 32, 16 or 8, not 4"):
         strop.load(strop.trace(lambda x: -x, np.zeros(1)), precision=4)

@@ -36,6 +36,7 @@ SHALLOWEST = 16
 MARGIN = 1.08  # it must gain this much to be worth its error
 RESULT_CYCLES = 2  # to start a vector of sums, convert it and scale it
 EVEN, BYTE_EVEN = 0.8, 0.5  # input channels less even than these are rescaled, and are left to words
+RAW_CHANNELS = 4  # so few are pixels or samples, whose small differences a filter takes and bytes would blur
 CREST = 12  # the largest of a channel's weights, or of a norm's outputs, over their root mean square, that suits a byte
 
 
@@ -71,7 +72,7 @@ def _build(problem: Problem, kernel: ScaledMatrix) -> Value | None:
     filters = p.reshape(filters, (*filters.shape[:-2], 1, filters.shape[-2] * filters.shape[-1]))
     if filters.data is not None:
         inwards, evenness = _input_scales(filters.data, int(x.shape[-1]))
-        if product.depth == 4 and (evenness < BYTE_EVEN or _has_outliers(x)):
+        if product.depth == 4 and (evenness < BYTE_EVEN or int(x.shape[-1]) <= RAW_CHANNELS or _has_outliers(x)):
             return None
         if evenness < EVEN:
             x, filters = x * inwards, filters / np.resize(inwards, filters.shape[-1])
