@@ -116,8 +116,7 @@ def test_a_bad_destination_is_refused_before_the_model_is_read(words, tmp_path):
         assert (status, out) == (2, "") and f"{path}: {problem}" in err
 
 
-def test_other_mistakes_are_refused_before_the_model_is_read(monkeypatch):
-    assert "top_p must" in strop("generate", "missing", "Hello", "--top-p", 90).err
+def test_a_missing_linker_is_named_before_the_model_is_read(monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
     assert "`export` extra" in strop("compile", "missing.tflite", "-o", "m.so").err
 

@@ -157,6 +157,10 @@ def test_precision_reaches_the_model(folder):
     assert "precision must be" in command("generate", folder, "Hi", "--precision", "7").err
 
 
+def test_the_command_checks_its_options_before_the_folder():
+    assert "top_p must" in command("generate", "missing", "Hello", "--top-p", 90).err
+
+
 def test_the_command(folder, decoder):
     expected = decoder.generate("Hi", max_tokens=9, top_k=5, seed=3)
     arguments = ["generate", folder, "Hi", "--max-tokens", "9", "--top-k", "5", "--seed", "3"]
