@@ -129,6 +129,11 @@ class Function:
     def pure(self, text: str, dtype: np.dtype, lanes: int) -> Vec:
         return Vec(self, self.shared(text), dtype, lanes)
 
+    def intrinsic(self, name: str, dtype: np.dtype, lanes: int, *operands: Vec | str) -> Vec:
+        """An LLVM intrinsic with no effects, whose result has this type."""
+        listed = ", ".join(map(str, operands))
+        return self.pure(f"call {self.vector_type(dtype, lanes)} @llvm.{name}({listed})", dtype, lanes)
+
     def call(self, callee: str, *arguments: Any, returns: DTypeLike | None = None, convention: str = "") -> Any:
         """Call `@symbol` or a function pointer; `returns` is a type, "ptr" or nothing."""
         listed = ", ".join(str(self.index(each) if isinstance(each, int) else each) for each in arguments)

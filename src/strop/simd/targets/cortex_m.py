@@ -105,7 +105,7 @@ def _fenced(x: Vec) -> Vec:
 
 
 def _call(name: str, like: Vec, *operands: Vec) -> Vec:
-    return like.fn.pure(f"call {like.type} @llvm.arm.{name}({', '.join(map(str, operands))})", like.dtype, like.lanes)
+    return like.fn.intrinsic(f"arm.{name}", like.dtype, like.lanes, *operands)
 
 
 def with_dsp(plain: Target) -> Target:

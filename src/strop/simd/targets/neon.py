@@ -26,8 +26,7 @@ class Neon(Target):
         raise NotImplementedError
 
     def call(self, name: str, like: Vec, *operands: Vec) -> Vec:
-        text = f"call {like.type} @llvm.{self.intrinsic(name)}({', '.join(map(str, operands))})"
-        return like.fn.pure(text, like.dtype, like.lanes)
+        return like.fn.intrinsic(self.intrinsic(name), like.dtype, like.lanes, *operands)
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
         if product != WORDS:

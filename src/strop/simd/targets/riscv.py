@@ -38,8 +38,7 @@ class RiscV(Target):
         fn, length = x.fn, _length(x.fn, total.lanes, count)
 
         def call(name: str, *operands: Vec) -> Vec:
-            text = f"call {total.type} @llvm.vp.{name}({', '.join(map(str, operands))}, {length})"
-            return fn.pure(text, total.dtype, total.lanes)
+            return fn.intrinsic(f"vp.{name}", total.dtype, total.lanes, *operands, length)
 
         if total.dtype.kind == "f":
             return call("fma", x.splat(total.lanes), vector, total)

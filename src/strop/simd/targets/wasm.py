@@ -100,10 +100,7 @@ class Relaxed(Wasm):
 
 
 def _call(name: str, dtype: np.dtype, lanes: int, *operands: Vec) -> Vec:
-    fn = operands[0].fn
-    return fn.pure(
-        f"call {fn.vector_type(dtype, lanes)} @llvm.wasm.{name}({', '.join(map(str, operands))})", dtype, lanes
-    )
+    return operands[0].fn.intrinsic(f"wasm.{name}", dtype, lanes, *operands)
 
 
 def _dot(a: Vec, b: Vec) -> Vec:
