@@ -143,7 +143,7 @@ class Caller:
 
 def _structure(step: Step) -> Hashable:
     """What a kernel may read of its step: not where the buffers lie, nor the range of a float beyond its NaNs."""
-    terms = dict.fromkeys(term for root in (step.result, step.summand) if root for term in root.walk())
+    terms = step.terms()
     number = {term: i for i, term in enumerate(terms)}
     return (
         (step.kernel, step.space, step.inner, number.get(step.summand)),  # type: ignore[arg-type]

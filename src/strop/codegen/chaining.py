@@ -117,8 +117,7 @@ def _window(buffer: Buffer, links: Sequence[Link]) -> Window | None:
 
 
 def _is_gathered(step: Step, view: int) -> bool:
-    terms = [term for root in (step.result, step.summand) if root for term in root.walk()]
-    return any(term.op == "gather" and term.detail[0] == view for term in terms)
+    return any(term.op == "gather" and term.detail[0] == view for term in step.terms())
 
 
 def _long_axes(buffer: Buffer) -> list[int]:

@@ -15,9 +15,8 @@ from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.pairs import pair_count
 from strop.kernels.step import Step
-from strop.kernels.tiling import sweep, whole_vectors
+from strop.kernels.tiling import pass_over_rows, sweep, whole_vectors
 from strop.simd import Var, Vec, select
-from strop.simd.function import index_min
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
@@ -73,18 +72,11 @@ class NormalizeRows(Kernel):
         return int(step.space[-1]) if axis == len(step.space) - 1 else 1
 
     def generate(self, at: Cursor) -> None:
-        """Some rows at a time, so that the long wait for each row's scale passes during other rows."""
-        fn, depth, axis = at.fn, int(at.step.space[-1]), len(at.step.space) - 2
-        rows, size = fn.size(at.step.space[axis]) if axis >= 0 else 1, max(fn.target.l1_bytes // 16 // depth, 2)
-        for outer in at.nest(range(axis)):
-            for first in fn.loop(rows, step=size, runs=True):
-                for work in (self._copy, self._scale):
-                    for i in fn.loop(index_min(first + size, rows), first, runs=True):
-                        work(outer.moved(axis if axis >= 0 else None, i), depth)
+        pass_over_rows(at, int(at.step.space[-1]), [self._copy, self._scale])
 
-    def _copy(self, at: Cursor, depth: int) -> None:
+    def _copy(self, at: Cursor) -> None:
         """Store the row, and its scale."""
-        fn, axis, width = at.fn, len(at.step.space) - 1, self.lanes
+        fn, axis, width, depth = at.fn, len(at.step.space) - 1, self.lanes, int(at.step.space[-1])
         assert at.step.summand
         known, sizes = at.hoist(at.step.summand, at.varying(axis)), fn.var(fn.constant(0, F32, width))
         for start, lanes in sweep(fn, depth, axis, width, 4 * width, True):
@@ -96,7 +88,8 @@ class NormalizeRows(Kernel):
         scale = ((total * (2**0.5 / depth)).bits(I32) & EXPONENT).max(low).min(high).bits(F32)
         (at.places[0] + depth + EXTRA).store(select(total.equals(0), 0.0, scale))
 
-    def _scale(self, at: Cursor, depth: int) -> None:
+    def _scale(self, at: Cursor) -> None:
+        depth = int(at.step.space[-1])
         fn, axis, width, third = at.fn, len(at.step.space) - 1, self.lanes, pair_count(depth)
         scale = (at.places[0] + depth + EXTRA).load()
         inverse = ((254 << 23) - scale.bits(I32)).bits(F32)

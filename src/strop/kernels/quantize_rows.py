@@ -21,11 +21,10 @@ from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.pairs import crossed, pair_count
 from strop.kernels.step import Step, dense_strides
-from strop.kernels.tiling import sweep, whole_vectors
+from strop.kernels.tiling import pass_over_rows, sweep, whole_vectors
 from strop.kernels.views import windows
 from strop.operators.primitives.contraction import NO_PADS, slide
 from strop.simd import Index, Pointer, Vec, select
-from strop.simd.function import index_min
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32, fold_lanes
@@ -107,16 +106,9 @@ class QuantizeRows(Kernel):
         return step.estimate(step.space[-1]) if axis == len(step.space) - 1 else 1
 
     def generate(self, at: Cursor) -> None:
-        """Some rows at a time, so that the long wait for each row's scale passes during other rows."""
-        fn, step, axis = at.fn, at.step, len(at.step.space) - 2
-        rows = fn.size(step.space[axis]) if axis >= 0 else 1
-        size = max(fn.target.l1_bytes // 16 // max(step.estimate(product(step.inner)), 1), 2)
         measure = self._measure_words if self.kind.a.itemsize == 2 else self._measure_bytes
-        for outer in at.nest(range(axis)):
-            for first in fn.loop(rows, step=size, runs=True):
-                for work in (measure, self._convert, *[self._cross] * self.kind.paired):
-                    for i in fn.loop(index_min(first + size, rows), first, runs=True):
-                        work(outer.moved(axis if axis >= 0 else None, i))
+        passes = [measure, self._convert, *[self._cross] * self.kind.paired]
+        pass_over_rows(at, at.step.estimate(product(at.step.inner)), passes)
 
     def _trailer(self, at: Cursor) -> tuple[Pointer, Pointer]:
         start = at.places[0] + at.fn.size(trailer_start(product(at.step.inner), self.kind))

@@ -83,6 +83,10 @@ class Step:
     def weights(self) -> View | None:
         return self.views[self.kernel.weights_view] if self.kernel.weights_view else None
 
+    def terms(self) -> list[Term]:
+        """All that its result and its summand are made of, each once."""
+        return list(dict.fromkeys(term for root in (self.result, self.summand) if root for term in root.walk()))
+
     def cut(self, axis: int, start: Dim, count: Dim) -> Step:
         """The part of the space from `start` along one axis."""
         space = (*self.space[:axis], count, *self.space[axis + 1 :])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from strop.ir.dims import Dim, at_least
-from strop.kernels.cursor import Lanes
+from strop.kernels.cursor import Cursor, Lanes
 from strop.simd import Function, Index, Vec, portable, select
 from strop.simd.function import index_min
 
@@ -85,6 +85,18 @@ def tiles(fn: Function, extent: Dim, size: int, short: bool = True) -> Iterator[
         with fn.when(length < size):
             for start in fn.loop(length, runs=True):
                 yield start, 1
+
+
+def pass_over_rows(at: Cursor, depth: int, passes: Sequence[Callable[[Cursor], None]]) -> None:
+    """Each pass takes some rows in turn, so that the long wait for one row's scale is spent on the others."""
+    fn, axis = at.fn, len(at.step.space) - 2
+    rows = fn.size(at.step.space[axis]) if axis >= 0 else 1
+    size = max(fn.target.l1_bytes // 16 // max(depth, 1), 2)
+    for outer in at.nest(range(axis)):
+        for first in fn.loop(rows, step=size, runs=True):
+            for work in passes:
+                for i in fn.loop(index_min(first + size, rows), first, runs=True):
+                    work(outer.moved(axis if axis >= 0 else None, i))
 
 
 def whole_vectors(value: Vec, lanes: Lanes, width: int) -> list[Vec]:

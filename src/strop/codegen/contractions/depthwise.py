@@ -55,6 +55,5 @@ def _build(problem: Problem, family: type[Depthwise], product: Product) -> Value
     # Pixels a multiple of 512 bytes apart would compete for a few sets of the cache.
     crowded = channels * source.dtype.itemsize % 512 == 0
     source = pad_image(source, operands.fill, window.pads, 64 // source.dtype.itemsize * crowded)
-    geometry = {"size": problem.filter_size, "strides": window.strides, "dilations": window.dilations}
-    total = kernel(source, table, **geometry, macs=problem.macs, bound=operands.bound)
+    total = kernel(source, table, **problem.geometry, macs=problem.macs, bound=operands.bound)
     return operands.corrected(total if product.total == problem.type.dtype else apply("whole", total), lambda x: x)

@@ -67,8 +67,7 @@ def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value)
     source, attrs = operands.source, {"channels": problem.size.channels, "macs": problem.macs}
     if window := problem.window:
         source = pad_image(source, operands.fill, window.pads)
-        attrs |= {"size": problem.filter_size, "strides": window.strides, "dilations": window.dilations}  # type: ignore[dict-item]
-        attrs |= {"joined": problem.joins_taps}
+        attrs |= problem.geometry | {"joined": problem.joins_taps}
     return operands.corrected(
         kernel(source, *tables_of(kernel, operands.weights), *more, **attrs),
         lambda each: p.reshape(each, (-1,)) if window else each[..., None, :],

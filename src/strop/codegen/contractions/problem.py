@@ -70,6 +70,12 @@ class Problem:
         return tuple(map(int, self.weights.shape[1:3])) if self.window else (1, 1)
 
     @property
+    def geometry(self) -> dict[str, Any]:
+        """The window as a kernel's attributes. Its padding is a node of its own."""
+        assert self.window
+        return {"size": self.filter_size, "strides": self.window.strides, "dilations": self.window.dilations}
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each result is from one row of `x`, with all its depth, and each row has a result."""
         return not self.window or (self.filter_size == (1, 1) and self.window._replace(dilations=(1, 1)) == Window())

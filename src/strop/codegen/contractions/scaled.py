@@ -80,8 +80,7 @@ def _build(problem: Problem, kernel: ScaledMatrix) -> Value | None:
         return None
     (weights, scales), depth, quantize = found, filters.shape[-1], QuantizeRows(product)
     if window and not problem.is_pointwise:
-        geometry = {"size": problem.filter_size, "strides": window.strides, "dilations": window.dilations}
-        rows = quantize(pad_image(x, 0, window.pads), **geometry)
+        rows = quantize(pad_image(x, 0, window.pads), **problem.geometry)
     else:
         rows = quantize(x)
     kernel = replace(kernel, pairs=quantize.pairs(depth))
