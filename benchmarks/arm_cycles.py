@@ -11,7 +11,7 @@ import re
 import subprocess
 
 from inner_loops import multiplying_loops
-from measure import markdown
+from support.measure import markdown
 
 # The side of the image, and the channels in and out, of the 1x1 layers that do most of the network's work.
 # Those with a depth of 16 or 24 have no loop over it.

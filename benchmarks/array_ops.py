@@ -7,7 +7,7 @@ from functools import partial
 from statistics import geometric_mean
 
 import numpy as np
-from measure import arguments, markdown, selected, timed
+from support.measure import arguments, markdown, selected, timed
 
 from strop import ops
 from strop.tools.text import duration

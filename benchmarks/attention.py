@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import onnx.parser
 import onnxruntime
-from measure import arguments, markdown, selected, timed
+from support.measure import arguments, markdown, selected, timed
 
 import strop
 from strop.tools.text import duration

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from statistics import geometric_mean
 
-import catalog
-from measure import arguments, markdown
+from support import catalog
+from support.measure import arguments, markdown
 
 import strop
 from strop.tools.text import duration

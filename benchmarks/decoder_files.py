@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from catalog import models_folder
 from filelock import FileLock
+from support.catalog import models_folder
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

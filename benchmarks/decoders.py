@@ -10,11 +10,11 @@ import statistics
 import time
 from functools import partial
 
-import decoder_runtimes as runtimes
 import numpy as np
-from catalog import models_folder
 from decoder_files import SMOLLM2, decoder_folder
-from measure import in_new_process, markdown, memory, selected, stopwatch
+from support import decoder_runtimes as runtimes
+from support.catalog import models_folder
+from support.measure import in_new_process, markdown, memory, selected, stopwatch
 
 COLUMNS = ("Prompt of 128", "Decode", "Decode after 1,000")
 FORMS = ("genai", "nbits", "int8", "float")

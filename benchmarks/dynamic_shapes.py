@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from catalog import benchmarks
-from measure import arguments, in_new_process, markdown, memory, selected, stopwatch
+from support.catalog import benchmarks
+from support.measure import arguments, in_new_process, markdown, memory, selected, stopwatch
 
 import strop
 from strop.tools.peers import PEERS

@@ -8,8 +8,8 @@ import wave
 from pathlib import Path
 
 import numpy as np
-from catalog import SHARED, models_folder
-from measure import in_new_process, markdown, selected, stopwatch
+from support.catalog import SHARED, models_folder
+from support.measure import in_new_process, markdown, selected, stopwatch
 
 MODELS = {
     "whisper-tiny": ("openai/whisper-tiny", "ORTModelForSpeechSeq2Seq", "automatic-speech-recognition-with-past"),

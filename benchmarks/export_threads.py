@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from catalog import big_model
-from measure import arguments, markdown, timed
+from support.catalog import big_model
+from support.measure import arguments, markdown, timed
 
 import strop
-from strop.memory import aligned_bytes
+from strop.storage.memory import aligned_bytes
 from strop.tools.text import duration
 
 POOL = Path(__file__).parents[1] / "examples/c/pool.c"

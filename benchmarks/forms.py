@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from catalog import SHARED, benchmarks
-from measure import arguments, markdown, selected, timed
+from support.catalog import SHARED, benchmarks
+from support.measure import arguments, markdown, selected, timed
 
 import strop
-from strop.memory import aligned_bytes
+from strop.storage.memory import aligned_bytes
 from strop.tools.peers import PEERS
 from strop.tools.text import duration
 

@@ -13,7 +13,7 @@ import numpy as np
 import strop
 from strop.codegen.generate import generate
 from strop.operators import primitives as p
-from strop.operators.quantized import centered, requantize_float
+from strop.operators.numbers.quantized import centered, requantize_float
 from strop.passes.decompose import decompose
 from strop.simd import llvm
 from strop.simd.targets import find_target

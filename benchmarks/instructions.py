@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from catalog import benchmarks
-from measure import arguments, markdown
+from support.catalog import benchmarks
+from support.measure import arguments, markdown
 
 import strop
 from strop.devices.emulated import EmulatedDevice

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measure import arguments, markdown
 from onnx import TensorProto, helper
+from support.measure import arguments, markdown
 
 from strop.tools.text import duration
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measure import arguments, markdown, selected, timed
-from operator_cases import build, op, tensor
+from support.measure import arguments, markdown, selected, timed
+from support.operator_cases import build, op, tensor
 
 import strop
 from strop.runtime.peaks import memory_rate

@@ -9,8 +9,8 @@ import sys
 from functools import partial
 from statistics import geometric_mean
 
-import catalog
-from measure import markdown
+from support import catalog
+from support.measure import markdown
 
 import strop
 from strop.tools.bench.timing import race

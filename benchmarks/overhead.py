@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import interpreter as litert
-from measure import arguments, markdown, timed
-from operator_cases import onnx_case, tflite_case
+from support.measure import arguments, markdown, timed
+from support.operator_cases import onnx_case, tflite_case
 
 import strop
 from strop.compat.litert import Interpreter

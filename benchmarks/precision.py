@@ -9,9 +9,9 @@ from functools import partial
 from statistics import geometric_mean
 
 import numpy as np
-from catalog import Benchmark, benchmarks, models_folder
-from measure import arguments, in_new_process, markdown, selected
-from transformer_files import exported, quantize
+from support.catalog import Benchmark, benchmarks, models_folder
+from support.measure import arguments, in_new_process, markdown, selected
+from support.transformer_files import exported, quantize
 
 import strop
 from strop.tools.bench import RIVALS

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 import yaml
-from catalog import SHARED
-from measure import arguments, markdown, selected, timed
+from support.catalog import SHARED
+from support.measure import arguments, markdown, selected, timed
 
-from strop.memory import aligned_bytes
 from strop.simd.targets import runs_here
+from strop.storage.memory import aligned_bytes
 from strop.tools.microkernels import Microkernel
 from strop.tools.text import duration
 

@@ -12,7 +12,7 @@ import zlib
 from collections import Counter
 from pathlib import Path
 
-from catalog import benchmarks
+from support.catalog import benchmarks
 
 import strop
 

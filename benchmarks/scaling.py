@@ -7,8 +7,8 @@ import tempfile
 import time
 from functools import partial
 
-from measure import arguments, in_new_process, markdown, memory
-from operator_cases import DENSE, weights
+from support.measure import arguments, in_new_process, markdown, memory
+from support.operator_cases import DENSE, weights
 from tflite_models import graph, op, tensor
 
 import strop

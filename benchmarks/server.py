@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from catalog import benchmarks
-from measure import arguments, markdown, memory, stopwatch, timed
+from support.catalog import benchmarks
+from support.measure import arguments, markdown, memory, stopwatch, timed
 
 import strop
 

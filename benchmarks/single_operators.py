@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import arguments, markdown, selected
-from operator_cases import CASES, SIZES
+from support.measure import arguments, markdown, selected
+from support.operator_cases import CASES, SIZES
 
 from strop.tools.bench import FASTEST, bench, mean_ratios
 from strop.tools.text import duration

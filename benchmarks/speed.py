@@ -9,10 +9,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from catalog import Benchmark, benchmarks
-from chart import bar_chart
-from measure import markdown
-from unseen import unseen
+from support.catalog import Benchmark, benchmarks
+from support.chart import bar_chart
+from support.measure import markdown
+from support.unseen import unseen
 
 import strop
 from strop.files import write_whole

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 
-from catalog import Benchmark, benchmarks
-from measure import arguments, markdown, stopwatch
+from support.catalog import Benchmark, benchmarks
+from support.measure import arguments, markdown, stopwatch
 
 import strop
 from strop.tools.text import duration

@@ -18,10 +18,10 @@ import onnxmltools
 import onnxruntime
 import skl2onnx
 import xgboost
-from measure import arguments, markdown, selected, timed
 from onnxmltools.convert.common.data_types import FloatTensorType
 from sklearn.datasets import make_regression
 from sklearn.ensemble import RandomForestRegressor
+from support.measure import arguments, markdown, selected, timed
 
 from strop.compat import onnxruntime as drop_in
 from strop.tools.text import duration

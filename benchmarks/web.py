@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
-from catalog import SHARED, benchmarks
-from measure import arguments, markdown
+from support.catalog import SHARED, benchmarks
+from support.measure import arguments, markdown
 
 import strop
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from catalog import models_folder
-from measure import arguments, markdown, selected, stopwatch
+from support.catalog import models_folder
+from support.measure import arguments, markdown, selected, stopwatch
 from zoo_models import transformers_models
 
 import strop

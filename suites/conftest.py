@@ -1,5 +1,5 @@
-import catalog
 import pytest
+from support import catalog
 
 from tests.conftest import cache_dir  # noqa: F401
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-import catalog
+from support import catalog
 
 import strop
 from strop.tools.verify.value_tests import ValueTest, read_list

@@ -5,9 +5,9 @@ That checks all that strop generates for those targets, but not LLVM's choice of
 
 import re
 
-import catalog
 import numpy as np
 import pytest
+from support import catalog
 
 import strop
 from strop import formats

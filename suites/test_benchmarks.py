@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import catalog
 import pytest
+from support import catalog
 
 
 def run(script, *arguments):
-    path = Path(catalog.__file__).with_name(f"{script}.py")
+    path = Path(catalog.__file__).parents[1] / f"{script}.py"
     return subprocess.check_output([sys.executable, path, *arguments], text=True)
 
 

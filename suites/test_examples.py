@@ -9,10 +9,10 @@ from http.client import HTTPConnection
 import numpy as np
 import onnx.parser
 import pytest
-from catalog import MINILM
 from commands import DIGITS, FLOAT, INT8, SEVEN, strop
 from huggingface_hub import hf_hub_download
 from scipy.io import wavfile
+from support.catalog import MINILM
 
 import strop as library
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
-from catalog import big_model
 from commands import DIGITS, FLOAT, INT8
 from commands import strop as command
+from support.catalog import big_model
 from tflite_micro import runtime as micro
 
 import strop

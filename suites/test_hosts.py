@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import catalog
 import numpy as np
 import pytest
+from support import catalog
 
 ROOT = Path(__file__).parents[1]
 NATIVE = ["tests/devices/native", "tests/simd/test_loading.py"]

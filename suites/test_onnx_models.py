@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import catalog
 import numpy as np
 import onnxruntime
 import pytest
+from support import catalog
 
 import strop
 from strop.compat.onnxruntime import InferenceSession

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ai_edge_litert import interpreter as original
-from catalog import benchmarks
 from litert_script import assert_equal, transcript
+from support.catalog import benchmarks
 from tflite_micro import runtime as micro
 from tflite_models import assert_same, litert
 

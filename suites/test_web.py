@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import strop
 from strop.operators import primitives as p
-from strop.operators.quantized import centered
+from strop.operators.numbers.quantized import centered
 
 EXAMPLES = DIGITS.parent
 

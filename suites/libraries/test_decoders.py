@@ -11,8 +11,8 @@ import decoder_files
 import numpy as np
 import pytest
 import tiny_models
-from decoder_runtimes import StropGenerate, onnxruntime_session, strop_session
 from scipy.special import log_softmax
+from support.decoder_runtimes import StropGenerate, onnxruntime_session, strop_session
 
 import strop
 from strop.runtime.compiled import Compiled

@@ -9,7 +9,7 @@ from kernel_assembly import assert_parameters_are_real
 
 from strop import InputError
 from strop.kernels.cursor import Cursor
-from strop.kernels.loops import Loops
+from strop.kernels.loops.general import Loops
 from strop.simd.targets import find_target
 from strop.tools.microkernels import Microkernel, find_kernels, sweep
 from strop.tools.microkernels.families import FAMILIES

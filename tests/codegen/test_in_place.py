@@ -6,12 +6,12 @@ from guarded import HOST, Guarded
 
 import strop
 from strop.codegen.generate import generate
-from strop.codegen.items import Loop, items_within
+from strop.codegen.schedule.items import Loop, items_within
 from strop.ir import Variable
-from strop.kernels.serial import Scatter
+from strop.kernels.loops.serial import Scatter
 from strop.kernels.step import Step
 from strop.operators import primitives as p
-from strop.operators.indexing import update_slice
+from strop.operators.tensors.indexing import update_slice
 from strop.passes.decompose import decompose
 from strop.simd.targets import find_target
 

@@ -8,8 +8,9 @@ from numpy.testing import assert_array_equal
 
 import strop
 from strop import TensorType
-from strop.codegen import band_costs, entry, sharing
-from strop.codegen.bands import Chain
+from strop.codegen.bands import costs as band_costs
+from strop.codegen.bands.chain import Chain
+from strop.codegen.emit import entry, sharing
 from strop.operators import primitives as p
 from strop.simd import Function, Module, llvm
 from strop.simd.targets import find_target

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx_models import floats
 
 import strop
-from strop.codegen.prepare import prepare
+from strop.codegen.select.prepare import prepare
 from strop.generation.folder import DecoderFolder
 from strop.generation.sampling import Sampler
 from strop.generation.stream import Generation

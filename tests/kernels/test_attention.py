@@ -7,9 +7,9 @@ from guarded import HOST, KERNEL_TARGETS, Guarded
 from strop.kernels.attention import Attention
 from strop.kernels.attention.words import word_product
 from strop.kernels.step import Step
-from strop.operators import attention as a
 from strop.operators import primitives as p
-from strop.operators.normalization import softmax
+from strop.operators.layers import attention as a
+from strop.operators.layers.normalization import softmax
 from strop.settings import Settings
 
 F = np.float32

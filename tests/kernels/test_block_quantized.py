@@ -6,8 +6,8 @@ from block_weights import CASES, check_product, rounded, source, weights
 from guarded import HOST, KERNEL_TARGETS, Guarded
 
 import strop
-from strop.operators import block_quantized as blocks
 from strop.operators import primitives as p
+from strop.operators.numbers import block_quantized as blocks
 
 
 @pytest.mark.parametrize("target", KERNEL_TARGETS)

@@ -7,8 +7,8 @@ from guarded import KERNEL_TARGETS, Guarded, check, noise
 import strop
 from strop import TensorType
 from strop.operators import primitives as p
-from strop.operators.normalization import softmax
-from strop.operators.quantized import dequantize, requantize_float, round_into
+from strop.operators.layers.normalization import softmax
+from strop.operators.numbers.quantized import dequantize, requantize_float, round_into
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
 LENGTHS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 300]

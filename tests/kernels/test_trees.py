@@ -5,9 +5,9 @@ import pytest
 from guarded import KERNEL_TARGETS, Guarded
 
 import strop
-from strop.kernels import trees
-from strop.operators.trees import Ensemble, Scores
-from strop.operators.trees import Tests as Questions
+from strop.kernels.trees import traversal as trees
+from strop.operators.classical.trees import Ensemble, Scores
+from strop.operators.classical.trees import Tests as Questions
 
 
 def forest(rng, count, size, width):

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from strop.operators import fixed_functions, fixed_point
+from strop.operators.numbers import fixed_functions, fixed_point
 from strop.operators.replay import compute
 
 RNG = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop.operators.narrow_types import convert
+from strop.operators.numbers.narrow_types import convert
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 FINITE = ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop.operators import signal
+from strop.operators.layers import signal
 
 DEVICES = ["reference", "native"]
 

@@ -7,19 +7,10 @@ from scipy import special
 
 import strop
 from strop import InputError
-from strop.operators import (
-    activations,
-    blocks,
-    convolution,
-    detection,
-    indexing,
-    normalization,
-    pooling,
-    reductions,
-    shapes,
-)
 from strop.operators import primitives as p
-from strop.operators.windows import sliding
+from strop.operators.layers import activations, convolution, detection, normalization, pooling
+from strop.operators.layers.windows import sliding
+from strop.operators.tensors import indexing, reductions, shapes, space_depth
 
 
 def run(device, function, *arrays, vary=()):
@@ -121,8 +112,8 @@ def test_lp_pooling_and_blocks_in_channel_order(device):
     x = random(2, 8, 4, 6)
 
     def function(x):
-        spread = blocks.depth_to_space(x, 2, "CRD")
-        return pooling.lp_pool(x, sliding((4, 6), 2), 3), spread, blocks.space_to_depth(spread, 2, "CRD")
+        spread = space_depth.depth_to_space(x, 2, "CRD")
+        return pooling.lp_pool(x, sliding((4, 6), 2), 3), spread, space_depth.space_to_depth(spread, 2, "CRD")
 
     wanted = [ort("LpPool", x, kernel_shape=[2, 2], p=3), ort("DepthToSpace", x, blocksize=2, mode="CRD"), x]
     check(run(device, function, nhwc(x)), map(nhwc, wanted))

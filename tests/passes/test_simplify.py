@@ -10,9 +10,9 @@ from guarded import noise
 import strop
 from strop.ir import check_graph
 from strop.operators import primitives as p
-from strop.operators.activations import gelu
-from strop.operators.normalization import softmax
-from strop.operators.quantized import dequantize, round_into
+from strop.operators.layers.activations import gelu
+from strop.operators.layers.normalization import softmax
+from strop.operators.numbers.quantized import dequantize, round_into
 from strop.passes import PASSES
 
 

@@ -13,8 +13,8 @@ from runtime.models import WEIGHTS, count_compilations, dense, python, whole_num
 
 import strop
 from strop import limits, system
-from strop.cache import cached
 from strop.simd import host
+from strop.storage.cache import cached
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 DATA = np.arange(50_000)
@@ -64,7 +64,7 @@ def test_the_key_holds_the_model_the_options_the_cpu_and_the_code(monkeypatch):
         assert compiles(dense(2), **options) and not compiles(dense(2), **options)
     monkeypatch.setattr(host, "host_key", lambda: ("another", "cpu"))
     assert compiles(dense(2))
-    monkeypatch.setattr("strop.cache._code_version", lambda: "another version")
+    monkeypatch.setattr("strop.storage.cache._code_version", lambda: "another version")
     assert compiles(dense(2))
 
 

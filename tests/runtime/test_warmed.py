@@ -11,10 +11,10 @@ from onnx_models import parse
 from runtime.models import WEIGHTS, count_compilations, dense, python, whole_numbers
 
 import strop
-from strop import blobs
 from strop.cli import main
 from strop.runtime.warmed import COMMON, Build, suitable
 from strop.simd import host, targets
+from strop.storage import blobs
 
 X, PLAIN = whole_numbers(256, 128), COMMON[host.architecture()]
 
@@ -73,7 +73,7 @@ def test_a_cache_warmed_by_one_user_serves_another_if_that_is_root(path):
     (moved / "warm").chmod(0o555)
     script = """
     from runtime.models import whole_numbers, WEIGHTS
-    from strop import blobs
+    from strop.storage import blobs
     from strop.devices.native.bridge import bridge
     from strop.simd import llvm
 

@@ -15,8 +15,9 @@ from onnx_models import single
 from runtime.models import count_compilations, python, whole_numbers
 
 import strop
-from strop import blobs, limits, memory
+from strop import limits
 from strop.formats import tflite
+from strop.storage import blobs, memory
 
 W, X = whole_numbers(256, 192), whole_numbers(4, 256)
 

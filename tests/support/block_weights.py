@@ -3,8 +3,8 @@
 import numpy as np
 from guarded import Guarded
 
-from strop.operators import block_quantized as blocks
 from strop.operators import primitives as p
+from strop.operators.numbers import block_quantized as blocks
 
 
 def weights(rng, channels, depth, bits, block, zeros=False, offsets=False, scales="float32"):

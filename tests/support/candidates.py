@@ -9,11 +9,11 @@ from guarded import ALL_TARGETS, Guarded, noise
 
 import strop
 from strop import TensorType
-from strop.codegen import sharing
-from strop.codegen.bands import Chain
-from strop.codegen.prepare import prepare
+from strop.codegen.bands.chain import Chain
+from strop.codegen.emit import sharing
+from strop.codegen.select.prepare import prepare
 from strop.operators import primitives as p
-from strop.operators.quantized import centered
+from strop.operators.numbers.quantized import centered
 from strop.passes.decompose import decompose
 from strop.settings import PRECISIONS, Settings
 

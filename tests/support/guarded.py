@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 import strop
+from strop.codegen.emit.harness import link_harness
 from strop.codegen.generate import generate
-from strop.codegen.harness import link_harness
 from strop.devices.emulated import EmulatedProgram, emulator_for
 from strop.devices.native.bridge import call_words
 from strop.devices.prepared import PreparedDevice

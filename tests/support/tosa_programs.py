@@ -6,9 +6,10 @@ import numpy as np
 
 import strop
 from strop.ir import Variable
-from strop.operators import fixed_point, reductions
 from strop.operators import primitives as p
-from strop.operators.quantized import centered, requantize_double, requantize_float, saturate
+from strop.operators.numbers import fixed_point
+from strop.operators.numbers.quantized import centered, requantize_double, requantize_float, saturate
+from strop.operators.tensors import reductions
 
 rng = np.random.default_rng(7)
 

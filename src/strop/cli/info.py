@@ -35,9 +35,10 @@ def _facts() -> dict[str, Any]:
     import numpy as np
 
     import strop
-    from strop import cache, system
+    from strop import system
     from strop.simd import host, llvm
     from strop.simd.targets import find_target
+    from strop.storage import cache
 
     versions = {
         "strop": strop.__version__,
@@ -62,7 +63,7 @@ def _facts() -> dict[str, Any]:
 
 
 def _cache_writes() -> str:
-    from strop import cache
+    from strop.storage import cache
 
     try:
         cache.writable_folder()

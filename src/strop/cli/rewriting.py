@@ -10,7 +10,6 @@ from typing import Any
 from strop import formats
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
-from strop.folder import Folder
 from strop.formats.broadcast import make_broadcastable
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
@@ -18,6 +17,7 @@ from strop.operators.replay import unknown_operators
 from strop.passes import PASSES
 from strop.passes.decompose import decompose
 from strop.runtime.options import Options
+from strop.storage.external import Folder
 
 
 def summaries() -> dict[str, str]:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from strop.codegen.arena import pack_weights, plan_arena
-from strop.codegen.band_costs import BandCosts
-from strop.codegen.bands import Chain, parts_of
-from strop.codegen.chaining import chain_steps
+from strop.codegen.bands.chain import Chain, parts_of
+from strop.codegen.bands.costs import BandCosts
+from strop.codegen.bands.search import chain_steps
 from strop.codegen.contractions import Choice
-from strop.codegen.entry import Entry
+from strop.codegen.emit.entry import Entry
 from strop.codegen.interface import Interface, state_offsets
-from strop.codegen.items import Item, Unshared, items_within, views_of
-from strop.codegen.prepare import prepare, typical_sizes
-from strop.codegen.schedule import make_schedule
+from strop.codegen.schedule.arena import pack_weights, plan_arena
+from strop.codegen.schedule.items import Item, Unshared, items_within, views_of
+from strop.codegen.schedule.scheduler import make_schedule
+from strop.codegen.select.prepare import prepare, typical_sizes
 from strop.ir import Graph
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.inner import INNER, inner_symbols
@@ -48,7 +48,7 @@ def generate(
     apart: bool = False,
     module: Module | None = None,
 ) -> Generated:
-    """Code whose one public function is `name`; `codegen.entry` describes it. `apart` is for `strop.weights`.
+    """Code whose one public function is `name`; `emit.entry` describes it. `apart` is for `storage.weights`.
 
     Graphs that are given one `module` share its kernels.
     """

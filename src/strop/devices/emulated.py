@@ -16,17 +16,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from strop.codegen import harness
+from strop.codegen.emit import harness
+from strop.codegen.emit.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
 from strop.codegen.generate import generate
-from strop.codegen.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
 from strop.codegen.interface import Interface
 from strop.devices.protocol import State
 from strop.errors import InputError, StropError
 from strop.ir import Graph
 from strop.ir.dims import evaluate, round_up
-from strop.memory import ALIGNMENT
 from strop.settings import DEFAULT, Settings
 from strop.simd.target import Target
+from strop.storage.memory import ALIGNMENT
 
 VECTOR_BITS = ("128", "256", "512", "1024")
 
@@ -54,7 +54,7 @@ def emulator_for(target: Target) -> Emulator:
 
 @dataclass
 class EmulatedProgram:
-    """Each run lays out an image, as `codegen.harness` describes it, and starts the code afresh."""
+    """Each run lays out an image, as `codegen.emit.harness` describes it, and starts the code afresh."""
 
     code: bytes
     interface: Interface

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from strop.codegen.prepare import prepare
+from strop.codegen.select.prepare import prepare
 from strop.devices.reference import ReferenceProgram
 from strop.ir import Graph
 from strop.settings import Settings

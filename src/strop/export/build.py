@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen import link
+from strop.codegen.emit import link
 from strop.codegen.generate import Generated, generate
 from strop.codegen.interface import state_offsets
 from strop.errors import InputError, ModelError

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.codegen import link
-from strop.codegen.bands import parts_of
+from strop.codegen.bands.chain import parts_of
+from strop.codegen.emit import link
 from strop.codegen.generate import Generated
-from strop.codegen.items import items_within, views_of
-from strop.memory import ALIGNMENT
+from strop.codegen.schedule.items import items_within, views_of
 from strop.simd import Function, Module, Pointer
+from strop.storage.memory import ALIGNMENT
 
 U8, U16, I32, F32 = map(np.dtype, (np.uint8, np.uint16, np.int32, np.float32))
 HEADER = ALIGNMENT  # before the weights; its first byte says whether they are wide yet

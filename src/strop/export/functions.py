@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen import link
+from strop.codegen.emit import link
 from strop.codegen.generate import Generated
 from strop.devices.protocol import State
 from strop.export.compact import embed_compactly
 from strop.export.contract import Contract
 from strop.ir import Expr
 from strop.ir.dims import round_up
-from strop.memory import ALIGNMENT
 from strop.simd import Function, Pointer, Vec, select
+from strop.storage.memory import ALIGNMENT
 
 I64 = np.dtype(np.int64)
 TASK, CONTEXT, PARTS, THREADS = range(4)  # the words of a job

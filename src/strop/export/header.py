@@ -9,8 +9,8 @@ import numpy as np
 
 from strop.export.contract import Contract
 from strop.ir.dims import is_static
-from strop.memory import ALIGNMENT
 from strop.runtime.binding import Spec
+from strop.storage.memory import ALIGNMENT
 
 PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:;-+=()[]<>'/")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.files import write_whole
-from strop.folder import Folder
 from strop.ir import Expr, Graph, check_graph
+from strop.storage.external import Folder
 
 IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
 # The tags of a ModelProto's fields. Nearly every writer starts with ir_version, but the order is free.

@@ -10,8 +10,8 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir import Expr
-from strop.memory import ALIGNMENT, aligned_bytes
 from strop.runtime.model import Model
+from strop.storage.memory import ALIGNMENT, aligned_bytes
 
 CHUNK = 512  # tokens of a prompt in one call: enough to keep the multipliers busy, and a bound on working memory
 SPARE = 256  # places beyond those that are needed, when the cache is made or grows

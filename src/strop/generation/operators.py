@@ -9,11 +9,11 @@ import numpy as np
 
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.indexing import update_slice
-from strop.operators.narrow_types import convert
+from strop.operators.numbers.narrow_types import convert
 from strop.operators.registry import decomposition, dims_value
 from strop.operators.tape import assume_at_least, assume_equal
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import update_slice
 
 
 def operator(function: Callable[..., Any]) -> None:

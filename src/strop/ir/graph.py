@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import Quantization, TensorType
-from strop.memory import settled
+from strop.storage.memory import settled
 
 # What Python's operators mean on values; `strop.operators` fills this in.
 OVERLOADS: dict[str, Callable[..., Value]] = {}

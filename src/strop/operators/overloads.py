@@ -12,8 +12,8 @@ from strop.ir import Dim, Expr, Value
 from strop.ir.dims import as_dim, ceil_div
 from strop.ir.graph import OVERLOADS
 from strop.operators import primitives as p
-from strop.operators.promotion import promote, real
-from strop.operators.size_arithmetic import FEW, is_natural, larger, smaller
+from strop.operators.numbers.promotion import promote, real
+from strop.operators.sizes.arithmetic import FEW, is_natural, larger, smaller
 from strop.operators.tape import holds
 from strop.operators.tracing import is_user_code
 

@@ -19,8 +19,8 @@ from strop.ir import Dim, Expr, Node, Quantization, TensorType, Value
 from strop.ir.check import check_type
 from strop.ir.dims import symbols_of
 from strop.ir.inner import inner_symbols
-from strop.operators import size_fractions
-from strop.operators.size_arithmetic import FEW, LOGIC
+from strop.operators.sizes import fractions as size_fractions
+from strop.operators.sizes.arithmetic import FEW, LOGIC
 from strop.operators.tape import assume_at_least, current, holds
 
 F = TypeVar("F", bound=Callable[..., Any])

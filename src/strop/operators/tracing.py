@@ -8,7 +8,7 @@ from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, NeedsFacts, Node, TensorType, Value, check_graph
-from strop.operators.promotion import as_operand
+from strop.operators.numbers.promotion import as_operand
 from strop.operators.tape import Context, current, is_recording, recording
 
 

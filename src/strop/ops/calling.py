@@ -11,7 +11,7 @@ from strop.ir import Dim, Expr, Graph, NeedsFacts, Node, TensorType, Value, symb
 from strop.ir.dims import symbols_of
 from strop.operators import primitives as p
 from strop.operators import replay
-from strop.operators.promotion import as_operand
+from strop.operators.numbers.promotion import as_operand
 from strop.operators.registry import decomposition
 from strop.operators.replay import substitute
 from strop.operators.tape import assume_equal, current, is_recording

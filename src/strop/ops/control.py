@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from strop.errors import ModelError
 from strop.ir import Dim, Quantization, Value
 from strop.operators import primitives as p
-from strop.operators.promotion import as_operand
+from strop.operators.numbers.promotion import as_operand
 from strop.operators.tape import Context, current, is_recording, recording
 from strop.operators.tracing import as_list
 from strop.ops.tensors import Mask, Tensor

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.ir import TensorType, Value
-from strop.operators.promotion import literal, peer_type
+from strop.operators.numbers.promotion import literal, peer_type
 from strop.operators.tracing import trace
 from strop.ops.meaning import Operator
 from strop.ops.record import add_node, frozen

@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.ir import Quantization, Value
-from strop.operators import activations, overloads, quantized, shapes
+from strop.operators import overloads
 from strop.operators import primitives as p
-from strop.operators.indexing import checked_divisor
-from strop.operators.promotion import real
+from strop.operators.layers import activations
+from strop.operators.numbers import quantized
+from strop.operators.numbers.promotion import real
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import checked_divisor
 from strop.ops.meaning import Style
 from strop.ops.tensors import ANY, BITS, FLOAT, NUMBER, Mask, Tensor
 from strop.ops.wrapper import Public, operator

@@ -10,13 +10,15 @@ from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
 from strop.ir import Quantization, Value
-from strop.operators import convolution, quantized, shapes
 from strop.operators import primitives as p
+from strop.operators.layers import convolution
+from strop.operators.layers.windows import Padding, Steps
+from strop.operators.numbers import quantized
+from strop.operators.numbers.promotion import common_type, real
 from strop.operators.overloads import matmul as matrix_product
-from strop.operators.promotion import common_type, real
-from strop.operators.reductions import promote_half
 from strop.operators.tape import assume_equal
-from strop.operators.windows import Padding, Steps
+from strop.operators.tensors import shapes
+from strop.operators.tensors.reductions import promote_half
 from strop.ops.layouts import image, is_channels_first, laid_out
 from strop.ops.meaning import stored_type
 from strop.ops.tensors import NUMBER, Layout, Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from strop.errors import ModelError
 from strop.ir import Value
-from strop.operators import shapes
+from strop.operators.tensors import shapes
 
 
 def is_channels_first(layout: str) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Node, Quantization, Value
 from strop.operators import primitives as p
-from strop.operators.promotion import common_type, real
-from strop.operators.quantized import quantize
+from strop.operators.numbers.promotion import common_type, real
+from strop.operators.numbers.quantized import quantize
 from strop.operators.replay import substitute
 from strop.operators.tape import current
 from strop.operators.tracing import as_list

@@ -12,11 +12,12 @@ from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Value
-from strop.operators import blocks, indexing, quantized, shapes
 from strop.operators import primitives as p
-from strop.operators.shapes import Axes, PadMode
+from strop.operators.layers.windows import Padding, Steps, pad_pairs, sliding
+from strop.operators.numbers import quantized
 from strop.operators.tape import assume_equal
-from strop.operators.windows import Padding, Steps, pad_pairs, sliding
+from strop.operators.tensors import indexing, shapes, space_depth
+from strop.operators.tensors.shapes import Axes, PadMode
 from strop.ops.layouts import image, is_channels_first, laid_out
 from strop.ops.tensors import ANY, NUMBER, Indices, Layout, Tensor
 from strop.ops.wrapper import operator
@@ -159,37 +160,39 @@ def shuffle_channel(x: Tensor, groups: int, axis: int = 1) -> Tensor:
 @operator(ANY, "moves")
 def space_to_depth(x: Tensor, block: int, layout: Layout = "NCHW") -> Tensor:
     """Each square block of pixels as one pixel, whose channel is `(dy * block + dx) * C + c`."""
-    return laid_out(blocks.space_to_depth(image(x, layout), block), layout)
+    return laid_out(space_depth.space_to_depth(image(x, layout), block), layout)
 
 
 @operator(ANY, "moves")
 def depth_to_space(x: Tensor, block: int, layout: Layout = "NCHW") -> Tensor:
     """The inverse of `space_to_depth`."""
-    return laid_out(blocks.depth_to_space(image(x, layout), block), layout)
+    return laid_out(space_depth.depth_to_space(image(x, layout), block), layout)
 
 
 @operator(ANY, "moves")
 def space_to_batch(x: Tensor, block: int, pads: int | Sequence[Any] = 0, layout: Layout = "NCHW") -> Tensor:
     """`space_to_batch_nd` with a square block on the height and width."""
-    return laid_out(blocks.space_to_batch(image(x, layout), (block, block), pad_pairs(pads, 2), _stored(0, x)), layout)
+    return laid_out(
+        space_depth.space_to_batch(image(x, layout), (block, block), pad_pairs(pads, 2), _stored(0, x)), layout
+    )
 
 
 @operator(ANY, "moves")
 def batch_to_space(x: Tensor, block: int, crops: int | Sequence[Any] = 0, layout: Layout = "NCHW") -> Tensor:
     """The inverse of `space_to_batch`."""
-    return laid_out(blocks.batch_to_space(image(x, layout), (block, block), pad_pairs(crops, 2)), layout)
+    return laid_out(space_depth.batch_to_space(image(x, layout), (block, block), pad_pairs(crops, 2)), layout)
 
 
 @operator(ANY, "moves")
 def space_to_batch_nd(x: Tensor, block: Sequence[int], pads: int | Sequence[Any] = 0) -> Tensor:
     """TFLite's: the axes after the batch are padded and cut into blocks, and each place in a block is more batch."""
-    return blocks.space_to_batch(x, block, pad_pairs(pads, len(block)), _stored(0, x))
+    return space_depth.space_to_batch(x, block, pad_pairs(pads, len(block)), _stored(0, x))
 
 
 @operator(ANY, "moves")
 def batch_to_space_nd(x: Tensor, block: Sequence[int], crops: int | Sequence[Any] = 0) -> Tensor:
     """The inverse of `space_to_batch_nd`."""
-    return blocks.batch_to_space(x, block, pad_pairs(crops, len(block)))
+    return space_depth.batch_to_space(x, block, pad_pairs(crops, len(block)))
 
 
 @operator(ANY, "moves")
@@ -197,7 +200,7 @@ def reorg(x: Tensor, stride: int) -> Tensor:
     """YOLOv2's layer, from [N, C, H, W] to [N, C * stride**2, H / stride, W / stride], in Darknet's order."""
     batch, channels, height, width = x.shape
     spread = p.reshape(x, (batch, channels // stride**2, height * stride, width * stride))
-    moved = shapes.channels_first(blocks.space_to_depth(shapes.channels_last(spread), stride))
+    moved = shapes.channels_first(space_depth.space_to_depth(shapes.channels_last(spread), stride))
     return p.reshape(moved, (batch, channels * stride**2, height // stride, width // stride))
 
 
@@ -205,7 +208,7 @@ def reorg(x: Tensor, stride: int) -> Tensor:
 def im2col(x: Tensor, size: Steps, stride: Steps = 1, padding: Padding = 0, layout: Layout = "NCHW") -> Tensor:
     """The patches, each in the order (c, ky, kx): [C * kh * kw, N * Ho * Wo], or in NHWC its transpose."""
     pixels = image(x, layout)
-    cells = blocks.im2col(pixels, sliding(pixels.shape[1:3], size, stride, 1, padding), _stored(0, x))
+    cells = space_depth.im2col(pixels, sliding(pixels.shape[1:3], size, stride, 1, padding), _stored(0, x))
     rows = shapes.flatten(shapes.moveaxis(cells, -1, -2), 3)
     return p.transpose(rows, (1, 0)) if is_channels_first(layout) else rows
 
@@ -221,7 +224,7 @@ def col2im(
     rows, taps = p.transpose(columns, (1, 0) if first else (0, 1)), window.size[0] * window.size[1]
     assume_equal(rows.shape[1], channels * taps, f"{list(columns.shape)} are not patches of {channels} by {taps}")
     cells = shapes.moveaxis(p.reshape(rows, (batch, *window.output, channels, taps)), -1, -2)
-    return laid_out(blocks.col2im(cells, window), layout)
+    return laid_out(space_depth.col2im(cells, window), layout)
 
 
 @operator(ANY, "moves")

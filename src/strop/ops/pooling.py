@@ -7,9 +7,10 @@ from typing import Any
 
 from strop.ir import Dim, Value
 from strop.ir.dims import as_dim
-from strop.operators import pooling, reductions
 from strop.operators import primitives as p
-from strop.operators.windows import Padding, Steps, Window, sliding
+from strop.operators.layers import pooling
+from strop.operators.layers.windows import Padding, Steps, Window, sliding
+from strop.operators.tensors import reductions
 from strop.ops.layouts import image, laid_out
 from strop.ops.tensors import NUMBER, Indices, Layout, Tensor
 from strop.ops.wrapper import Public, operator

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, Node, Value
-from strop.operators.promotion import as_operand, peer_type
+from strop.operators.numbers.promotion import as_operand, peer_type
 from strop.operators.registry import DECOMPOSITIONS
 from strop.operators.replay import MALFORMED
 from strop.operators.tape import Context, current, recording

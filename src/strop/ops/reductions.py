@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 
 from strop.ir import Dim, Value
-from strop.operators import indexing, normalization, reductions, shapes
 from strop.operators import primitives as p
+from strop.operators.layers import normalization
 from strop.operators.primitives.reduction import Kind
-from strop.operators.shapes import Axes
+from strop.operators.tensors import indexing, reductions, shapes
+from strop.operators.tensors.shapes import Axes
 from strop.ops.meaning import Style
 from strop.ops.tensors import ANY, FLOAT, NUMBER, Indices, Mask, Tensor
 from strop.ops.wrapper import Public, operator

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from strop.errors import ModelError
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import shapes, streaming
+from strop.operators.layers import streaming
+from strop.operators.tensors import shapes
 from strop.ops.eager import State
 from strop.ops.layers import dense
 from strop.ops.tensors import Tensor

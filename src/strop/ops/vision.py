@@ -10,11 +10,12 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, Value
 from strop.ir.dims import as_dim, dim_min
-from strop.operators import detection, indexing, shapes
 from strop.operators import primitives as p
-from strop.operators import resize as resampling
+from strop.operators.layers import detection
+from strop.operators.layers import resize as resampling
+from strop.operators.layers.windows import Steps, per_axis
 from strop.operators.tape import assume_equal
-from strop.operators.windows import Steps, per_axis
+from strop.operators.tensors import indexing, shapes
 from strop.ops.layouts import image, is_channels_first, laid_out
 from strop.ops.tensors import NUMBER, Indices, Layout, Tensor
 from strop.ops.wrapper import operator

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
-from strop.operators.quantized import MOVES
+from strop.operators.numbers.quantized import MOVES
 from strop.passes.rewrite import made_by, rewrite
 
 

@@ -15,8 +15,8 @@ from strop.ir import Expr
 from strop.ir.dims import bounds
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import ROOM
-from strop.runtime.host import Call, chained
 from strop.runtime.plan import Plan, declining_setbacks, resuming
+from strop.runtime.python_stages import Call, chained
 from strop.runtime.recycling import Recycler
 from strop.runtime.variants import Search, is_usual
 

@@ -10,16 +10,17 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from strop import cache, limits, system
+from strop import limits, system
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, Value
 from strop.ir.facts import fact_key
-from strop.memory import spilling
 from strop.runtime import warmed
 from strop.runtime.binding import Spec
 from strop.runtime.options import Options
 from strop.runtime.plan import Nothing, Plan
 from strop.runtime.source import Source
+from strop.storage import cache
+from strop.storage.memory import spilling
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device

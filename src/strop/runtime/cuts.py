@@ -6,7 +6,7 @@ from strop.ir import Graph, Node, Value
 from strop.ir.dims import symbols_of
 from strop.ir.facts import input_fact
 from strop.operators.registry import PRIMITIVES
-from strop.operators.size_sources import SMALL
+from strop.operators.sizes.sources import SMALL
 from strop.passes.decompose import names_bound_by
 from strop.passes.rewrite import symbols_in
 

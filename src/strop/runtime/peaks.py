@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.devices.native.bridge import call_words
-from strop.memory import aligned_bytes
 from strop.simd import Function, Module, Pointer, Vec, llvm
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.targets import find_target
 from strop.simd.tile_products import TileProduct
+from strop.storage.memory import aligned_bytes
 
 F32 = np.dtype(np.float32)
 ROWS, DEPTH, TURNS = 4, 64, 2000

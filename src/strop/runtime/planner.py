@@ -16,8 +16,8 @@ from strop.ir.inner import INNER, ROOM, UNROLLED
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
 from strop.runtime.cuts import origins, sizes_first
-from strop.runtime.host import HostCall
 from strop.runtime.plan import Nothing, Plan, Stage
+from strop.runtime.python_stages import HostCall
 
 
 def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[str, Any]) -> Plan:

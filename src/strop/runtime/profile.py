@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strop.codegen.bands import Chain, parts_of
+from strop.codegen.bands.chain import Chain, parts_of
 from strop.codegen.contractions import Choice
 from strop.codegen.generate import Generated, generate
-from strop.codegen.items import Item, items_within
+from strop.codegen.schedule.items import Item, items_within
 from strop.devices.native import NativeDevice, NativeProgram
 from strop.devices.protocol import State
 from strop.errors import InputError

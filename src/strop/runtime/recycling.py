@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.interface import Interface
-from strop.memory import aligned_bytes
+from strop.storage.memory import aligned_bytes
 
 LEAST_EACH = 128 << 10  # bytes of an output
 LEAST_IN_ALL = 8 << 20

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from strop import blobs
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.ir import Graph
+from strop.storage import blobs
+from strop.storage.external import Folder
 
 # By prefix, the packages that define operators. A graph that was unpickled has imported none of them.
 HOMES = {

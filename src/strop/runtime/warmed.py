@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from strop import cache
 from strop.errors import InputError
 from strop.runtime.options import Options
 from strop.simd import host
+from strop.storage import cache
 
 if TYPE_CHECKING:
     from strop.devices.protocol import Device

@@ -8,10 +8,10 @@ import pytest
 from guarded import Guarded, noise
 
 from strop import TensorType
-from strop.operators import activations
 from strop.operators import primitives as p
-from strop.operators.convolution import convolve_transposed
-from strop.operators.normalization import layer_norm, softmax
+from strop.operators.layers import activations
+from strop.operators.layers.convolution import convolve_transposed
+from strop.operators.layers.normalization import layer_norm, softmax
 from strop.settings import Settings
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}

@@ -5,10 +5,10 @@ import pytest
 from guarded import HOST, KERNEL_TARGETS, Guarded, check, noise
 
 from strop import TensorType
-from strop.codegen.bands import Chain
+from strop.codegen.bands.chain import Chain
 from strop.operators import primitives as p
-from strop.operators.normalization import softmax
-from strop.operators.quantized import centered, requantize_float
+from strop.operators.layers.normalization import softmax
+from strop.operators.numbers.quantized import centered, requantize_float
 from strop.settings import Settings
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)

@@ -9,7 +9,7 @@ from guarded import Guarded, noise
 
 import strop
 from strop.operators import primitives as p
-from strop.operators.normalization import layer_norm
+from strop.operators.layers.normalization import layer_norm
 from strop.settings import Settings
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}

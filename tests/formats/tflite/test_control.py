@@ -10,7 +10,7 @@ from tflite_models import assert_same, build, compare, graph, litert, op, random
 import strop
 from strop import formats
 from strop.codegen.generate import generate
-from strop.codegen.items import Loop
+from strop.codegen.schedule.items import Loop
 from strop.export.lowering import lower_whole
 from strop.formats import tflite
 from strop.ir.dims import product

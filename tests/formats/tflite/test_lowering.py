@@ -8,7 +8,7 @@ from tosa_programs import PROGRAMS, assert_same, signed, traced
 import strop
 from strop.formats import tflite
 from strop.operators import primitives as p
-from strop.operators.quantized import centered
+from strop.operators.numbers.quantized import centered
 
 LACKING = ["float64 scale", "float64 scales with ties"]
 

@@ -11,8 +11,8 @@ from tflite_models import assert_same, const, litert, random_like, tensor
 import strop
 from strop import Quantization, formats, ops
 from strop.ir import Variable
-from strop.operators import indexing
 from strop.operators import primitives as p
+from strop.operators.tensors import indexing
 
 F, I = np.float32, np.int32  # noqa: E741
 RNG = np.random.default_rng(0)

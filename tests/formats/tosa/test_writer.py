@@ -8,7 +8,7 @@ import strop
 from strop import ModelError, TensorType, ops
 from strop.formats import tosa
 from strop.operators import primitives as p
-from strop.operators.indexing import nonzero
+from strop.operators.tensors.indexing import nonzero
 
 
 @pytest.mark.parametrize("text", [True, False])

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from importlib import import_module
 
-from strop.codegen import conversions
 from strop.codegen.contractions.problem import Candidate, Problem
+from strop.codegen.select import conversions
 from strop.errors import InputError
 from strop.ir import Value
 

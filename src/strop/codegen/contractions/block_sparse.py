@@ -11,8 +11,8 @@ from strop.codegen.contractions.direct import multiply, sums_read
 from strop.codegen.contractions.operands import Operands, limited_operands, matrix_operands, products_for
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.ir import Value
-from strop.kernels.block_sparse import BlockSparse
-from strop.kernels.matrix import Matrix
+from strop.kernels.matrix.block_sparse import BlockSparse
+from strop.kernels.matrix.tiled import Matrix
 from strop.operators import primitives as p
 from strop.simd.products import Product
 

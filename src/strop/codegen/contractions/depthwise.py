@@ -9,10 +9,10 @@ import numpy as np
 
 from strop.codegen.contractions.operands import depthwise_operands, products_for
 from strop.codegen.contractions.problem import Candidate, Problem
-from strop.codegen.padding import pad_image
+from strop.codegen.select.padding import pad_image
 from strop.ir import Value
-from strop.kernels.depthwise import Depthwise
-from strop.kernels.zipped import ZippedDepthwise
+from strop.kernels.depthwise.strips import Depthwise
+from strop.kernels.depthwise.zipped import ZippedDepthwise
 from strop.operators import primitives as p
 from strop.operators.registry import apply
 from strop.simd.products import Product

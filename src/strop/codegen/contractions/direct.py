@@ -8,13 +8,13 @@ from functools import partial
 
 from strop.codegen.contractions.operands import Operands, matrix_operands, products_for
 from strop.codegen.contractions.problem import Candidate, Problem
-from strop.codegen.padding import pad_image, slide_window
+from strop.codegen.select.padding import pad_image, slide_window
 from strop.ir import Value
 from strop.ir.dims import round_up
-from strop.kernels.encodings import smallest_encoding
-from strop.kernels.matrix import Matrix
-from strop.kernels.scalable import ScalableMatrix
-from strop.kernels.whole_tile import WholeTile
+from strop.kernels.matrix.encodings import smallest_encoding
+from strop.kernels.matrix.scalable import ScalableMatrix
+from strop.kernels.matrix.tiled import Matrix
+from strop.kernels.matrix.whole_tile import WholeTile
 from strop.operators import primitives as p
 from strop.operators.registry import apply
 from strop.passes.rewrite import made_by

@@ -14,7 +14,7 @@ import numpy as np
 
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.quantized import bytes_under, constant_bytes
+from strop.operators.numbers.quantized import bytes_under, constant_bytes
 from strop.operators.registry import apply, is_zero
 from strop.simd.products import Product
 from strop.simd.target import Target

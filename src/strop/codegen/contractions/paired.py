@@ -15,9 +15,9 @@ import numpy as np
 
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.ir import Value
-from strop.kernels.normalize_rows import CAP, EXTRA, NormalizeRows
-from strop.kernels.paired import PairedMatrix
-from strop.kernels.pairs import pair_count
+from strop.kernels.matrix.paired import PairedMatrix
+from strop.kernels.matrix.pairing_prepass import CAP, EXTRA, NormalizeRows
+from strop.kernels.matrix.pairs import pair_count
 from strop.operators import primitives as p
 from strop.passes.exactness import is_live
 from strop.passes.rewrite import made_by

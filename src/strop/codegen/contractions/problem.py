@@ -11,8 +11,8 @@ import numpy as np
 
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import estimate, product
-from strop.kernels.encodings import PLAIN, smallest_encoding
-from strop.kernels.matrix_costs import Size
+from strop.kernels.matrix.costs import Size
+from strop.kernels.matrix.encodings import PLAIN, smallest_encoding
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
 from strop.passes.exactness import any_channel_sums_exactly

@@ -13,9 +13,9 @@ import numpy as np
 
 from strop.codegen.contractions.direct import PACKING_PASSES, tables_of
 from strop.codegen.contractions.problem import Candidate, Problem
-from strop.codegen.padding import pad_image
+from strop.codegen.select.padding import pad_image
 from strop.ir import Value
-from strop.kernels.quantize_rows import (
+from strop.kernels.matrix.quantize_rows import (
     DEEPEST,
     LEAST,
     LENGTH,
@@ -25,7 +25,7 @@ from strop.kernels.quantize_rows import (
     trailer_start,
     word_scales,
 )
-from strop.kernels.scaled_matrix import ScaledMatrix
+from strop.kernels.matrix.scaled import ScaledMatrix
 from strop.operators import primitives as p
 from strop.passes.exactness import is_live, sum_exactly
 from strop.passes.rewrite import made_by

@@ -12,7 +12,7 @@ from strop.codegen.contractions import direct
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.ir import TensorType, Value
 from strop.ir.dims import ceil_div
-from strop.kernels.widened import ABSENT, Widened
+from strop.kernels.matrix.widened import ABSENT, Widened
 from strop.operators import primitives as p
 
 UNFUSED = 1.25  # the cost of a widened layer, whose tail is a pass of its own, over that of its products

@@ -18,14 +18,14 @@ import numpy as np
 from strop.codegen.contractions import direct, scaled
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.codegen.contractions.toom_cook import Form, forms_for
-from strop.codegen.padding import pad_image
+from strop.codegen.select.padding import pad_image
 from strop.ir import Node, Shape, TensorType, Value
 from strop.ir.dims import ceil_div, product
-from strop.kernels.checked_transform import LEAST_WEIGHT, CheckedTilesOut
-from strop.kernels.pixel_sizes import PixelSizes
-from strop.kernels.transform import TilesIn, TilesOut
+from strop.kernels.winograd.checked_transform import LEAST_WEIGHT, CheckedTilesOut
+from strop.kernels.winograd.pixel_sizes import PixelSizes
+from strop.kernels.winograd.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
-from strop.operators.quantized import bytes_under
+from strop.operators.numbers.quantized import bytes_under
 from strop.operators.registry import apply
 from strop.passes.exactness import sum_exactly
 from strop.passes.rewrite import made_by

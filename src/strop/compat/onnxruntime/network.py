@@ -12,13 +12,13 @@ import numpy as np
 from strop import limits
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from strop.compat.onnxruntime.options import DEFAULT_ENTRIES, PRECISION, SessionOptions
-from strop.compat.variants import Overridden, Replaced, Selected
+from strop.compat.rewrites import Overridden, Replaced, Selected
 from strop.errors import InputError, ModelError
-from strop.folder import Folder
 from strop.runtime.compiled import latest
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
 from strop.settings import PRECISIONS
+from strop.storage.external import Folder
 
 Out = Sequence[np.ndarray | None] | None
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from strop.compat.rewrites import Frozen
 from strop.compat.torch.exporting import Exportable, example
 from strop.compat.torch.tensors import stamp, to_array, to_tensor
-from strop.compat.variants import Frozen
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
 

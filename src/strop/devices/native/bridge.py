@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop import system
-from strop.cache import cached
 from strop.codegen.interface import Interface
 from strop.devices.native import builtin, entering, pool
 from strop.devices.native.foreign import ForeignCalls
 from strop.errors import StropError
 from strop.simd import Function, Module, host, llvm
+from strop.storage.cache import cached
 
 WORDS = 6  # that `call_words` passes
 

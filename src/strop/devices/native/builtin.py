@@ -31,10 +31,10 @@ from strop.devices.native.records import (
     record,
 )
 from strop.errors import InputError
-from strop.memory import ALIGNMENT
 from strop.simd import Function, Index, Pointer, Vec
 from strop.simd.llvm import Library
 from strop.simd.vector import I32, select
+from strop.storage.memory import ALIGNMENT
 
 # Byte offsets in PyObject and PyArrayObject.
 TYPE = object.__basicsize__ - 8

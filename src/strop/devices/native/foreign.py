@@ -12,8 +12,8 @@ from strop.codegen.interface import Interface
 from strop.devices.native.entering import Binding, Call
 from strop.devices.native.records import WORD, address, record
 from strop.errors import InputError
-from strop.memory import aligned_bytes
 from strop.simd.llvm import Library
+from strop.storage.memory import aligned_bytes
 
 
 class ForeignCalls:

@@ -28,10 +28,10 @@ from strop.devices.native.records import (
     function_address,
     python_function,
 )
-from strop.memory import aligned_bytes
 from strop.simd import Function, Index, Pointer, Var, Vec, select
 from strop.simd.function import index_min
 from strop.simd.llvm import Library
+from strop.storage.memory import aligned_bytes
 
 # A header starts with the two functions that an entry calls. There is one for each limit on threads, which counts only
 # the workers within it; `alone` is the address of the one that has none.

@@ -21,7 +21,7 @@ from strop.ir import Graph, TensorType
 from strop.ir.check import check_arena, check_type
 from strop.settings import DEFAULT, Settings
 from strop.simd import llvm
-from strop.weights import shared_weights
+from strop.storage.weights import shared_weights
 
 if TYPE_CHECKING:
     from strop.simd.target import Target

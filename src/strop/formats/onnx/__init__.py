@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.formats.onnx import operators
 from strop.formats.onnx.reader import read_model
 from strop.ir import UNKNOWN, Graph
+from strop.storage.external import Folder
 
 PLAIN = {"inputs": ("tensor", "map"), "outputs": ("tensor", "seq(map", "unknown")}
 

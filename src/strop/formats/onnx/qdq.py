@@ -14,9 +14,9 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import quantized
+from strop.operators.numbers import quantized
+from strop.operators.numbers.quantized import QuantizedValue, remember, terms_of
 from strop.operators.overloads import matmul
-from strop.operators.quantized import QuantizedValue, remember, terms_of
 
 
 def steps(stored: Value, scale: Value | None, zero: Value | None = None) -> QuantizedValue:

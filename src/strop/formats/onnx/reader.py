@@ -12,13 +12,13 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.formats.onnx.protobuf import Message, parse
 from strop.formats.onnx.signature import Symbols, cache_lengths, describe, type_name
 from strop.formats.onnx.tensors import Storage
 from strop.ir import UNKNOWN, Graph, Node, TensorType, Value
 from strop.operators.primitives.control import close
 from strop.operators.registry import DECOMPOSITIONS
+from strop.storage.external import Folder
 
 NEWEST_OPSET = 29
 ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.formats.onnx.protobuf import Message
 from strop.formats.packed import unpack_bits
 from strop.ir import TensorType
 from strop.ir.check import check_type
+from strop.storage.external import Folder
 
 # By type number: ONNX's name and NumPy's.
 TYPES = {

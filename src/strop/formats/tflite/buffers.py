@@ -8,11 +8,11 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.formats.flatbuffer import Table
 from strop.formats.tflite import storage
 from strop.formats.tflite.records import pick
 from strop.ir import TensorType
+from strop.storage.external import Folder
 
 
 class Buffers:

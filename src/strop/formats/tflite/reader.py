@@ -11,7 +11,6 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
-from strop.folder import Folder
 from strop.formats.flatbuffer import Table, refuse_newer
 from strop.formats.tflite import metadata, storage
 from strop.formats.tflite.assumptions import RECURRENT, honoring_quantization
@@ -23,6 +22,7 @@ from strop.formats.tflite.schema import dialect
 from strop.ir import Graph, Node, Quantization, TensorType, Value, Variable, symbol
 from strop.ir.check import check_type
 from strop.operators.registry import DECOMPOSITIONS
+from strop.storage.external import Folder
 
 REMEDIES = {
     f"{CUSTOM}Flex": "Flex operators need TensorFlow; convert the model with builtin operators only",

@@ -10,7 +10,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.flatbuffer import Table
 from strop.formats.packed import unpack_bits
-from strop.operators import ggml
+from strop.operators.numbers import ggml
 from strop.operators.replay import compute
 
 PACKED = {"INT4": 4, "UINT4": 4, "INT2": 2}  # bits per element, lowest first

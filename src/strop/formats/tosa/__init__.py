@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from strop.folder import Folder
 from strop.formats.tosa import operators
 from strop.formats.tosa.ranks import equalize_ranks
 from strop.formats.tosa.schema import OPERATORS
 from strop.formats.tosa.types import TosaType
 from strop.ir import Graph
 from strop.operators.tape import Rounding
+from strop.storage.external import Folder
 
 
 def read(data: bytes, folder: Folder | None = None) -> Graph:

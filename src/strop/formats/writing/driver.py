@@ -14,7 +14,7 @@ from strop.operators.primitives import NeedsCut
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, current, recording
 from strop.operators.tracing import as_list
-from strop.passes.blocks import expand_blocks
+from strop.passes.dequantize import expand_blocks
 
 STATE_WRITES = ("write_state", "tosa.variable_write", "tflite.ASSIGN_VARIABLE")
 

@@ -12,10 +12,10 @@ import numpy as np
 from strop.formats.writing.rules import Rules
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply, record
 from strop.operators.replay import call
+from strop.operators.tensors import shapes
 from strop.operators.tracing import trace
 
 GENERIC = Rules()

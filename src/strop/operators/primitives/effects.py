@@ -17,7 +17,7 @@ from strop.operators.primitives.inner import measure
 from strop.operators.primitives.movement import reshape, take_slice
 from strop.operators.primitives.reduction import reduce
 from strop.operators.registry import constant, known, record
-from strop.operators.size_sources import SMALL, Element, sources
+from strop.operators.sizes.sources import SMALL, Element, sources
 from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, pinned_size
 
 HUGE = 1 << 40  # beyond any tensor's size, and far from overflowing

@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, NeedsFacts, Shape, TensorType, Value
 from strop.ir.dims import bounds, symbols_of
-from strop.operators import size_arithmetic as sizes
 from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
+from strop.operators.sizes import arithmetic as sizes
 from strop.operators.tape import assume_equal
 
 FLOAT, INTEGER, NUMBER, BITS, ANY = "f", "iu", "fiu", "iub", "fiub"

@@ -10,10 +10,10 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import as_dim
-from strop.operators import size_arithmetic as sizes
 from strop.operators.primitives.elementwise import cast, is_native
 from strop.operators.primitives.movement import axis_of, reshape
 from strop.operators.registry import PRIMITIVES, Primitive, apply
+from strop.operators.sizes import arithmetic as sizes
 from strop.operators.tape import assume_at_least
 
 Kind = Literal["sum", "prod", "max", "min"]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from strop.kernels import strategies
-from strop.operators import activations
+from strop.kernels.loops import strategies
 from strop.operators import primitives as p
+from strop.operators.layers import activations
 
 
 @dataclass(frozen=True)

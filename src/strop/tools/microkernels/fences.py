@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop import system
+from strop.codegen.emit.harness import PAGE, SYSTEM_CALLS, link_harness
 from strop.codegen.generate import Generated
-from strop.codegen.harness import PAGE, SYSTEM_CALLS, link_harness
 from strop.devices.emulated import EmulatedProgram, Emulator
 from strop.devices.native.bridge import bridge, call_words
 from strop.devices.protocol import State

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from strop.codegen.arena import plan_arena
-from strop.codegen.entry import Entry
+from strop.codegen.emit.entry import Entry
+from strop.codegen.emit.harness import link_harness
 from strop.codegen.generate import Generated
-from strop.codegen.harness import link_harness
 from strop.codegen.interface import Interface
-from strop.codegen.prepare import prepare
-from strop.codegen.schedule import make_schedule
+from strop.codegen.schedule.arena import plan_arena
+from strop.codegen.schedule.scheduler import make_schedule
+from strop.codegen.select.prepare import prepare
 from strop.devices.emulated import EmulatedProgram, emulator_for
 from strop.devices.native import NativeProgram
 from strop.devices.protocol import State
 from strop.errors import InputError
 from strop.ir import TensorType, symbol
-from strop.kernels.loops import Loops
+from strop.kernels.loops.general import Loops
 from strop.kernels.step import Step
 from strop.kernels.terms import F32
 from strop.operators.tracing import trace

@@ -12,8 +12,8 @@ import numpy as np
 
 from strop.devices.emulated import VECTOR_BITS, Emulator, Qemu, Wasmtime, emulator_for
 from strop.errors import InputError, StropError
-from strop.memory import aligned_bytes
 from strop.simd.targets import runs_here
+from strop.storage.memory import aligned_bytes
 from strop.tools.bench.timing import race
 from strop.tools.microkernels.fences import Call, run_fenced
 from strop.tools.microkernels.kernel import Microkernel

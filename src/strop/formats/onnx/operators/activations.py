@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from strop.formats.onnx.operators.define import choice, operator
 from strop.ir import Value
-from strop.operators import activations
 from strop.operators import primitives as p
+from strop.operators.layers import activations
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 

@@ -13,15 +13,15 @@ from strop.formats.onnx.operators.define import choice, define, exact_operator, 
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Graph, Value
 from strop.ir.dims import dim_max
-from strop.operators import attention as a
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.halves import stored_as, unrounded
-from strop.operators.indexing import gather
-from strop.operators.narrow_types import convert
-from strop.operators.normalization import softmax
+from strop.operators.layers import attention as a
+from strop.operators.layers.normalization import softmax
+from strop.operators.numbers.halves import stored_as, unrounded
+from strop.operators.numbers.narrow_types import convert
 from strop.operators.replay import call
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import gather
 
 
 @operator

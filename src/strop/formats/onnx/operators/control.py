@@ -16,12 +16,12 @@ from strop.formats.onnx.operators.sequences import container_operator
 from strop.ir import Dim, Graph, Value
 from strop.ir.dims import symbols_of
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.loops import MAX_UNROLLED, while_loop
 from strop.operators.primitives.control import FOREVER
 from strop.operators.primitives.inner import looping
 from strop.operators.replay import call
 from strop.operators.tape import assume_equal, current, recording
+from strop.operators.tensors import shapes
+from strop.operators.tensors.loops import MAX_UNROLLED, while_loop
 
 MAX_SEQUENCE_TRIPS = 10_000
 NAMES_WHEN_COMPILED = 8  # more unknowns than a compiled loop ever names

@@ -9,10 +9,11 @@ from typing import Any
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, ints, operator
 from strop.ir import Dim, Value
-from strop.operators import blocks, convolution, shapes
 from strop.operators import primitives as p
-from strop.operators.shapes import channels_first, channels_last
-from strop.operators.windows import Padding, Steps, per_axis, sliding, spans
+from strop.operators.layers import convolution
+from strop.operators.layers.windows import Padding, Steps, per_axis, sliding, spans
+from strop.operators.tensors import shapes, space_depth
+from strop.operators.tensors.shapes import channels_first, channels_last
 
 SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -110,4 +111,4 @@ def Col2Im(
     window = sliding(tuple(dims(image_shape)), ints(block_shape), strides, dilations, padding("NOTSET", pads))
     (batch, rows, count), taps = x.shape, prod(window.size)
     columns = p.transpose(p.reshape(x, (batch, rows // taps, taps, count)), (0, 3, 2, 1))
-    return channels_first(blocks.col2im(columns, window))
+    return channels_first(space_depth.col2im(columns, window))

@@ -17,7 +17,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
-from strop.operators.halves import is_half, stored_as, unrounded
+from strop.operators.numbers.halves import is_half, stored_as, unrounded
 from strop.operators.registry import DECOMPOSITIONS, QUANTIZED_OPERATORS
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -12,11 +12,12 @@ from strop.errors import InputError
 from strop.formats.onnx.operators.define import choice, dims, operator
 from strop.ir import TensorType, Value
 from strop.ir.dims import at_least, dim_max, dim_min
-from strop.operators import detection, indexing, shapes
 from strop.operators import primitives as p
+from strop.operators.layers import detection
 from strop.operators.overloads import END
-from strop.operators.shapes import channels_first, channels_last
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import indexing, shapes
+from strop.operators.tensors.shapes import channels_first, channels_last
 
 IMAGE_FORMATS = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]
 

@@ -11,8 +11,8 @@ from strop.formats.onnx.operators.define import operator
 from strop.ir import Dim, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes
 
 TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

@@ -12,10 +12,13 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
-from strop.operators import activations, narrow_types, objects, reductions
 from strop.operators import primitives as p
-from strop.operators.halves import unrounded
-from strop.operators.indexing import checked_divisor
+from strop.operators.classical import objects
+from strop.operators.layers import activations
+from strop.operators.numbers import narrow_types
+from strop.operators.numbers.halves import unrounded
+from strop.operators.tensors import reductions
+from strop.operators.tensors.indexing import checked_divisor
 
 UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": p.absolute,

@@ -10,9 +10,9 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define, dims, exact_operator, operator
 from strop.ir import Value
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_at_least
+from strop.operators.tensors import indexing, shapes
 
 REDUCTIONS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "mean"}
 

@@ -8,9 +8,9 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import operator
 from strop.ir import Value
 from strop.ir.dims import product
-from strop.operators import indexing, reductions, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import indexing, reductions, shapes
 
 
 @operator

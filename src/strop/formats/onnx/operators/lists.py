@@ -12,9 +12,9 @@ import numpy as np
 from strop.ir import UNKNOWN, Dim, Value
 from strop.ir.inner import inner_symbols
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.indexing import gather
 from strop.operators.tape import current
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import gather
 
 T = TypeVar("T")
 

@@ -10,10 +10,11 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import exact_operator, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
-from strop.operators import normalization, reductions, shapes
 from strop.operators import primitives as p
-from strop.operators.activations import rsqrt
-from strop.operators.halves import stored_as, unrounded
+from strop.operators.layers import normalization
+from strop.operators.layers.activations import rsqrt
+from strop.operators.numbers.halves import stored_as, unrounded
+from strop.operators.tensors import reductions, shapes
 
 
 def axes_from(axis: int, x: Value) -> range:

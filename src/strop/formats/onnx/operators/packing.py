@@ -12,11 +12,11 @@ from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, product
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.ggml import FORMATS, bit_fields
-from strop.operators.narrow_types import convert
-from strop.operators.signal import fit
+from strop.operators.layers.signal import fit
+from strop.operators.numbers.ggml import FORMATS, bit_fields
+from strop.operators.numbers.narrow_types import convert
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes
 
 
 @exact_operator

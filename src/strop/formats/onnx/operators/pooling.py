@@ -12,10 +12,11 @@ from strop.formats.onnx.operators.convolution import padding
 from strop.formats.onnx.operators.define import dims, operator
 from strop.ir import Value
 from strop.ir.dims import product
-from strop.operators import indexing, pooling, reductions, shapes
 from strop.operators import primitives as p
-from strop.operators.shapes import channels_first, channels_last
-from strop.operators.windows import Steps, Window, sliding
+from strop.operators.layers import pooling
+from strop.operators.layers.windows import Steps, Window, sliding
+from strop.operators.tensors import indexing, reductions, shapes
+from strop.operators.tensors.shapes import channels_first, channels_last
 
 
 def window_of(

@@ -8,8 +8,8 @@ from typing import Any
 from strop.formats.onnx import qdq
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.registry import DECOMPOSITIONS
+from strop.operators.tensors import shapes
 
 Plain = Callable[..., Any]  # the operator's own meaning, with the node's attributes applied
 MOVERS = "DepthToSpace Expand Flatten Gather Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"

@@ -13,12 +13,13 @@ from strop.formats.onnx.operators.define import quantized_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.ir.dims import ceil_div
-from strop.operators import block_quantized, shapes
 from strop.operators import primitives as p
-from strop.operators.halves import stored_as
-from strop.operators.narrow_types import convert, is_narrow_integer, span, widen
-from strop.operators.quantized import QuantizedValue, round_into
+from strop.operators.numbers import block_quantized
+from strop.operators.numbers.halves import stored_as
+from strop.operators.numbers.narrow_types import convert, is_narrow_integer, span, widen
+from strop.operators.numbers.quantized import QuantizedValue, round_into
 from strop.operators.tape import assume_shape
+from strop.operators.tensors import shapes
 
 
 @quantized_operator

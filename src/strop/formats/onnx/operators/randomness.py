@@ -13,9 +13,9 @@ from strop.formats.onnx.operators.define import exact_operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Shape, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert, widen
-from strop.operators.randomness import Generator
+from strop.operators.numbers.narrow_types import convert, widen
 from strop.operators.tape import assume_at_least, current
+from strop.operators.tensors.randomness import Generator
 
 
 @exact_operator

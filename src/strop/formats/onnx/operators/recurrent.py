@@ -10,10 +10,10 @@ from strop.formats.onnx.operators.activations import named
 from strop.formats.onnx.operators.define import choice, operator
 from strop.ir import Dim, Shape, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
+from strop.operators.layers.recurrent import Cell, Function, LstmCell, clipped, gru_cell, linear, over_time, rnn_cell
 from strop.operators.primitives.inner import size_up_to
-from strop.operators.recurrent import Cell, Function, LstmCell, clipped, gru_cell, linear, over_time, rnn_cell
 from strop.operators.tape import assume_shape
+from strop.operators.tensors import shapes
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # whether each runs backwards
 

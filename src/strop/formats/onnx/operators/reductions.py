@@ -11,7 +11,7 @@ import numpy as np
 from strop.formats.onnx.operators.define import define, ints, operator
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import reductions, shapes
+from strop.operators.tensors import reductions, shapes
 
 
 def _sum(x: Value, axes: Any, keepdims: bool) -> Value:

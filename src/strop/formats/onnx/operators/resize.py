@@ -13,8 +13,8 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, distinct_axes, operator
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
-from strop.operators.resize import Sampling, Target, as_float32, resize
-from strop.operators.size_sources import Element, sources
+from strop.operators.layers.resize import Sampling, Target, as_float32, resize
+from strop.operators.sizes.sources import Element, sources
 
 EXACT_DENOMINATOR = 64  # scales in such steps multiply any real size without rounding, so sizes can stay symbolic
 TIE = 1e-6  # as in ONNX Runtime

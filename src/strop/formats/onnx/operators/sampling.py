@@ -15,10 +15,10 @@ from strop.formats.onnx.operators.pooling import window_of
 from strop.ir import Dim, Value
 from strop.ir.dims import dim_max, product
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.resize import cubic_weight
-from strop.operators.shapes import channels_first, channels_last
+from strop.operators.layers.resize import cubic_weight
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes
+from strop.operators.tensors.shapes import channels_first, channels_last
 
 TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 FAR = 2**30  # coordinates are held within this, so that their neighbours fit in int32

@@ -14,8 +14,8 @@ from strop.formats.onnx.operators.define import define, dims, ints
 from strop.formats.onnx.operators.lists import Form, Packed, TensorList
 from strop.ir import UNKNOWN, Dim, Expr, Graph, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.replay import call
+from strop.operators.tensors import shapes
 
 container_operator = partial(define, widen=False, containers=True)
 

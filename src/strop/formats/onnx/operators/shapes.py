@@ -12,9 +12,10 @@ from strop.formats.onnx.operators.define import choice, dims, distinct_axes, exa
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Dim, Expr, Value
 from strop.ir.dims import ceil_div, dim_max, dim_min
-from strop.operators import blocks, indexing, narrow_types, shapes
 from strop.operators import primitives as p
+from strop.operators.numbers import narrow_types
 from strop.operators.tape import assume_at_least, assume_equal
+from strop.operators.tensors import indexing, shapes, space_depth
 
 
 @exact_operator
@@ -148,13 +149,13 @@ def CenterCropPad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) 
 @exact_operator
 def DepthToSpace(x: Value, *, blocksize: int, mode: Any = "DCR") -> Value:
     assume_equal(x.rank, 4, f"expected an image of rank 4, not {x.type}")
-    return shapes.channels_first(blocks.depth_to_space(shapes.channels_last(x), blocksize, mode))
+    return shapes.channels_first(space_depth.depth_to_space(shapes.channels_last(x), blocksize, mode))
 
 
 @exact_operator
 def SpaceToDepth(x: Value, *, blocksize: int, mode: Any = "DCR") -> Value:
     assume_equal(x.rank, 4, f"expected an image of rank 4, not {x.type}")
-    return shapes.channels_first(blocks.space_to_depth(shapes.channels_last(x), blocksize, mode))
+    return shapes.channels_first(space_depth.space_to_depth(shapes.channels_last(x), blocksize, mode))
 
 
 @exact_operator

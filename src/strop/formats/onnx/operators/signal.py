@@ -13,9 +13,9 @@ from strop.formats.onnx.operators.define import exact_operator, ints, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import signal
-from strop.operators.narrow_types import convert
-from strop.operators.shapes import moveaxis, stack, unstack
+from strop.operators.layers import signal
+from strop.operators.numbers.narrow_types import convert
+from strop.operators.tensors.shapes import moveaxis, stack, unstack
 
 
 @operator

@@ -10,10 +10,11 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, microsoft_operator, operator
 from strop.ir import TensorType, Value
-from strop.operators import objects, shapes, text
 from strop.operators import primitives as p
-from strop.operators.objects import OBJECT, in_python
+from strop.operators.classical import objects, text
+from strop.operators.classical.objects import OBJECT, in_python
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes
 
 
 @operator

@@ -8,8 +8,9 @@ from typing import Any
 
 from strop.formats.onnx.operators.define import choice, define, operator
 from strop.ir import Value
-from strop.operators import indexing, normalization
 from strop.operators import primitives as p
+from strop.operators.layers import normalization
+from strop.operators.tensors import indexing
 
 optimizer = partial(define, domain="ai.onnx.preview.training")
 

@@ -25,10 +25,11 @@ from strop.formats.tflite.operators.scaling import (
 )
 from strop.formats.tflite.operators.tables import Function
 from strop.ir import Node, Value
-from strop.operators import activations, fixed_functions
 from strop.operators import primitives as p
-from strop.operators.fixed_functions import multiply, multiply_by_power
-from strop.operators.fixed_point import (
+from strop.operators.layers import activations
+from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.fixed_functions import multiply, multiply_by_power
+from strop.operators.numbers.fixed_point import (
     divide_by_power,
     input_radius,
     quantize_multiplier,
@@ -36,7 +37,7 @@ from strop.operators.fixed_point import (
     scale_twice,
     short_multiplier,
 )
-from strop.operators.quantized import saturate
+from strop.operators.numbers.quantized import saturate
 from strop.operators.tape import rounding
 
 

@@ -22,12 +22,12 @@ from strop.formats.tflite.operators.scaling import (
     store,
 )
 from strop.ir import Node, Value
-from strop.operators import fixed_functions
 from strop.operators import primitives as p
-from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale
-from strop.operators.indexing import checked_divisor
+from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale
 from strop.operators.overloads import floor_divide, floor_mod
 from strop.operators.tape import rounding
+from strop.operators.tensors.indexing import checked_divisor
 
 Binary = Callable[[Value, Value], Value]
 

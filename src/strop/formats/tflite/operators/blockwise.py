@@ -7,7 +7,7 @@ import numpy as np
 from strop.formats.tflite.records import FileTensor, stored_type
 from strop.formats.tflite.storage import GGML
 from strop.ir import Value
-from strop.operators import block_quantized
+from strop.operators.numbers import block_quantized
 
 
 def compact(x: Value) -> Value | None:

@@ -13,10 +13,10 @@ from strop.formats.tflite.operators.scaling import rescaled, scale_of, zero_of
 from strop.formats.tflite.operators.tables import stepwise_sigmoid
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators.fixed_point import divide_by_power, rescale
-from strop.operators.quantized import saturate
-from strop.operators.recurrent import Cell, Function, clipped
-from strop.operators.shapes import split
+from strop.operators.layers.recurrent import Cell, Function, clipped
+from strop.operators.numbers.fixed_point import divide_by_power, rescale
+from strop.operators.numbers.quantized import saturate
+from strop.operators.tensors.shapes import split
 
 UNIT = np.float32(2**-15)  # of the memory and of the gates
 

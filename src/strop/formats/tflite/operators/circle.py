@@ -8,9 +8,11 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
-from strop.operators import indexing, normalization, quantized, recurrent, shapes
 from strop.operators import primitives as p
-from strop.operators.promotion import real
+from strop.operators.layers import normalization, recurrent
+from strop.operators.numbers import quantized
+from strop.operators.numbers.promotion import real
+from strop.operators.tensors import indexing, shapes
 
 TYPES = "float32 int8 uint8 int16"
 

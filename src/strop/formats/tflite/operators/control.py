@@ -12,10 +12,10 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.records import VARIABLE
 from strop.ir import Graph, Node, Value, Variable
 from strop.operators import primitives as p
-from strop.operators.loops import while_loop
 from strop.operators.registry import decomposition
 from strop.operators.replay import call
 from strop.operators.tape import current
+from strop.operators.tensors.loops import while_loop
 
 
 @builtin("IF")

@@ -11,9 +11,11 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.records import stored_type
 from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, TensorType, Value
-from strop.operators import narrow_types, shapes, signal
 from strop.operators import primitives as p
+from strop.operators.layers import signal
+from strop.operators.numbers import narrow_types
 from strop.operators.tape import assume_equal, current
+from strop.operators.tensors import shapes
 
 COMPLEX = "complex64 complex128"
 

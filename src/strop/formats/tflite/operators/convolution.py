@@ -15,9 +15,9 @@ from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import product_scale, requantize, scales_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.convolution import convolve, convolve_transposed
+from strop.operators.layers.convolution import convolve, convolve_transposed
+from strop.operators.layers.windows import sliding, spans
 from strop.operators.tape import assume_equal
-from strop.operators.windows import sliding, spans
 
 
 @typed("CONV_2D", FLOATS, QUANTIZED)

@@ -12,11 +12,12 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.operators.user_defined import flex_options
 from strop.ir import Node, Value
 from strop.ir.dims import dim_max, dim_min, is_static
-from strop.operators import pooling, shapes, windows
 from strop.operators import primitives as p
-from strop.operators.blocks import im2col
-from strop.operators.convolution import convolve_transposed, transposed_pads
-from strop.operators.reductions import argmax
+from strop.operators.layers import pooling, windows
+from strop.operators.layers.convolution import convolve_transposed, transposed_pads
+from strop.operators.tensors import shapes
+from strop.operators.tensors.reductions import argmax
+from strop.operators.tensors.space_depth import im2col
 
 # MediaPipe's options are the bytes of LiteRT's own C structures.
 PADDINGS: dict[int, windows.Padding] = {1: "same", 2: "valid"}

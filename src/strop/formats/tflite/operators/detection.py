@@ -10,10 +10,11 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.operators.user_defined import flex_options
 from strop.ir import Node, Value
-from strop.operators import indexing, quantized, shapes
 from strop.operators import primitives as p
-from strop.operators.detection import Kept, non_max_suppression
+from strop.operators.layers.detection import Kept, non_max_suppression
+from strop.operators.numbers import quantized
 from strop.operators.tape import assume_at_least
+from strop.operators.tensors import indexing, shapes
 
 
 @builtin("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", types="float32")

@@ -8,9 +8,9 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.storage import dtype_of
 from strop.ir import Node, Value
 from strop.ir.dims import dim_min
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import indexing, shapes
 
 
 @builtin("SHAPE")

@@ -10,8 +10,8 @@ from strop.formats.tflite.operators.layers import biased
 from strop.formats.tflite.operators.scaling import scales_of
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.quantized import centered
-from strop.operators.recurrent import Function, linear
+from strop.operators.layers.recurrent import Function, linear
+from strop.operators.numbers.quantized import centered
 
 
 def quantize_input(x: Value, asymmetric: bool, axes: Iterable[int] = (-1,)) -> tuple[Value, Value]:

@@ -7,9 +7,9 @@ import numpy as np
 from strop.formats.tflite.operators.blockwise import compact
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
 from strop.operators.primitives.reduction import Kind
+from strop.operators.tensors import indexing, shapes
 
 SEGMENTS: dict[str, Kind] = {
     "UNSORTED_SEGMENT_SUM": "sum",

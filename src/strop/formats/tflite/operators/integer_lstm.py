@@ -16,15 +16,15 @@ from strop.formats.tflite.operators import tables
 from strop.formats.tflite.operators.layers import accumulate, biased, times_transposed
 from strop.formats.tflite.operators.scaling import rescaled, scale_of, zero_of
 from strop.ir import Node, Quantization, TensorType, Value
-from strop.operators import fixed_functions
 from strop.operators import primitives as p
-from strop.operators.fixed_functions import multiply, multiply_by_power
-from strop.operators.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_twice
-from strop.operators.quantized import centered, saturate
-from strop.operators.recurrent import Cell, clipped
+from strop.operators.layers.recurrent import Cell, clipped
+from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.fixed_functions import multiply, multiply_by_power
+from strop.operators.numbers.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale, scale_twice
+from strop.operators.numbers.quantized import centered, saturate
 from strop.operators.replay import compute
-from strop.operators.shapes import split
 from strop.operators.tape import rounding
+from strop.operators.tensors.shapes import split
 
 GATE_SCALE = np.float32(2**-12)
 

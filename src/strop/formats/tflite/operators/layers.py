@@ -10,7 +10,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.quantized import centered, parameters
+from strop.operators.numbers.quantized import centered, parameters
 
 CLAMPS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 

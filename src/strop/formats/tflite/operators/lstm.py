@@ -15,8 +15,8 @@ from strop.formats.tflite.operators.recurrent import Direction, both_ways, dense
 from strop.formats.tflite.operators.registry import typed
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.normalization import layer_norm
-from strop.operators.recurrent import Cell, LstmCell, clipped, linear
+from strop.operators.layers.normalization import layer_norm
+from strop.operators.layers.recurrent import Cell, LstmCell, clipped, linear
 
 
 @typed("LSTM", "float32 int8 uint8")

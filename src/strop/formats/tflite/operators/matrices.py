@@ -14,10 +14,10 @@ from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED,
 from strop.formats.tflite.operators.scaling import output_range, product_scale, requantize, scales_of, zero_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.indexing import checked
-from strop.operators.quantized import dequantize, parameters, requantize_double, requantize_float
-from strop.operators.shapes import moveaxis
+from strop.operators.numbers.quantized import dequantize, parameters, requantize_double, requantize_float
 from strop.operators.tape import rounding
+from strop.operators.tensors.indexing import checked
+from strop.operators.tensors.shapes import moveaxis
 
 
 @typed("FULLY_CONNECTED", FLOATS, QUANTIZED)

@@ -6,9 +6,9 @@ from typing import Any
 
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Node, Value
-from strop.operators import blocks, shapes
 from strop.operators import primitives as p
 from strop.operators.tape import assume_equal
+from strop.operators.tensors import shapes, space_depth
 
 
 @builtin("RESHAPE")
@@ -90,22 +90,22 @@ def mirror_pad(node: Node, x: Value, amounts: Value) -> Value:
 
 @builtin("SPACE_TO_DEPTH")
 def space_to_depth(node: Node, x: Value) -> Value:
-    return blocks.space_to_depth(x, node.attrs["block_size"])
+    return space_depth.space_to_depth(x, node.attrs["block_size"])
 
 
 @builtin("DEPTH_TO_SPACE")
 def depth_to_space(node: Node, x: Value) -> Value:
-    return blocks.depth_to_space(x, node.attrs["block_size"])
+    return space_depth.depth_to_space(x, node.attrs["block_size"])
 
 
 @builtin("SPACE_TO_BATCH_ND")
 def space_to_batch(node: Node, x: Value, sizes: Value, amounts: Value) -> Value:
-    return blocks.space_to_batch(x, p.static(sizes).tolist(), _pairs(amounts), _zero(node))
+    return space_depth.space_to_batch(x, p.static(sizes).tolist(), _pairs(amounts), _zero(node))
 
 
 @builtin("BATCH_TO_SPACE_ND")
 def batch_to_space(node: Node, x: Value, sizes: Value, crops: Value) -> Value:
-    return blocks.batch_to_space(x, p.static(sizes).tolist(), _pairs(crops))
+    return space_depth.batch_to_space(x, p.static(sizes).tolist(), _pairs(crops))
 
 
 def _pairs(amounts: Value) -> list[tuple[Dim, Dim]]:

@@ -10,10 +10,11 @@ from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import scale_of, steps_of, zero_of
 from strop.ir import Node, Value
 from strop.ir.dims import bounds
-from strop.operators import fixed_functions, normalization
 from strop.operators import primitives as p
-from strop.operators.fixed_functions import INT32_MAX
-from strop.operators.fixed_point import (
+from strop.operators.layers import normalization
+from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.fixed_functions import INT32_MAX
+from strop.operators.numbers.fixed_point import (
     divide_by_power,
     high_mul,
     input_radius,
@@ -21,7 +22,7 @@ from strop.operators.fixed_point import (
     rescale,
     scale_twice,
 )
-from strop.operators.quantized import requantize_float, saturate
+from strop.operators.numbers.quantized import requantize_float, saturate
 from strop.operators.tape import rounding
 
 SUM_BITS = 12  # integer bits of a sum of exponentials

@@ -8,11 +8,11 @@ from strop.formats.tflite.operators.layers import activate, fused
 from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import output_range, scale_of, steps_of, store
 from strop.ir import Node, Value
-from strop.operators import pooling
 from strop.operators import primitives as p
-from strop.operators.quantized import requantize_float, saturate
+from strop.operators.layers import pooling
+from strop.operators.layers.windows import Window, sliding
+from strop.operators.numbers.quantized import requantize_float, saturate
 from strop.operators.tape import rounding
-from strop.operators.windows import Window, sliding
 
 
 @typed("MAX_POOL_2D", FLOATS, QUANTIZED)

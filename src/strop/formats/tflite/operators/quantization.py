@@ -11,8 +11,8 @@ from strop.formats.tflite.operators.scaling import is_quantized, ratio, requanti
 from strop.formats.tflite.records import stored_type
 from strop.formats.tflite.storage import PACKED, span_of
 from strop.ir import Node, Value
-from strop.operators import fixed_point, quantized
 from strop.operators import primitives as p
+from strop.operators.numbers import fixed_point, quantized
 from strop.operators.tape import rounding
 
 

@@ -12,9 +12,9 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.randomness import Generator, philox, words_of
 from strop.operators.tape import current
+from strop.operators.tensors import shapes
+from strop.operators.tensors.randomness import Generator, philox, words_of
 
 # From Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 THREEFRY_TURNS, THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA

@@ -14,9 +14,9 @@ from strop.formats.tflite.operators.registry import typed
 from strop.formats.tflite.operators.scaling import product_scale, requantize, steps_of, zero_of
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.fixed_point import rescale
-from strop.operators.quantized import saturate
-from strop.operators.recurrent import Cell, Function, over_time, rnn_cell
+from strop.operators.layers.recurrent import Cell, Function, over_time, rnn_cell
+from strop.operators.numbers.fixed_point import rescale
+from strop.operators.numbers.quantized import saturate
 
 # (input, auxiliary input, backwards) to the output, all with time first
 Direction = Callable[[Value, Any, bool], Value]

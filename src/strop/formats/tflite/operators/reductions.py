@@ -21,12 +21,12 @@ from strop.formats.tflite.operators.scaling import (
 from strop.ir import Dim, Node, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
-from strop.operators import reductions
-from strop.operators.fixed_point import quantize_multiplier, rescale_wide, scale_twice
+from strop.operators.layers.resize import as_float32
+from strop.operators.numbers.fixed_point import quantize_multiplier, rescale_wide, scale_twice
 from strop.operators.primitives.reduction import Kind
-from strop.operators.resize import as_float32
-from strop.operators.shapes import axes_of
 from strop.operators.tape import rounding
+from strop.operators.tensors import reductions
+from strop.operators.tensors.shapes import axes_of
 
 
 def reduce(kind: Kind, node: Node, x: Value, axes: Value) -> Value:

@@ -9,8 +9,8 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir import Node, Value
-from strop.operators.halves import is_half, stored_as, unrounded
-from strop.operators.narrow_types import convert
+from strop.operators.numbers.halves import is_half, stored_as, unrounded
+from strop.operators.numbers.narrow_types import convert
 from strop.operators.registry import F, decomposition
 
 TYPES: dict[str, str] = {}

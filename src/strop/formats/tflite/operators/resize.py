@@ -8,9 +8,9 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import FLOATS, QUANTIZED, typed
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
-from strop.operators.resize import Sampling, Target, as_float32, resize, source_positions, tensorflow_sampling
-from strop.operators.shapes import along
+from strop.operators.layers.resize import Sampling, Target, as_float32, resize, source_positions, tensorflow_sampling
 from strop.operators.tape import assume_at_least, rounding
+from strop.operators.tensors.shapes import along
 
 BITS = 10  # in the fraction of a fixed-point position
 

@@ -10,8 +10,8 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import CLAMPS
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.fixed_point import rescale, rescale_wide, round_half_away, short_multiplier
-from strop.operators.quantized import centered, parameters, requantize_float, round_into, saturate
+from strop.operators.numbers.fixed_point import rescale, rescale_wide, round_half_away, short_multiplier
+from strop.operators.numbers.quantized import centered, parameters, requantize_float, round_into, saturate
 from strop.operators.tape import rounding
 
 

@@ -8,8 +8,8 @@ from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.formats.tflite.storage import dtype_of
 from strop.ir import Node, Value
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
+from strop.operators.tensors import indexing, shapes
 
 ORDERED = "float32 float16 int8 uint8 int16 int32 int64"
 

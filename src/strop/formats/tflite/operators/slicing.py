@@ -9,10 +9,10 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Node, Value
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
 from strop.operators.overloads import from_front
 from strop.operators.tape import assume_equal, current
+from strop.operators.tensors import indexing, shapes
 
 
 def _elements(vector: Value, count: Dim) -> list[Any]:

@@ -11,11 +11,11 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Dim, Graph, Node, Shape, Value
 from strop.ir.dims import dim_max
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.indexing import Combine
-from strop.operators.narrow_types import convert, widen
+from strop.operators.numbers.narrow_types import convert, widen
 from strop.operators.primitives.reduction import Kind
 from strop.operators.tape import assume_at_least
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import Combine
 
 NUMBERS = "float32 float16 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
 COMBINE: dict[Kind, Callable[..., Value]] = {"sum": p.add, "prod": p.mul, "max": p.maximum, "min": p.minimum}

@@ -9,10 +9,10 @@ import numpy as np
 
 from strop.formats.tflite.operators.scaling import scale_of, zero_of
 from strop.ir import Value
-from strop.operators import fixed_functions
 from strop.operators import primitives as p
-from strop.operators.fixed_point import round_half_away
-from strop.operators.quantized import dequantize, saturate
+from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.fixed_point import round_half_away
+from strop.operators.numbers.quantized import dequantize, saturate
 
 Function = Callable[[Value], Value]
 SEGMENTS = 512  # of a 16-bit table

@@ -13,10 +13,10 @@ from strop.formats.tflite.writing.emit import emit
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import is_static
 from strop.operators import primitives as p
-from strop.operators import shapes
+from strop.operators.layers.windows import sliding
 from strop.operators.registry import DECOMPOSITIONS, decomposition, record
 from strop.operators.tape import current, recording
-from strop.operators.windows import sliding
+from strop.operators.tensors import shapes
 
 WHOLE = "whole"
 # These depend on what is known while decomposing, so they are always decomposed.

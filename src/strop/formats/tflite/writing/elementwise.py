@@ -15,8 +15,8 @@ from strop.formats.tflite.writing.emit import emit, emit_all, marked, rule, size
 from strop.formats.writing.rules import uniform
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.registry import PRIMITIVES, apply
+from strop.operators.tensors import shapes
 
 ON_FLOATS = {name: name.upper() for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan2")}
 ON_FLOATS |= {"round_even": "ROUND", "sigmoid": "LOGISTIC", "power": "POW"}

@@ -15,10 +15,10 @@ from strop.formats.writing.driver import only_user, translated
 from strop.formats.writing.rules import per_channel, uniform
 from strop.ir import Node, Quantization, TensorType, Value
 from strop.operators import primitives as p
+from strop.operators.layers.windows import sliding
+from strop.operators.numbers.quantized import MOVES, bytes_under, constant_bytes
 from strop.operators.primitives.reduction import identity
-from strop.operators.quantized import MOVES, bytes_under, constant_bytes
 from strop.operators.registry import apply
-from strop.operators.windows import sliding
 from strop.passes.rewrite import made_by
 
 EXACT = 2**24  # float32 holds every integer up to here

@@ -8,8 +8,8 @@ from strop.formats.tflite.writing.emit import emit, marked, reshaped, rule, size
 from strop.formats.writing.driver import translated
 from strop.ir import Graph, Node, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
 from strop.operators.tape import recording
+from strop.operators.tensors import shapes
 
 COMBINERS = {
     "sum": "STABLEHLO_ADD",

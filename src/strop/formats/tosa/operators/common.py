@@ -12,7 +12,7 @@ from strop.formats.tosa.legacy import FORMER_ATTRIBUTES
 from strop.formats.tosa.schema import ATTRIBUTE_NAMES, attributes_of
 from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
-from strop.operators.narrow_types import convert, widen
+from strop.operators.numbers.narrow_types import convert, widen
 from strop.operators.registry import decomposition
 
 F = TypeVar("F", bound=Callable[..., Any])

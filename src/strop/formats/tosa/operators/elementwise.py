@@ -17,12 +17,12 @@ from strop.formats.tosa.operators.common import (
 )
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.activations import rsqrt
-from strop.operators.indexing import checked_divisor
-from strop.operators.narrow_types import convert, widen
-from strop.operators.quantized import saturate
-from strop.operators.reductions import argmax, argmin
+from strop.operators.layers.activations import rsqrt
+from strop.operators.numbers.narrow_types import convert, widen
+from strop.operators.numbers.quantized import saturate
 from strop.operators.registry import is_zero
+from strop.operators.tensors.indexing import checked_divisor
+from strop.operators.tensors.reductions import argmax, argmin
 
 PLAIN: dict[str, Callable[..., Value]] = {
     "abs": p.absolute,

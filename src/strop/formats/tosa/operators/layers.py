@@ -9,13 +9,14 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.tosa.operators.common import operator, pairs, reduce_extreme, refuse_unless_zero, scalar
 from strop.ir import Node, Value
-from strop.operators import pooling, shapes
 from strop.operators import primitives as p
-from strop.operators.convolution import convolve, convolve_transposed
-from strop.operators.quantized import centered, saturate
-from strop.operators.reductions import promote_half
-from strop.operators.signal import fft2
-from strop.operators.windows import sliding
+from strop.operators.layers import pooling
+from strop.operators.layers.convolution import convolve, convolve_transposed
+from strop.operators.layers.signal import fft2
+from strop.operators.layers.windows import sliding
+from strop.operators.numbers.quantized import centered, saturate
+from strop.operators.tensors import shapes
+from strop.operators.tensors.reductions import promote_half
 
 
 def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tuple[Value, Value, Any]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from strop.formats.tosa.operators.common import operator, pairs
 from strop.ir import Node, Value
-from strop.operators import indexing, shapes
 from strop.operators import primitives as p
+from strop.operators.tensors import indexing, shapes
 
 
 @operator("identity", computes=False)

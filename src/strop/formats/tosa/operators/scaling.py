@@ -8,9 +8,9 @@ from strop.errors import ModelError
 from strop.formats.tosa.operators.common import operator, scalar, unsigned
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.fixed_functions import interpolate
-from strop.operators.fixed_point import divide_by_power, shift_twice
-from strop.operators.quantized import centered, saturate
+from strop.operators.numbers.fixed_functions import interpolate
+from strop.operators.numbers.fixed_point import divide_by_power, shift_twice
+from strop.operators.numbers.quantized import centered, saturate
 
 
 @operator("rescale")

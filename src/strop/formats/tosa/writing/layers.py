@@ -12,7 +12,7 @@ from strop.formats.tosa.writing.rules import emit, emit_for, rule, single
 from strop.formats.writing.rules import operands, per_channel
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators import shapes
+from strop.operators.tensors import shapes
 
 
 def _factors(node: Node, a: Value, b: Value) -> list[Value] | None:

@@ -11,7 +11,7 @@ from strop.formats.writing.rules import operands, peel
 from strop.ir import Node, Value
 from strop.ir.dims import product
 from strop.operators import primitives as p
-from strop.operators import shapes
+from strop.operators.tensors import shapes
 
 
 @rule("reshape")

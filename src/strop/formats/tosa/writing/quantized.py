@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from strop.formats.tosa.writing.rules import emit, rule, single
 from strop.formats.writing.rules import peel, per_channel, uniform
 from strop.ir import Node, Value
-from strop.operators import fixed_point
 from strop.operators import primitives as p
-from strop.operators.quantized import bytes_under, constant_bytes, saturate
+from strop.operators.numbers import fixed_point
+from strop.operators.numbers.quantized import bytes_under, constant_bytes, saturate
 from strop.passes.rewrite import made_by
 
 

@@ -9,12 +9,13 @@ from strop.formats.onnx.operators.define import microsoft_operator, quantized_mi
 from strop.formats.onnx.operators.quantization import compact_blocks, spread
 from strop.ir import Value
 from strop.ir.dims import ceil_div
-from strop.operators import block_quantized, shapes
 from strop.operators import primitives as p
-from strop.operators.ggml import bit_fields
-from strop.operators.indexing import gather
-from strop.operators.narrow_types import widen
-from strop.operators.normalization import affine
+from strop.operators.layers.normalization import affine
+from strop.operators.numbers import block_quantized
+from strop.operators.numbers.ggml import bit_fields
+from strop.operators.numbers.narrow_types import widen
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import gather
 
 INT8_ACTIVATIONS = 4  # the accuracy level; the others permit less precision than they get
 # What bitsandbytes' two kinds of 4-bit code mean: a small float, and quantiles of the normal distribution.

@@ -16,12 +16,12 @@ from strop.formats.onnx.operators.normalization import axes_from
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.activations import gelu, rsqrt
-from strop.operators.halves import stored_as, unrounded
-from strop.operators.indexing import gather
-from strop.operators.normalization import affine, layer_norm, moments, rms_norm
-from strop.operators.reductions import mean
+from strop.operators.layers.activations import gelu, rsqrt
+from strop.operators.layers.normalization import affine, layer_norm, moments, rms_norm
+from strop.operators.numbers.halves import stored_as, unrounded
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import gather
+from strop.operators.tensors.reductions import mean
 
 
 @microsoft_operator

@@ -17,11 +17,11 @@ from strop.formats.onnx.operators.normalization import softmax_axes
 from strop.formats.onnx.operators.recurrent import lstm
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.activations import leaky_relu
-from strop.operators.normalization import affine, softmax
-from strop.operators.pooling import average_pool
-from strop.operators.quantized import QuantizedValue
+from strop.operators.layers.activations import leaky_relu
+from strop.operators.layers.normalization import affine, softmax
+from strop.operators.layers.pooling import average_pool
+from strop.operators.numbers.quantized import QuantizedValue
+from strop.operators.tensors import shapes
 
 quantized_microsoft_operator(quantization.QuantizeLinear, widen=False)
 quantized_microsoft_operator(quantization.DequantizeLinear, widen=False)

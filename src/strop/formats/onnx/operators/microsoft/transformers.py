@@ -13,13 +13,13 @@ from strop.formats.onnx import qdq
 from strop.formats.onnx.operators import attention as standard
 from strop.formats.onnx.operators.define import microsoft_operator, quantized_microsoft_operator
 from strop.ir import Dim, Value
-from strop.operators import attention as a
 from strop.operators import primitives as p
-from strop.operators import shapes
-from strop.operators.indexing import gather
-from strop.operators.normalization import affine, softmax
-from strop.operators.size_arithmetic import larger
+from strop.operators.layers import attention as a
+from strop.operators.layers.normalization import affine, softmax
+from strop.operators.sizes.arithmetic import larger
 from strop.operators.tape import assume_shape
+from strop.operators.tensors import shapes
+from strop.operators.tensors.indexing import gather
 
 
 @microsoft_operator

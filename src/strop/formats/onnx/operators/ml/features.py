@@ -11,9 +11,10 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice
 from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, listed, ml_operator
 from strop.ir import Value
-from strop.operators import indexing, objects, shapes
 from strop.operators import primitives as p
-from strop.operators.objects import OBJECT
+from strop.operators.classical import objects
+from strop.operators.classical.objects import OBJECT
+from strop.operators.tensors import indexing, shapes
 
 
 @ml_operator

@@ -12,8 +12,8 @@ from strop.formats.onnx.operators.define import choice
 from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, both_classes, labels_of, ml_operator, transformed
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.reductions import argmax
 from strop.operators.tape import assume_equal
+from strop.operators.tensors.reductions import argmax
 
 MOST_ROUNDS, TOLERANCE, LEAST_CHANCE = 100, 0.005, 1e-7  # of pairwise coupling, as in LIBSVM
 

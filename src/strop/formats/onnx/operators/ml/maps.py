@@ -10,9 +10,9 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice
 from strop.formats.onnx.operators.ml.scores import Numbers, as_rows, listed, ml_operator
 from strop.ir import TensorType, Value
-from strop.operators import objects
 from strop.operators import primitives as p
-from strop.operators.objects import OBJECT
+from strop.operators.classical import objects
+from strop.operators.classical.objects import OBJECT
 from strop.operators.tape import assume_equal
 
 

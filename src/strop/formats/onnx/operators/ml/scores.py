@@ -13,8 +13,8 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, define
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.normalization import softmax
-from strop.operators.objects import OBJECT
+from strop.operators.classical.objects import OBJECT
+from strop.operators.layers.normalization import softmax
 
 ml_operator = partial(define, domain="ai.onnx.ml")
 Numbers = np.ndarray | tuple[()]  # a list attribute, which may be left out

@@ -21,8 +21,8 @@ from strop.formats.onnx.operators.ml.scores import (
 )
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.reductions import argmax
-from strop.operators.trees import EQ, LEQ, Ensemble, Scores, Tests
+from strop.operators.classical.trees import EQ, LEQ, Ensemble, Scores, Tests
+from strop.operators.tensors.reductions import argmax
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"]
 MEMBER, LEAF = 6, 7

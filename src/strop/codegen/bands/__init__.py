@@ -1,0 +1,1 @@
+"""Fusion across layers, which run together over a few rows at a time."""

@@ -1,0 +1,1 @@
+"""A schedule as LLVM IR, and object code as executables and libraries."""

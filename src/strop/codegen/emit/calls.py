@@ -1,0 +1,155 @@
+"""Calls of kernels: one step, a thread's part of one, or a chain over bands of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from strop.codegen.bands.chain import Chain, Link
+from strop.codegen.emit.sharing import ALONE, Sharing, is_one
+from strop.codegen.schedule.steps import copy_step
+from strop.ir import Dim, symbol
+from strop.ir.dims import at_least, ceil_div, product, round_up, symbols_of
+from strop.kernels.cursor import Cursor
+from strop.kernels.step import Buffer, Step, View
+from strop.simd import Function, Index, Module, Pointer
+from strop.simd.function import index_max, index_min
+
+FIRST, COUNT, DISTANCE = symbol("#first", least=0), symbol("#count"), symbol("#distance")
+
+
+@dataclass
+class Caller:
+    """A function that calls kernels. `start` gives the address of a buffer."""
+
+    module: Module
+    fn: Function
+    start: Callable[[Buffer], Pointer]
+    made: dict[Hashable, str]  # the module's kernels, by all that their code depends on
+    kernels: list[str] = field(default_factory=list)  # the symbols that it has called
+    shifts: dict[Buffer, Index] = field(default_factory=dict)  # bytes by which windows have moved on
+
+    def place(self, view: View, sizes: Mapping[str, Index] | None = None) -> Any:
+        offset, buffer = self.fn.size(view.offset, sizes), view.buffer
+        if buffer is None:
+            return offset
+        return (self.start(buffer) + -self.shifts.get(buffer, 0)).to(view.dtype) + offset
+
+    def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
+        fn, step = self.fn, step.merged()
+        names = sorted(symbols_of([*step.extents, *[stride for view in step.views for stride in view.strides]]))
+        if (key := _structure(step)) not in self.made:
+            self.made[key] = self._kernel(step, names)
+        self.kernels.append(self.made[key])
+        size = product(step.space)
+        with fn.when(at_least(size, 1) or fn.index(fn.size(size, sizes)) > 0):
+            values = [sizes[name] if sizes and name in sizes else fn.sizes[name] for name in names]
+            fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *values)
+
+    def part(self, step: Step, sharing: Sharing, part: Index) -> None:
+        self._cut(step, self._positions(sharing.cuts, part), {})
+
+    def _positions(self, cuts: Mapping[int, Dim], part: Index) -> dict[int, tuple[Index, Dim]]:
+        """For each axis that is cut, which part along it this is, and of how many."""
+        positions = {}
+        for i, (axis, count) in reversed(list(enumerate(cuts.items()))):
+            outer = self.fn.index(part) / self.fn.size(count) if i else 0
+            positions[axis], part = (part - outer * self.fn.size(count), count), outer
+        return positions
+
+    def _cut(self, step: Step, positions: dict[int, tuple[Index, Dim]], sizes: dict[str, Index]) -> None:
+        """Parts are equal. The last overlaps its neighbour where it may, so that one kernel serves all."""
+        if not positions:
+            return self.step(step, sizes)
+        (axis, (position, count)), *others = positions.items()
+        fn, extent, granule = self.fn, step.space[axis], step.kernel.granule(step, axis)
+        share, name = round_up(ceil_div(extent, count), granule), f"#first{axis}"
+        first, rest = fn.index(position) * fn.size(share), extent % share
+        piece = step.cut(axis, symbol(name, least=0), share)
+        if granule == 1 and step.kernel.overlaps and (not isinstance(extent, int) or -extent % share * 16 <= extent):
+            with fn.when(first < fn.size(extent)):
+                self._cut(piece, dict(others), sizes | {name: index_min(first, fn.size(extent - share))})
+            return
+        with fn.when(first + fn.size(share) <= fn.size(extent)):
+            self._cut(piece, dict(others), sizes | {name: first})
+        if rest != 0:
+            with fn.when(first.equals(fn.size(extent - rest))):
+                self._cut(step.cut(axis, extent - rest, rest), dict(others), sizes)
+
+    def chain(self, chain: Chain, sharing: Sharing = ALONE, part: Index = 0, follows: Index = 0) -> None:
+        """`follows` is 1 if this thread has just done the part before, whose last rows its windows may still hold."""
+        fn, last, positions = self.fn, chain.links[-1], self._positions(sharing.cuts, part)
+
+        def span(axis: int) -> tuple[Index, Index]:
+            position, count = positions.get(axis, (0, 1))
+            share = fn.size(ceil_div(last.step.space[axis], count))
+            return position * share, index_min((position + 1) * share, fn.size(last.step.space[axis]))
+
+        (start, stop), images = span(last.axis), list(map(span, last.image_axes))
+        carries = list(sharing.cuts) == [last.axis] and sharing.parts != sharing.threads
+        lead = chain.lead * (1 - follows * fn.size(is_one(product(last.images)))) if carries else chain.lead
+        with fn.when(isinstance(start, int) or start < index_max(stop, 1)):
+            for offsets in fn.nest([end - first for first, end in images]):
+                image = [first + offset for (first, _), offset in zip(images, offsets)]
+                for t in fn.loop(stop, start - lead, band := fn.size(chain.band)):
+                    self._bands(chain, image, start, t, end := index_min(t + band, stop))
+                    with fn.when(fn.index(end) < (fn.size(last.rows) if carries else stop)):
+                        self._slide(chain, end - t)
+
+    def _bands(self, chain: Chain, image: Sequence[Index], start: Index, t: Index, stop: Index) -> None:
+        """Take the last step from row `t` to `stop`, in a part that begins at `start`."""
+        fn = self.fn
+        for buffer, window in chain.windows.items():
+            self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
+        for link in chain.links:
+            slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
+            first = index_max(index_max(t * slope + high, start * slope + low), 0)
+            end = index_min(stop * slope + high, fn.size(link.rows))
+            with fn.when(fn.index(first) < end):
+                self._band(link, image, first, end - first)
+        self.shifts.clear()
+
+    def _band(self, link: Link, image: Sequence[Index], first: Index, count: Index) -> None:
+        step, sizes = (
+            link.step.cut(link.axis, FIRST, 1 if link.rows == 1 else COUNT),
+            {"#first": first, "#count": count},
+        )
+        for axis, index in zip(link.image_axes, image):
+            step, sizes[f"#image{axis}"] = step.cut(axis, symbol(f"#image{axis}", least=0), 1), index
+        self.step(step, sizes)
+
+    def _slide(self, chain: Chain, rows: Index) -> None:
+        """Move the rows that the next band needs to the top of each window, in pieces that do not overlap."""
+        fn = self.fn
+        for buffer, window in chain.windows.items():
+            if window.halo:
+                top, row = View(buffer, np.dtype(np.uint8), FIRST, (1,)), fn.size(window.row_bytes)
+                distance, total = rows * window.reach.slope * row, window.halo * row
+                for done in fn.loop(total, 0, distance):
+                    sizes = {"#first": done, "#distance": distance, "#count": index_min(distance, total - done)}
+                    self.step(copy_step(replace(top, offset=FIRST + DISTANCE), top, (COUNT,)), sizes)
+
+    def _kernel(self, step: Step, names: list[str]) -> str:
+        target = self.module.target
+        fn = Function(target, scalable=step.kernel.is_scalable(step, target))
+        places = tuple(fn.pointer_parameter(view.dtype) if view.buffer else fn.parameter() for view in step.views)
+        fn.sizes = {name: fn.parameter() for name in names}
+        step.kernel.generate(Cursor(fn, step, places))
+        return self.module.add(fn, step.kernel.describe(step, target))
+
+
+def _structure(step: Step) -> Hashable:
+    """What a kernel may read of its step: not where the buffers lie, nor the range of a float beyond its NaNs."""
+    terms = step.terms()
+    number = {term: i for i, term in enumerate(terms)}
+    return (
+        (step.kernel, step.space, step.inner, number.get(step.summand)),  # type: ignore[arg-type]
+        *[(view.buffer and view.buffer.region == "weights", view.dtype, view.strides) for view in step.views],
+        *[
+            (t.op, t.dtype, t.span.nan if t.dtype.kind == "f" else t.span, repr(t.detail), *map(number.get, t.args))
+            for t in terms
+        ],
+    )

@@ -1,0 +1,1 @@
+"""Kernels that are plain loop nests: expressions, reductions, scans, scatters and sorts."""

@@ -1,0 +1,1 @@
+"""Kernels for ensembles of decision trees."""

@@ -1,0 +1,1 @@
+"""Kernels for the transforms around a Winograd convolution's matrix products."""

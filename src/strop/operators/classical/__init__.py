@@ -1,0 +1,1 @@
+"""What models from scikit-learn and its kin need: trees, strings and maps."""

@@ -1,0 +1,1 @@
+"""Number formats: quantised integers, fixed point, blocks and narrow floats."""

@@ -1,0 +1,1 @@
+"""General operations on tensors, composed from primitives."""
