@@ -1,0 +1,1 @@
+"""Turns float models into quantised ones. Importing this package, or `blocks`, loads nothing but NumPy."""
