@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 from support.decoder_runtimes import StropGenerate, onnxruntime_session, strop_session
 
 import strop
-from strop.runtime.compiled import Compiled
+from strop.runtime.compiler import Compiler
 
 TRAINED = os.environ.get("STROP_DECODER")
 
@@ -88,7 +88,7 @@ def test_a_hundred_prompts_compile_nothing_and_memory_stays_flat(form, runtime, 
     folder = folder_of(form)
     opened, tokens = runtime(folder, 1), passage(folder, 101)
     greedy(opened, tokens, 2)
-    monkeypatch.setattr(Compiled, "compile", lambda *given: pytest.fail(f"compiled for {given[1]}"))
+    monkeypatch.setattr(Compiler, "compile", lambda *given: pytest.fail(f"compiled for {given[1]}"))
     tracemalloc.start()
     held = []
     for lengths in np.random.default_rng(0).permutation(np.arange(1, 101)).reshape(4, -1):

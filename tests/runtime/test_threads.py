@@ -16,7 +16,7 @@ import strop
 from strop import ops
 from strop.devices.native.bridge import bridge
 from strop.operators import primitives as p
-from strop.runtime import compiled
+from strop.runtime import compiler
 
 ONES = np.ones(4, np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -89,7 +89,7 @@ def test_a_fork_while_other_threads_run_and_compile():
 
     def busy():
         with model.state.lock:
-            with compiled._COMPILING:
+            with compiler.COMPILING:
                 held.set()
                 forked.wait(0.1)
             forked.wait()

@@ -54,7 +54,7 @@ def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
         model = strop.load(path)
 
     def best(threads):
-        _, build, *_ = suitable(model._compiled._key, type(model.options)(threads))
+        _, build, *_ = suitable(model._compiled.store.key, type(model.options)(threads))
         return build.options.target, build.options.threads
 
     assert [best(threads) for threads in (1, 2, 64)] == [("host", 1), ("host", 4), ("host", 4)]

@@ -24,7 +24,7 @@ from strop.export.lowering import lower_whole, must_be_fixed, open_sizes
 from strop.export.systems import OBJECTS, SHARED, STATIC, choose_target
 from strop.files import check_destination, whole_file
 from strop.ir import Expr, Graph, NeedsFacts
-from strop.ir.inner import ROOM
+from strop.ir.inner import LOOP_CAPACITY
 from strop.operators.tape import Rounding
 from strop.runtime.binding import Spec
 from strop.runtime.model import load
@@ -77,7 +77,7 @@ def compile(
         generated = generate(lowered.graph, machine, threads, f"{prefix}_entry", settings=loaded.options.settings)
     except NeedsFacts as need:
         raise must_be_fixed(need.names) from None
-    if ROOM.text in generated.interface.symbols:
+    if LOOP_CAPACITY.text in generated.interface.symbols:
         raise ModelError("cannot export a loop that copies a slice whose size has no bound")
     contract = _contract(prefix, loaded.graph, generated, list(lowered.guards), threads)
     Functions(generated, contract, list(lowered.guards)).add(compact=path.suffix == ".wasm")

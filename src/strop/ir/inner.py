@@ -1,6 +1,7 @@
 """Inner sizes: symbols that generated code defines as it runs, such as the length of a tensor that a loop extends.
 
-The arena is laid out before they are known. So a tensor gets the most that its shape allows, or else `ROOM` bytes.
+The arena is laid out before they are known. So a tensor gets the most that its shape allows, or else
+`LOOP_CAPACITY` bytes.
 Code stops if a tensor outgrows those, or if an assumption about an inner size fails, and the runtime tries again.
 """
 
@@ -12,18 +13,18 @@ from functools import reduce
 from strop.ir.dims import Atom, Dim, Expr, Term, at_least, dim_max, dim_min, symbol, symbols_of
 
 INNER = "#inner"  # how their names begin
-ROOM = symbol("#room")
+LOOP_CAPACITY = symbol("#capacity")
 UNROLLED = "#unrolled"  # the fact under which a model is compiled with no inner sizes
 
 
-class Setback(str):
+class Retry(str):
     """The problem of a check that is not the input's fault."""
 
     __slots__ = ()
 
 
-NO_ROOM = Setback("a tensor in a loop has outgrown its memory")
-MISJUDGED = Setback("the sizes in a loop do not fit together")
+OVER_CAPACITY = Retry("a tensor in a loop has outgrown its memory")
+MISJUDGED = Retry("the sizes in a loop do not fit together")
 
 
 def inner_symbols(dims: Iterable[Dim]) -> set[str]:

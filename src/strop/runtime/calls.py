@@ -14,11 +14,11 @@ from strop.errors import ModelError
 from strop.ir import Expr
 from strop.ir.dims import bounds
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
-from strop.ir.inner import ROOM
-from strop.runtime.plan import Plan, declining_setbacks, resuming
+from strop.ir.inner import LOOP_CAPACITY
+from strop.runtime.plan import Plan, declining_retries, resuming
 from strop.runtime.python_stages import Call, chained
 from strop.runtime.recycling import Recycler
-from strop.runtime.variants import Search, is_usual
+from strop.runtime.search import Search, is_usual
 
 SHAPES_KEPT = 256  # input shapes whose calls stay bound
 
@@ -66,11 +66,11 @@ class Calls:
         """
         stage, arrays, facts = plan.stages[0], search.arrays, search.facts
         pinned = {i: facts[input_fact(i)] for i in range(len(arrays) if facts else 0) if input_fact(i) in facts}
-        if not (plan.native or plan.needs or plan.tentative or pinned or self.into):
+        if not (plan.native or plan.needs or plan.may_retry or pinned or self.into):
             call = chained(plan, arrays, search.found, self.state) or decline
             _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
             return call
-        if not self._suits(plan, len(arrays)) or plan.objection(stage, search.found):
+        if not self._suits(plan, len(arrays)) or plan.failed_guard(stage, search.found):
             return decline
         call, self._plans[id(plan)] = self._make(plan, search.sizes, pinned), plan
         _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
@@ -98,7 +98,7 @@ class Calls:
             if type(size) is not int or not low <= size <= high:
                 return decline
         sizes, plan = dict(zip(route.places, key)), route.plan
-        if is_usual(sizes, route.usual) or plan.objection(plan.stages[0], sizes):
+        if is_usual(sizes, route.usual) or plan.failed_guard(plan.stages[0], sizes):
             return decline
         try:
             call = self._make(plan, sizes, route.pinned)
@@ -113,17 +113,17 @@ class Calls:
         if plan.needs or not hasattr(first.program, "bind") or len(first.inputs) != inputs:
             return False
         if len(plan.stages) == 1:
-            return not (plan.tentative and changes)
-        return plan.native and not (plan.tentative or changes)
+            return not (plan.may_retry and changes)
+        return plan.native and not (plan.may_retry or changes)
 
     def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
         program: Any = plan.stages[0].program
-        state, sizes = self.state, {**sizes, ROOM.text: plan.room}
+        state, sizes = self.state, {**sizes, LOOP_CAPACITY.text: plan.loop_capacity}
         if plan.stateful:
             with state.lock:
                 return _in_turn(program.bind(sizes, state, pinned, self.into), state)
-        if plan.tentative:
-            return declining_setbacks(program.bind(sizes, state, pinned))
+        if plan.may_retry:
+            return declining_retries(program.bind(sizes, state, pinned))
         if len(plan.stages) > 1:
             first = program.bind(sizes, state, pinned) if pinned else program.call_for(sizes, state)
             return resuming(plan, first, sizes, state)

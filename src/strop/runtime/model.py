@@ -18,12 +18,13 @@ from strop.ir.dims import symbols_of
 from strop.ir.facts import shape_fact
 from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver
 from strop.runtime.calls import Call, Calls, decline
-from strop.runtime.compiled import Compiled, Part, latest
+from strop.runtime.compiled import Compiled, latest
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
-from strop.runtime.plan import Demand, Plan
+from strop.runtime.plan import MissingFacts, Plan
+from strop.runtime.search import Search, usual_sizes
 from strop.runtime.source import Source
-from strop.runtime.variants import Search, usual_sizes
+from strop.runtime.summary import Part
 from strop.settings import Settings
 
 if TYPE_CHECKING:
@@ -95,12 +96,12 @@ class Model:
         from strop.runtime.profile import measure_layers
 
         other = self.copy()
-        return measure_layers(other, arrange(self._specs, inputs), other._search, self._compiled.compile)
+        return measure_layers(other, arrange(self._specs, inputs), other._search, self._compiled.compiler.compile)
 
     @property
     def graph(self) -> Graph:
         """The graph as read."""
-        return self._compiled.graph
+        return self._compiled.compiler.graph
 
     @property
     def native(self) -> bool:
@@ -198,7 +199,7 @@ class Model:
         self._call = self._call if calls.into else call
         return call
 
-    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | Demand:
+    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | MissingFacts:
         if not plan.stateful:
             return plan.run(arrays, found, State())
         with self.state.lock:

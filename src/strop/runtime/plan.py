@@ -15,7 +15,7 @@ from strop.ir.check import check_type
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.facts import CAUTIOUS, Guard
 from strop.ir.formulas import Formulas
-from strop.ir.inner import MISJUDGED, ROOM, UNROLLED, Setback
+from strop.ir.inner import LOOP_CAPACITY, MISJUDGED, UNROLLED, Retry
 
 if TYPE_CHECKING:
     from strop.codegen.interface import Interface
@@ -31,7 +31,7 @@ class Nothing:
         return []
 
 
-class Demand(NamedTuple):
+class MissingFacts(NamedTuple):
     """A plan's answer when it cannot go on: the names of the facts to pin, in order of preference.
 
     They follow from `symbols`, and those from the inputs and sizes in `origins`.
@@ -78,7 +78,7 @@ class Plan:
     asked: tuple[Expr, ...] = ()
     node: str = ""
     origins: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of each name that a stage binds
-    room: int = 1 << 20  # bytes for each tensor of unbounded size; it stays as large as any call has needed
+    loop_capacity: int = 1 << 20  # bytes for each tensor of unbounded size; it stays as large as any call has needed
 
     @property
     def cacheable(self) -> bool:
@@ -89,41 +89,49 @@ class Plan:
         """Those of the regions that are generated code."""
         return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
 
+    @property
+    def native_programs(self) -> list[Any]:
+        return [stage.program for stage in self.stages if hasattr(stage.program, "use_threads")]
+
+    def use_threads(self, threads: int) -> None:
+        for program in self.native_programs:
+            program.use_threads(threads)
+
     @cached_property
     def is_certain(self) -> bool:
         """Whether the inputs' shapes alone tell if a call will come to its end."""
-        return not self.tentative and not any(stage.binds for stage in self.stages)
+        return not self.may_retry and not any(stage.binds for stage in self.stages)
 
     @cached_property
-    def tentative(self) -> bool:
+    def may_retry(self) -> bool:
         """Whether its code may stop with a setback."""
-        return any(isinstance(problem, Setback) for interface in self.interfaces for problem in interface.problems)
+        return any(isinstance(problem, Retry) for interface in self.interfaces for problem in interface.problems)
 
-    def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | Demand:
+    def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | MissingFacts:
         """The outputs, or the facts to pin before trying again. What it learns goes into `found`."""
-        before = state.snapshot() if self.stateful and self.tentative else {}
+        before = state.snapshot() if self.stateful and self.may_retry else {}
         while True:
-            found[ROOM.text] = room = self.room
+            found[LOOP_CAPACITY.text] = room = self.loop_capacity
             try:
                 return self.run_stages(inputs, found, state)
             except InputError as error:
-                if not _is_setback(error):
+                if not _is_retry(error):
                     raise
                 if error.args[0] == MISJUDGED:
                     return self._demand([{UNROLLED}], "", frozenset([UNROLLED]))
             if self.stateful:
                 state.restore(before)
             check_type(TensorType(np.uint8, [room * 4]), "the memory for a tensor that a loop extends")
-            self.room = room * 4
+            self.loop_capacity = room * 4
 
     def run_stages(
         self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State, done: list[np.ndarray] | None = None
-    ) -> list[np.ndarray] | Demand:
+    ) -> list[np.ndarray] | MissingFacts:
         """One try. `done` has the results of the first stage, if that has run."""
         slots = dict(enumerate(inputs))
         for stage in self.stages:
             if done is None:
-                if demand := self.objection(stage, found):
+                if demand := self.failed_guard(stage, found):
                     return demand
                 done = stage.program.run([slots[i] for i in stage.inputs], found, state)
             slots.update(zip(stage.outputs, done))
@@ -137,7 +145,7 @@ class Plan:
         found.update(zip(map(str, self.asked), self._answers(found)))
         return self._demand([set(map(str, self.asked)), set(self.needs)], self.node, self.needs)
 
-    def objection(self, stage: Stage, found: Mapping[str, Any]) -> Demand | None:
+    def failed_guard(self, stage: Stage, found: Mapping[str, Any]) -> MissingFacts | None:
         """What to pin for the first guard that fails. A 1 that broadcasts, or a 0, is pinned alone."""
         if not stage.guards or min(margins := stage.margins(found)) >= 0:
             return None
@@ -152,13 +160,13 @@ class Plan:
     def _answers(self) -> Formulas:
         return Formulas(self.asked)
 
-    def _demand(self, choices: list[set[str]], node: str, symbols: frozenset[str]) -> Demand:
+    def _demand(self, choices: list[set[str]], node: str, symbols: frozenset[str]) -> MissingFacts:
         origins = frozenset(origin for name in symbols for origin in self.origins.get(name, [name]))
-        return Demand(choices, node, symbols, origins)
+        return MissingFacts(choices, node, symbols, origins)
 
 
 def resuming(plan: Plan, first: Callable[..., Any], sizes: Mapping[str, int], state: State) -> Callable[..., Any]:
-    """A bound call of the first stage, and then the other stages. It gives `None` as `declining_setbacks` does."""
+    """A bound call of the first stage, and then the other stages. It gives `None` as `declining_retries` does."""
     spent = False
 
     def run(*arrays: Any) -> Any:
@@ -172,7 +180,7 @@ def resuming(plan: Plan, first: Callable[..., Any], sizes: Mapping[str, int], st
     return run
 
 
-def declining_setbacks(call: Callable[..., Any]) -> Callable[..., Any]:
+def declining_retries(call: Callable[..., Any]) -> Callable[..., Any]:
     """A bound call that gives `None` after a setback, and at once from then on; `Plan.run` then copes."""
     spent = False
 
@@ -181,15 +189,15 @@ def declining_setbacks(call: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return None if spent else call(*arrays)
         except InputError as error:
-            if not (spent := _is_setback(error)):
+            if not (spent := _is_retry(error)):
                 raise
             return None
 
     return run
 
 
-def _is_setback(error: InputError) -> bool:
-    return any(isinstance(problem, Setback) for problem in error.args)
+def _is_retry(error: InputError) -> bool:
+    return any(isinstance(problem, Retry) for problem in error.args)
 
 
 def _fact(array: np.ndarray) -> Any:

@@ -12,7 +12,7 @@ from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, Node, Value
 from strop.ir.dims import symbols_of
 from strop.ir.facts import CAUTIOUS
-from strop.ir.inner import INNER, ROOM, UNROLLED
+from strop.ir.inner import INNER, LOOP_CAPACITY, UNROLLED
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
 from strop.runtime.cuts import origins, sizes_first
@@ -43,7 +43,7 @@ class _Planner:
         self.last_use = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
         self.unbound = {name for node in graph.nodes for name in names_bound_by(node)}
-        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape) | ROOM.symbols
+        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape) | LOOP_CAPACITY.symbols
         self.guards = dict(lowered.guards)
         self.stages: list[Stage] = []
         self.regions: list[tuple[Stage, Graph]] = []

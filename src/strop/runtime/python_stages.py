@@ -53,7 +53,7 @@ def chained(plan: Plan, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], 
     if (
         plan.stateful
         or not plan.cacheable
-        or any(stage.binds or stage.measures or plan.objection(stage, sizes) for stage in plan.stages)
+        or any(stage.binds or stage.measures or plan.failed_guard(stage, sizes) for stage in plan.stages)
         or not all(len(each.types) == 1 if isinstance(each, HostCall) else hasattr(each, "bind") for each in programs)
     ):
         return None

@@ -9,7 +9,7 @@ from strop.codegen.schedule.in_place import variables_used
 from strop.codegen.schedule.items import Assign, Branch, Loop, number
 from strop.codegen.schedule.places import is_same, laid_out
 from strop.ir import Node, Value, symbol
-from strop.ir.inner import ROOM, inner_symbols
+from strop.ir.inner import LOOP_CAPACITY, inner_symbols
 from strop.kernels.step import Buffer, View
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def loop(outer: Scheduler, node: Node) -> None:
     outer.views.update(zip(node.outputs, [laid_out(*each) for each in zip(buffers, node.outputs, axes)]))
     outer.views.update({value: outer.home(value) for value in node.outputs[split:]})
     for buffer in buffers:
-        if buffer.nbytes != ROOM:  # it is full now
+        if buffer.nbytes != LOOP_CAPACITY:  # it is full now
             outer.schedule.growing.pop(buffer, None)
     kept = [*carried, *stacks]
     outer.items.append(Loop(str(counter), outer.dense(count), flag, body.items, kept, _names(present, varying)))
@@ -77,11 +77,15 @@ def _first_turn(outer: Scheduler, node: Node, i: int, axes: tuple[int, ...]) -> 
     view, growing = outer.view(first), outer.schedule.growing
     if (buffer := view.buffer) and outer.is_free(buffer) and growing.get(buffer, ()) == axes:
         alone = sum(outer.view(value).buffer is buffer for value in node.inputs) == 1
-        if alone and is_same(view, laid_out(buffer, first, axes), first.shape) and (not axes or buffer.nbytes == ROOM):
+        if (
+            alone
+            and is_same(view, laid_out(buffer, first, axes), first.shape)
+            and (not axes or buffer.nbytes == LOOP_CAPACITY)
+        ):
             return buffer
     buffer = outer.buffer_for(node.outputs[i])
     place = laid_out(buffer, first, axes)
-    if axes or buffer.nbytes == ROOM:
+    if axes or buffer.nbytes == LOOP_CAPACITY:
         outer.check_fit(place, first.shape)
     if axes:
         growing[buffer] = axes

@@ -10,7 +10,7 @@ from strop.codegen.schedule.items import Check, Item, number
 from strop.codegen.schedule.steps import copy_step
 from strop.ir import Dim, Graph, Shape, Value, Variable
 from strop.ir.dims import at_least, product
-from strop.ir.inner import MISJUDGED, NO_ROOM, ROOM, inner_symbols, upper_bound
+from strop.ir.inner import LOOP_CAPACITY, MISJUDGED, OVER_CAPACITY, inner_symbols, upper_bound
 from strop.kernels.step import Buffer, Step, View
 from strop.kernels.terms import carrier
 from strop.kernels.views import dense_view, is_dense
@@ -54,13 +54,13 @@ class Places:
 
     def fresh(self, value: Value) -> View:
         view = dense_view(self.buffer_for(value), value)
-        if view.buffer and view.buffer.nbytes == ROOM:
+        if view.buffer and view.buffer.nbytes == LOOP_CAPACITY:
             self.check_fit(view, value.shape)
         return view
 
     def buffer_for(self, value: Value) -> Buffer:
         most = upper_bound(value.size * carrier(value.dtype).itemsize)
-        buffer = Buffer("arena", ROOM if most is None else most, shape=value.shape)
+        buffer = Buffer("arena", LOOP_CAPACITY if most is None else most, shape=value.shape)
         self.owned.add(buffer)
         return buffer
 
@@ -71,7 +71,7 @@ class Places:
         unit, space = product(dim for dim in shape if dim not in sizes) * view.dtype.itemsize, view.buffer.nbytes
         for dim in (sizes or [1]) if unit != 0 else ():
             if not at_least(spare := space // unit - dim, 0):
-                self.items.append(Check(number(spare), NO_ROOM if space == ROOM else MISJUDGED))
+                self.items.append(Check(number(spare), OVER_CAPACITY if space == LOOP_CAPACITY else MISJUDGED))
             unit *= dim
 
     def copy(self, value: Value) -> View:

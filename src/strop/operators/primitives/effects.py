@@ -11,7 +11,7 @@ from strop.errors import InputError, ModelError
 from strop.ir import Dim, Expr, NeedsFacts, TensorType, Value, Variable, symbol
 from strop.ir.dims import dim_max, evaluate, product, symbols_of
 from strop.ir.facts import input_fact
-from strop.ir.inner import ROOM, inner_symbols
+from strop.ir.inner import LOOP_CAPACITY, inner_symbols
 from strop.operators.primitives.elementwise import cast, clamp, less_equal
 from strop.operators.primitives.inner import measure
 from strop.operators.primitives.movement import reshape, take_slice
@@ -123,7 +123,7 @@ def across_cut(values: Sequence[Value]) -> list[Value]:
     scalars = {place: constant(dim, np.int64) for place, dim in sizes.items()}
     for i in (moved := dict.fromkeys(i for i, _ in sizes)):
         dtype = values[i].dtype
-        (results[i],) = record("spill", [values[i]], [TensorType(dtype, [ROOM // dtype.itemsize])], {})
+        (results[i],) = record("spill", [values[i]], [TensorType(dtype, [LOOP_CAPACITY // dtype.itemsize])], {})
     named = {(i, axis): _symbol_for(scalar, f"{name}[{i}][{axis}]", 0) for (i, axis), scalar in scalars.items()}
     for i in moved:
         shape = [named.get((i, axis), dim) for axis, dim in enumerate(values[i].shape)]

@@ -14,7 +14,7 @@ from strop.ir.dims import bounds, symbols_of
 from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
 from strop.ir.inner import UNROLLED
 from strop.runtime.binding import Spec, measure
-from strop.runtime.plan import Demand
+from strop.runtime.plan import MissingFacts
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Search:
         self, specs: Sequence[Spec], arrays: Sequence[np.ndarray], pinned: Mapping[str, Any], usual: Mapping[str, int]
     ) -> None:
         self.specs, self.facts, self.usual = specs, dict(pinned), usual
-        self.demand: Demand | None = None
+        self.demand: MissingFacts | None = None
         self.new: dict[str, Any] = {}  # the facts that met it
         self.by_data = False  # the same shapes and pinned inputs may need other facts
         sizes = measure(specs, arrays)
@@ -79,7 +79,7 @@ class Search:
                 self.facts[shape_fact(i)] = tuple(shape)
         return sizes
 
-    def meet(self, demand: Demand) -> None:
+    def meet(self, demand: MissingFacts) -> None:
         """Pin the first of the demand's choices that is not pinned yet."""
         names = next((names for names in demand.choices if not names <= self.facts.keys()), None)
         if names is None:
