@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from strop.errors import InputError
 
 PRECISIONS = (32, 16, 8)
+RENAMED = {"excited": "squeeze-excite", "scaled": "dynamic-quantized"}  # methods, by their names in earlier releases
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How a model will be called. It decides which kernels are fastest, never what they must compute.
+
+    What it leaves unsaid is guessed from the graph, in `codegen.select.workload`.
+    """
+
+    decodes: bool = False  # most calls bring one token, though a prompt brings many
+    typical: Mapping[str, int] = field(default_factory=dict, hash=False)  # sizes to tune for, by the symbols' names
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,7 @@ class Settings:
     precision: int = 32  # the bits in which a float model's large products may be multiplied
     force: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
+    workload: Workload = Workload()
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

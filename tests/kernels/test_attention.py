@@ -154,7 +154,7 @@ def test_sixteen_bits(target):
 
     specs = [([{"k": "q"}.get(dim, dim) for dim in shape], dtype) for shape, dtype in SPECS]
     guarded = Guarded(attention, specs, target, settings=Settings(precision=16))
-    assert any("int16_attention" in name for names in guarded.generated.kernels for name in names)
+    assert guarded.chosen == ["attention/int16"]
     for count in (1, 7, 35, 195):
         guarded.check(*operands(count, count, batch=1), share=5e-4)
     q, k, v, mask = operands(96, 96)

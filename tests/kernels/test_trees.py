@@ -2,39 +2,27 @@
 
 import numpy as np
 import pytest
+from fused_cases import forest
 from guarded import KERNEL_TARGETS, Guarded
 
 import strop
-from strop.kernels.trees import traversal as trees
-from strop.operators.classical.trees import Ensemble, Scores
-from strop.operators.classical.trees import Tests as Questions
-
-
-def forest(rng, count, size, width):
-    """Lopsided trees: each node takes the place of any leaf so far."""
-    branches, leaves = np.zeros((count * size, 2), int), 0
-    for first in range(0, count * size, size):
-        free = [(first, 0), (first, 1)]
-        for node in range(first + 1, first + size):
-            branches[free.pop(rng.integers(len(free)))] = node
-            free += [(node, 0), (node, 1)]
-        branches[tuple(zip(*free))] = ~np.arange(leaves, leaves := leaves + len(free))
-    features, modes, splits, missing = rng.integers([[5], [6], [4], [2]], size=(4, count * size))
-    tests = Questions(np.arange(count) * size, features, modes, splits - 1.0, missing, branches)
-    scores = Scores(*np.indices((leaves, width)).reshape(2, -1), rng.standard_normal(leaves * width), width)
-    return lambda x: Ensemble(x, tests).total(scores)
+from strop.settings import Settings
 
 
 @pytest.mark.parametrize("target", KERNEL_TARGETS)
 @pytest.mark.parametrize(
     ("way", "width", "dtype"), [("sweep", 1, "f4"), ("sweep", 5, "f8"), ("walk", 1, "f8"), ("walk", 19, "f4")]
 )
-def test_ways(way, width, dtype, target, monkeypatch):
-    monkeypatch.setattr(trees, "SWEEP_CYCLES", 0 if way == "sweep" else np.inf)
+def test_ways(way, width, dtype, target):
     rng = np.random.default_rng(width)
-    guarded = Guarded(forest(rng, 30, 9, width), [strop.TensorType(dtype, ["n", 5])], target)
+    guarded = Guarded(
+        forest(rng, 30, 9, width),
+        [strop.TensorType(dtype, ["n", 5])],
+        target,
+        settings=Settings(force=(f"trees/{way}",)),
+    )
     sweeps = way == "sweep" and guarded.target.lanes(np.dtype(dtype.replace("f", "i"))) > 1
-    assert f"_trees_{'sweep' if sweeps else 'walk'}" in str(guarded.generated.module)
+    assert guarded.chosen == ["trees/sweep" if sweeps else "trees/walk"]
     for rows in (1, 12, 64, 77):
         guarded.check(rng.choice(np.array([-1, 0, 1, 2, np.nan], dtype), (rows, 5)))
 

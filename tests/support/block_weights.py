@@ -54,7 +54,7 @@ def check_product(target, rounds, case, row_counts=(1, 2, 7, 11, 12)):
         return (blocks.rounded(x, block) if rounds else x) @ p.transpose(record(), (1, 0)) + bias
 
     guarded = Guarded(layer, [((2, "n", depth), np.float32)], target)
-    assert f"_q{bits}_gemm" in str(guarded.generated.module)
+    assert guarded.chosen[0].startswith("block-quantized/")
     for rows in row_counts:
         x = source(rng, 2, rows, depth)
         exact = rounded(x, block) if rounds else x

@@ -9,6 +9,7 @@ import numpy as np
 import strop
 from strop.codegen.emit.harness import link_harness
 from strop.codegen.generate import generate
+from strop.codegen.select.families import check_names
 from strop.devices.emulated import EmulatedProgram, emulator_for
 from strop.devices.native.bridge import call_words
 from strop.devices.prepared import PreparedDevice
@@ -50,6 +51,7 @@ if CHOSEN := os.environ.get("STROP_KERNEL_TARGETS"):  # others to sweep instead,
 
 class Guarded:
     def __init__(self, function, specs, target, threads=1, settings=DEFAULT, **changes):
+        check_names(settings)
         self.target = target = replace(ALL_TARGETS[target], **changes)
         self.graph, self.settings = function if specs is None else strop.trace(function, *specs), settings
         self.generated = generate(decompose(self.graph).graph, target, threads, settings=settings)
@@ -59,6 +61,11 @@ class Guarded:
             self.emulated = EmulatedProgram(
                 link_harness(self.generated), self.generated.interface, emulator_for(target)
             )
+
+    @property
+    def chosen(self):
+        """The candidate that was built for each layer."""
+        return [choice.chosen for choice in self.generated.choices]
 
     @cached_property
     def reference(self):

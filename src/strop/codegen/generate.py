@@ -9,13 +9,14 @@ import numpy as np
 from strop.codegen.bands.chain import Chain, parts_of
 from strop.codegen.bands.costs import BandCosts
 from strop.codegen.bands.search import chain_steps
-from strop.codegen.contractions import Choice
 from strop.codegen.emit.entry import Entry
 from strop.codegen.interface import Interface, state_offsets
 from strop.codegen.schedule.arena import pack_weights, plan_arena
 from strop.codegen.schedule.items import Item, Unshared, items_within, views_of
 from strop.codegen.schedule.scheduler import make_schedule
-from strop.codegen.select.prepare import prepare, typical_sizes
+from strop.codegen.select.chooser import Choice
+from strop.codegen.select.prepare import prepare
+from strop.codegen.select.workload import workload_of
 from strop.ir import Graph
 from strop.ir.dims import evaluate, symbols_of
 from strop.ir.inner import INNER, inner_symbols
@@ -53,9 +54,10 @@ def generate(
     Graphs that are given one `module` share its kernels.
     """
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
-    (prepared, choices), typical = prepare(graph, target, settings), typical_sizes(graph)
+    (prepared, choices), typical = prepare(graph, target, settings), workload_of(graph, settings.workload).typical
     schedule = make_schedule(prepared, target, typical)
-    items = chain_steps(schedule.items, BandCosts(target, threads, typical_sizes(graph, LONG_SEQUENCE), settings))
+    long = workload_of(graph, settings.workload, LONG_SEQUENCE).typical
+    items = chain_steps(schedule.items, BandCosts(target, threads, long, settings))
     arena, (weights, large) = plan_arena(items, threads, typical), pack_weights([*schedule.constants.values()], apart)
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):

@@ -7,18 +7,17 @@ Reshapes may come between any two of these. Keys and values that were repeated f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from strop.ir import Dim, Graph, Node, Shape, Value
+from strop.ir import Dim, Node, Shape, Value
 from strop.ir.dims import exact_quotient, product
 from strop.operators import primitives as p
 from strop.passes.attention_masks import Masks, number_in
 from strop.passes.layout import before_reshape
-from strop.passes.rewrite import made_by, rewrite
+from strop.passes.rewrite import made_by
 
 
 @dataclass
@@ -34,28 +33,17 @@ class Attention:
     zeroes_nan: bool
 
 
-def replace_attention(graph: Graph, make: Callable[[Attention], Value | None]) -> Graph:
-    """`make` gives the result as [..., heads, queries, depth], or declines."""
-    if not any(node.op == "exp" for node in graph.walk()):
-        return graph
-    return rewrite(graph, lambda each: partial(_rule, make, each.users(), set(each.outputs)))
-
-
-def _rule(
-    make: Callable[[Attention], Value | None],
-    users: dict[Value, list[Node]],
-    outputs: set[Value],
-    node: Node,
-    inputs: list[Value],
-) -> Value | None:
+def attention_ending_in(
+    node: Node, inputs: list[Value], users: dict[Value, list[Node]], outputs: Sequence[Value]
+) -> Attention | None:
+    """The attention whose product with the values is `node`. Its operands are found from `inputs`, the rebuilt ones."""
     if node.op != "contract" or node.output.dtype != np.float32 or not (old := _Path.to(node.inputs[0])):
         return None
     inside = {node, *old.nodes}
     if any(each.output in outputs or not inside.issuperset(users[each.output]) for each in old.nodes):
         return None  # the scores are wanted for something else
-    found = (path := _Path.to(inputs[0])) and _attention(path, inputs[1])
-    result = make(found) if found else None
-    return None if result is None else p.reshape(result, node.output.shape)
+    path = _Path.to(inputs[0])
+    return _attention(path, inputs[1]) if path else None
 
 
 @dataclass

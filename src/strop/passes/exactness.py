@@ -19,20 +19,20 @@ JUMPS |= {"floor", "ceil", "trunc", "round_even", "rem", "bitcast"}
 POLES = {"div": (1, 0.5), "sqrt": (0, 0.5), "log": (0, 0.5), "power": (0, 0.5), "log1p": (0, -0.5)}
 
 
-def delicate_values(graph: Graph) -> set[Value]:
+def values_needing_exact_sums(graph: Graph) -> set[Value]:
     """Those that go on to a comparison, a floor, a cast to integers, a root, a logarithm or a divisor, with no long
     sum between that would bury their rounding under its own."""
-    delicate: set[Value] = set()
+    exact: set[Value] = set()
     users = graph.users()
     for node in reversed(graph.nodes):
         jumps = node.op in JUMPS or (node.op == "cast" and node.output.dtype.kind in "iub")
         if jumps and not _is_rectifier(node, users):
-            delicate.update(node.inputs)
+            exact.update(node.inputs)
         if node.op in POLES and _least(x := node.inputs[POLES[node.op][0]]) < POLES[node.op][1]:
-            delicate.add(x)
-        if not delicate.isdisjoint(node.outputs) and not _is_sum(node):
-            delicate.update(x for x in node.inputs if x.dtype.kind == "f")
-    return delicate
+            exact.add(x)
+        if not exact.isdisjoint(node.outputs) and not _is_sum(node):
+            exact.update(x for x in node.inputs if x.dtype.kind == "f")
+    return exact
 
 
 def sum_exactly(weights: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply
-from strop.passes.exactness import delicate_values
+from strop.passes.exactness import values_needing_exact_sums
 from strop.passes.rewrite import Rule, has_operator, made_by, rewrite
 from strop.passes.scales import CONTRACTIONS
 
@@ -30,7 +30,7 @@ def _make_rule(graph: Graph) -> Rule:
     for node in graph.nodes:
         if node.op in CONTRACTIONS or not summed.isdisjoint(node.inputs):
             summed.update(node.outputs)
-    summed -= delicate_values(graph)
+    summed -= values_needing_exact_sums(graph)
 
     def rule(node: Node, inputs: list[Value]) -> Value | None:
         if node.op not in ("add", "mul_add") or node.output not in summed or node.output.dtype != np.float32:

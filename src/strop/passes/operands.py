@@ -11,22 +11,22 @@ from strop.ir.dims import estimate
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import is_pointwise
 from strop.operators.registry import apply
-from strop.passes.exactness import delicate_values
+from strop.passes.exactness import values_needing_exact_sums
 from strop.passes.rewrite import made_by, rewrite
 
 
 def lighten_operands(graph: Graph) -> Graph:
     """Move scales and repetitions of a float contraction's operand to its result."""
-    return rewrite(graph, lambda each: functools.partial(_rule, each.users(), delicate_values(each)))
+    return rewrite(graph, lambda each: functools.partial(_rule, each.users(), values_needing_exact_sums(each)))
 
 
-def _rule(users: dict[Value, list[Node]], delicate: set[Value], node: Node, inputs: list[Value]) -> Value | None:
+def _rule(users: dict[Value, list[Node]], exact: set[Value], node: Node, inputs: list[Value]) -> Value | None:
     if node.op not in ("contract", "convolve") or node.output.dtype != np.float32:
         return None
     x, weights = inputs
     if node.op == "contract":
         scaled = made_by(x, "mul")
-        if not scaled or len(users[node.inputs[0]]) != 1 or node.output in delicate:
+        if not scaled or len(users[node.inputs[0]]) != 1 or node.output in exact:
             return None
         return _scale_result(scaled.inputs[0], scaled.inputs[1], weights)
     if weights.data is None or node.attrs["groups"] != 1 or not is_pointwise(weights, node.attrs):

@@ -12,7 +12,7 @@ import numpy as np
 from strop.ir import Graph, Node, Value
 from strop.operators import primitives as p
 from strop.operators.registry import apply
-from strop.passes.exactness import delicate_values, sum_exactly
+from strop.passes.exactness import sum_exactly, values_needing_exact_sums
 from strop.passes.rewrite import is_elementwise, keep, made_by, rewrite
 
 CONTRACTIONS = ("convolve", "contract")
@@ -30,7 +30,7 @@ class _Folder:
         self.shared = {value for value in users if len(users[value]) > 1} | set(graph.outputs)
         self.inexact: set[Value] = set()
         self.sole: set[Value] = set()  # rebuilt values that have one use
-        delicate = delicate_values(graph)
+        exact = values_needing_exact_sums(graph)
         for node in graph.nodes:
             floats = all(value.dtype == np.float32 for value in node.outputs) and node.op not in ROUNDINGS
             if node.op in CONTRACTIONS:
@@ -39,7 +39,7 @@ class _Folder:
                 inexact = not self.inexact.isdisjoint(node.inputs)
             if floats and inexact:
                 self.inexact.update(node.outputs)
-        self.inexact -= delicate
+        self.inexact -= exact
 
     def __call__(self, node: Node, inputs: list[Value]) -> Value | None:
         if not (is_elementwise(node) or node.op in CONTRACTIONS) or node.output not in self.inexact:

@@ -25,7 +25,7 @@ from strop.runtime.plan import MissingFacts, Plan
 from strop.runtime.search import Search, usual_sizes
 from strop.runtime.source import Source
 from strop.runtime.summary import Part
-from strop.settings import Settings
+from strop.settings import Settings, Workload
 
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
@@ -248,6 +248,7 @@ def load(
     precision: int = 32,
     force: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
+    workload: Workload | None = None,
 ) -> Model:
     """Compile a TFLite, Circle, ONNX or TOSA model, given as a path, the file's bytes or a graph.
 
@@ -260,10 +261,15 @@ def load(
     compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
     precision: 32, 16 or 8, the bits in which a float model's large products may be multiplied.
     force, skip: methods to use wherever they can be, and methods or passes to leave out, to track down a wrong result.
+    workload: how the model will be called, for the choice of kernels; by default that is guessed from the graph.
     """
     if device not in OWN:
         devices, device = [device], "native"
-    settings = Settings(precision, *map(_names, (force, skip)))
+    settings = Settings(precision, _names(force), _names(skip), workload or Workload())
+    if settings.force or settings.skip:  # here, since code from the cache never meets the chooser
+        from strop.codegen.select.families import check_names
+
+        check_names(settings)
     options = Options(
         system.usable_cores() if threads is None else threads, rounding, target, device, compile, settings
     )

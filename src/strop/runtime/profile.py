@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.codegen.bands.chain import Chain, parts_of
-from strop.codegen.contractions import Choice
 from strop.codegen.generate import Generated, generate
 from strop.codegen.schedule.items import Item, items_within
+from strop.codegen.select.chooser import Choice
 from strop.devices.native import NativeDevice, NativeProgram
 from strop.devices.protocol import State
 from strop.errors import InputError
@@ -51,7 +51,7 @@ class Layer:
     reads: list[int]
     writes: list[int]
     assembly: Callable[[], str] = field(repr=False)
-    choices: list[Choice] = field(default_factory=list)  # for its products and convolutions
+    choices: list[Choice] = field(default_factory=list)  # of its kernels
 
 
 @dataclass
@@ -148,6 +148,8 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
     profile.arena_bytes = max(profile.arena_bytes, generated.interface.arena_bytes(sizes))
     blocks: dict[Any, Block] = {}
     unlisted: dict[str, list[Choice]] = {}
+    # A layer's choices go with its product, if it has one, and not with the steps that prepare its operands.
+    products = {step.layers[0] for item in generated.items for step in _steps(item) if step.macs != 0 and step.layers}
     for choice in generated.choices:
         unlisted.setdefault(choice.layer, []).append(choice)
     for item, kernels, spent in zip(generated.items, generated.kernels, seconds):
@@ -166,7 +168,8 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
                 place = evaluate(buffer.position, sizes), evaluate(buffer.nbytes, sizes)
                 blocks.setdefault(buffer, Block(number, *place, len(profile.layers), 0)).last = len(profile.layers)
         names = [name for name in dict.fromkeys(name for step in steps for name in step.layers) if name]
-        products = [step.layers[0] for step in steps if step.macs != 0 and step.layers]
+        own = [step.layers[0] for step in steps if step.macs != 0 and step.layers]
+        own += [name for step in steps for name in step.layers if name not in products]
         layer = Layer(
             name=names[0] if names else type(item).__name__.lower(),
             fused=names,
@@ -179,7 +182,7 @@ def _add_region(profile: Profile, region: int, program: _TimedProgram, numbers: 
             reads=sorted(reads - writes),
             writes=sorted(writes),
             assembly=functools.partial(program.assembly, kernels),
-            choices=[choice for name in products for choice in unlisted.pop(name, [])],
+            choices=[choice for name in own for choice in unlisted.pop(name, [])],
         )
         profile.layers.append(layer)
     profile.buffers += blocks.values()

@@ -29,7 +29,7 @@ class Target:
     scalable: bool = False  # whether functions may use vectors whose length only the CPU knows
     products: tuple[Product, ...] = (FLOATS, integer_product("int8", "int8", 1))
     index: np.dtype = np.dtype(np.int64)  # noqa: RUF009
-    frugal: bool = False  # whether memory is too scarce for methods that store more than the weights themselves
+    keeps_weights_small: bool = False  # whether memory is too scarce for methods that enlarge the weights
     small_memory: bool = False  # whether the arena should be as small as it can be, at a little cost in time
     has_half: bool = False  # whether one instruction widens float16
     has_maximum: bool = False  # whether one quick instruction takes a float maximum and keeps NaN

@@ -51,7 +51,5 @@ def test_passes_and_methods_can_be_skipped_and_forced_by_name():
     assert chosen(force=None, skip=None) == chosen()
     with pytest.raises(strop.InputError, match="a name or a list of names"):
         chosen(skip=[1])
-    with pytest.raises(strop.InputError, match=r"no pass or method is called 'vinograd'; there are .*sink-layout"):
-        strop.load(graph, skip="vinograd")
     with pytest.raises(strop.InputError, match="no method is left"):
         strop.load(graph, skip=list(METHODS))

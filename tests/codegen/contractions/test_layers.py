@@ -146,7 +146,7 @@ def test_winograd_convolutions(dtype, shape):
         return y, y[..., 3:] + y[..., :-3]
 
     guarded = Guarded(network, [TensorType(dtype, shape)], "narrow-words", threads=2)
-    assert "winograd" in str(guarded.generated.module)
+    assert guarded.chosen[0].startswith("winograd/")
     for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
         guarded.check(noise(rng, each, dtype), share=1e-5)
 
@@ -170,7 +170,7 @@ def test_winograd_on_other_filters(dtype, size, dilations, image):
     generated = check(
         lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-words", share=1e-5
     )
-    assert "winograd" in str(generated.module)
+    assert generated.choices[0].chosen.startswith("winograd/")
 
 
 @pytest.mark.parametrize(("depth", "form"), [(112, "winograd/4x4"), (120, "winograd/2x2")])

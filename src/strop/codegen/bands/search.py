@@ -21,7 +21,7 @@ LONGEST = 32  # steps in a chain
 def chain_steps(items: Sequence[Item], costs: BandCosts) -> list[Item | Chain]:
     """Group neighbouring steps into the chains that save the most."""
     target, forced = costs.target, costs.settings.forces("bands")
-    if costs.settings.skips("bands") or (target.frugal and not (forced or target.small_memory)):
+    if costs.settings.skips("bands") or (target.keeps_weights_small and not (forced or target.small_memory)):
         return list(items)
     positions: dict[Buffer | None, list[int]] = defaultdict(list)
     for position, item in enumerate(items):

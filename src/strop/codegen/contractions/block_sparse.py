@@ -16,6 +16,7 @@ from strop.kernels.matrix.tiled import Matrix
 from strop.operators import primitives as p
 from strop.simd.products import Product
 
+VARIANTS = ["PRODUCT"]
 SAMPLE = 12  # lists from which their length is judged
 LIST_CYCLES = 12  # what a list's unknown length costs a tile
 ENTRY_COST = 1.05  # of a step whose place comes from a list, over one in a plain loop
@@ -24,7 +25,7 @@ FEWEST_ZEROS = 0.05  # with a smaller share of them, no list is short enough to 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     data, target, size = problem.weights.data, problem.target, problem.size
-    if data is None or target.frugal:
+    if data is None or target.keeps_weights_small:
         return
     sample = data.flat[:: data.size // 4001 + 1]
     products = [each for each in target.products_into(problem.type.dtype) if each.limit]

@@ -18,6 +18,7 @@ from strop.operators.registry import apply
 from strop.simd.products import Product
 from strop.simd.vector import F32
 
+VARIANTS = ["PRODUCT/plain", "PRODUCT/zipped"]
 WIDENING_CYCLES = 0.7  # to bring one tap row's bytes into their lanes
 
 
@@ -28,7 +29,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     products = [
         each for each in products_for(target, problem.x.dtype, total) if each.depth == 1 or each.a.itemsize == 1
     ]
-    if total == np.int32 and target.lanes(F32) > 1 and not target.frugal:  # sums of bytes are exact in float32 too
+    if total == np.int32 and target.lanes(F32) > 1 and not target.keeps_weights_small:
+        # Sums of bytes are exact in float32 too.
         products += [each for each in target.products_into(F32) if each.is_plain]
     for product in products:
         lanes, channels = target.lanes(product.total), int(problem.type.shape[3])

@@ -21,6 +21,7 @@ from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.tile_products import TileProduct
 
+VARIANTS = ["PRODUCT/fold1", "PRODUCT/fold2", "PRODUCT/fold4", "PRODUCT/scalable"]
 FEW_PIXELS = 8  # up to here a product waits for its weights, so they are stored in as few bytes as hold them
 PACKING_PASSES = 3  # weights that are made at run time cost so many passes over them
 
@@ -64,6 +65,7 @@ def _build(problem: Problem, kernel: Matrix) -> Value | None:
 
 def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value) -> Value:
     """The problem's result, by a kernel of the matrix family. It gets `more` operands after its tables."""
+    kernel = replace(kernel, often_one_pixel=problem.often_has_one_row)
     source, attrs = operands.source, {"channels": problem.size.channels, "macs": problem.macs}
     if window := problem.window:
         source = pad_image(source, operands.fill, window.pads)

@@ -16,7 +16,7 @@ import numpy as np
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.ir import Value
 from strop.kernels.matrix.paired import PairedMatrix
-from strop.kernels.matrix.pairing_prepass import CAP, EXTRA, NormalizeRows
+from strop.kernels.matrix.pairing_prepass import CAP, EXTRA, PairingPrepass
 from strop.kernels.matrix.pairs import pair_count
 from strop.operators import primitives as p
 from strop.passes.exactness import is_live
@@ -60,7 +60,7 @@ def _build(problem: Problem, kernel: PairedMatrix) -> Value | None:
     if problem.window:
         x = p.take_slice(x, (0,) * 4, (*type.shape[:-1], len(inwards)), (1, *problem.window.strides, 1))
     x = p.reshape(x, (*type.shape[:-1], len(inwards)))
-    rows = NormalizeRows(gain, kernel.lanes)(x * inwards, p.constant(floor, F32))
+    rows = PairingPrepass(gain, kernel.lanes)(x * inwards, p.constant(floor, F32))
     end = len(inwards) + EXTRA
     total = kernel(
         rows[..., :end], *kernel.pack(p.constant(weights[:, None])), channels=len(weights), macs=problem.macs

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from strop.codegen.select.chooser import Candidate
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import estimate, product
 from strop.kernels.matrix.costs import Size
@@ -16,19 +16,13 @@ from strop.kernels.matrix.encodings import PLAIN, smallest_encoding
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import NO_PADS
 from strop.passes.exactness import any_channel_sums_exactly
-from strop.settings import Settings
+from strop.settings import Settings, Workload
 from strop.simd.target import Target
 
+__all__ = ["Candidate", "Problem", "Window"]
+FEW_ROWS = 96  # a varying number of rows under this is a batch or a sequence, not an image
 WEIGHT_BYTES_PER_CYCLE = 4  # a large model's weights come from main memory
 PASS_CYCLES = 1.5  # to load a vector, change it and store it
-
-
-class Candidate(NamedTuple):
-    """`build` records the nodes. It gives `None` if a closer look, too slow to take for every offer, rules it out."""
-
-    variant: str
-    cycles: float
-    build: Callable[[], Value | None]
 
 
 class Window(NamedTuple):
@@ -49,13 +43,12 @@ class Problem:
     macs: Dim  # of the plain way, for profiles
     target: Target
     settings: Settings
-    typical: Mapping[str, int]
-    delicate: bool = False  # whether the result must be the plain sum
+    workload: Workload
+    needs_exact_sum: bool = False  # whether the result must be the plain sum
     owns_x: bool = False  # whether nothing else reads `x`
-    decodes: bool = False  # whether most calls have one row, whatever the typical sizes say
 
     def estimate(self, dim: Dim) -> int:
-        return estimate(dim, self.typical)
+        return estimate(dim, self.workload.typical)
 
     @property
     def is_float(self) -> bool:
@@ -91,10 +84,10 @@ class Problem:
         if not self.window:
             own = (1,) * (len(shape) - len(weights)) + weights[:-2]
             pixels = product(dim for dim, each in zip(shape, own) if each == 1) * shape[-2]
-            return Size(pixels, weights[-1], 1, weights[-2], self.typical)
+            return Size(pixels, weights[-1], 1, weights[-2], self.workload.typical)
         (height, width), depth = self.filter_size, weights[3]
         taps, depth = (height, width * depth) if self.joins_taps else (height * width, depth)
-        return Size(product(shape[:-1]), weights[0] // self.groups, taps, depth, self.typical)
+        return Size(product(shape[:-1]), weights[0] // self.groups, taps, depth, self.workload.typical)
 
     @property
     def matrices(self) -> int:
@@ -114,13 +107,21 @@ class Problem:
         if self.weights.data is None or not self.is_float or not np.isfinite(self.weights.data).all():
             return False
         by_channel = p.static(self.filters).reshape(-1, self.size.taps * int(self.size.depth))
-        return not self.delicate and not any_channel_sums_exactly(by_channel)
+        return not self.needs_exact_sum and not any_channel_sums_exactly(by_channel)
 
     @cached_property
     def streams_halves(self) -> bool:
         """Whether a decoder's weights fit 16 bits. Reading half the bytes on each token beats any gain on a prompt."""
         data = self.weights.data
-        return self.decodes and self.is_float and data is not None and smallest_encoding(self.target, data) != PLAIN
+        if not self.workload.decodes or not self.is_float or data is None:
+            return False
+        return smallest_encoding(self.target, data) != PLAIN
+
+    @property
+    def often_has_one_row(self) -> bool:
+        """Whether the number of rows varies, and is one often enough to deserve code of its own."""
+        rows = self.size.pixels
+        return not isinstance(rows, int) and (self.workload.decodes or self.estimate(rows) < FEW_ROWS)
 
     def pass_cycles(self, elements: Dim) -> float:
         return self.estimate(elements) / self.target.lanes(self.type.dtype) * PASS_CYCLES

@@ -15,6 +15,7 @@ from strop.ir.dims import ceil_div
 from strop.kernels.matrix.widened import ABSENT, Widened
 from strop.operators import primitives as p
 
+VARIANTS = [str(count) for count in range(2, 17)]  # pixels that become one
 UNFUSED = 1.25  # the cost of a widened layer, whose tail is a pass of its own, over that of its products
 
 

@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from strop.codegen.contractions import direct, scaled
+from strop.codegen.contractions import direct, dynamic_quantized
 from strop.codegen.contractions.problem import Candidate, Problem
 from strop.codegen.contractions.toom_cook import Form, forms_for
 from strop.codegen.select.padding import pad_image
@@ -29,6 +29,7 @@ from strop.operators.numbers.quantized import bytes_under
 from strop.operators.registry import apply
 from strop.passes.exactness import sum_exactly
 from strop.passes.rewrite import made_by
+from strop.simd.vector import F32
 
 Forms = Sequence[Form]  # for rows and for columns
 MOVE_CYCLES = 6.4  # to transform a vector of one point of a tile, store it and load it again
@@ -37,17 +38,27 @@ FEWEST_CHANNELS = 12
 IGNORED, MOST_IGNORED = 0.01, 0.02  # a filter under this share of its usual size, and the share of them that may be
 
 
+def _variants(taps: Sequence[int], dtype: np.dtype) -> dict[str, Forms]:
+    """The pairs of forms for a filter, named by the size of their tile of results.
+
+    Rounding errors multiply over the two axes, so only a filter along one axis may use the longest form.
+    """
+    pairs = itertools.product(*[forms_for(each, dtype) for each in taps])
+    return {f"{a.size}x{b.size}": (a, b) for a, b in pairs if 1 in taps or max(a.side, b.side) <= 6}
+
+
+_FILTERS = [taps for taps in itertools.product(range(1, 8), repeat=2) if taps != (1, 1)]
+VARIANTS = sorted({name for taps in _FILTERS for name in _variants(taps, F32)})
+
+
 def candidates(problem: Problem) -> Iterator[Candidate]:
     window, taps, dtype = problem.window, problem.filter_size, problem.type.dtype
     if not window or window.strides != (1, 1) or problem.groups > 1 or taps == (1, 1):
         return
-    if problem.weights.data is None or problem.target.frugal or not _suits(problem):
+    if problem.weights.data is None or problem.target.keeps_weights_small or not _suits(problem):
         return
-    for forms in itertools.product(*[forms_for(each, dtype) for each in taps]):
-        # Rounding errors multiply over the two axes, so only a filter along one may use the longest form.
-        if 1 in taps or max(form.side for form in forms) <= 6:
-            variant = "x".join(str(form.size) for form in forms)
-            yield Candidate(variant, _cycles(problem, forms), partial(_build, problem, forms))
+    for variant, forms in _variants(taps, dtype).items():
+        yield Candidate(variant, _cycles(problem, forms), partial(_build, problem, forms))
 
 
 def _suits(problem: Problem) -> bool:
@@ -64,8 +75,8 @@ def _products(problem: Problem, spread: Value, filters: Value) -> list[Candidate
     type = TensorType(problem.type.dtype, (*spread.shape[:-1], problem.type.shape[3]))
     settings = replace(problem.settings, precision=max(problem.settings.precision, 16))
     inner = replace(problem, x=spread, weights=filters, window=None, type=type, settings=settings)
-    plain = [each for each in direct.candidates(inner) if each.variant.startswith(spread.dtype.name)]
-    return sorted([*plain, *scaled.candidates(inner)], key=lambda candidate: candidate.cycles)
+    plain = [each for each in direct.candidates(inner) if each.name.startswith(spread.dtype.name)]
+    return sorted([*plain, *dynamic_quantized.candidates(inner)], key=lambda candidate: candidate.cycles)
 
 
 def _cycles(problem: Problem, forms: Forms) -> float:
@@ -85,7 +96,7 @@ def _build(problem: Problem, forms: Forms) -> Value | None:
     if _is_checked(problem):
         suits = problem.may_share_arithmetic and (channel_sizes := _channel_sizes(weights)) is not None
     elif problem.is_float:
-        suits = not problem.delicate and not sum_exactly(weights) and bool(np.isfinite(weights).all())
+        suits = not problem.needs_exact_sum and not sum_exactly(weights) and bool(np.isfinite(weights).all())
     else:
         suits = bytes_under(problem.x) is not None and _is_exact(forms, weights)
     if not suits:

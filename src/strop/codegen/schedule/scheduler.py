@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Scheduler(Places):
             if node.output.size != 0:
                 self.add(StepBuilder(self, node.output, self.home(node.output)).build())
         else:
-            getattr(self, f"_{node.op}")(node, *node.inputs)
+            _HANDLERS[node.op](self, node, *node.inputs)
 
     def result(self, node: Node) -> View:
         self.views[node.output] = self.home(node.output)
@@ -191,6 +191,26 @@ class Scheduler(Places):
 
     def _loop(self, node: Node, *_: Value) -> None:
         control.loop(self, node)
+
+
+# For the primitives that are not one step with a kernel.
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "dims": Scheduler._dims,
+    "store": Scheduler._store,
+    "concat": Scheduler._concat,
+    "pad": Scheduler._pad,
+    "scan": Scheduler._scan,
+    "sort": Scheduler._sort,
+    "scatter": Scheduler._scatter,
+    "read_state": Scheduler._read_state,
+    "write_state": Scheduler._write_state,
+    "check": Scheduler._check,
+    "assume": Scheduler._assume,
+    "measure": Scheduler._measure,
+    "spill": Scheduler._spill,
+    "if": Scheduler._if,
+    "loop": Scheduler._loop,
+}
 
 
 def _writes_through(node: Node, shape: Shape, view: View) -> bool:

@@ -1,122 +1,124 @@
-"""Products and gathers that read block-quantised weights as they are stored. Any other use expands them."""
+"""The family of products with block-quantised weights, which read them as they are stored, as gathers do.
+
+Any other use expands the weights to floats, and so does a product that gets no offer.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import partial
 
 import numpy as np
 
+from strop.codegen.select.chooser import Candidate, Chooser, Site
 from strop.ir import Graph, Node, Value
+from strop.ir.dims import product
 from strop.kernels.matrix.block_quantized import BlockMatrix, linked_steps
+from strop.kernels.matrix.encodings import BFLOAT16, PLAIN, smallest_encoding
 from strop.operators import primitives as p
 from strop.operators.numbers import block_quantized as blocks
 from strop.passes.dequantize import expand_blocks
-from strop.passes.exactness import delicate_values
-from strop.passes.rewrite import Rule, has_operator, made_by, rewrite
-from strop.settings import Settings
+from strop.passes.rewrite import has_operator, made_by, rewrite
 from strop.simd.products import Product
 from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
+NAMES = ["block-quantized/PRODUCT"]
 LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 
-def read_blocks(graph: Graph, target: Target, settings: Settings) -> Graph:
+@dataclass(frozen=True)
+class _Packed:
+    """The codes of a `dequantize`, and the tables from which a kernel reads those weights."""
+
+    codes: np.ndarray
+    kernel: BlockMatrix
+    tables: list[Value]
+
+
+_Packings = dict[tuple[Node, BlockMatrix], _Packed]  # so that weights that are used twice are packed once
+
+
+def select(graph: Graph, chooser: Chooser) -> Graph:
     if not has_operator(graph, "dequantize"):
         return graph
-    graph = rewrite(graph, _rounding_sources) if settings.precision == 8 else graph
-    return expand_blocks(rewrite(graph, lambda each: _Reader(each, target)))
+    packings: _Packings = {}
+    graph = chooser.replace(graph, partial(_offers, packings))
+    if has_operator(graph, "gather"):
+        graph = rewrite(graph, lambda _: partial(_gather_rows, list(packings.values())))
+    return expand_blocks(graph)
 
 
-def _rounding_sources(graph: Graph) -> Rule:
-    """What `accuracy_level=4` asks for, in every product."""
-    delicate = delicate_values(graph)
-
-    def rule(node: Node, inputs: list[Value]) -> Value | None:
-        weights = _constant_blocks(inputs[1], transposed=True) if node.op == "contract" else None
-        if not weights or node.output in delicate or _source_blocks(inputs[0]) or _block(weights) > LONGEST_BLOCK:
-            return None
-        return p.contract(blocks.rounded(inputs[0], _block(weights)), inputs[1])
-
-    return rule
-
-
-@dataclass
-class _Matrix:
-    """The constant operands of a `dequantize`, and the kernel that multiplies by them."""
-
-    operands: list[np.ndarray]
-    kernel: BlockMatrix
-
-    @cached_property
-    def tables(self) -> list[Value]:
-        return self.kernel.pack(*self.operands)
+def _offers(packings: _Packings, site: Site) -> Iterator[Candidate]:
+    """A float product, and the target's integer ones if the source is in blocks of the same size, or may be."""
+    weights = _constant_blocks(site.inputs[1], transposed=True) if site.node.op == "contract" else None
+    if not weights or _block(weights) * weights.attrs["bits"] % 32:
+        return
+    (_, scales, zeros, offsets), target = (each.data for each in weights.inputs), site.target
+    bits, block, has_offsets = weights.attrs["bits"], _block(weights), bool(offsets.any())
+    kinds = [target.plain_product(F32, F32)]
+    if _may_round_source(site, block) and not has_offsets:
+        kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, bits)]
+    *outer, channels = site.node.output.shape
+    scale_type, zero = _scale_type(target, scales), None if zeros.ndim else int(zeros)
+    for kind in kinds:
+        vectors, rows = _tile(target, kind, bits)
+        kernel = BlockMatrix(kind, target.lanes(kind.total), vectors, rows, bits, block, scale_type, zero, has_offsets)
+        cycles = kernel.total_cycles(site.estimate(product(outer)), int(channels), scales.shape[1])
+        yield Candidate(f"block-quantized/{kind.name}", cycles, partial(_build, packings, site, weights, kernel))
 
 
-class _Reader:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.matrices: dict[Node, _Matrix] = {}  # by product
-        shared: dict[tuple[Node, BlockMatrix], _Matrix] = {}
-        for node in graph.nodes:
-            weights = _constant_blocks(node.inputs[1], transposed=True) if node.op == "contract" else None
-            if weights and (kernel := _choose(target, _source_blocks(node.inputs[0]), weights)):
-                operands = [each.data for each in weights.inputs]
-                self.matrices[node] = shared.setdefault((weights, kernel), _Matrix(operands, kernel))
-
-    def __call__(self, node: Node, inputs: list[Value]) -> Value | None:
-        if node in self.matrices:
-            return _multiply(inputs[0], self.matrices[node], node)
-        if node.op == "gather" and node.attrs["axis"] == 0 and (table := _constant_blocks(inputs[0], transposed=False)):
-            return self._rows(table, inputs[1])[..., : inputs[0].shape[1]]
-        return None
-
-    def _rows(self, table: Node, indices: Value) -> Value:
-        """If a product has the same codes, as tied embeddings do, its copy serves."""
-        (codes, *rest), bits = table.inputs, table.attrs["bits"]
-        parameters = [p.take(each, indices) if each.rank else each for each in rest]
-        for matrix in self.matrices.values():
-            if matrix.kernel.bits == bits and np.array_equal(matrix.operands[0], codes.data):
-                return blocks.expanded(_packed_rows(matrix, indices), *parameters, bits=8)
-        return blocks.expanded(p.take(codes, indices), *parameters, bits=bits)
+def _may_round_source(site: Site, block: int) -> bool:
+    """Whether the model rounds it to bytes in such blocks, as with `accuracy_level=4`, or `precision=8` allows that."""
+    if block > LONGEST_BLOCK:
+        return False
+    if source := _source_blocks(site.inputs[0]):
+        return _block(source) == block
+    return site.settings.precision == 8 and not site.needs_exact_sum
 
 
-def _packed_rows(matrix: _Matrix, indices: Value) -> Value:
-    """A byte for each code."""
-    kernel, table = matrix.kernel, matrix.tables[0]
-    row = p.cast(p.clamp(p.cast(indices, np.int64), 0, len(matrix.operands[0]) - 1), np.int32)[..., None]
-    lane, count = p.rem(row, kernel.width), matrix.operands[0].shape[1] // 4
-    places = (row - lane) * count + lane + p.iota(count) * kernel.width
-    codes = p.take(table, places)[..., None] >> kernel.shifts & (1 << kernel.bits) - 1
-    return p.reshape(p.cast(codes, np.uint8), (*indices.shape, count * len(kernel.shifts)))
-
-
-def _multiply(x: Value, matrix: _Matrix, node: Node) -> Value:
-    if node.output.size == 0:
-        return p.full(node.output.shape, 0, F32)
-    kernel, attrs = matrix.kernel, {"channels": node.output.shape[-1], "macs": node.output.size * x.shape[-1]}
-    if not (kernel.is_integer and (source := _source_blocks(x))):
-        return kernel(blocks.padded(x, matrix.operands[1].shape[1] * kernel.block), *matrix.tables, **attrs)
+def _build(packings: _Packings, site: Site, weights: Node, kernel: BlockMatrix) -> Value:
+    x, result = site.inputs[0], site.node.output
+    if result.size == 0:
+        return p.full(result.shape, 0, F32)
+    if (weights, kernel) not in packings:
+        operands = [each.data for each in weights.inputs]
+        packings[weights, kernel] = _Packed(operands[0], kernel, kernel.pack(*operands))
+    tables, attrs = packings[weights, kernel].tables, {"channels": result.shape[-1], "macs": result.size * x.shape[-1]}
+    if not kernel.is_integer:
+        return kernel(blocks.padded(x, weights.output.shape[-1]), *tables, **attrs)
+    source = _source_blocks(x) or _source_blocks(blocks.rounded(x, kernel.block))
+    assert source
     codes, scales = source.inputs[:2]
     sums = p.reduce(p.cast(p.reshape(codes, (*scales.shape, kernel.block)), I32), "sum", [-1], keepdims=False)
     starts = sums if kernel.zero is None else sums * (kernel.lowered_by - kernel.zero)
-    return kernel(p.cast(codes, kernel.product.b), *matrix.tables, scales, starts, **attrs)
+    return kernel(p.cast(codes, kernel.product.b), *tables, scales, starts, **attrs)
 
 
-def _choose(target: Target, source: Node | None, weights: Node) -> BlockMatrix | None:
-    """An integer product if the source is in blocks of the same size and the target has one; else float."""
-    (_, scales, zeros, offsets), bits = (each.data for each in weights.inputs), weights.attrs["bits"]
-    block = _block(weights)
-    if block * bits % 32:
+def _gather_rows(packings: list[_Packed], node: Node, inputs: list[Value]) -> Value | None:
+    """Expand only the rows that are looked up. If a product has the same codes, as with tied embeddings, its copy
+    serves."""
+    if node.op != "gather" or node.attrs["axis"] != 0 or not (table := _constant_blocks(inputs[0], transposed=False)):
         return None
-    has_offsets = bool(offsets.any())
-    traits: Any = bits, block, _scale_type(target, scales), None if zeros.ndim else int(zeros), has_offsets
-    kinds = [target.plain_product(F32, F32)]
-    if source and _block(source) == block <= LONGEST_BLOCK and not has_offsets:
-        kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, bits)]
-    kernels = [BlockMatrix(kind, target.lanes(kind.total), *_tile(target, kind, bits), *traits) for kind in kinds]
-    return min(kernels, key=lambda kernel: kernel.total_cycles(kernel.rows, 1 << 10, 1) / kernel.rows)
+    (codes, *rest), bits, indices = table.inputs, table.attrs["bits"], inputs[1]
+    parameters = [p.take(each, indices) if each.rank else each for each in rest]
+    tied = (each for each in packings if each.kernel.bits == bits and np.array_equal(each.codes, codes.data))
+    if packed := next(tied, None):
+        rows = blocks.expanded(_packed_rows(packed, indices), *parameters, bits=8)
+    else:
+        rows = blocks.expanded(p.take(codes, indices), *parameters, bits=bits)
+    return rows[..., : inputs[0].shape[1]]
+
+
+def _packed_rows(packed: _Packed, indices: Value) -> Value:
+    """The codes of those rows, a byte for each, from a product's packed table."""
+    kernel, table = packed.kernel, packed.tables[0]
+    row = p.cast(p.clamp(p.cast(indices, np.int64), 0, len(packed.codes) - 1), np.int32)[..., None]
+    lane, count = p.rem(row, kernel.width), packed.codes.shape[1] // 4
+    places = (row - lane) * count + lane + p.iota(count) * kernel.width
+    codes = p.take(table, places)[..., None] >> kernel.shifts & (1 << kernel.bits) - 1
+    return p.reshape(p.cast(codes, np.uint8), (*indices.shape, count * len(kernel.shifts)))
 
 
 def _takes_codes(target: Target, kind: Product, bits: int) -> bool:
@@ -134,11 +136,7 @@ def _tile(target: Target, kind: Product, bits: int) -> tuple[int, int]:
 
 
 def _scale_type(target: Target, scales: np.ndarray) -> str:
-    """The smallest that holds them exactly, and that the target widens cheaply."""
-    if not (scales.view(np.uint32) & 0xFFFF).any():
-        return "bfloat16"
-    with np.errstate(all="ignore"):
-        return "float16" if target.has_half and np.array_equal(scales.astype(np.float16), scales) else "float32"
+    return {PLAIN: "float32", BFLOAT16: "bfloat16"}.get(smallest_encoding(target, scales), "float16")
 
 
 def _block(node: Node) -> int:

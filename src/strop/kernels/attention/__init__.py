@@ -22,6 +22,12 @@ from strop.kernels.views import broadcast_strides
 from strop.simd.target import Target
 
 DEEPEST = 256  # features of a head; a block of queries and of results lies on the stack
+INT16_SHARE = 0.6  # of the cycles in float32, that the same attention takes on int16
+
+
+def score_cycles(depth: int, features: int, lanes: int) -> float:
+    """The cycles for one query and one key: two dot products, and an exponential."""
+    return (depth + features + 20) / 2 / lanes
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class Attention(Kernel):
     def cycles(self, step: Step, target: Target) -> float:
         keys, depth = step.inner
         scores = step.estimate(product(step.space[:-1]) * keys)
-        return scores * (int(depth) + int(step.space[-1]) + 20) / 2 / target.lanes(F32)
+        return scores * score_cycles(int(depth), int(step.space[-1]), target.lanes(F32))
 
     def describe(self, step: Step, target: Target) -> str:
         return f"{step.views[1].dtype.name}_attention_{self.rows}x{self.depth}"
@@ -117,4 +123,4 @@ class WordAttention(Attention):
             many.attend(head, self.scoring, WordTile, 1)
 
     def cycles(self, step: Step, target: Target) -> float:
-        return 0.6 * super().cycles(step, target)
+        return INT16_SHARE * super().cycles(step, target)

@@ -1,7 +1,7 @@
 """Float matrix products in `pairs`. Two more steps take the unwanted terms off: `1 * -sum(w0 * w1)` and
 `sum(x0 * x1) * -1`.
 
-Rows come from `NormalizeRows`. Those that it has marked are done again, as plain sums.
+Rows come from `PairingPrepass`. Those that it has marked are done again, as plain sums.
 """
 
 from __future__ import annotations

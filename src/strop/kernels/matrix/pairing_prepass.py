@@ -28,7 +28,7 @@ PEAKS = 3  # partial sums of random signs reach so many times the root of their 
 
 
 @dataclass(frozen=True)
-class NormalizeRows(Kernel):
+class PairingPrepass(Kernel):
     """Each row over a power of two near its mean size. After it come 1, the sum of its pairs' products, and that power;
     or 0, 0 and the power, if `gain` and `floor` (see `contractions.paired`) say that it needs the plain sum."""
 

@@ -22,7 +22,7 @@ from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.instructions import cost
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.long_sums import LONG_SUM, Blocks
-from strop.kernels.matrix.costs import MANY_PIXELS, Size, best_rows, cover_cycles, fits
+from strop.kernels.matrix.costs import Size, best_rows, cover_cycles, fits
 from strop.kernels.matrix.encodings import PLAIN, Encoding
 from strop.kernels.matrix.prefetch import Prefetch
 from strop.kernels.step import Step, View, dense_strides
@@ -51,9 +51,10 @@ class Matrix(Kernel):
     fold: int = 1  # lanes for each channel
     rest: int = 0  # if given, the last group of the depth has only so many elements
     encoding: Encoding = PLAIN
+    often_one_pixel: bool = False  # whether, of a number that varies, one is worth a second form of the code
     fixed_axes = 1
     weights_view = WEIGHTS
-    has_single_form = True  # for one pixel, where their number varies
+    has_single_form = True  # whether the class can write that form
     tables = 1  # operands that `pack` makes
     trailing_steps = 0  # of the depth, which are not multiplied
 
@@ -203,7 +204,7 @@ class Matrix(Kernel):
         last, pixels = len(step.space) - 1, pixel_axis(step)
         shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
         for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
-            if pixels is None or not (self.has_single_form and _may_be_single(step, pixels)):
+            if pixels is None or not (self.has_single_form and self.often_one_pixel and _may_be_single(step, pixels)):
                 self._by_spans(batch, shared, pixels)
                 continue
             single = fn.index(fn.size(step.space[pixels])).equals(1)
@@ -352,9 +353,9 @@ class Matrix(Kernel):
 
 
 def _may_be_single(step: Step, pixels: int) -> bool:
-    """Whether the product is worth a second form for one pixel: a batch or a sequence varies, not an image."""
+    """Whether the step may have one pixel, against constant weights."""
     extent, weights = step.space[pixels], step.views[WEIGHTS].buffer
-    varies = isinstance(extent, Expr) and not at_least(extent, 2) and step.estimate(extent) < 4 * MANY_PIXELS
+    varies = isinstance(extent, Expr) and not at_least(extent, 2)
     return varies and isinstance(step.space[-1], int) and weights is not None and weights.region == "weights"
 
 

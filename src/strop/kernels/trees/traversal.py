@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.ir import Node, TensorType, Value
+from strop.ir import Node, TensorType
 from strop.ir.dims import round_up
 from strop.kernels.cursor import Cursor
 from strop.kernels.instructions import COMBINE
@@ -25,29 +25,13 @@ from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.step import Step
 from strop.kernels.trees import tables
 from strop.kernels.trees.tables import CHAINS, LONGEST, SLOT_BITS
-from strop.operators import primitives as p
 from strop.operators.primitives.forest import Forest
 from strop.operators.primitives.reduction import identity
 from strop.simd import Index, Pointer, Vec, join, select
 from strop.simd.target import Target
 
 VECTORS = 4  # of rows, in a sweep
-SWEEP_BYTES = 1 << 15  # of stack, for the keys of those rows
 WALK_CYCLES, SWEEP_CYCLES = 1.6, 1.2  # for one test of a row, and of a vector of rows
-
-
-def trees(target: Target, keys: Value, forest: Forest) -> Value:
-    """The `forest` primitive."""
-    lanes, steps = target.lanes(keys.dtype), tables.typical_steps(forest)
-    fits = lanes > 1 and keys.shape[1] * VECTORS * target.vector_bytes <= SWEEP_BYTES and len(forest.columns) > 0
-    sweeps = fits and len(forest.columns) * SWEEP_CYCLES / lanes < steps * WALK_CYCLES and tables.is_sweepable(forest)
-    runs, own = tables.cut_into_runs(forest), forest.values.shape[1]
-    width = min(1 << (own - 1).bit_length(), target.lanes(forest.values.dtype))
-    values = np.pad(forest.values, [(0, 0), (0, -own % width)])
-    operands = [values, *tables.threaded(forest, runs), *(tables.swept(forest, runs) if sweeps else ())]
-    kernel = Trees(forest, len(runs), width, lanes if sweeps else 0, steps)
-    unsigned = p.bitcast(keys ^ int(np.iinfo(keys.dtype).min), f"u{keys.dtype.itemsize}")
-    return kernel(unsigned, *map(p.constant, operands))[:, : forest.width]
 
 
 @dataclass(frozen=True)

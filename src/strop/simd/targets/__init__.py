@@ -9,7 +9,7 @@ from dataclasses import replace
 from strop.errors import InputError
 from strop.simd import host, llvm
 from strop.simd.target import Target
-from strop.simd.targets import arm, arm32, riscv, wasm, x86
+from strop.simd.targets import arm, arm32, cortex_m, riscv, wasm, x86
 
 # Within an architecture, the fastest comes first.
 FAMILIES = (x86, arm, arm32, riscv, wasm)
@@ -35,6 +35,14 @@ def find_target(name: str) -> Target:
     return TARGETS[name]
 
 
+def product_names() -> list[str]:
+    """The names of all targets' multiply-accumulates, and of the plain ones that any target falls back on."""
+    listed = [product.name for target in TARGETS.values() for product in target.products]
+    listed.append(cortex_m.DOT.name)  # Cortex-M targets are made on demand, from their CPUs
+    plain = ["float16", "float64", *[f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]]
+    return sorted({*listed, *plain})
+
+
 def runs_here(target: Target) -> bool:
     if target.needs_helpers or target.architecture != host.architecture():
         return False
@@ -44,4 +52,4 @@ def runs_here(target: Target) -> bool:
 def _plain(name: str, vector_bytes: int = 0) -> Target:
     """For this architecture, with nothing but the portable defaults."""
     features = "+reserve-x18" * (host.architecture() == "aarch64")
-    return Target(name, host.code_triple(), "generic", features, vector_bytes, frugal=not vector_bytes)
+    return Target(name, host.code_triple(), "generic", features, vector_bytes, keeps_weights_small=not vector_bytes)

@@ -54,7 +54,7 @@ def cpu_target(triple: str, cpu: str, vectors: bool = True) -> Target:
         registers=registers,
         index=np.dtype(f"i{bits // 8}"),
         needs_helpers=True,
-        frugal=True,
+        keeps_weights_small=True,
         small_memory=system(triple) == "none",
     )
     return _arm(target, extras, assembly, vectors) if is_arm else target

@@ -123,7 +123,13 @@ def _swizzle(part: Vec, positions: Vec) -> Vec:
 
 # Conversions must not trap: lanes past the end of a tensor hold any value.
 WASM = Wasm(
-    "wasm", "wasm32-unknown-unknown", "mvp", "+sign-ext,+nontrapping-fptoint", index=I32, frugal=True, has_maximum=True
+    "wasm",
+    "wasm32-unknown-unknown",
+    "mvp",
+    "+sign-ext,+nontrapping-fptoint",
+    index=I32,
+    keeps_weights_small=True,
+    has_maximum=True,
 )
 WASMSIMD = replace(
     WASM,
@@ -131,7 +137,7 @@ WASMSIMD = replace(
     features=f"{WASM.features},+simd128",
     vector_bytes=16,
     registers=15,  # on x86, engines keep one for themselves
-    frugal=False,
+    keeps_weights_small=False,
     has_maximum=False,  # not a quick one
     products=(PLAIN_FLOATS, WORDS),
 )

@@ -32,6 +32,7 @@ from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.vector import F32, I32
 
+VARIANTS = ["PRODUCT", "PRODUCT-paired"]
 SHALLOWEST = 16
 MARGIN = 1.08  # it must gain this much to be worth its error
 RESULT_CYCLES = 2  # to start a vector of sums, convert it and scale it
@@ -42,7 +43,7 @@ CREST = 12  # the largest of a channel's weights, or of a norm's outputs, over t
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     bits, target = problem.settings.precision, problem.target
-    if bits == 32 or not problem.is_float or problem.groups > 1 or problem.delicate:
+    if bits == 32 or not problem.is_float or problem.groups > 1 or problem.needs_exact_sum:
         return
     depth, constant = problem.size.depth * problem.size.taps, problem.weights.data is not None
     if problem.estimate(depth) < SHALLOWEST or (isinstance(depth, int) and depth > DEEPEST):
@@ -83,7 +84,7 @@ def _build(problem: Problem, kernel: ScaledMatrix) -> Value | None:
         rows = quantize(pad_image(x, 0, window.pads), **problem.geometry)
     else:
         rows = quantize(x)
-    kernel = replace(kernel, pairs=quantize.pairs(depth))
+    kernel = replace(kernel, pairs=quantize.pairs(depth), often_one_pixel=problem.often_has_one_row)
     rows = rows[..., : trailer_start(depth, product) + 2 * product.depth]
     total = kernel(rows, *tables_of(kernel, weights), channels=filters.shape[-3], macs=problem.macs)
     return total * p.reshape(scales, (*scales.shape[:-3], 1, scales.shape[-3]))

@@ -24,7 +24,9 @@ def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("precision", "name", "error"), [(16, "scaled/int16x2", 3e-4), (8, "scaled/uint8x4", 1.5e-2)])
+@pytest.mark.parametrize(
+    ("precision", "name", "error"), [(16, "dynamic-quantized/int16x2", 3e-4), (8, "dynamic-quantized/uint8x4", 1.5e-2)]
+)
 def test_rows_and_channels_of_any_size_keep_their_precision(precision, name, error):
     rng = np.random.default_rng(1)
     rows, channels = 10 ** rng.uniform(-25, 25, (64, 1)), 10 ** rng.uniform(-9, 9, 256)
@@ -40,7 +42,7 @@ def test_rows_and_channels_of_any_size_keep_their_precision(precision, name, err
 def test_a_row_that_follows_its_weights_does_not_overflow(target, precision, depth):
     weights = np.random.default_rng(2).choice(np.float32([-0.3, 0.3]), (depth, 32))
     x = np.concatenate([weights.T, -weights.T, np.eye(8, depth, dtype="f")])
-    got, _ = run(lambda x: x @ weights, x, precision, "scaled", target=target)
+    got, _ = run(lambda x: x @ weights, x, precision, "dynamic-quantized", target=target)
     np.testing.assert_allclose(got, x.astype(float) @ weights, atol=1e-2 * 0.09 * depth)
 
 
@@ -75,10 +77,10 @@ def test_layers_that_would_not_gain_or_not_survive_keep_more_bits():
         lambda x: layer_norm(x, p.constant(gains), p.constant(gains / 9)) @ weights,
     ]
     for function in words:
-        assert run(function, x, 8)[1] == ["scaled/int16x2"]
+        assert run(function, x, 8)[1] == ["dynamic-quantized/int16x2"]
     for function in (lambda x: x[:, :8] @ weights[:8], lambda x: p.log(x @ weights), lambda x: x @ np.abs(weights)):
-        assert not run(function, x, 8)[1][0].startswith("scaled")
-    assert not run(lambda x: x @ weights, x, 32)[1][0].startswith("scaled")
+        assert not run(function, x, 8)[1][0].startswith("dynamic-quantized")
+    assert not run(lambda x: x @ weights, x, 32)[1][0].startswith("dynamic-quantized")
 
 
 def test_edge_filters_on_a_bright_image_keep_its_faint_detail():
@@ -86,7 +88,7 @@ def test_edge_filters_on_a_bright_image_keep_its_faint_detail():
     x, weights = 200 + noise(rng, (1, 40, 40, 3), "f"), noise(rng, (64, 7, 7, 3), "f")
     weights -= weights.mean((1, 2, 3), keepdims=True)
     window = WINDOW | {"strides": (2, 2), "pads": ((0, 0), (0, 0))}
-    got, _ = run(lambda x: p.convolve(x, p.constant(weights), **window), x, 8, "scaled")
+    got, _ = run(lambda x: p.convolve(x, p.constant(weights), **window), x, 8, "dynamic-quantized")
     expected = contract.summed(partial(contract.convolve, **window), contract.exact(x), weights).value
     assert relative_error(got, expected) < 0.05
 

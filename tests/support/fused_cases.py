@@ -1,0 +1,43 @@
+"""Small graphs for the kernels that are not plain products. `tests/codegen/test_families.py` forces each candidate that
+any of them is offered, and fails if a listed method meets none of them."""
+
+import block_weights
+import numpy as np
+
+from strop.operators import primitives as p
+from strop.operators.classical.trees import Ensemble, Scores
+from strop.operators.classical.trees import Tests as Questions
+
+
+def forest(rng, count, size, width):
+    """Lopsided trees: each node takes the place of any leaf so far."""
+    branches, leaves = np.zeros((count * size, 2), int), 0
+    for first in range(0, count * size, size):
+        free = [(first, 0), (first, 1)]
+        for node in range(first + 1, first + size):
+            branches[free.pop(rng.integers(len(free)))] = node
+            free += [(node, 0), (node, 1)]
+        branches[tuple(zip(*free))] = ~np.arange(leaves, leaves := leaves + len(free))
+    features, modes, splits, missing = rng.integers([[5], [6], [4], [2]], size=(4, count * size))
+    tests = Questions(np.arange(count) * size, features, modes, splits - 1.0, missing, branches)
+    scores = Scores(*np.indices((leaves, width)).reshape(2, -1), rng.standard_normal(leaves * width), width)
+    return lambda x: Ensemble(x, tests).total(scores)
+
+
+def attention(queries, keys, values):
+    scores = queries @ p.transpose(keys, (0, 1, 3, 2)) * 0.25
+    powers = p.exp(scores - p.reduce(scores, "max", [-1]))
+    return powers / p.reduce(powers, "sum", [-1]) @ values
+
+
+def block_product(x):
+    record, _ = block_weights.weights(np.random.default_rng(0), channels=37, depth=96, bits=4, block=32)
+    return x @ p.transpose(record(), (1, 0))
+
+
+# A function of float32 tensors, and their shapes. The sizes with names are left open.
+CASES = {
+    "attention": (attention, [(1, 2, "n", 16)] * 3),
+    "block-product": (block_product, [(2, "n", 96)]),
+    "forest": (forest(np.random.default_rng(0), count=30, size=9, width=2), [("n", 5)]),
+}
