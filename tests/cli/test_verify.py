@@ -16,6 +16,7 @@ from strop import load
 from strop.devices import registry
 from strop.operators.registry import DECOMPOSITIONS
 from strop.operators.replay import call, compute
+from strop.tools.peers import PEERS
 from strop.tools.verify import verify
 from strop.tools.verify.compare import difference
 
@@ -135,6 +136,31 @@ def test_onnxruntime_as_an_oracle_does_not_saturate(tmp_path, external):
     model = single("MatMulInteger", [x := np.full((4, 64), 255, np.uint8)], [np.full((64, 32), 127, np.int8), *ZEROS])
     onnx.save(model, path := tmp_path / "a.onnx", save_as_external_data=external)
     assert verify(path, [[x]]).message == "agrees with onnxruntime exactly in each of 1 layers"
+
+
+SATURATING = {
+    "no zero points": "y = MatMulInteger(x, w)",
+    "computed weights": "t = Transpose(w) y = MatMulInteger(x, t, u)",
+    "in a branch": """y = If(yes) <then_branch = a () => (int32[4, 16] p) { p = MatMulInteger(x, w, u) },
+        else_branch = b () => (int32[4, 16] q) { q = MatMulInteger(x, w) }>""",
+    "scales for columns": "f = com.microsoft.MatMulIntegerToFloat(x, w, one, ones) y = Cast<to = 6>(f)",
+    "quantised inside": "r = Cast<to = 1>(x) f = com.microsoft.DynamicQuantizeMatMul(r, w, ones) y = Cast<to = 6>(f)",
+    "a fused group": """r = DequantizeLinear(x, one, u) v = DequantizeLinear(w, one) f = MatMul(r, v)
+        q = QuantizeLinear(f, large, u) y = Cast<to = 6>(q)""",
+}
+
+
+@pytest.mark.parametrize("body", SATURATING.values(), ids=SATURATING)
+def test_no_path_of_the_oracle_saturates(tmp_path, body):
+    head = '<ir_version: 9, opset_import: ["": 19, "com.microsoft": 1]> g (uint8[4, 16] x) => (int32[4, 16] y)'
+    constants = "<uint8 u = {0}, bool yes = {1}, float one = {1}, float large = {4080}>"
+    model, x = onnx.parser.parse_model(f"{head} {constants} {{ {body} }}"), np.full((4, 16), 255, np.uint8)
+    model.graph.initializer.append(from_array(np.full((16, 16), 127, np.int8), "w"))
+    model.graph.initializer.append(from_array(np.ones(16, np.float32), "ones"))
+    onnx.save(model, path := tmp_path / "a.onnx")
+    exact = 127 if "large" in body else 16 * 255 * 127
+    for variant in PEERS["onnxruntime"].variants:
+        assert (PEERS["onnxruntime"].open(path, [x], variant=variant)(x)[0] == exact).all(), variant
 
 
 @pytest.mark.parametrize("command", ["verify", "bench"])

@@ -76,7 +76,10 @@ def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, 
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, variant or "ORT_ENABLE_ALL")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
-    source = _onnx_for_oracle(path, tensors) if variant else str(path)
+    source: str | bytes = str(path)
+    if variant:  # an oracle must be exact, also where the optimiser fuses quantised groups
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        source = _onnx_for_oracle(path, tensors)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names, wanted = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
     return lambda *arrays: session.run(wanted, dict(zip(names, arrays)))
@@ -88,7 +91,7 @@ def _onnx_for_oracle(path: Path, tensors: Sequence[Value]) -> bytes:
     from strop.tools.peers.unsaturated import make_weights_unsigned
 
     proto = onnx.load(path, format="protobuf", load_external_data=False)
-    make_weights_unsigned(proto.graph, path.parent)
+    make_weights_unsigned(proto)
     proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in tensors)
     return proto.SerializeToString()
 
