@@ -45,7 +45,7 @@ def measure(name: str, folder: Path, on_strop: bool, threads: int, rounds: int) 
     if on_strop:
         import strop.compat.onnxruntime
 
-        strop.compat.onnxruntime.install()
+        strop.compat.onnxruntime.install(fallback=False)
     import onnxruntime
     import optimum.onnxruntime
     import torch

@@ -12,7 +12,7 @@ import json, sys
 from pathlib import Path
 if sys.argv[2] == "strop":
     import strop.compat.onnxruntime
-    strop.compat.onnxruntime.install()
+    strop.compat.onnxruntime.install(fallback=False)
 import rapidocr
 folder = Path(rapidocr.__file__).parent / "models"
 paths = {f"{task}.model_path": str(next(folder.glob(f"*_{task.lower()}_*.onnx"))) for task in ("Det", "Cls", "Rec")}

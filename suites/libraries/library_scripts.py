@@ -11,8 +11,8 @@ if runtime == "strop":
     import strop.compat.litert
     import strop.compat.onnxruntime
 
-    strop.compat.onnxruntime.install()
-    strop.compat.litert.install()
+    strop.compat.onnxruntime.install(fallback=False)
+    strop.compat.litert.install(fallback=False)
 else:
     import ai_edge_litert.interpreter
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from strop.compat.litert import fallback
 from strop.compat.litert.buffers import TensorBuffer
 from strop.compat.litert.details import numpy_type
 from strop.compat.litert.interpreter import Interpreter, OpResolverType
 from strop.compat.litert.options import Closing, CpuKernelMode, CpuOptions, Environment, HardwareAccelerator, Options
 from strop.compat.litert.subgraph import Subgraph
-from strop.errors import StropError
 
 UNNAMED = "<placeholder signature>"  # LiteRT's key for a file that has no signatures
 HOST_MEMORY = 1
@@ -61,17 +61,20 @@ class Signature:
 
     def run(self, inputs: Sequence[TensorBuffer], outputs: Sequence[TensorBuffer]) -> None:
         given, wanted, subgraph = self._arrays("inputs", inputs), self._arrays("outputs", outputs), self.subgraph
-        model: Any = subgraph.model
-        try:
-            model.run(*[given[i] for i in subgraph.inputs], out=[wanted.get(i) for i in subgraph.outputs])
-        except StropError as error:
-            raise RuntimeError(str(error)) from error
+        subgraph.run([given[i] for i in subgraph.inputs], [wanted.get(i) for i in subgraph.outputs])
 
     def _arrays(self, side: str, buffers: Sequence[TensorBuffer]) -> dict[int, np.ndarray]:
         indices = self.sides[side].values()
         if len(buffers) != len(indices):
             raise RuntimeError(f"signature {self.key!r} has {len(indices)} {side}, but got {len(buffers)} buffers")
         return {i: buffer.view(self.types[i], self.shape(i)) for i, buffer in zip(indices, buffers)}
+
+
+class _OnlyOnStrop(Interpreter):
+    """A `CompiledModel` that fails to load goes to LiteRT's class of that name, not to its interpreter."""
+
+    def _fall_back(self, cause: Exception) -> None:
+        raise cause
 
 
 class CompiledModel(Closing):
@@ -83,14 +86,40 @@ class CompiledModel(Closing):
             raise RuntimeError("strop runs on the CPU: add HardwareAccelerator.CPU to the accelerators")
         cpu = options.cpu_options or CpuOptions()
         kernels = OpResolverType.BUILTIN_REF if cpu.kernel_mode == CpuKernelMode.REFERENCE else OpResolverType.AUTO
+        self._environment = environment or Environment.create()
         try:
-            opened = Interpreter(**file, num_threads=max(cpu.num_threads, 1), experimental_op_resolver_type=kernels)
-        except ValueError as error:
-            raise RuntimeError(str(error)) from error
+            opened = _OnlyOnStrop(**file, num_threads=max(cpu.num_threads, 1), experimental_op_resolver_type=kernels)
+        except Exception as cause:
+            self._fall_back(RuntimeError(str(cause)) if isinstance(cause, ValueError) else cause, file, cpu)
+            return
         declared = opened._signatures or {UNNAMED: _whole(opened._main)}
         self._signatures = [Signature(key, opened._subgraphs[each["subgraph"]], each) for key, each in declared.items()]
         self._signatures[0].subgraph.allocate()
-        self._environment = environment or Environment.create()
+
+    def _fall_back(self, cause: Exception, file: Mapping[str, Any], cpu: CpuOptions) -> None:
+        if not (module := fallback.original("compiled_model")):
+            raise cause
+
+        def open_theirs() -> Any:
+            mode = None if cpu.kernel_mode is None else module.CpuKernelMode(cpu.kernel_mode)
+            options = module.Options(cpu_options=module.CpuOptions(num_threads=cpu.num_threads, kernel_mode=mode))
+            if "model_path" in file:
+                return module.CompiledModel.from_file(os.fspath(file["model_path"]), options=options)
+            return module.CompiledModel.from_buffer(file["model_content"], options=options)
+
+        def convert(buffer: Any) -> Any:
+            is_ours = isinstance(buffer, TensorBuffer)
+            return module.TensorBuffer.create_from_host_memory(buffer.array) if is_ours else buffer
+
+        def run_by_index(signature_index: int, input_buffers: Any, output_buffers: Any) -> None:
+            theirs.run_by_index(signature_index, [*map(convert, input_buffers)], [*map(convert, output_buffers)])
+
+        def run_by_name(signature_key: str, input_map: Any, output_map: Any) -> None:
+            sides = [{name: convert(buffer) for name, buffer in side.items()} for side in (input_map, output_map)]
+            theirs.run_by_name(signature_key, *sides)
+
+        theirs = fallback.hand_over(self, cause, open_theirs)
+        vars(self).update(run_by_index=run_by_index, run_by_name=run_by_name)
 
     @classmethod
     def from_file(

@@ -6,10 +6,11 @@ import enum
 import os
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from strop.compat.litert import fallback
 from strop.compat.litert.details import operator_details
 from strop.compat.litert.options import DEFAULTS
 from strop.compat.litert.subgraph import Memory, Sizes, Subgraph
@@ -27,13 +28,15 @@ class OpResolverType(enum.Enum):
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
 
 
-def load_delegate(library: str, options: Any = None) -> NoReturn:
-    """Fails as LiteRT does for a delegate that is not there, so that a script takes its CPU path."""
+def load_delegate(library: str, options: Any = None) -> Any:
+    """LiteRT's delegate, for a model that falls back to it. Else it fails, so that a script takes its CPU path."""
+    if module := fallback.original("interpreter"):
+        return module.load_delegate(library, options)
     raise ValueError(f"Failed to load delegate from {library}: strop runs no delegates")
 
 
 class Interpreter:
-    """`OpResolverType.BUILTIN_REF` selects reference rounding. Options that concern delegates are ignored."""
+    """`OpResolverType.BUILTIN_REF` selects reference rounding. Delegates serve only a model that falls back."""
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class Interpreter:
         experimental_disable_delegate_node_fusion: bool = False,
         experimental_force_delegate_node_profiling: bool = False,
     ) -> None:
-        resolver = getattr(experimental_op_resolver_type, "name", None)  # LiteRT's own enum will do too
+        resolver = getattr(experimental_op_resolver_type, "name", "")  # LiteRT's own enum will do too
         if resolver not in OpResolverType.__members__:
             raise ValueError(f"Unrecognized passed in op resolver type: {experimental_op_resolver_type}")
         if num_threads is not None and not (isinstance(num_threads, int) and num_threads >= 1):
@@ -57,11 +60,28 @@ class Interpreter:
         if bool(model_path) == bool(model_content):
             raise ValueError("Exactly one of `model_path` and `model_content` must be specified.")
         self._compress = experimental_compress_quantization_zero_points
-        self._source: Any = os.path.abspath(model_path) if model_path else bytes(memoryview(model_content or b""))
+        try:
+            self._source = Source.open(os.path.abspath(model_path) if model_path else memoryview(model_content or b""))
+        except ModelError as error:
+            raise ValueError(str(error)) from error
+        self._original = partial(
+            fallback.original_interpreter,
+            self._source,
+            resolver,
+            num_threads=num_threads,
+            experimental_delegates=experimental_delegates,
+            experimental_preserve_all_tensors=experimental_preserve_all_tensors,
+        )
         rounding: Any = "reference" if resolver == "BUILTIN_REF" else "fast"
         self._load: Callable[..., Model] = partial(load, threads=num_threads or 1, rounding=rounding, **DEFAULTS)
         self._resized = lru_cache(SHAPES_KEPT)(self._load_resized)
         self._model: Model | None = None
+        try:
+            self._start(experimental_preserve_all_tensors)
+        except Exception as cause:  # a fault of strop's own must not stop the program either
+            self._fall_back(cause)
+
+    def _start(self, preserve: bool) -> None:
         try:
             metadata = self._describe()
         except ModelError as error:
@@ -69,19 +89,28 @@ class Interpreter:
         if metadata.get("format") not in ("tflite", "circle"):
             raise ValueError("The model is not a TFLite or Circle file; use strop.load for other formats")
         self._signatures, self._memory = metadata["signatures"], Memory(metadata["subgraphs"])
+        spare = fallback.Spare(self._original, self._signatures)
         self._subgraphs = [
-            Subgraph(i, declared, self._memory, partial(self._open, i), experimental_preserve_all_tensors)
+            Subgraph(i, declared, self._memory, partial(self._open, i), preserve, spare)
             for i, declared in enumerate(metadata["subgraphs"])
         ]
         self._main = self._subgraphs[0]
         self._arrays, self._shapes, self._lent = self._main.arrays, self._main.shapes, self._main.lent
 
+    def _fall_back(self, cause: Exception) -> None:
+        if not fallback.is_allowed():
+            raise cause
+        fallback.hand_over(self, cause, self._original)
+
     def _describe(self) -> dict[str, Any]:
-        """A sound file that cannot be compiled as declared fails later, in `allocate_tensors`."""
+        """A sound file that cannot be compiled as declared fails later, in `allocate_tensors`.
+
+        As in LiteRT, so does one with unknown operators, unless LiteRT is to take all of it now.
+        """
         try:
             self._model = self._load(self._source)
         except ModelError:
-            return Source.open(self._source).read(any_operators=True).metadata
+            return self._source.read(any_operators=not fallback.is_allowed()).metadata
         return self._model.metadata
 
     def _open(self, subgraph: int, shapes: tuple[Sizes, ...]) -> Model:
@@ -94,7 +123,7 @@ class Interpreter:
         return self._resized(key, shapes)
 
     def _load_resized(self, key: str | None, shapes: tuple[Sizes, ...]) -> Model:
-        graph = Source.open(self._source).read()
+        graph = self._source.read()
         graph = graph if key is None else graph.entries[key]
         named = {value.name: shape for value, shape in zip(graph.inputs, shapes)}
         return self._load(self._source if key is None else graph, shapes=named)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Self
 
-DEFAULTS: dict[str, Any] = {"precision": 32}  # of `strop.load`; `install` sets them
+DEFAULTS: dict[str, Any] = {}  # of `strop.load`; `install` sets them
 
 # These configure accelerators and their libraries, so they keep whatever they are given.
 GpuOptions = QualcommOptions = IntelOpenVinoOptions = EnvironmentOptions = SimpleNamespace

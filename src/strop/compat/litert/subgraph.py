@@ -5,17 +5,21 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
+from strop.compat.litert import fallback
 from strop.compat.litert.details import numpy_type, tensor_details
+from strop.compat.litert.fallback import OriginalModel, Spare
 from strop.errors import StropError
 from strop.ir import Expr, Variable
 from strop.ir.dims import is_static
 from strop.ir.facts import shape_fact
 from strop.runtime.model import Model
 
+T = TypeVar("T")
 Sizes = tuple[int, ...]
 Open = Callable[[tuple[Sizes, ...]], Model]
 REMEMBERING = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
@@ -28,6 +32,7 @@ class Memory:
         self.variable_tensors = any(tensor["is_variable"] for graph in subgraphs for tensor in graph["tensors"])
         operators = (op for graph in subgraphs for op, _, _ in graph["operators"])
         self.anything = self.variable_tensors or any(op.endswith(REMEMBERING) for op in operators)
+        self.written = False  # whether a run or the user may have changed it
 
 
 class _Loan:
@@ -43,14 +48,17 @@ class Subgraph:
     An array that a run has used is never changed afterwards, so that inner tensors can be computed on request.
     """
 
-    def __init__(self, index: int, declared: dict[str, Any], memory: Memory, open: Open, preserve: bool) -> None:
+    def __init__(
+        self, index: int, declared: dict[str, Any], memory: Memory, open: Open, preserve: bool, spare: Spare
+    ) -> None:
         """`open` gives the model, for any input shapes that its declaration does not allow."""
         self.index, self.declared, self.memory, self.open, self.preserve = index, declared, memory, open, preserve
+        self.spare = spare
         self.tensors, self.inputs, self.outputs = (declared[key] for key in ("tensors", "inputs", "outputs"))
         self.computed = dict.fromkeys(i for _, _, outputs in declared["operators"] for i in outputs)
         self.shapes: dict[int, Sizes] = {i: self.tensors[i]["shape"] for i in self.inputs}
         self.arrays: dict[int, np.ndarray] = {}
-        self.model: Model | None = None
+        self.model: Any = None  # a `Model`, or an `OriginalModel` once strop has failed
         self.ran: list[np.ndarray] | None = None
         self.before: Model | None = None
         self.inner: dict[int, np.ndarray] = {}
@@ -97,13 +105,55 @@ class Subgraph:
         if self.model is not None:
             return
         try:
-            model = self.open(tuple(self.shapes.values()))
-        except StropError as error:
-            raise RuntimeError(str(error)) from error
+            model = self._original() if self.spare.in_use else self.open(tuple(self.shapes.values()))
+        except Exception as cause:
+            model = self._after_failure(cause, self._original)
         if self.memory.variable_tensors:
             model.reset()
         self.model, self.ran, self.inferred = model, None, None
-        self.arrays.update({i: np.zeros(self.shapes[i], spec.dtype) for i, spec in zip(self.inputs, model.inputs)})
+        self.arrays.update({i: np.zeros(self.shapes[i], self._dtype(i)) for i in self.inputs})
+
+    def _dtype(self, index: int) -> Any:
+        if isinstance(self.model, OriginalModel):
+            return numpy_type(self.tensors[index])
+        return self.model.inputs[self.inputs.index(index)].dtype
+
+    def _original(self) -> OriginalModel:
+        return self.spare.model(self.index, self.declared, self.shapes)
+
+    def _after_failure(self, cause: Exception, retry: Callable[[], T]) -> T:
+        """`retry` on LiteRT, unless the model has state that LiteRT would have to go on from."""
+        if fallback.is_allowed() and not isinstance(self.model, OriginalModel):
+            if self.memory.written and not self.spare.in_use:
+                cause.add_note("LiteRT cannot take over, since the model holds the state of earlier runs")
+            else:
+                try:
+                    result = retry()
+                except Exception as refusal:
+                    cause.add_note(f"LiteRT fails too: {refusal}")
+                else:
+                    self.spare.take_over(cause)
+                    return result
+        if isinstance(cause, StropError):
+            raise RuntimeError("; ".join([str(cause), *getattr(cause, "__notes__", ())])) from cause
+        raise cause
+
+    def run(self, inputs: list[np.ndarray], out: list[np.ndarray | None] | None = None) -> list[np.ndarray]:
+        """The outputs of an allocated subgraph."""
+        if self.memory.anything and self.spare.in_use and not isinstance(self.model, OriginalModel):
+            self.model = self._original()
+        try:
+            results = self.model.run(*inputs, out=out)
+        except Exception as cause:
+            results = self._after_failure(cause, partial(self._run_original, inputs, out))
+        self.memory.written = self.memory.anything
+        return results
+
+    def _run_original(self, inputs: list[np.ndarray], out: list[np.ndarray | None] | None) -> list[np.ndarray]:
+        model = self._original()
+        results = model.run(*inputs, out=out)
+        self.model = model
+        return results
 
     def invoke(self) -> None:
         model, arrays = self.model, self.arrays
@@ -111,15 +161,12 @@ class Subgraph:
             raise RuntimeError("Invoke called on model that is not ready.")
         if self.lent:
             self.check_unlent()
-        if self.preserve:
+        if self.preserve and isinstance(model, Model):
             self.before = model.copy()
         inputs = []
         for index in self.inputs:  # plain loops, which cost less than comprehensions on so few items
             inputs.append(arrays[index])
-        try:
-            results = model.run(*inputs)
-        except StropError as error:
-            raise RuntimeError(str(error)) from error
+        results = self.run(inputs)
         for index in self.outputs:
             arrays[index] = results.pop(0)
         self.ran = inputs
@@ -130,7 +177,8 @@ class Subgraph:
         index, array = self.checked(index), np.asarray(value)
         if self.model is None:
             raise ValueError("Cannot set tensor: Tensor is unallocated. Try calling allocate_tensors() first")
-        if not (index in self.inputs or index in self.outputs or self.tensors[index]["is_variable"]):
+        variable = self.tensors[index]["is_variable"] and isinstance(self.model, Model)
+        if not (index in self.inputs or index in self.outputs or variable):
             raise ValueError(f"Cannot set tensor {index}: only inputs, outputs and variables can be set")
         old = self.view(index)
         if array.dtype != old.dtype:
@@ -152,12 +200,15 @@ class Subgraph:
             if any(self.arrays[index] is used for used in self.ran or ()):
                 self.arrays[index] = self.arrays[index].copy()
             return self.arrays[index]
+        if isinstance(self.model, OriginalModel):
+            return self.model.tensor(index)
         variable = self.tensors[index]["is_variable"]
         if not (variable or index in self.computed or index in self.inputs):
             return self._constant(index)
         if self.model is None:
             raise ValueError("Tensor data is null. Run allocate_tensors() first")
         if variable and index not in self.computed:
+            self.memory.written = True
             return self.model.state.array(self._variable(index))
         if self.ran is None:
             return np.zeros(self.shape(index), numpy_type(self.tensors[index]))
@@ -191,6 +242,8 @@ class Subgraph:
             return self.shapes[index]
         if index in self.arrays:
             return self.arrays[index].shape
+        if isinstance(self.model, OriginalModel):
+            return self.model.shape(index)
         known = self._output_shapes()
         if index not in known and self.model and any(self.shapes[i] != self.tensors[i]["shape"] for i in self.inputs):
             known = self.inferred = self._infer(self.model) if self.inferred is None else self.inferred

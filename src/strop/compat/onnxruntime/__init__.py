@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from strop.compat.onnxruntime import capi, tooling
 from strop.compat.onnxruntime.binding import IOBinding
+from strop.compat.onnxruntime.description import ModelMetadata, NodeArg
 from strop.compat.onnxruntime.environment import *  # noqa: F403
-from strop.compat.onnxruntime.environment import VERSION
 from strop.compat.onnxruntime.options import (
     DEFAULT_ENTRIES,
     PRECISION,
@@ -15,24 +15,28 @@ from strop.compat.onnxruntime.options import (
     RunOptions,
     SessionOptions,
 )
-from strop.compat.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
+from strop.compat.onnxruntime.session import InferenceSession
 from strop.compat.onnxruntime.values import OrtValue, SparseTensor, copy_tensors
 from strop.settings import Settings
 
-__version__ = version = VERSION
+__version__ = version = tooling.VERSION
 package_name, cuda_version = "onnxruntime", ""
 Session, SessionIOBinding = InferenceSession, IOBinding
 CAPI = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
 
 
-def install(precision: int = 32) -> None:
+def install(precision: int = 32, *, fallback: bool = True) -> None:
     """Make every later `import onnxruntime` in this process run models on strop, for libraries that you cannot edit.
 
-    ONNX Runtime's tools stay its own. `precision` is that of sessions whose options do not give one.
+    ONNX Runtime's tools stay its own. `precision` is that of sessions whose options do not give one. With `fallback`,
+    an installed ONNX Runtime runs the models that strop cannot, with a warning.
     """
-    from strop.compat.standin import stand_in
-
     DEFAULT_ENTRIES[PRECISION] = str(Settings(precision).precision)
-    tooling.keep_tools()
     modules = {f"capi.{name}": vars(capi.onnxruntime_pybind11_state) for name in CAPI}
-    stand_in("onnxruntime", {"": globals(), "capi": {}, **modules}, VERSION)
+    tooling.STAND_IN.install({"": globals(), "capi": {}, **modules}, fallback)
+
+
+def uninstall() -> None:
+    """Undo `install` for later imports. Modules that have already imported `onnxruntime` keep what they got."""
+    DEFAULT_ENTRIES.clear()
+    tooling.STAND_IN.uninstall()

@@ -17,7 +17,7 @@ class IOBinding:
     def __init__(self, session: object = None) -> None:
         self.inputs: dict[str, np.ndarray] = {}
         self.outputs: dict[str, np.ndarray | None] = {}
-        self.results: list[Any] = []
+        self.results: dict[str, Any] = {}  # before a run, the memory that is bound
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
         self.inputs[name] = arr_on_cpu
@@ -42,21 +42,24 @@ class IOBinding:
     ) -> None:
         check_cpu(device_type)
         if buffer_ptr is None:
-            self.outputs[name] = None
+            self._bind_output(name, None)
         elif element_type is None or shape is None:
             raise ValueError(f"output {name!r} is bound to an address, so it needs `element_type` and `shape`")
         else:
-            self.outputs[name] = array_at(buffer_ptr, element_type, shape)
+            self._bind_output(name, array_at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self.outputs[name] = ortvalue.numpy()
+        self._bind_output(name, ortvalue.numpy())
+
+    def _bind_output(self, name: str, memory: np.ndarray | None) -> None:
+        self.outputs[name] = self.results[name] = memory
 
     def clear_binding_inputs(self) -> None:
         self.inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self.outputs.clear()
-        self.results = []
+        self.results.clear()
 
     def synchronize_inputs(self) -> None:
         """There is no device to wait for."""
@@ -64,9 +67,9 @@ class IOBinding:
     synchronize_outputs = synchronize_inputs
 
     def get_outputs(self) -> list[OrtValue]:
-        return [OrtValue(result) for result in self.results]
+        return [OrtValue(result) for result in self.results.values()]
 
     get_outputs_as_ortvaluevector = get_outputs
 
     def copy_outputs_to_cpu(self) -> list[np.ndarray]:
-        return [result.copy() for result in self.results]
+        return [result.copy() for result in self.results.values()]

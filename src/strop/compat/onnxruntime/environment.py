@@ -8,6 +8,7 @@ from typing import Any
 
 import strop
 from strop.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from strop.compat.onnxruntime.tooling import VERSION
 
 __all__ = [
     "OrtAllocatorType", "OrtArenaCfg", "OrtDevice", "OrtMemType", "OrtMemoryInfo", "create_and_register_allocator",
@@ -17,7 +18,6 @@ __all__ = [
     "set_default_logger_severity", "set_default_logger_verbosity", "set_global_thread_pool_sizes",
 ]  # fmt: skip
 
-VERSION = "1.32.0"  # scripts compare this with ONNX Runtime's releases to see what they may call
 PROVIDER = "CPUExecutionProvider"
 ACCELERATORS = [
     "Tensorrt", "CUDA", "MIGraphX", "OpenVINO", "Dnnl", "VitisAI", "QNN", "Nnapi", "VSINPU", "Js", "CoreML", "Dml",

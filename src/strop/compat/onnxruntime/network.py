@@ -1,9 +1,8 @@
-"""The models behind one session: the whole file, and variants for some of its outputs or for fed initializers."""
+"""The models behind one session: the whole file, and rewrites for some of its outputs or for fed initializers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from strop import limits
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
+from strop.compat.onnxruntime.description import describe
 from strop.compat.onnxruntime.options import DEFAULT_ENTRIES, PRECISION, SessionOptions
 from strop.compat.rewrites import Overridden, Replaced, Selected
+from strop.compat.standin import file_bytes
 from strop.errors import InputError, ModelError
 from strop.runtime.compiled import latest
 from strop.runtime.model import Model, load
@@ -23,15 +24,22 @@ from strop.storage.external import Folder
 Out = Sequence[np.ndarray | None] | None
 
 
+def load_options(options: SessionOptions) -> dict[str, Any]:
+    """The options of `strop.load` that a session's options ask for."""
+    precision = (DEFAULT_ENTRIES | options._entries).get(PRECISION, "32")
+    if precision not in map(str, PRECISIONS):
+        raise errors.InvalidArgument(f"{PRECISION} must be '32', '16' or '8', not {precision!r}")
+    return {"threads": options.intra_op_num_threads or None, "precision": int(precision)}
+
+
 class Network:
-    def __init__(self, file: str | bytes, options: SessionOptions) -> None:
-        entries = DEFAULT_ENTRIES | options._entries
-        if entries[PRECISION] not in map(str, PRECISIONS):
-            raise errors.InvalidArgument(f"{PRECISION} must be '32', '16' or '8', not {entries[PRECISION]!r}")
-        self._load = partial(load, threads=options.intra_op_num_threads or None, precision=int(entries[PRECISION]))
+    """`file` is a path or a model's bytes, and `settings` are options of `strop.load`."""
+
+    def __init__(self, file: str | bytes, options: SessionOptions, settings: Mapping[str, Any]) -> None:
+        self._load: Callable[[Source], Model] = lambda source: load(source, **settings)
         try:
             self._source = Source.open(file)
-            if folder := entries.get("session.model_external_initializers_file_folder_path"):
+            if folder := options._entries.get("session.model_external_initializers_file_folder_path"):
                 self._source.folder = Folder(Path(folder))
             if options._initializers:
                 self._source = self._source.rewritten(Replaced(options._initializers))
@@ -40,9 +48,15 @@ class Network:
             raise (errors.InvalidGraph if _is_onnx(file) else errors.InvalidProtobuf)(str(error)) from error
         if self.model.metadata.get("format") != "onnx":
             raise errors.InvalidProtobuf("this is not an ONNX model; strop.load runs it")
+        self.description = describe(self.model, options._dimensions)
         self.feeds, self.names = ([spec.name for spec in specs] for specs in (self.model.inputs, self.model.outputs))
-        self._variants: dict[Any, tuple[Model, list[int]]] = {}
+        self._rewrites: dict[Any, tuple[Model, list[int]]] = {}
         self._maps = {each["name"] for each in self.model.metadata["outputs"] if each["type"].startswith("seq(map")}
+
+    def file(self) -> str | bytes:
+        """The model for another runtime: as it was loaded, unless it has external data to be found by its path."""
+        source = self._source
+        return str(source.path) if source.path and self.model.metadata["files"] else file_bytes(source)
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any], out: Out = None) -> list[Any]:
         """`out` has the memory for each of `names`, or `None`."""
@@ -55,7 +69,7 @@ class Network:
             if len(feed) == len(arrays) and (not names or names == self.names):
                 results = self.model.run(*arrays) if out is None else self.model.run(*arrays, out=out)
             else:
-                results = self._run_variant(tuple(names or self.names), feed, arrays, out)
+                results = self._run_rewritten(tuple(names or self.names), feed, arrays, out)
         except InputError as error:
             raise errors.InvalidArgument(str(error)) from error
         if self._maps:
@@ -64,9 +78,9 @@ class Network:
                     results[i] = results[i].tolist()
         return results
 
-    def _run_variant(self, names: tuple[str, ...], feed: Mapping[str, Any], arrays: list[Any], out: Out) -> list[Any]:
-        extra = tuple(sorted(feed.keys() - self.feeds)) if len(feed) > len(arrays) else ()
-        model, places = self._variants.get((names, extra)) or self._add_variant(names, extra)
+    def _run_rewritten(self, names: tuple[str, ...], feed: Mapping[str, Any], arrays: list[Any], out: Out) -> list[Any]:
+        extra = tuple(sorted(name for name in feed.keys() - self.feeds if feed[name] is not None))
+        model, places = self._rewrites.get((names, extra)) or self._add_rewrite(names, extra)
         ordered: Any = None
         if out is not None:
             ordered = [None] * len(model.outputs)
@@ -75,7 +89,7 @@ class Network:
         results = model.run(*arrays, *[feed[name] for name in extra], out=ordered)
         return [results[place] for place in places]
 
-    def _add_variant(self, names: tuple[str, ...], extra: tuple[str, ...]) -> tuple[Model, list[int]]:
+    def _add_rewrite(self, names: tuple[str, ...], extra: tuple[str, ...]) -> tuple[Model, list[int]]:
         """The model, and where each of `names` is among its outputs."""
         overridable = {each["name"] for each in self.model.metadata["overridable"]}
         if unknown := set(extra) - overridable:
@@ -89,9 +103,9 @@ class Network:
         if len(kept) < len(self.names):
             source = source.rewritten(Selected(tuple(kept)))
         model = self.model if source is self._source else self._load(source)
-        variant = model, [kept.index(self.names.index(name)) for name in names]
-        self._variants = latest(self._variants | {(names, extra): variant}, limits.max_specializations)
-        return variant
+        rewrite = model, [kept.index(self.names.index(name)) for name in names]
+        self._rewrites = latest(self._rewrites | {(names, extra): rewrite}, limits.max_specializations)
+        return rewrite
 
 
 def _is_onnx(file: str | bytes) -> bool:

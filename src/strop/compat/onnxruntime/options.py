@@ -12,7 +12,7 @@ import numpy as np
 from strop.compat.onnxruntime.environment import PROVIDER
 
 PRECISION = "strop.precision"
-DEFAULT_ENTRIES = {PRECISION: "32"}
+DEFAULT_ENTRIES: dict[str, str] = {}  # `install` sets them
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -67,6 +67,8 @@ class SessionOptions(_Options):
     use_per_session_threads: bool = True
     _dimensions: dict[str, int] = field(default_factory=dict)
     _initializers: dict[str, np.ndarray] = field(default_factory=dict)
+    _external: set[str] = field(default_factory=set)  # those initializers that stand for external data
+    _libraries: list[str] = field(default_factory=list)
     _providers: list[str] = field(default_factory=list)
 
     add_session_config_entry = _Options._add_entry
@@ -84,6 +86,11 @@ class SessionOptions(_Options):
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+        self._external.update(names)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """strop loads no library, but passes it on if a model falls back to ONNX Runtime."""
+        self._libraries.append(path)
 
     def add_provider(self, name: str = PROVIDER, options: Mapping[str, str] | None = None) -> None:
         self._providers.append(name)

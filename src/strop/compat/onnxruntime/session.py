@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from functools import cached_property
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any
 
 import numpy as np
@@ -15,34 +14,18 @@ import numpy as np
 from strop.compat.onnxruntime import tooling
 from strop.compat.onnxruntime.binding import IOBinding
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
+from strop.compat.onnxruntime.description import ModelMetadata, NodeArg
 from strop.compat.onnxruntime.environment import PROVIDER, OrtMemoryInfo
-from strop.compat.onnxruntime.network import Network
+from strop.compat.onnxruntime.fallback import OriginalNetwork
+from strop.compat.onnxruntime.network import Network, Out, load_options
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
-from strop.compat.onnxruntime.values import OrtValue, type_name
+from strop.compat.onnxruntime.values import OrtValue
+from strop.compat.standin import warn_of_fallback
 from strop.errors import StropError
-from strop.runtime.binding import Spec
 from strop.runtime.model import Model
 
 Names = Sequence[str] | None
 Providers = Sequence[str | tuple[str, Any]] | None
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    custom_metadata_map: dict[str, str]
-    description: str
-    domain: str
-    graph_description: str
-    graph_name: str
-    producer_name: str
-    version: int
 
 
 class InferenceSession:
@@ -64,39 +47,72 @@ class InferenceSession:
         self._sess_options = options = sess_options or SessionOptions()
         self._providers = [PROVIDER]
         self.set_providers(providers or options._providers)
-        if options.optimized_model_filepath and (binary := tooling.binary()):
-            tooling.write_optimized(binary, file, options, more.get("disabled_optimizers"))
+        self._settings, self._more = load_options(options), more
+        self._handover = Lock()
+        self._spare: OriginalNetwork | None = None
+        if options.optimized_model_filepath and tooling.STAND_IN.has_original:
+            tooling.original_session(file, options, writes_file=True, **more)
             return  # tools make such a session only for its file, so it is compiled on first use
         if options.enable_profiling or options.optimized_model_filepath:
             warnings.warn("strop writes no profile or optimised model here; see `strop profile`", stacklevel=2)
-        self._network = Network(file, options)
+        self._network = self._open()
 
     @cached_property
-    def _network(self) -> Network:
-        return Network(self._file, self._sess_options)
+    def _network(self) -> Network | OriginalNetwork:
+        return self._open()
 
-    @cached_property
+    def _open(self) -> Network | OriginalNetwork:
+        try:
+            return Network(self._file, self._sess_options, self._settings)
+        except Exception as cause:  # a fault of strop's own must not stop the program either
+            if not tooling.STAND_IN.fallback:
+                raise
+            try:
+                original = OriginalNetwork(self._file, self._sess_options, **self._more)
+            except Exception as refusal:
+                cause.add_note(f"ONNX Runtime cannot load it either: {refusal}")
+                raise cause from cause.__cause__
+            warn_of_fallback("ONNX Runtime", cause)
+            return original
+
+    def _run_after(self, cause: Exception, failed: Any, names: Names, feed: Mapping[str, Any], out: Out) -> list[Any]:
+        """Try on ONNX Runtime a run that has `failed` on strop. If it works there, so do all later runs."""
+        if not (tooling.STAND_IN.fallback and isinstance(failed, Network)):
+            raise cause
+        with self._handover:
+            try:
+                self._spare = self._spare or OriginalNetwork(failed.file(), self._sess_options, **self._more)
+                results = self._spare.run(names, feed, out)
+            except Exception:
+                raise cause from cause.__cause__  # the input is at fault, and the session stays on strop
+            if self._network is failed:
+                self._network = self._spare
+                warn_of_fallback("ONNX Runtime", cause)
+        return results
+
+    @property
     def model(self) -> Model:
         """The strop model underneath."""
         return self._network.model
 
     @cached_property
     def _inputs_meta(self) -> list[NodeArg]:
-        return self._arguments("inputs", self.model.inputs)
+        return self._network.description.inputs
 
     @cached_property
     def _outputs_meta(self) -> list[NodeArg]:
-        return self._arguments("outputs", self.model.outputs)
-
-    def _arguments(self, kind: str, specs: Sequence[Spec]) -> list[NodeArg]:
-        return [_argument(*pair, self._sess_options._dimensions) for pair in zip(self.model.metadata[kind], specs)]
+        return self._network.description.outputs
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[np.ndarray]:
         if run_options is not None:
             _check(run_options)
-        return self._network.run(output_names, input_feed)
+        network = self._network
+        try:
+            return network.run(output_names, input_feed)
+        except Exception as cause:
+            return self._run_after(cause, network, output_names, input_feed, None)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
@@ -112,7 +128,12 @@ class InferenceSession:
             _check(run_options)
         if not (outputs := iobinding.outputs):
             raise errors.InvalidArgument("no output is bound")
-        iobinding.results = self._network.run(list(outputs), iobinding.inputs, list(outputs.values()))
+        network, names, out = self._network, list(outputs), list(outputs.values())
+        try:
+            results = network.run(names, iobinding.inputs, out)
+        except Exception as cause:
+            results = self._run_after(cause, network, names, iobinding.inputs, out)
+        iobinding.results = dict(zip(names, results))
 
     def run_async(
         self,
@@ -142,7 +163,7 @@ class InferenceSession:
         return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg(**declared) for declared in self.model.metadata["overridable"]]
+        return self._network.description.overridable
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         return [OrtMemoryInfo() for _ in self.get_inputs()]
@@ -151,7 +172,7 @@ class InferenceSession:
         return [OrtMemoryInfo() for _ in self.get_outputs()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(*[self.model.metadata[field.name] for field in fields(ModelMetadata)])
+        return self._network.description.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -168,7 +189,7 @@ class InferenceSession:
                 warnings.warn(f"provider {name!r} is not available; strop runs on the CPU", stacklevel=3)
 
     def disable_fallback(self) -> None:
-        """There is one provider, and so nothing to fall back to."""
+        """This is about other providers, of which there are none."""
 
     enable_fallback = disable_fallback
 
@@ -180,14 +201,3 @@ class InferenceSession:
 def _check(options: RunOptions) -> None:
     if options.terminate:
         raise errors.Fail("the run options ask to terminate")
-
-
-def _argument(declared: Mapping[str, Any], spec: Spec, overrides: Mapping[str, int]) -> NodeArg:
-    """What the file declares, with the sizes that the graph or the options fix."""
-    shape = declared["shape"] or [None] * len(spec.shape)
-    if "map(" in declared["type"]:
-        shape = []
-    elif len(shape) == len(spec.shape):
-        shape = [found if isinstance(found, int) else dim for dim, found in zip(shape, spec.shape)]
-    type = type_name(spec.dtype) if declared["type"] == "unknown" else declared["type"]
-    return NodeArg(spec.name, type, [overrides.get(dim, dim) for dim in shape])

@@ -1,49 +1,50 @@
-"""What ONNX Runtime's tools need of its own binary, where that is installed: weight packers and the graph optimiser."""
+"""The installed ONNX Runtime, as its tools need it once strop stands in for it: weight packers and the optimiser."""
 
 from __future__ import annotations
 
-import importlib.util
-import sys
-from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from strop.compat.standin import StandIn
 
 if TYPE_CHECKING:
     from strop.compat.onnxruntime.options import SessionOptions
 
-BINARY = "onnxruntime.capi.onnxruntime_pybind11_state"
-_kept: dict[str, Any] = {}
-
-
-def keep_tools() -> None:
-    """Note where the binary is before its name is taken, since it cannot be loaded twice."""
-    from strop.compat.standin import installed_folder
-
-    if not _kept and (folder := installed_folder("onnxruntime")):
-        _kept.update(spec=PathFinder.find_spec(BINARY, [str(folder / "capi")]), module=sys.modules.get(BINARY))
+VERSION = "1.32.0"  # scripts compare this with ONNX Runtime's releases to see what they may call
+STAND_IN = StandIn("onnxruntime", VERSION)
+EXTENDED = 2  # the highest level of optimisation that does not tie a file to one CPU's layout
+PLAIN_OPTIONS = (
+    "intra_op_num_threads", "inter_op_num_threads", "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse",
+    "enable_profiling", "profile_file_prefix", "use_deterministic_compute", "log_severity_level", "logid",
+)  # fmt: skip
 
 
 def binary() -> ModuleType | None:
-    """`None` unless `install` found ONNX Runtime. It is loaded only when a tool asks for it."""
-    if _kept.get("spec") and not _kept["module"]:
-        ours = sys.modules.pop(BINARY)
-        try:
-            module = importlib.util.module_from_spec(_kept["spec"])
-            _kept["spec"].loader.exec_module(module)
-        finally:
-            sys.modules[BINARY] = ours
-        _kept["module"] = module
-    return _kept.get("module")
+    """ONNX Runtime's extension module, or `None` unless `install` found it. It is loaded only when it is asked for."""
+    return STAND_IN.original("capi.onnxruntime_pybind11_state") if STAND_IN.has_original else None
 
 
-def write_optimized(theirs: Any, model: str | bytes, options: SessionOptions, disabled: Any) -> None:
-    """Have the optimiser write `optimized_model_filepath`, short of the level that ties a file to one CPU's layout."""
-    wanted = theirs.SessionOptions()
-    wanted.optimized_model_filepath = options.optimized_model_filepath
-    wanted.graph_optimization_level = theirs.GraphOptimizationLevel(min(options.graph_optimization_level, 2))
+def original_session(model: str | bytes, options: SessionOptions, *, writes_file: bool = False, **more: Any) -> Any:
+    """ONNX Runtime's own session. With `writes_file`, its optimiser writes `optimized_model_filepath`."""
+    runtime: Any = STAND_IN.original()
+    theirs, level = runtime.SessionOptions(), int(options.graph_optimization_level)
+    for name in PLAIN_OPTIONS:
+        setattr(theirs, name, getattr(options, name))
+    if writes_file:
+        theirs.optimized_model_filepath, level = options.optimized_model_filepath, min(level, EXTENDED)
+    theirs.graph_optimization_level = runtime.GraphOptimizationLevel(level)
     for key, value in options._entries.items():
-        wanted.add_session_config_entry(key, value)
+        theirs.add_session_config_entry(key, value)
     for name, size in options._dimensions.items():
-        wanted.add_free_dimension_override_by_name(name, size)
-    session = theirs.InferenceSession(wanted, model, isinstance(model, str), False)
-    session.initialize_session(["CPUExecutionProvider"], [{}], set(disabled or ()))
+        theirs.add_free_dimension_override_by_name(name, size)
+    for library in options._libraries:
+        theirs.register_custom_ops_library(library)
+    initializers = {name: runtime.OrtValue.ortvalue_from_numpy(array) for name, array in options._initializers.items()}
+    for name, initializer in initializers.items():
+        if name in options._external:
+            theirs.add_external_initializers([name], [initializer])
+        else:
+            theirs.add_initializer(name, initializer)
+    session = runtime.InferenceSession(model, theirs, ["CPUExecutionProvider"], **more)
+    session.initializers = initializers  # ONNX Runtime borrows their memory
+    return session
