@@ -47,6 +47,7 @@ def test_a_hit_imports_no_compiler(tmp_path):
     total, *modules = python(script, path).split()
     assert float(total) == WEIGHTS.sum()
     heavy = ("strop.formats", "strop.passes", "strop.kernels", "strop.operators", "onnx", "ml_dtypes", "flatbuffers")
+    heavy += ("llvmlite",)
     assert [name for name in modules if name.startswith(heavy)] == []
 
 
@@ -134,7 +135,7 @@ def test_a_folder_of_another_user_or_a_link_is_not_used(folder, monkeypatch):
 def test_concurrent_writers_and_evictions(folder, monkeypatch):
     monkeypatch.setattr(limits, "max_cache_entries", 3)
     script = """
-        from strop.cache import cached
+        from strop.storage.cache import cached
         strop.limits.max_cache_entries, data = 3, np.arange(50_000)
         print(all(np.array_equal(cached(i % 5, lambda: data + i % 5), data + i % 5) for i in range(200)))
     """

@@ -17,7 +17,7 @@ from strop.codegen.generate import generate
 from strop.devices.native import bridge, program
 from strop.devices.protocol import State
 from strop.operators import primitives as p
-from strop.simd import Function, Module, elf, host, llvm, split
+from strop.simd import Function, Module, cpuid, elf, host, llvm, split
 from strop.simd.targets import TARGETS, find_target
 
 X = np.linspace(-3, 3, 50, dtype="f4")
@@ -71,15 +71,16 @@ def test_a_frame_of_many_pages():
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A function that makes this another machine, on which LLVM finds no features."""
+    """A function that makes this another machine."""
 
     def forget():
-        for remembered in (find_target, host.features, host.caches, host.host_key):
+        for remembered in (find_target, host.features, host.is_amd, host.caches, host.host_key):
             remembered.cache_clear()
 
     def become(triple, features=(), caches=()):
-        monkeypatch.setattr(llvm, "host_triple", lambda: triple)
-        monkeypatch.setattr(llvm, "host_features", set)
+        monkeypatch.setattr(host, "process_triple", lambda: triple)
+        monkeypatch.setattr(cpuid, "features", set)
+        monkeypatch.setattr(cpuid, "vendor", str)
         monkeypatch.setattr(system, "arm_features", lambda: set(features))
         monkeypatch.setattr(system, "cache_sizes", lambda: dict(caches))
         forget()
@@ -104,6 +105,15 @@ def test_the_bridge_of_another_system_links(machine, triple, convention):
     machine(triple)
     _, symbols = elf.link(bridge._compile())
     assert set(symbols) == {*bridge.FOR_C, *bridge.FOR_ENTRIES} and host.c_convention() == convention
+
+
+def test_the_cpu_is_described_as_llvm_describes_it():
+    assert llvm.host_triple().replace("arm64", "aarch64").startswith(host.architecture())
+    asked = {name for target in TARGETS.values() if target.architecture == "x86_64" for name in target.cpu_features}
+    assert asked <= cpuid.FEATURES.keys()
+    if host.architecture() == "x86_64":
+        assert host.features() == llvm.host_features() & cpuid.FEATURES.keys()
+        assert host.is_amd() or not llvm.host_cpu().startswith("znver")
 
 
 def test_info():

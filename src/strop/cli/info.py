@@ -31,7 +31,6 @@ def info(as_json: o.Json = False) -> None:
 
 
 def _facts() -> dict[str, Any]:
-    import llvmlite.binding
     import numpy as np
 
     import strop
@@ -44,16 +43,19 @@ def _facts() -> dict[str, Any]:
         "strop": strop.__version__,
         "python": platform.python_version() + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
         "numpy": np.__version__,
-        "llvmlite": llvmlite.__version__,
-        "llvm": ".".join(map(str, llvmlite.binding.llvm_version_info)),
     }
+    try:
+        llvm_version, cpu = llvm.binding().llvm_version_info, llvm.host_cpu()
+        versions |= {"llvmlite": sys.modules["llvmlite"].__version__, "llvm": ".".join(map(str, llvm_version))}
+    except StropError:
+        versions["llvmlite"], cpu = "not installed", "unknown"
     return {
         "versions": versions,
         "system": platform.platform(),
         "gil": getattr(sys, "_is_gil_enabled", lambda: True)(),
         "target": find_target("host").name,
         "calls": _calls(),
-        "cpu": llvm.host_cpu(),
+        "cpu": cpu,
         "features": sorted(host.features()),
         "cores": system.usable_cores(),
         "caches": {f"L{level}": size for level, size in sorted(system.cache_sizes().items())},

@@ -2,34 +2,63 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import sys
 from typing import Any
 
 from strop import system
-from strop.simd import llvm, triple
+from strop.simd import cpuid, llvm, triple
 
 # Tiles and bands gain nothing outside these sizes, and a virtual machine may report anything.
 CACHE_RANGES = {1: (16 << 10, 128 << 10), 2: (256 << 10, 2 << 20)}
+ARCHITECTURES = {"x86_64": "x86_64", "AMD64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64", "ARM64": "aarch64"}
+SYSTEMS = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin", "win32": "pc-windows-msvc"}
+
+
+@functools.cache
+def process_triple() -> str:
+    """The triple of this Python. Only on a rare machine is LLVM asked, which a load from the cache must not need."""
+    if sys.platform == "win32":  # the system names the machine, whose architecture may not be Python's
+        machine = sys.version.rpartition("(")[2].partition(")")[0]
+    else:
+        machine = os.uname().machine
+    if machine in ARCHITECTURES and sys.platform in SYSTEMS and sys.maxsize > 1 << 32:
+        return f"{ARCHITECTURES[machine]}-{SYSTEMS[sys.platform]}"
+    return llvm.host_triple()
 
 
 def architecture() -> str:
-    return triple.architecture(llvm.host_triple())
+    return triple.architecture(process_triple())
 
 
 def code_triple() -> str:
-    own = llvm.host_triple()
+    own = process_triple()
     return own if triple.system(own) == "linux" else f"{architecture()}-unknown-linux-gnu"
 
 
 def c_convention() -> str:
     """LLVM's name for the way that C passes integers and pointers here."""
-    return "win64cc" if (architecture(), triple.system(llvm.host_triple())) == ("x86_64", "windows") else "ccc"
+    return "win64cc" if (architecture(), triple.system(process_triple())) == ("x86_64", "windows") else "ccc"
 
 
 @functools.cache
 def features() -> frozenset[str]:
-    """In LLVM's names. On Arm, LLVM finds few of them or none."""
-    return frozenset({"neon", *system.arm_features()} if architecture() == "aarch64" else llvm.host_features())
+    """The CPU's extensions that targets ask for, in LLVM's names."""
+    if architecture() == "aarch64":
+        return frozenset({"neon", *system.arm_features()})
+    if architecture() == "x86_64":
+        with contextlib.suppress(OSError):  # a process that may make no executable memory can still export
+            return frozenset(cpuid.features())
+    return frozenset(llvm.host_features())
+
+
+@functools.cache
+def is_amd() -> bool:
+    with contextlib.suppress(OSError):
+        return architecture() == "x86_64" and cpuid.vendor() == "AuthenticAMD"
+    return False
 
 
 @functools.cache
@@ -40,6 +69,6 @@ def caches() -> dict[str, Any]:
 
 
 @functools.cache
-def host_key() -> tuple[str, ...]:
+def host_key() -> tuple[Any, ...]:
     """What tells this CPU's code from another's."""
-    return code_triple(), llvm.host_cpu(), repr(caches()), *sorted(features())
+    return code_triple(), is_amd(), repr(caches()), *sorted(features())

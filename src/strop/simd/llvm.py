@@ -8,10 +8,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import llvmlite.binding as llvm
-
 from strop import system
-from strop.errors import StropError
+from strop.errors import ModelError, StropError
 from strop.simd import elf
 
 if TYPE_CHECKING:
@@ -59,7 +57,7 @@ def _load(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
 
 def _load_with_llvm(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
     """For Linux on other architectures."""
-    _initialize()
+    llvm = _initialized()
     builder = llvm.JITLibraryBuilder()
     for code in objects:
         builder.add_object_img(code)
@@ -72,24 +70,35 @@ def _load_with_llvm(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, 
 
 @functools.cache
 def host_triple() -> str:
-    return llvm.get_process_triple()
+    return binding().get_process_triple()
 
 
 def host_features() -> set[str]:
     """Those that LLVM finds; `simd.host` has them all."""
     with contextlib.suppress(RuntimeError):  # where it cannot tell
-        return {name for name, present in llvm.get_host_cpu_features().items() if present}
+        return {name for name, present in binding().get_host_cpu_features().items() if present}
     return set()
 
 
 def host_cpu() -> str:
-    return llvm.get_host_cpu_name()
+    return binding().get_host_cpu_name()
+
+
+def binding() -> Any:
+    """llvmlite, which is imported only to compile: code from the cache runs where it is not installed."""
+    try:
+        import llvmlite.binding
+    except ModuleNotFoundError as error:
+        raise ModelError("compiling needs llvmlite: install it, or fill the cache with `strop warm`") from error
+    return llvmlite.binding
 
 
 @functools.cache
-def _initialize() -> None:
+def _initialized() -> Any:
+    llvm = binding()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    return llvm
 
 
 _machines = threading.local()
@@ -98,7 +107,7 @@ _machines = threading.local()
 @contextlib.contextmanager
 def _prepared(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """Kernels are written as they should run, so variables are only put in registers: no other pass gains."""
-    _initialize()
+    llvm = _initialized()
     machines, key = vars(_machines), f"{target.triple} {target.cpu} {target.features}"
     if key not in machines:
         relocation = "static" if target.triple.startswith("wasm") else "pic"

@@ -135,9 +135,7 @@ def _name(key: Any) -> str:
 
 @functools.cache
 def _code_version() -> str:
-    import llvmlite
-
-    digest = hashlib.sha256(f"{sys.version} {np.__version__} {llvmlite.__version__}".encode())
+    digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
     for folder, _, names in sorted(os.walk(os.path.dirname(os.path.dirname(__file__)))):
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb") as file:

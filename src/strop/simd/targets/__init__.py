@@ -7,7 +7,7 @@ import itertools
 from dataclasses import replace
 
 from strop.errors import InputError
-from strop.simd import host, llvm
+from strop.simd import host
 from strop.simd.target import Target
 from strop.simd.targets import arm, arm32, cortex_m, riscv, wasm, x86
 
@@ -27,7 +27,7 @@ def find_target(name: str) -> Target:
         return _plain("scalar")
     if name == "host":
         best = next((find_target(target.name) for target in TARGETS.values() if runs_here(target)), None)
-        return replace(x86.for_cpu(best, llvm.host_cpu()) if best else _plain("portable", 16), **host.caches())
+        return replace(x86.for_cpu(best, host.is_amd()) if best else _plain("portable", 16), **host.caches())
     if name not in TARGETS:
         families = itertools.groupby(TARGETS, lambda each: TARGETS[each].architecture)
         known = "; ".join(f"{', '.join(names)} ({family})" for family, names in families)

@@ -201,9 +201,9 @@ def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
     return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
 
 
-def for_cpu(target: Target, cpu: str) -> Target:
+def for_cpu(target: Target, is_amd: bool) -> Target:
     """With the products that pay only on some cores. AMD's add and multiply 512 bits in separate units."""
-    has_adders = cpu.startswith("znver") and "avx512f" in target.cpu_features
+    has_adders = is_amd and "avx512f" in target.cpu_features
     paired = [PAIRED, *[PAIRED_WORDS] * (FUSED_WORDS in target.products)]
     return replace(target, products=(*target.products, *paired)) if has_adders else target
 
