@@ -17,6 +17,7 @@ from tflite_micro import runtime as micro
 import strop
 from strop.devices.emulated import EmulatedDevice
 from strop.devices.protocol import State
+from strop.ir.facts import Facts
 from strop.passes.decompose import decompose
 from strop.simd.targets import find_target
 
@@ -129,7 +130,7 @@ def test_a_cortex_m_export_follows_its_float_abi(tmp_path, triple, cpu, floats):
 def test_soft_float_code_runs_on_a_board_whose_unit_is_off():
     target, x = find_target("thumbv7em-none-eabi:cortex-m4"), np.linspace(0, 1, 256, dtype="f4").reshape(1, 16, 16, 1)
     host = strop.load(FLOAT)
-    graph = decompose(host.graph, facts=host.graph.usual).graph
+    graph = decompose(host.graph, facts=Facts(host.graph.usual)).graph
     (got,) = EmulatedDevice(replace(target, qemu_board="mps3-an547")).compile(graph).run([x], {}, State())
     np.testing.assert_allclose(got, host.run(x)[0], atol=1e-5)
 

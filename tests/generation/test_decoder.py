@@ -42,7 +42,7 @@ def test_logits_agree_as_the_cache_grows(form, tmp_path):
             got = context.extend(tokens[context.length : context.length + count])
             wanted = expected(tokens[: context.length])
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
-    plans = [plan for plan in decoder.model._compiled.plans.values() if not plan.needs]
+    plans = [plan for plan in decoder.model.plans if not plan.needs]
     assert len(plans) <= 1 + (form == "merged")
     (interface,) = plans[-1].interfaces
     assert form not in ("concat", "grouped") or len(interface.in_place) == 2

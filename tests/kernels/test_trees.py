@@ -31,7 +31,7 @@ def test_threads_share_the_rows():
     rng = np.random.default_rng(0)
     graph = strop.trace(forest(rng, 200, 9, 1), strop.TensorType("f4", ["n", 5]))
     model, oracle = strop.load(graph, threads=3), strop.load(graph, device="reference")
-    assert model._plan.interfaces[0].threads > 1
+    assert model.plans[0].interfaces[0].threads > 1
     for rows in (1, 2, 1001):
         x = rng.standard_normal((rows, 5), np.float32)
         np.testing.assert_array_equal(model.run(x)[0], oracle.run(x)[0])

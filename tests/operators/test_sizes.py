@@ -94,7 +94,7 @@ def test_any_arithmetic_needs_one_more_variant_at_most(seed):
     for t in LENGTHS:
         for u in (1, 3, 8, 40):
             agree(model, peer, np.arange(t, dtype=np.float32), whole_numbers(u))
-    assert len(model._compiled.plans) <= 2
+    assert len(model.plans) <= 2
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_floats_round_large_sizes_as_floats():
     model, peer = both(f"(bool[t] x) => (int64[1] y) {{ {body} }}")
     for t in (10, 2**22 - 1, 2**24 + 3, 2**25 + 2, 2**25 + 5):
         agree(model, peer, np.zeros(t, bool))
-    assert len(model._compiled.plans) == 2
+    assert len(model.plans) == 2
 
 
 FROM_DATA = {
@@ -182,7 +182,7 @@ def test_squeezing_all_ones_depends_only_on_where_they_are():
     for size in range(2, 9):
         agree(model, peer, whole_numbers(1, size))
         agree(model, peer, whole_numbers(size, size + 1))
-    assert sum(not plan.needs for plan in model._compiled.plans.values()) == 2
+    assert sum(not plan.needs for plan in model.plans) == 2
 
 
 def test_a_shape_from_data_keeps_its_special_numbers():
@@ -218,7 +218,7 @@ def test_a_branch_on_a_size_compiles_once_for_each_way():
     model, peer = both(f"(float[t] x) => (float[n] y) {{ {body} }}")
     for t in LENGTHS * 2:
         agree(model, peer, whole_numbers(t))
-    assert sum(not plan.needs for plan in model._compiled.plans.values()) == 2
+    assert sum(not plan.needs for plan in model.plans) == 2
 
 
 @pytest.mark.parametrize(("first", "second"), [("[n, p]", "[n, q]"), ("[n, p]", "[n, p]"), ("[]", "[]")])
@@ -249,4 +249,4 @@ def test_shapes_pass_through_other_operators(sizes, monkeypatch):
     compilations = count_compilations(monkeypatch)
     for shape in [(1, 1), (2, 7), (5, 3)]:
         agree(model, peer, whole_numbers(*shape))
-    assert not compilations and (len(model._plan.stages) == 1 or "table" in sizes)
+    assert not compilations and (len(model.plans[0].stages) == 1 or "table" in sizes)

@@ -54,9 +54,9 @@ def test_any_form_gives_the_clean_result(double, form):
 
 
 def test_an_unpickled_array_needs_no_new_binding(double):
-    call = double._call
+    call = double._dispatcher.last_call
     double.run(FORMS["pickled"])
-    assert double._call is call
+    assert double._dispatcher.last_call is call
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def no_collector():
 def test_dropping_a_model_frees_its_code_at_once(graph, no_collector):
     model = strop.load(graph)
     model.run(np.ones(model.inputs[0].shape))
-    program = model._plan.stages[0].program
+    program = model.plans[0].stages[0].program
     held = [weakref.ref(each) for each in (program.library, program.weights, program._calls.program, model.state)]
     del model, program
     assert [each() for each in held] == [None] * 4

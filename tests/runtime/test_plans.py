@@ -55,14 +55,14 @@ def test_specialisations_are_bounded(monkeypatch, limit):
     model, x = summing(), whole_numbers(2, 3, 4)
     for axis in (0, 1, 2, 0):
         assert_array_equal(model.run(x, [axis])[0], x.sum(axis))
-        assert len(model._compiled.plans) <= limit
+        assert len(model.plans) <= limit
 
 
 def test_bound_calls_are_bounded():
     model = load(lambda x: x + 1, VECTOR)
     for size in range(1, 600):
         assert model.run(np.zeros(size, np.float32))[0].sum() == size
-    assert max(len(model._calls.by_shapes), len(model._calls._route.calls)) <= 256
+    assert len(model._dispatcher.calls) <= 256
 
 
 @both_devices

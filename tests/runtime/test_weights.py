@@ -43,7 +43,7 @@ def save(path, weights, external):
 
 
 def packs(*models):
-    plans = [plan for model in models for plan in model._compiled.plans.values() if not plan.needs]
+    plans = [plan for model in models for plan in model.plans if not plan.needs]
     return {pack for plan in plans for stage in plan.stages for pack in stage.program.weights.packs}
 
 

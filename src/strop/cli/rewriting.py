@@ -13,6 +13,7 @@ from strop.files import write_whole
 from strop.formats.broadcast import make_broadcastable
 from strop.formats.tosa import text_edit
 from strop.ir import TensorType, check_graph
+from strop.ir.facts import Facts
 from strop.operators.replay import unknown_operators
 from strop.passes import PASSES
 from strop.passes.decompose import decompose
@@ -77,7 +78,7 @@ class Rewriter:
             return
         if missing := unknown_operators(self.graph):
             raise ModelError(f"cannot decompose the unsupported operators {', '.join(missing)}")
-        lowered = decompose(self.graph, self.rounding, self.graph.usual)
+        lowered = decompose(self.graph, self.rounding, Facts(self.graph.usual))
         if lowered.needs:
             raise ModelError(
                 "the model's shapes depend on its inputs; give their sizes with --shape, if that fixes them"

@@ -76,7 +76,7 @@ def _load_all(path: Path, options: dict[str, Any], samples: list[Path], reader: 
         model.run(*reader.read(model, [sample]))
     for each in (model, *map(model.entry, model.graph.entries)):
         try:
-            needs = each._compiled.plan(each._pinned).needs
+            needs = each.general_plan().needs
         except ModelError:  # it takes only the sizes that the file suggests
             continue
         if needs and not samples:

@@ -19,7 +19,8 @@ from strop.codegen.select.prepare import prepare
 from strop.codegen.select.workload import workload_of
 from strop.ir import Graph
 from strop.ir.dims import evaluate, symbols_of
-from strop.ir.inner import INNER, inner_symbols
+from strop.ir.inner import inner_symbols
+from strop.ir.names import InnerName, LocalName
 from strop.kernels.step import Step
 from strop.settings import DEFAULT, Settings
 from strop.simd import Module
@@ -66,7 +67,7 @@ def generate(
     steps = [item for item in nested if isinstance(item, Step)]
     dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
     dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
-    symbols = tuple(sorted(each for each in symbols_of(dims) if not each.startswith(("#loop", "#arena", INNER))))
+    symbols = tuple(sorted(each for each in symbols_of(dims) if not isinstance(each, InnerName | LocalName)))
     entry = Entry(module or Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
     entry.generate(items, name)
     macs = sum(step.macs for step in steps)

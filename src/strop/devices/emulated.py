@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from strop.codegen.emit import harness
 from strop.codegen.emit.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
 from strop.codegen.generate import generate
 from strop.codegen.interface import Interface
-from strop.devices.protocol import State
+from strop.devices.protocol import Device, Program, State
 from strop.errors import InputError, StropError
 from strop.ir import Graph
 from strop.ir.dims import evaluate, round_up
@@ -31,7 +31,7 @@ from strop.storage.memory import ALIGNMENT
 VECTOR_BITS = ("128", "256", "512", "1024")
 
 
-class EmulatedDevice:
+class EmulatedDevice(Device):
     def __init__(self, target: Target, settings: Settings = DEFAULT) -> None:
         self.target, self.settings = target, settings
         emulator_for(target).check()
@@ -52,12 +52,12 @@ def emulator_for(target: Target) -> Emulator:
     return Qemu(f"qemu-{machine.replace('thumb', 'arm')}", target.qemu_cpu)
 
 
-@dataclass
-class EmulatedProgram:
+@dataclass(eq=False)
+class EmulatedProgram(Program):
     """Each run lays out an image, as `codegen.emit.harness` describes it, and starts the code afresh."""
 
     code: bytes
-    interface: Interface
+    interface: Interface = field()  # with no default, unlike `Program`
     emulator: Emulator
     cacheable = True
 

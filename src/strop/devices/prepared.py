@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from strop.codegen.select.prepare import prepare
+from strop.devices.protocol import Device
 from strop.devices.reference import ReferenceProgram
 from strop.ir import Graph
 from strop.settings import Settings
@@ -12,7 +13,7 @@ from strop.simd.target import Target
 
 
 @dataclass
-class PreparedDevice:
+class PreparedDevice(Device):
     target: Target
     settings: Settings
 

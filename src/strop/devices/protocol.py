@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from strop import system
-from strop.codegen.interface import state_offsets
+from strop.codegen.interface import Interface, state_offsets
 from strop.ir import Graph, Variable
+from strop.ir.inner import Retry
+
+Call = Callable[..., list[np.ndarray] | None]  # from arrays to the outputs, or to `None` if it declines them
 
 
 class State:
@@ -33,8 +36,10 @@ class State:
 
     def block(self, variables: tuple[Variable, ...]) -> np.ndarray:
         """The variables side by side, as `state_offsets` places them; from now on they live there."""
+        if not variables:
+            return np.empty(0, np.uint8)
         current = [self.array(variable) for variable in variables]
-        if variables and variables != self._layout:
+        if variables != self._layout:
             *offsets, size = state_offsets(variables)
             self._layout, self.memory = variables, np.zeros(size, np.uint8)
             for variable, array, offset in zip(variables, current, offsets):
@@ -63,11 +68,45 @@ def _unlock_streams() -> None:
 system.at_fork(after_in_child=_unlock_streams)
 
 
-class Program(Protocol):
+class Program:
+    """One compiled region. A subclass defines `run`, and declares what more it can do."""
+
+    cacheable = False  # whether it can be pickled for the cache
+    checks_arguments = False  # whether `bind` does all that it describes
+    interface: Interface | None = None  # if it is generated code
+
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
         """New output arrays for contiguous inputs; `sizes` gives each symbol's value."""
+        raise NotImplementedError
+
+    def bind(
+        self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
+    ) -> Call:
+        """`run` for these sizes, as a function of the inputs. The rest holds only if the program `checks_arguments`.
+
+        The call declines inputs of other types or shapes, and those that differ from the `pinned` ones. With `into`, it
+        also takes an array to write each output to, or `None` for a new one. It declines those that overlap another
+        argument, but for an output that lies just where the input does that it updates in place.
+        """
+        return lambda *inputs: self.run(inputs, sizes, state)
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether a run may stop with a `Retry`."""
+        return self.interface is not None and any(isinstance(problem, Retry) for problem in self.interface.problems)
+
+    def use_threads(self, threads: int) -> None:
+        """Run on so many threads from now on, if it can use any."""
+
+    def memory(self) -> dict[Any, int]:
+        """The bytes that the program keeps, by what holds them, which other programs may keep too."""
+        return {}
 
 
 class Device(Protocol):
     def compile(self, graph: Graph) -> Program:
         """A program for a graph of primitives with no `bind` or `host` node."""
+
+    def compile_all(self, graphs: Sequence[Graph]) -> Sequence[Program]:
+        """The programs of one plan's regions."""
+        return [self.compile(graph) for graph in graphs]

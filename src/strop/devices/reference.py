@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.devices.protocol import State
+from strop.devices.protocol import Device, Program, State
 from strop.errors import InputError
 from strop.ir import Graph, Node, Value
 from strop.ir.check import check_arena, check_type
@@ -18,14 +18,18 @@ from strop.operators.registry import PRIMITIVES
 from strop.operators.replay import substitute
 
 
-class ReferenceDevice:
+class ReferenceDevice(Device):
     def compile(self, graph: Graph) -> ReferenceProgram:
         return ReferenceProgram(graph)
 
 
-@dataclass
-class ReferenceProgram:
+@dataclass(eq=False)
+class ReferenceProgram(Program):
     graph: Graph
+
+    @property
+    def may_retry(self) -> bool:
+        return any(node.op == "assume" for node in self.graph.walk())
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
         with np.errstate(all="ignore"):

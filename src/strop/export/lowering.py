@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from strop.errors import InputError, ModelError
 from strop.ir import Graph, Node, Shape
 from strop.ir.dims import symbols_of
-from strop.ir.facts import input_fact, shape_fact
+from strop.ir.facts import Contents, Fact, Facts
 from strop.ir.inner import upper_bound
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose
@@ -17,12 +17,12 @@ REASONS = {"bind": "a shape there depends on the data", "host": "it runs in Pyth
 
 def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -> Lowered:
     """A dimension that `shapes` does not give takes the size that the file declares for it, if there is one."""
-    given = {shape_fact(i): shapes[value.name] for i, value in enumerate(graph.inputs) if value.name in shapes}
+    given = {i: shapes[value.name] for i, value in enumerate(graph.inputs) if value.name in shapes}
     named = symbols_of(dim for shape in shapes.values() for dim in shape)
     usual = {name: size for name, size in graph.usual.items() if name not in named}
-    lowered = decompose(graph, rounding, usual | given, measures=True)
+    lowered = decompose(graph, rounding, Facts(usual, shapes=given), measures=True)
     if lowered.needs or any(map(_is_unbounded, lowered.graph.walk())):  # unrolled, its sizes may be fixed
-        lowered = decompose(graph, rounding, usual | given)
+        lowered = decompose(graph, rounding, Facts(usual, shapes=given))
     for value in lowered.graph.inputs:
         if not value.type.ranked:
             raise InputError(f"input {value.name!r} is {value.type}: give its shape, as in --shape {value.name}=1,2,3")
@@ -30,7 +30,7 @@ def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -
         if node.op in REASONS:
             raise ModelError(f"cannot export the node {node.name!r}: {REASONS[node.op]}")
     for i, value in enumerate(graph.inputs):
-        if input_fact(i) in lowered.needs:
+        if Contents(i) in lowered.needs:
             readers = ", ".join(map(repr, graph.users()[value]))
             raise ModelError(f"cannot export {readers}: a shape depends on the contents of the input {value.name!r}")
     if lowered.needs:
@@ -44,8 +44,9 @@ def _is_unbounded(node: Node) -> bool:
     return node.op in ("bind", "spill") or any(upper_bound(value.size) is None for value in stored)
 
 
-def must_be_fixed(names: Iterable[str]) -> InputError:
-    return InputError(f"this model's code depends on {', '.join(sorted(names))}: give that a size with --shape")
+def must_be_fixed(names: Iterable[Fact]) -> InputError:
+    listed = ", ".join(sorted(map(str, names)))
+    return InputError(f"this model's code depends on {listed}: give that a size with --shape")
 
 
 def open_sizes(shapes: Sequence[Shape]) -> list[str]:

@@ -19,12 +19,13 @@ SHORT_TEXT = 160
 class NeedsFacts(Exception):
     """Compilation cannot go on until the named symbols or values are known.
 
-    `sizes` are expressions of them whose values would be enough, and `node` is the one that asks.
+    `names` are of the type `facts.Fact`. `sizes` are expressions of them whose values would be enough, and `node`
+    is the one that asks.
     """
 
-    def __init__(self, names: Iterable[str], sizes: Iterable[Expr] = ()) -> None:
+    def __init__(self, names: Iterable[Any], sizes: Iterable[Expr] = ()) -> None:
         self.names, self.sizes, self.node = frozenset(names), tuple(sizes), ""
-        super().__init__(f"depends on {', '.join(sorted(self.names))}, known only at run time")
+        super().__init__(f"depends on {', '.join(sorted(map(str, self.names)))}, known only at run time")
 
 
 class Atom(NamedTuple):

@@ -1,8 +1,7 @@
 """Inner sizes: symbols that generated code defines as it runs, such as the length of a tensor that a loop extends.
 
-The arena is laid out before they are known. So a tensor gets the most that its shape allows, or else
-`LOOP_CAPACITY` bytes.
-Code stops if a tensor outgrows those, or if an assumption about an inner size fails, and the runtime tries again.
+The arena is laid out before they are known. So a tensor gets the most that its shape allows, or else `LOOP_CAPACITY`
+bytes. Code stops if a tensor outgrows those, or if an assumption about an inner size fails, and the runtime retries.
 """
 
 from __future__ import annotations
@@ -11,10 +10,9 @@ from collections.abc import Iterable
 from functools import reduce
 
 from strop.ir.dims import Atom, Dim, Expr, Term, at_least, dim_max, dim_min, symbol, symbols_of
+from strop.ir.names import DataName, InnerName
 
-INNER = "#inner"  # how their names begin
-LOOP_CAPACITY = symbol("#capacity")
-UNROLLED = "#unrolled"  # the fact under which a model is compiled with no inner sizes
+LOOP_CAPACITY = symbol(DataName("#capacity"))
 
 
 class Retry(str):
@@ -27,8 +25,12 @@ OVER_CAPACITY = Retry("a tensor in a loop has outgrown its memory")
 MISJUDGED = Retry("the sizes in a loop do not fit together")
 
 
+def is_retry(error: Exception) -> bool:
+    return any(isinstance(problem, Retry) for problem in error.args)
+
+
 def inner_symbols(dims: Iterable[Dim]) -> set[str]:
-    return {name for name in symbols_of(dims) if name.startswith(INNER)}
+    return {name for name in symbols_of(dims) if isinstance(name, InnerName)}
 
 
 def overflow_margins(dim: Expr) -> list[Dim]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,9 +19,9 @@ from strop.ir import Dim, Expr, Node, Quantization, TensorType, Value
 from strop.ir.check import check_type
 from strop.ir.dims import symbols_of
 from strop.ir.inner import inner_symbols
-from strop.operators.sizes import fractions as size_fractions
-from strop.operators.sizes.arithmetic import FEW, LOGIC
-from strop.operators.tape import assume_at_least, current, holds
+from strop.ir.names import DataName
+from strop.operators.sizes.follow import follow, has_dims, remember
+from strop.operators.tape import assume_at_least, current
 
 F = TypeVar("F", bound=Callable[..., Any])
 LARGE = 1 << 24  # bytes
@@ -60,7 +60,7 @@ def constant(data: Any, dtype: DTypeLike | None = None, quantization: Quantizati
     """An array, or numbers, as a value. Symbolic dimensions may be among the numbers."""
     if dtype is not None and np.dtype(dtype).hasobject:  # strings, which are not to be taken for dimensions
         return Value(TensorType(object, np.shape(data)), data=np.asarray(data, object))
-    if _has_dims(data):
+    if has_dims(data):
         return dims_value(np.array(data, object), np.dtype(dtype or np.int64))
     with np.errstate(all="ignore"):
         array = np.asarray(data, dtype)
@@ -74,13 +74,6 @@ def dims_value(dims: np.ndarray, dtype: np.dtype) -> Value:
     if not any(isinstance(dim, Expr) for dim in dims.flat):
         return constant(dims.astype(np.int64).astype(dtype))
     return record("dims", [], [TensorType(dtype, dims.shape)], {"dims": tuple(dims.flat)})[0]
-
-
-def known(value: Value) -> np.ndarray | None:
-    """The data of a constant, or an object array of dimensions, or `None` if only a run can tell."""
-    if value.producer and value.op == "dims":
-        return np.array(value.producer.attrs["dims"], object).reshape(value.shape)
-    return value.data
 
 
 def is_zero(x: Value) -> bool:
@@ -97,12 +90,12 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     folded = _fold(op, type, inputs, attrs)
     if folded is not None:
         return folded
-    fractions = _as_fractions(op, type, inputs, attrs)
-    if fractions is not None and type.dtype.kind != "f":
-        return dims_value(fractions, type.dtype)
+    followed = follow(op, primitive, inputs, type, attrs)
+    if followed is not None and type.dtype.kind != "f":
+        return dims_value(followed, type.dtype)
     (result,) = record(op, inputs, [type], attrs)
-    if fractions is not None:
-        current().context.shared.setdefault("fractions", {})[result] = fractions
+    if followed is not None:
+        remember(result, followed)
     return result
 
 
@@ -120,26 +113,15 @@ def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs:
 
 
 def _is_from_data(dim: Dim) -> bool:
-    return any(name[0] == "#" for name in symbols_of([dim])) and not inner_symbols([dim])
-
-
-def _as_fractions(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> np.ndarray | None:
-    """The result of a node that takes sizes into floats, through them or out of them."""
-    table, primitive = current().context.shared.get("fractions", {}), PRIMITIVES[op]
-    enters = op == "cast" and type.dtype.kind == "f" and inputs[0].op == "dims"
-    if not (enters or any(value in table for value in inputs)) or _has_dims(list(attrs.values())):
-        return None
-    if op == "gather" and inputs[1].data is None:
-        return None
-    move = partial(primitive.compute, **attrs) if primitive.family in ("movement", "gather") else None
-    return size_fractions.follow(op, [size_fractions.Operand(value, known(value)) for value in inputs], type, move)
+    return any(isinstance(name, DataName) for name in symbols_of([dim])) and not inner_symbols([dim])
 
 
 def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """The result as a constant, if the operands are constants and it is worth keeping."""
     primitive = PRIMITIVES[op]
     if any(value.data is None and value.op != "dims" for value in inputs):
         return None
-    if any(isinstance(dim, Expr) for dim in type.shape) or _has_dims(list(attrs.values())):
+    if any(isinstance(dim, Expr) for dim in type.shape) or has_dims(list(attrs.values())):
         return None
     if type.size == 0:
         return constant(np.empty(type.shape, type.dtype), type.dtype, type.quantization)
@@ -149,26 +131,10 @@ def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, A
         with np.errstate(all="ignore"):
             result = primitive.compute(*[value.data for value in inputs], **attrs)
         return constant(result, type.dtype, type.quantization)
-    if type.size > (4 * FEW if primitive.family == "movement" else FEW):
-        return None  # positions, not a shape: a kernel computes them better than an expression for each
-    on_dims = np.frompyfunc(LOGIC[op], len(inputs), 1) if op in LOGIC and type.dtype == bool else primitive.on_dims
-    if on_dims is None or type.dtype.kind not in "iub" or any(v.dtype.kind not in "iub" for v in inputs):
-        return None
-    dims = on_dims(*[np.asarray(known(value), object) for value in inputs], **attrs)
-    if dims is None:
-        return None
-    dims = np.array(dims, object).reshape(type.shape)
-    wraps = type.dtype.kind == "u" and not all(map(holds, dims.flat))
-    return None if wraps else dims_value(dims, type.dtype)
+    return None
 
 
 @lru_cache(maxsize=4096)
 def _scalar(dtype: np.dtype, data: bytes) -> Value:
     """Equal scalars are one value, so that nodes which use them can be shared."""
     return Value(TensorType(dtype, ()), data=np.frombuffer(data, dtype).reshape(()))
-
-
-def _has_dims(data: Any) -> bool:
-    if isinstance(data, np.ndarray):
-        return data.dtype == object
-    return isinstance(data, Expr) or (isinstance(data, list | tuple) and any(map(_has_dims, data)))

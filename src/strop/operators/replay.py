@@ -82,10 +82,11 @@ def _expand(node: Node, inputs: list[Any]) -> Sequence[Value | None]:
 def _reapply(node: Node, inputs: list[Value]) -> Value | Sequence[Value]:
     """A node that is already primitive, under the current facts."""
     facts = current().context.facts
-    attrs = {name: substitute(attr, facts) for name, attr in node.attrs.items()}
+    sizes = facts.sizes
+    attrs = {name: substitute(attr, sizes) for name, attr in node.attrs.items()}
     if node.op in PRIMITIVES:
         return apply(node.op, *inputs, **attrs)
-    types = [substitute(value.type, facts) for value in node.outputs]
+    types = [substitute(value.type, sizes) for value in node.outputs]
     if node.op == "dims":
         return dims_value(np.array(attrs["dims"], object).reshape(types[0].shape), types[0].dtype)
     if node.op == "bind" and attrs["name"] in facts:
@@ -93,6 +94,6 @@ def _reapply(node: Node, inputs: list[Value]) -> Value | Sequence[Value]:
     for name, subgraph in node.attrs.items():
         if isinstance(subgraph, Graph):
             with recording(current().context, current().depth + 1) as tape:
-                parameters = [Value(substitute(value.type, facts)) for value in subgraph.inputs]
+                parameters = [Value(substitute(value.type, sizes)) for value in subgraph.inputs]
                 attrs[name] = tape.graph(parameters, call(subgraph, parameters))
     return record(node.op, inputs, types, attrs)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from strop import limits
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Graph, Node, Shape, Value, Variable
 from strop.ir.check import check_count
 from strop.ir.dims import at_least, bounds, constant_term
-from strop.ir.facts import Guard
+from strop.ir.facts import NO_FACTS, Facts, Guard
 from strop.ir.inner import inner_symbols, overflow_margins
+from strop.ir.names import DataName, InnerName
 
+T = TypeVar("T")
 Rounding = Literal["fast", "reference", "micro"]
 EFFECTS = frozenset({"write_state", "check", "bind", "host", "measure", "assume"})
 
@@ -29,7 +31,7 @@ class Context:
     """
 
     rounding: Rounding = "fast"
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Facts = NO_FACTS
     guards: dict[Expr, Guard] = field(default_factory=dict)
     layer: str = ""  # the model's name for the node being decomposed
     path: tuple[int, ...] = ()  # that node's position, through subgraphs
@@ -42,12 +44,28 @@ class Context:
     looping: bool = False  # there may, and a loop's body is being recorded
     inner_sizes: list[str] = field(default_factory=list)
     has_float64: bool = True  # false for a format that is being written and lacks it
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # for operators that work together, such as variables
+    tracing: bool = False  # a user's function is being recorded, by `strop.trace`
+    inputs: Mapping[Value, int] = field(default_factory=dict)  # those of the model, with their positions
+    tables: dict[SideTable[Any], Any] = field(default_factory=dict)
 
     def fresh_name(self) -> str:
         """A name for an unknown that is the same whenever this node is lowered, whatever the facts."""
         self.names += 1
         return f"#{'.'.join(map(str, self.path))}:{self.names}"
+
+
+class SideTable(Generic[T]):
+    """What some operators that work together remember during a lowering. Their module declares it once."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make = make
+
+    def get(self) -> T:
+        """The current lowering's table, which starts as `make()`."""
+        tables = current().context.tables
+        if self not in tables:
+            tables[self] = self.make()
+        return tables[self]
 
 
 @dataclass
@@ -131,7 +149,11 @@ def presume(dim: Dim) -> bool:
     if (known := holds(dim)) or not isinstance(dim, Expr):
         return known
     context = current().context
-    if not context.presumes or bounds(dim)[1] < 0 or any(name[0] == "#" for name in dim.symbols):
+    if (
+        not context.presumes
+        or bounds(dim)[1] < 0
+        or any(isinstance(name, DataName | InnerName) for name in dim.symbols)
+    ):
         return False
     context.guards[dim] = Guard(context.layer, optional=True)
     return True
@@ -139,7 +161,10 @@ def presume(dim: Dim) -> bool:
 
 def pinned_size(dim: Dim) -> Dim:
     """`dim`, or its value if that is a fact. Guards then say so, since the code may be tried on other sizes."""
-    value = current().context.facts.get(dim.text, dim) if isinstance(dim, Expr) else dim
+    if not isinstance(dim, Expr):
+        return dim
+    facts = current().context.facts
+    value = facts.sizes.get(dim.text, facts.expressions.get(dim, dim))
     return assume_equal(dim, value, f"{dim} cannot be {value}")
 
 

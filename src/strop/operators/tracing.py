@@ -20,7 +20,7 @@ def trace(function: Callable[..., Any], *specs: Any) -> Graph:
     parameters. It returns one value, a sequence of them, or a dict that names them.
     """
     inputs = [Value(_type_of(spec), name) for spec, name in zip(specs, _input_names(function, specs))]
-    with recording(Context(shared={"tracing": True})) as tape:
+    with recording(Context(tracing=True)) as tape:
         try:
             results = function(*inputs)
         except NeedsFacts as need:
@@ -35,7 +35,7 @@ def trace(function: Callable[..., Any], *specs: Any) -> Graph:
 
 def is_user_code() -> bool:
     """Whether a traced function itself is running, rather than the decomposition of a node."""
-    return is_recording() and "tracing" in current().context.shared and not current().context.path
+    return is_recording() and current().context.tracing and not current().context.path
 
 
 def as_list(results: Any) -> list[Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from strop.errors import ModelError
 from strop.ir import Dim, Expr, Graph, NeedsFacts, Node, TensorType, Value, symbol
 from strop.ir.dims import symbols_of
+from strop.ir.names import DataName
 from strop.operators import primitives as p
 from strop.operators import replay
 from strop.operators.numbers.promotion import as_operand
@@ -97,22 +98,18 @@ def _inline(graph: Graph, inputs: Sequence[Value], types: Sequence[TensorType]) 
 def _call(node: Node, *inputs: Value) -> list[Value]:
     tape, graph = current(), node.attrs["graph"]
     context, start = tape.context, len(tape.nodes)
-    facts, shared = context.facts, context.shared
-    context.facts = {**_unknowns(facts), **_sizes(graph.inputs, inputs)}
-    context.shared = {"inputs": shared.get("inputs", {})}
+    facts, tables = context.facts, context.tables
+    # The graph may use the names of the caller's symbols for something else.
+    from_data: dict[str, Dim] = {name: size for name, size in facts.sizes.items() if isinstance(name, DataName)}
+    context.facts, context.tables = replace(facts, sizes={**from_data, **_sizes(graph.inputs, inputs)}), {}
     try:
         results = replay.call(graph, inputs)
     finally:
-        context.facts, context.shared = facts, shared
+        context.facts, context.tables = facts, tables
     for inner in Graph([], [], tape.nodes[start:]).walk():
         if variable := inner.attrs.get("variable"):
             inner.attrs["variable"] = replace(variable, name=f"{node.attrs['scope']}/{variable.name}")
     # Later nodes speak of the outputs' sizes by the symbols that `call` gave them.
     sizes = _sizes(node.outputs, results)
-    context.facts = {**facts, **{name: size for name, size in sizes.items() if name.startswith(node.attrs["scope"])}}
+    context.facts = facts.pinning({name: size for name, size in sizes.items() if name.startswith(node.attrs["scope"])})
     return results
-
-
-def _unknowns(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The facts without the caller's symbols, whose names the graph may use for something else."""
-    return {name: fact for name, fact in facts.items() if name.startswith("#")}

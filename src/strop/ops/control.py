@@ -28,7 +28,8 @@ def cond(condition: Mask, if_true: Callable[..., Any], if_false: Callable[..., A
     if not isinstance(condition, Value):
         return (if_true if condition else if_false)(*operands)
     # A rehearsal, because `p.cond` takes a branch that fails for one that these shapes never reach.
-    with recording(Context(shared=current().context.shared)):
+    outer = current().context
+    with recording(Context(tracing=outer.tracing, tables=outer.tables)):
         expected = if_true(*operands)
         likes = _values(expected)
         _like(likes, _values(if_false(*operands)), "the branches of `cond`")

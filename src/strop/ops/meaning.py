@@ -71,7 +71,7 @@ class Operator:
         return [i for i, x in enumerate(operands) if roles[i] == "Tensor" and x is not None]
 
     def decompose(self, node: Node, *inputs: Any) -> list[Value]:
-        attrs = {name: substitute(attr, current().context.facts) for name, attr in node.attrs.items()}
+        attrs = {name: substitute(attr, current().context.facts.sizes) for name, attr in node.attrs.items()}
         data = {i: inputs[i] for i in self.data(inputs)}
         numbers, narrow = self._prepared(data)
         operands = [numbers.get(i, x) for i, x in enumerate(inputs)]

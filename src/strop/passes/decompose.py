@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from strop.errors import ModelError
-from strop.ir import Expr, Graph, NeedsFacts, TensorType, Value
-from strop.ir.facts import Guard, input_fact, shape_fact
+from strop.ir import Expr, Graph, NeedsFacts, Node, TensorType, Value
+from strop.ir.facts import NO_FACTS, Fact, Facts, Guard, InputShape
+from strop.ir.names import DataName
 from strop.operators import primitives as p
 from strop.operators.replay import call, substitute
 from strop.operators.tape import Context, Rounding, live_nodes, recording
@@ -27,26 +26,25 @@ class Lowered:
     need: NeedsFacts | None = None
 
     @property
-    def needs(self) -> frozenset[str]:
+    def needs(self) -> frozenset[Fact]:
         return self.need.names if self.need else frozenset()
 
 
 def decompose(
     graph: Graph,
     rounding: Rounding = "fast",
-    facts: Mapping[str, Any] | None = None,
+    facts: Facts = NO_FACTS,
     presumes: bool = False,
     measures: bool = False,
 ) -> Lowered:
     """With `measures` it may use inner sizes, which need no unrolling and no cut."""
-    facts = facts or {}
     context = Context(rounding, facts, presumes=presumes, measures=measures)
     inputs = [Value(_input_type(value, i, facts), value.name) for i, value in enumerate(graph.inputs)]
-    if unranked := [shape_fact(i) for i, value in enumerate(inputs) if not value.type.ranked]:
+    if unranked := [InputShape(i) for i, value in enumerate(inputs) if not value.type.ranked]:
         return Lowered(Graph(inputs, [], []), {}, NeedsFacts(unranked))
-    context.shared["inputs"] = {value: i for i, value in enumerate(inputs)}
+    context.inputs = {value: i for i, value in enumerate(inputs)}
     pinned = [
-        p.constant(facts[input_fact(i)], quantization=value.quantization) if input_fact(i) in facts else value
+        p.constant(facts.contents[i], quantization=value.quantization) if i in facts.contents else value
         for i, value in enumerate(inputs)
     ]
     with recording(context) as tape:
@@ -66,13 +64,16 @@ def probe(lowered: Lowered, need: NeedsFacts) -> Lowered:
     return Lowered(Graph(lowered.graph.inputs, [], live_nodes(nodes[: last + 1], [])), lowered.guards, need)
 
 
-def names_bound_by(node: Any) -> set[str]:
+def names_bound_by(node: Node) -> set[Fact]:
+    """The sizes and contents that a run finds at this node."""
     if node.op == "bind":
         return {node.attrs["name"]}
-    shapes = [value.shape for value in node.outputs] if node.op == "host" else []
-    return {dim.name for shape in shapes for dim in shape if isinstance(dim, Expr) and dim.name and dim.name[0] == "#"}
+    if node.op != "host":
+        return set()
+    dims = [dim for value in node.outputs for dim in value.shape if isinstance(dim, Expr)]
+    return {dim.name for dim in dims if isinstance(dim.name, DataName)}
 
 
-def _input_type(value: Value, position: int, facts: Mapping[str, Any]) -> TensorType:
-    shape = facts.get(shape_fact(position))
-    return substitute(value.type if shape is None else TensorType(value.dtype, shape, value.quantization), facts)
+def _input_type(value: Value, position: int, facts: Facts) -> TensorType:
+    shape = facts.shapes.get(position)
+    return substitute(value.type if shape is None else TensorType(value.dtype, shape, value.quantization), facts.sizes)

@@ -27,7 +27,6 @@ class NumPyStep:
     op: str | Callable[..., Any]
     attrs: Mapping[str, Any]
     operands: tuple[np.ndarray | None, ...]
-    cacheable = True
 
     def at(self, sizes: Mapping[str, int]) -> Callable[..., Any]:
         """The function of the other operands, for these sizes."""

@@ -61,22 +61,25 @@ def deliver(specs: Sequence[Spec], results: list[Any], out: Out) -> list[Any]:
     return results
 
 
-def measure(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> dict[str, int] | None:
-    """The value of each symbol, or `None` if inputs disagree about one."""
-    sizes: dict[str, int] = {}
-    agree = True
-    for spec, array in zip(specs, arrays):
-        fits = array.ndim == len(spec.shape)
-        for dim, size in zip(spec.shape, array.shape):
-            if isinstance(dim, Expr):
-                agree &= sizes.setdefault(dim.text, size) == size
-            else:
-                fits &= dim == size
-        if spec.ranked and not fits:
-            remedy = "; add a batch axis with x[None]" * (array.ndim + 1 == len(spec.shape))
-            given = TensorType(array.dtype, array.shape)
-            raise InputError(f"input {spec.name!r}: expected {spec.type}, got {given}{remedy}")
-    return sizes if agree else None
+def check_shape(spec: Spec, array: np.ndarray) -> None:
+    """Refuse an array of another rank than the spec's, or of another size along a fixed axis."""
+    if not spec.ranked:
+        return
+    sizes = zip(spec.shape, array.shape)
+    if array.ndim != len(spec.shape) or any(dim != size for dim, size in sizes if not isinstance(dim, Expr)):
+        problem = f"input {spec.name!r}: expected {spec.type}, got {TensorType(array.dtype, array.shape)}"
+        if array.ndim + 1 == len(spec.shape):
+            problem += "; add a batch axis with x[None]"
+        raise InputError(problem)
+
+
+def is_clean(item: Any, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether an input has this shape and type, and is already as `arrange` would leave it."""
+    if type(item) is not np.ndarray or item.shape != shape or item.dtype != dtype:
+        return False
+    if dtype.hasobject:
+        return _is_text(item) or (not shape and isinstance(item.item(), Mapping))
+    return item.flags.c_contiguous and item.flags.aligned
 
 
 def batch_of(specs: Sequence[Spec], shapes: Sequence[Shape], usual: Mapping[str, int]) -> int:
@@ -87,7 +90,7 @@ def batch_of(specs: Sequence[Spec], shapes: Sequence[Shape], usual: Mapping[str,
     return batch if isinstance(batch, int) else 1
 
 
-def is_text(array: np.ndarray) -> bool:
+def _is_text(array: np.ndarray) -> bool:
     return set(map(type, array.flat)) <= {str}
 
 
@@ -100,7 +103,7 @@ def _objects(spec: Spec, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "OUST" and array.size:
         raise InputError(f"input {spec.name!r}: expected strings, got {array.dtype.name}")
     array = array.astype(object, copy=False)
-    if is_text(array) or (not spec.shape and array.size == 1 and isinstance(array.item(), Mapping)):
+    if _is_text(array) or (not spec.shape and array.size == 1 and isinstance(array.item(), Mapping)):
         return array
     texts = [str(item, "utf-8", "replace") if isinstance(item, bytes) else str(item) for item in array.flat]
     return np.array(texts, object).reshape(array.shape)

@@ -1,148 +1,151 @@
-"""Calls that go straight to a plan's code. Each checks its arguments, and declines with `None` if they are others."""
+"""Bound calls: a plan with its sizes worked out, as a function of the arrays alone.
+
+A bound call checks its arguments, and declines with `None`, having changed nothing, if they are not what it was bound
+for. Most are a program's own call, with no Python in it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import proxy
 
 import numpy as np
 
-from strop.devices.protocol import State
-from strop.errors import ModelError
-from strop.ir import Expr
-from strop.ir.dims import bounds
-from strop.ir.facts import CAUTIOUS, input_fact, shape_fact
-from strop.ir.inner import LOOP_CAPACITY
-from strop.runtime.plan import Plan, declining_retries, resuming
-from strop.runtime.python_stages import Call, chained
+from strop.devices.protocol import Call, Program, State
+from strop.errors import InputError
+from strop.ir.dims import evaluate
+from strop.ir.inner import is_retry
+from strop.runtime.binding import is_clean
+from strop.runtime.bounded import BoundedTable
+from strop.runtime.plan import MissingFacts, Nothing, Plan
 from strop.runtime.recycling import Recycler
-from strop.runtime.search import Search, is_usual
 
-SHAPES_KEPT = 256  # input shapes whose calls stay bound
-
-
-def decline(*inputs: Any) -> None:
-    return None
+CALLS_KEPT = 256
 
 
-@dataclass
-class _Route:
-    """How to bind the last plan again for other sizes, which a decoder needs for every token."""
+@dataclass(frozen=True)
+class Refusal:
+    """Stands in for a call that could not be bound, and declines everything."""
 
-    plan: Plan
-    places: dict[str, tuple[int, int]]  # an input and an axis that show each symbol
-    ranges: list[tuple[float, float]]  # the sizes of each that the plan is for
-    usual: Mapping[str, int]  # sizes that have a faster plan
-    pinned: dict[int, np.ndarray]
-    calls: dict[tuple[int, ...], Call]
+    reason: str
+
+    def __call__(self, *arguments: Any) -> None:
+        return None
 
 
-class Calls:
-    """Those of one model. With `into`, each takes an array or `None` for every output after its inputs."""
+class Calls(BoundedTable[Any, Call]):
+    """The bound calls of one stream: of whole plans by their inputs' shapes, and of later stages by their sizes."""
 
-    def __init__(self, state: State, into: bool) -> None:
-        self.state, self.into = state, into
-        self.by_shapes: dict[Any, Call] = {}
-        self._route: _Route | None = None
+    def __init__(self, state: State) -> None:
+        self.state = state
         self._recycler = Recycler()
-        self._plans: dict[int, Plan] = {}  # by id, those that have calls
 
-    def follow(self, other: Calls) -> None:
-        """Start with the plan that another stream used last."""
-        if route := other._route:
-            self._route, self._plans = replace(route, calls={}), {id(route.plan): route.plan}
-
-    def keep_only(self, plans: Iterable[Plan]) -> None:
-        """A call must not keep alive a plan that the model has dropped."""
-        if self._plans and self._plans.copy().keys() - map(id, plans):
-            self.by_shapes, self._route, self._plans = {}, None, {}
-
-    def bind(self, plan: Plan, search: Search, resizable: bool) -> Call:
-        """A call for the search's inputs, if the plan is all native, or native between steps on strings.
-
-        It is `resizable` unless other sizes may have to run as single calls.
-        """
-        stage, arrays, facts = plan.stages[0], search.arrays, search.facts
-        pinned = {i: facts[input_fact(i)] for i in range(len(arrays) if facts else 0) if input_fact(i) in facts}
-        if not (plan.native or plan.needs or plan.may_retry or pinned or self.into):
-            call = chained(plan, arrays, search.found, self.state) or decline
-            _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
-            return call
-        if not self._suits(plan, len(arrays)) or plan.failed_guard(stage, search.found):
-            return decline
-        call, self._plans[id(plan)] = self._make(plan, search.sizes, pinned), plan
-        _keep(self.by_shapes, tuple([array.shape for array in arrays]), call)
-        if resizable and CAUTIOUS not in facts and not is_usual(search.sizes, search.usual):
-            shapes = [facts.get(shape_fact(i), spec.shape) for i, spec in enumerate(search.specs)]
-            axes = [(dim, i, axis) for i, shape in enumerate(shapes) for axis, dim in enumerate(shape)]
-            places = {dim: (i, axis) for dim, i, axis in axes if isinstance(dim, Expr)}
-            ranges = [bounds(facts.get(dim.text, dim)) for dim in places]
-            self._route = _Route(
-                plan, {dim.text: place for dim, place in places.items()}, ranges, search.usual, pinned, {}
-            )
-        return call
-
-    def resized(self, inputs: Sequence[Any]) -> Call:
-        """The last plan's call for the sizes that these inputs seem to have, if that plan holds for them."""
-        if (route := self._route) is None:
-            return decline
-        try:
-            key = tuple([inputs[i].shape[axis] for i, axis in route.places.values()])
-            if (call := route.calls.get(key)) is not None:
-                return call
-        except (AttributeError, LookupError, TypeError):
-            return decline
-        for size, (low, high) in zip(key, route.ranges):
-            if type(size) is not int or not low <= size <= high:
-                return decline
-        sizes, plan = dict(zip(route.places, key)), route.plan
-        if is_usual(sizes, route.usual) or plan.failed_guard(plan.stages[0], sizes):
-            return decline
-        try:
-            call = self._make(plan, sizes, route.pinned)
-        except (ModelError, ZeroDivisionError):  # the search will say what is wrong
-            return decline
-        _keep(route.calls, key, call)
-        return call
-
-    def _suits(self, plan: Plan, inputs: int) -> bool:
-        """A call that may decline after it has begun must have changed nothing."""
-        first, changes = plan.stages[0], plan.stateful or self.into
-        if plan.needs or not hasattr(first.program, "bind") or len(first.inputs) != inputs:
-            return False
-        if len(plan.stages) == 1:
-            return not (plan.may_retry and changes)
-        return plan.native and not (plan.may_retry or changes)
-
-    def _make(self, plan: Plan, sizes: Mapping[str, int], pinned: Mapping[int, np.ndarray]) -> Call:
-        program: Any = plan.stages[0].program
-        state, sizes = self.state, {**sizes, LOOP_CAPACITY.text: plan.loop_capacity}
+    def bind(self, plan: Plan, sizes: dict[str, int], into: bool) -> Call:
+        """The plan's call for these sizes. With `into`, an array or `None` for each output follows its inputs."""
+        if plan.needs:
+            return Refusal("the plan only finds facts")
+        if not plan.accepts(sizes):
+            return Refusal("a guard of the plan fails")
+        if plan.stateful and (plan.may_stop or len(plan.stages) > 1):
+            return Refusal("the state must be saved first, since the call may stop halfway")
+        first = plan.stages[0]
+        is_direct = len(plan.stages) == 1 and first.program.checks_arguments and len(first.inputs) == len(plan.inputs)
+        if into and (plan.may_stop or not is_direct):
+            return Refusal("only a single region that cannot stop halfway writes straight to `out`")
+        make = self._direct if is_direct else self._staged
         if plan.stateful:
-            with state.lock:
-                return _in_turn(program.bind(sizes, state, pinned, self.into), state)
-        if plan.may_retry:
-            return declining_retries(program.bind(sizes, state, pinned))
-        if len(plan.stages) > 1:
-            first = program.bind(sizes, state, pinned) if pinned else program.call_for(sizes, state)
-            return resuming(plan, first, sizes, state)
-        if not self.into and (recycling := self._recycler.wrap(program.interface, sizes)):
-            return partial(recycling, program.bind(sizes, state, pinned, True))
-        return program.bind(sizes, state, pinned, self.into)
+            with self.state.lock:
+                return _in_turn(make(plan, sizes, into), self.state)
+        return _until_stopped(make(plan, sizes, into)) if plan.may_stop else make(plan, sizes, into)
 
+    def run_stage(self, program: Program, inputs: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
+        """Run a stage whose sizes were not known when the call began."""
+        if program.interface and program.interface.variables:  # they move whenever another program uses the state
+            return program.run(inputs, sizes, self.state)
+        key = (program, *sizes.values())
+        if (call := self.get(key)) is None:
+            self.put(key, call := program.bind(dict(sizes), self.state), CALLS_KEPT)
+        results = call(*inputs)
+        return program.run(inputs, sizes, self.state) if results is None else results
 
-def _keep(calls: dict[Any, Call], key: Any, call: Call) -> None:
-    if len(calls) >= SHAPES_KEPT:
-        calls.clear()
-    calls[key] = call
+    def _direct(self, plan: Plan, sizes: dict[str, int], into: bool) -> Call:
+        """The call of the plan's one program."""
+        program = plan.stages[0].program
+        may_recycle = not (into or plan.stateful or plan.may_stop)
+        if may_recycle and program.interface and (recycling := self._recycler.wrap(program.interface, sizes)):
+            return partial(recycling, program.bind(sizes, self.state, plan.pinned_inputs, into=True))
+        return program.bind(sizes, self.state, plan.pinned_inputs, into)
+
+    def _staged(self, plan: Plan, sizes: dict[str, int], into: bool) -> Any:
+        """A call that leads the arrays from stage to stage. Those up to the first that finds a size are bound now."""
+        finders = [i for i, stage in enumerate(plan.stages) if stage.binds or stage.measures]
+        ready = plan.stages[: finders[0] + 1] if finders else plan.stages
+        working = [stage for stage in ready if not isinstance(stage.program, Nothing)]
+        steps = [(stage.program.bind(sizes, self.state), stage.inputs) for stage in working]
+        checked = working[0].inputs if working and working[0].program.checks_arguments else ()
+        unchecked = [
+            (i, tuple(evaluate(dim, sizes) for dim in type.shape), np.dtype(type.dtype.type))
+            for i, type in enumerate(plan.inputs)
+            if i not in checked or i in plan.pinned_inputs
+        ]
+        pinned = [(i, array.tobytes()) for i, array in plan.pinned_inputs.items()]
+        count, outputs = len(plan.inputs), plan.outputs
+        calls = proxy(self)  # or this table and the call would keep each other, and the model's code, alive
+
+        def run(*inputs: Any) -> list[np.ndarray] | MissingFacts | None:
+            if len(inputs) != count:
+                return None
+            for i, shape, dtype in unchecked:
+                if not is_clean(inputs[i], shape, dtype):
+                    return None
+            for i, data in pinned:
+                if inputs[i].tobytes() != data:
+                    return None
+            slots = list(inputs)
+            get = slots.__getitem__
+            for call, places in steps:
+                if (results := call(*map(get, places))) is None:
+                    return None
+                slots += results
+            if not finders:
+                return list(map(get, outputs))
+            ready[-1].read_sizes(slots, found := dict(sizes))
+            return plan.run_from(len(ready), slots, found, calls)
+
+        return run
 
 
 def _in_turn(call: Call, state: State) -> Call:
+    """The call under the state's lock, for as long as the variables lie where it was told."""
     memory = state.memory
 
-    def run(*inputs: Any) -> list[np.ndarray] | None:
+    def run(*arguments: Any) -> list[np.ndarray] | None:
         with state.lock:
-            return call(*inputs) if state.memory is memory else None
+            return call(*arguments) if state.memory is memory else None
+
+    return run
+
+
+def _until_stopped(call: Any) -> Call:
+    """The call until it first stops halfway. From then on it declines at once, and the search for a plan copes."""
+    stopped = False
+
+    def run(*arguments: Any) -> list[np.ndarray] | None:
+        nonlocal stopped
+        if stopped:
+            return None
+        try:
+            result = call(*arguments)
+        except InputError as error:
+            if not is_retry(error):
+                raise
+        else:
+            if not isinstance(result, MissingFacts):
+                return result
+        stopped = True
+        return None
 
     return run

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from strop import limits
 from strop.ir import Graph
-from strop.ir.facts import fact_key
+from strop.ir.facts import Facts
+from strop.runtime.bounded import BoundedTable
 from strop.runtime.compiler import COMPILING, Compiler
 from strop.runtime.options import Options
-from strop.runtime.plan import Nothing, Plan
+from strop.runtime.plan import Plan
 from strop.runtime.plan_store import PlanStore
 from strop.runtime.source import Source
 from strop.runtime.summary import Part
@@ -26,7 +27,8 @@ class Compiled:
         self.source, self.options, self.part, self.place = source, options, part, place
         self.store = PlanStore(source, options, part, custom_devices=place is not None)
         self.compiler = Compiler(self.store, part, place)
-        self.plans: dict[Any, Plan] = {}
+        self.plans: BoundedTable[Any, Plan] = BoundedTable()
+        self.dropped = 0  # how many plans have been forgotten, to stay within the limits
         self._recompiled = 0  # how many plans calls have had to wait for
         with COMPILING:
             self.summary = self.store.summary(self.compiler.summarize)
@@ -34,28 +36,34 @@ class Compiled:
     def with_part(self, **changes: Any) -> Compiled:
         return Compiled(self.source, self.options, replace(self.part, **changes), self.place)
 
-    def plan(self, facts: Mapping[str, Any], cause: Callable[[], object] | None = None) -> Plan:
+    def plan(self, facts: Facts, cause: Callable[[], str] | None = None) -> Plan:
         """The plan for these facts. `cause` tells why a call needs them, for the log."""
-        key = fact_key(facts)
-        if (plan := self.plans.get(key)) is not None:
+        if (plan := self.plans.get(facts.key)) is not None:
             return plan
         with COMPILING:
-            if key not in self.plans:
+            if (plan := self.plans.get(facts.key)) is None:
                 self.store.warm(facts, self.compiler.compile)
                 plan = self.store.find(facts) or self._compile(facts, cause)
-                self.plans = _bounded_plans(self.plans | {key: plan})
+                self._keep(plan)
                 self.compiler.release_graph()
-            return self.plans[key]
+            return plan
 
-    def _compile(self, facts: Mapping[str, Any], cause: Callable[[], object] | None) -> Plan:
+    def _keep(self, plan: Plan) -> None:
+        count = len(self.plans) + 1
+        self.plans.put(plan.facts.key, plan, limits.max_specializations)
+        while _bytes_beyond_largest(self.plans.values()) > limits.max_specialization_bytes:
+            self.plans.drop_oldest()
+        self.dropped += count - len(self.plans)
+
+    def _compile(self, facts: Facts, cause: Callable[[], str] | None) -> Plan:
         self.store.check_may_compile(facts)
         plan = self.compiler.compile(facts)
-        if cause and not all(isinstance(stage.program, Nothing) for stage in plan.stages):
+        if cause and plan.programs:
             self._report(cause())
         self.store.store(facts, plan)
         return plan
 
-    def _report(self, cause: object) -> None:
+    def _report(self, cause: str) -> None:
         import logging
 
         logger, name = logging.getLogger("strop"), self.source.path or "The model"
@@ -66,24 +74,7 @@ class Compiled:
             logger.warning(message, name, cause)
 
 
-def _bounded_plans(plans: dict[Any, Plan]) -> dict[Any, Plan]:
-    """The latest that fit the limits."""
-    plans = latest(plans, limits.max_specializations)
-    held = [_memory(plan) for plan in plans.values()]
-    while sum(ChainMap(*held).values()) - max(sum(each.values()) for each in held) > limits.max_specialization_bytes:
-        del held[0]
-    return latest(plans, len(held))
-
-
-def _memory(plan: Plan) -> dict[Any, int]:
-    """The bytes that a plan keeps, by what holds them, which other plans may keep too."""
-    programs = plan.native_programs
-    packs = {pack: pack.blob.data.size for program in programs for pack in getattr(program.weights, "packs", ())}
-    arenas = {id(each): each.arena for each in plan.interfaces if isinstance(each.arena, int)}
-    code = {program.library: sum(map(len, program.library.objects)) for program in programs}
-    return packs | arenas | code | {id(program): program.weights.nbytes for program in programs}
-
-
-def latest(items: dict[Any, Any], count: int) -> dict[Any, Any]:
-    """The last items, in a new dict, since other threads read the old one."""
-    return dict(list(items.items())[-max(count, 1) :])
+def _bytes_beyond_largest(plans: Iterable[Plan]) -> int:
+    """The memory that the plans keep, less that of the largest. What they share counts once."""
+    held = [ChainMap(*[program.memory() for program in plan.programs]) for plan in plans]
+    return sum(ChainMap(*held).values()) - max(sum(each.values()) for each in held)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from strop import system
 from strop.errors import InputError
 from strop.ir import Graph, Value
+from strop.ir.facts import Facts
 from strop.runtime.binding import Spec
 from strop.runtime.plan import Plan
 from strop.runtime.plan_store import PlanStore
@@ -48,7 +49,7 @@ class Compiler:
         inputs, outputs = ([_spec(value) for value in values] for values in (graph.inputs, graph.outputs))
         return Summary(inputs, outputs, graph.usual, dict(graph.metadata), list(self._source.folder.places))
 
-    def compile(self, facts: Mapping[str, Any], device: Device | None = None) -> Plan:
+    def compile(self, facts: Facts, device: Device | None = None) -> Plan:
         from strop.devices.native import NativeDevice
         from strop.runtime.planner import make_plan
 

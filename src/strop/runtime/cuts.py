@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from strop.ir import Graph, Node, Value
 from strop.ir.dims import symbols_of
-from strop.ir.facts import input_fact
+from strop.ir.facts import Contents, Fact
 from strop.operators.registry import PRIMITIVES
 from strop.operators.sizes.sources import SMALL
 from strop.passes.decompose import names_bound_by
@@ -14,7 +14,7 @@ from strop.passes.rewrite import symbols_in
 def sizes_first(graph: Graph) -> list[Node]:
     """The nodes, starting with those that derive sizes from sizes and small inputs, in as few rounds as can be."""
     rounds = dict.fromkeys(graph.inputs, 0)
-    ready = dict.fromkeys(symbols_of(dim for value in graph.inputs for dim in value.shape), 0)
+    ready: dict[Fact, int] = dict.fromkeys(symbols_of(dim for value in graph.inputs for dim in value.shape), 0)
     light: dict[Node, int] = {}
     if not any(node.op == "bind" for node in graph.nodes):
         return graph.nodes
@@ -38,13 +38,13 @@ def sizes_first(graph: Graph) -> list[Node]:
     return [*first, *[node for node in graph.nodes if node not in first]]
 
 
-def origins(graph: Graph) -> dict[str, frozenset[str]]:
-    """For each name that a cut binds, the inputs (as facts) and their symbols from which its value comes."""
-    values = {value: frozenset([input_fact(i)]) for i, value in enumerate(graph.inputs)}
-    found: dict[str, frozenset[str]] = {}
+def origins(graph: Graph) -> dict[Fact, frozenset[Fact]]:
+    """For each name that a cut binds, the inputs' contents and symbols from which its value comes."""
+    values = {value: frozenset[Fact]([Contents(i)]) for i, value in enumerate(graph.inputs)}
+    found: dict[Fact, frozenset[Fact]] = {}
     for node in graph.nodes if any(map(names_bound_by, graph.nodes)) else ():
         sizes = [found.get(name, [name]) for name in symbols_in(node) - names_bound_by(node)]
-        own = frozenset[str]().union(*sizes, *[values.get(value, ()) for value in node.inputs])
+        own = frozenset[Fact]().union(*sizes, *[values.get(value, ()) for value in node.inputs])
         values.update(dict.fromkeys(node.outputs, own))
         found.update(dict.fromkeys(names_bound_by(node), own))
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,17 +12,17 @@ import numpy as np
 from strop import limits, system
 from strop.devices import OWN
 from strop.devices.protocol import State
-from strop.errors import InputError, ModelError
+from strop.errors import InputError
 from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
-from strop.ir.facts import shape_fact
-from strop.runtime.binding import Out, Spec, arrange, batch_of, deliver
-from strop.runtime.calls import Call, Calls, decline
-from strop.runtime.compiled import Compiled, latest
+from strop.runtime.binding import Out, Spec, arrange, batch_of
+from strop.runtime.bounded import BoundedTable
+from strop.runtime.compiled import Compiled
+from strop.runtime.declared import Declared
+from strop.runtime.dispatch import Dispatcher
 from strop.runtime.options import Options
 from strop.runtime.placement import placement
-from strop.runtime.plan import MissingFacts, Plan
-from strop.runtime.search import Search, usual_sizes
+from strop.runtime.plan import Plan
 from strop.runtime.source import Source
 from strop.runtime.summary import Part
 from strop.settings import Settings, Workload
@@ -30,46 +30,50 @@ from strop.settings import Settings, Workload
 if TYPE_CHECKING:
     from strop.runtime.profile import Profile
 
+_NO_TENSORS = ()  # told by identity, which is quicker than by comparison
+
 
 class Model:
     """Made by `strop.load`. Many threads may call one model at once; if it has state, they take turns."""
 
     def __init__(self, compiled: Compiled, shapes: Mapping[str, Sequence[Any]], state: State | None = None) -> None:
         self._compiled, self._shapes = compiled, shapes
-        self._start(state or State())
         summary = compiled.summary
         self.options, self.metadata = compiled.options, summary.metadata
         self.inputs = _reshaped(summary.inputs, shapes)
         # A batch through a model whose reshapes fix it at 1 is so many single runs.
         batch = batch_of(summary.inputs, [spec.shape for spec in self.inputs], summary.usual)
-        self._singles = batch > 1 and self.metadata.get("fixed_batch", False)
-        self._specs = summary.inputs if self._singles else self.inputs
-        self._pinned = {shape_fact(i): new.shape for i, new in enumerate(self._specs) if new is not summary.inputs[i]}
-        self._usual = usual_sizes(self._specs, summary.usual)
-        self._plan = compiled.plan(self._pinned | self._usual)
+        if not self.metadata.get("fixed_batch"):
+            batch = 1
+        self._declared = declared = Declared(summary, summary.inputs if batch > 1 else self.inputs)
+        self._plan = compiled.plan(declared.facts.pinning(declared.usual))
+        declared.stateful = self._plan.stateful
         types = [spec.type for spec in summary.outputs] if self._plan.needs else self._plan.types
-        self.outputs = [
-            _output(spec, type, batch if self._singles else 1) for spec, type in zip(summary.outputs, types)
-        ]
+        self.outputs = [_output(spec, type, batch) for spec, type in zip(summary.outputs, types)]
+        self._start(state or State(), None)
 
-    def _start(self, state: State) -> None:
+    def _start(self, state: State, last_plan: Plan | None) -> None:
         self.state = state
-        self._call: Call = decline
-        self._calls, self._calls_into = Calls(state, into=False), Calls(state, into=True)
-        self._parts: dict[Any, Model] = {}
+        self._dispatcher = Dispatcher(self._declared, self._compiled, state, last_plan)
+        self._entries: dict[str, Model] = {}
+        self._parts: BoundedTable[Any, Model] = BoundedTable()  # for inner tensors
 
-    def run(self, *inputs: Any, tensors: Sequence[str | int] = (), out: Out | None = None) -> list[np.ndarray]:
+    def run(self, *inputs: Any, tensors: Sequence[str | int] = _NO_TENSORS, out: Out | None = None) -> list[np.ndarray]:
         """New output arrays, for positional inputs or one dict of them.
 
         `tensors` adds inner tensors, by their names or indices in the file. `out` has for each output an array to
         write it to, or `None`.
         """
-        if tensors != ():
-            return self._run_with(inputs, tensors, out)
-        if out is not None:
-            return self._run_into(inputs, out)
-        outputs = self._call(*inputs)
-        return self._run(inputs) if outputs is None else outputs
+        try:
+            if tensors is not _NO_TENSORS:
+                return self._run_with(inputs, tensors, out)
+            if out is not None:
+                return self._run_into(inputs, out)
+            last_call = self._dispatcher.last_call
+            outputs = last_call(*inputs)
+            return self._dispatcher.run(inputs) if outputs is None else outputs
+        except MemoryError as error:
+            raise InputError(f"there is not enough memory for a call with these inputs: {error}") from error
 
     def reset(self) -> None:
         """Return streaming state to how it began."""
@@ -80,23 +84,31 @@ class Model:
         """Another stream through the same code and weights, which goes on from the present state."""
         other = object.__new__(Model)
         vars(other).update(vars(self))
-        other._start(State())
-        other._calls.follow(self._calls)
+        other._start(State(), self._dispatcher.last_plan)
         other.__setstate__(self._snapshot())
         return other
 
     def entry(self, signature: str) -> Model:
         """Another of the file's signatures. It shares this model's state."""
-        if (part := self._parts.get(signature)) is None:
-            part = self._parts[signature] = Model(self._compiled.with_part(entry=signature), {}, self.state)
+        if (part := self._entries.get(signature)) is None:
+            part = self._entries[signature] = Model(self._compiled.with_part(entry=signature), {}, self.state)
         return part
 
     def profile(self, *inputs: Any) -> Profile:
         """The time of each fused layer on these inputs. The model's state is left as it was."""
         from strop.runtime.profile import measure_layers
 
-        other = self.copy()
-        return measure_layers(other, arrange(self._specs, inputs), other._search, self._compiled.compiler.compile)
+        arrays = arrange(self._declared.inputs, inputs)
+        return measure_layers(self.copy(), arrays, self._declared, self._compiled.compiler)
+
+    def general_plan(self) -> Plan:
+        """The plan for any sizes of the open axes, which is found or compiled now."""
+        return self._compiled.plan(self._declared.facts)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """The plans that are in memory, oldest first."""
+        return tuple(self._compiled.plans.values())
 
     @property
     def graph(self) -> Graph:
@@ -106,7 +118,7 @@ class Model:
     @property
     def native(self) -> bool:
         """Whether no step of any plan so far computes in NumPy."""
-        return self.options.device == "native" and all(plan.native for plan in self._compiled.plans.values())
+        return self.options.device == "native" and all(plan.native for plan in self.plans)
 
     @property
     def stateful(self) -> bool:
@@ -154,70 +166,7 @@ class Model:
         """The code writes to `out` if it can: not to arrays with gaps, nor to ones that overlap what it still reads."""
         if isinstance(out, np.ndarray) or len(out) != len(self.outputs):
             raise InputError(f"out must list an array or None for each of {[spec.name for spec in self.outputs]}")
-        outputs = self._calls_into.resized(inputs)(*inputs, *out) if len(inputs) == len(self.inputs) else None
-        return deliver(self.outputs, self._run(inputs, out), out) if outputs is None else outputs
-
-    def _run(self, inputs: Sequence[Any], out: Out = ()) -> list[np.ndarray]:
-        calls = self._calls_into if out else self._calls
-        if not out and (outputs := (call := calls.resized(inputs))(*inputs)) is not None:
-            self._call = call
-            return outputs
-        arrays = arrange(self._specs, inputs)
-        shapes = tuple([array.shape for array in arrays])
-        if (outputs := (call := calls.by_shapes.get(shapes, decline))(*arrays, *out)) is not None:
-            self._call = self._call if out else call
-            return outputs
-        fixed = self.metadata.get("fixed_batch") or all(spec.shape[:1] == (1,) for spec in self._specs)
-        if fixed and (batch := batch_of(self._specs, shapes, self._compiled.summary.usual)) > 1:
-            return self._run_singles(arrays, batch)
-        try:
-            return self._search(arrays, self._compiled.plan, calls, out)
-        except (MemoryError, ModelError, ZeroDivisionError) as error:
-            given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
-            raise InputError(f"with inputs {given}: {error}") from error
-
-    def _search(
-        self, arrays: list[np.ndarray], plans: Callable[..., Plan], calls: Calls | None = None, out: Out = ()
-    ) -> list[np.ndarray]:
-        """Run the most general plan; while one asks for facts, pin them and run the next."""
-        search = Search(self._specs, arrays, self._pinned, self._usual)
-        while True:
-            plan = plans(search.facts, search.cause)
-            if calls and search.by_data:
-                calls = None
-            if calls and plan.is_certain and (outputs := self._bind(calls, plan, search)(*arrays, *out)) is not None:
-                return outputs
-            if isinstance(result := self._attempt(plan, arrays, search.found), list):
-                if calls and not plan.is_certain:  # only now, so that no work is done twice and the room is known
-                    self._bind(calls, plan, search)
-                return result
-            search.meet(result)
-
-    def _bind(self, calls: Calls, plan: Plan, search: Search) -> Call:
-        calls.keep_only(self._compiled.plans.values())
-        call = calls.bind(plan, search, resizable=not self.metadata.get("fixed_batch"))
-        self._call = self._call if calls.into else call
-        return call
-
-    def _attempt(self, plan: Plan, arrays: list[np.ndarray], found: dict[str, Any]) -> list[np.ndarray] | MissingFacts:
-        if not plan.stateful:
-            return plan.run(arrays, found, State())
-        with self.state.lock:
-            before = self.state.snapshot()
-            result = plan.run(arrays, found, self.state)
-            if not isinstance(result, list):
-                self.state.restore(before)
-            return result
-
-    def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
-        problem = f"the model is made for a batch of 1, and cannot run {batch}"
-        if self._plan.stateful:
-            raise InputError(f"{problem}: it keeps state; use `copy` for another stream")
-        results = [self.run(*[array[i : i + 1] for array in arrays]) for i in range(batch)]
-        for spec, outputs in zip(self.outputs, zip(*results)):
-            if {output.shape for output in outputs} != {(1, *outputs[0].shape[1:])}:
-                raise InputError(f"{problem}: the node that gives {spec.name!r} leaves it no batch axis")
-        return [np.concatenate(outputs) for outputs in zip(*results)]
+        return self._dispatcher.run(inputs, out)
 
     def _run_with(self, inputs: Sequence[Any], tensors: Sequence[str | int], out: Out | None) -> list[np.ndarray]:
         """Inner tensors come from a program of their own, so asking cannot change the outputs."""
@@ -227,7 +176,7 @@ class Model:
             return self.run(*inputs, out=out)
         if (part := self._parts.get(wanted)) is None:
             part = Model(self._compiled.with_part(tensors=wanted), self._shapes)
-            self._parts = latest(self._parts | {wanted: part}, limits.max_specializations)
+            self._parts.put(wanted, part, limits.max_specializations)
         with self.state.lock:
             part.__setstate__(self._snapshot())
             inner = part.run(*inputs)

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from strop.errors import InputError
+from strop.devices.protocol import Program, State
+from strop.errors import InputError, ModelError
 from strop.ir import Expr, TensorType
 from strop.ir.check import check_type
 from strop.ir.dims import evaluate, symbols_of
-from strop.ir.facts import CAUTIOUS, Guard
+from strop.ir.facts import Contents, Fact, Facts, Guard, Mode, size_facts
 from strop.ir.formulas import Formulas
-from strop.ir.inner import LOOP_CAPACITY, MISJUDGED, UNROLLED, Retry
+from strop.ir.inner import LOOP_CAPACITY, MISJUDGED, is_retry
+from strop.ir.names import DataName
 
 if TYPE_CHECKING:
     from strop.codegen.interface import Interface
-    from strop.devices.protocol import Program, State
+    from strop.runtime.calls import Calls
+
+Shapes = tuple[tuple[int, ...], ...]  # those of a call's inputs
 
 
-class Nothing:
+class Nothing(Program):
     """The program of a region that has no work."""
 
     cacheable = True
@@ -32,15 +37,12 @@ class Nothing:
 
 
 class MissingFacts(NamedTuple):
-    """A plan's answer when it cannot go on: the names of the facts to pin, in order of preference.
+    """A plan's answer when it cannot go on: the facts to pin, with the values that they have in this call."""
 
-    They follow from `symbols`, and those from the inputs and sizes in `origins`.
-    """
-
-    choices: list[set[str]]
-    node: str
-    symbols: frozenset[str]
-    origins: frozenset[str]
+    values: dict[Fact, Any]
+    node: str  # the one that needs them
+    origins: frozenset[Fact]  # the inputs' sizes and contents from which they follow
+    from_data: bool  # whether a run found them, so that the same shapes and pinned inputs may need others
 
 
 @dataclass
@@ -54,151 +56,172 @@ class Stage:
     inputs: list[int]
     outputs: list[int]
     guards: dict[Expr, Guard] = field(default_factory=dict)
-    binds: dict[str, int] = field(default_factory=dict)
+    binds: dict[DataName | Contents, int] = field(default_factory=dict)
     measures: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @cached_property
     def margins(self) -> Formulas:
         return Formulas(self.guards)
 
+    def accepts(self, sizes: Mapping[str, int]) -> bool:
+        return not self.guards or min(self.margins(sizes)) >= 0
+
+    def read_sizes(self, slots: Sequence[np.ndarray], sizes: dict[str, int]) -> None:
+        """Add to `sizes` those that the stage has found."""
+        for name, (slot, axis) in self.measures.items():
+            sizes[name] = slots[slot].shape[axis]
+        for bound, slot in self.binds.items():
+            if isinstance(bound, DataName):
+                sizes[bound] = int(slots[slot])
+
 
 @dataclass
 class Plan:
-    """The first slots are the model's inputs. A plan with `needs` has no outputs: it only finds those facts.
+    """The first slots are the model's inputs, and each stage's results follow.
 
-    The values of the sizes in `asked` may do in their place. `node` is the one that needs them.
+    A plan with `needs` has no outputs: it only finds those facts, which `node` needs. The values of the sizes in
+    `asked` may do in their place.
     """
 
+    facts: Facts
+    inputs: list[TensorType]
     stages: list[Stage]
     outputs: list[int]
-    types: list[TensorType]
-    needs: frozenset[str] = frozenset()
+    types: list[TensorType]  # of the outputs
     native: bool = True  # no step computes in Python
     stateful: bool = False
+    needs: frozenset[Fact] = frozenset()
     asked: tuple[Expr, ...] = ()
     node: str = ""
-    origins: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of each name that a stage binds
+    origins: Mapping[Fact, frozenset[Fact]] = field(default_factory=dict)  # of each name that a stage binds
     loop_capacity: int = 1 << 20  # bytes for each tensor of unbounded size; it stays as large as any call has needed
 
     @property
+    def programs(self) -> list[Program]:
+        """Those that have work."""
+        return [stage.program for stage in self.stages if not isinstance(stage.program, Nothing)]
+
+    @property
     def cacheable(self) -> bool:
-        return all(getattr(stage.program, "cacheable", False) for stage in self.stages)
+        return all(program.cacheable for program in self.programs)
 
     @property
     def interfaces(self) -> list[Interface]:
         """Those of the regions that are generated code."""
-        return [stage.program.interface for stage in self.stages if hasattr(stage.program, "interface")]
+        return [program.interface for program in self.programs if program.interface]
 
-    @property
-    def native_programs(self) -> list[Any]:
-        return [stage.program for stage in self.stages if hasattr(stage.program, "use_threads")]
+    @cached_property
+    def may_stop(self) -> bool:
+        """Whether a call with sizes that the plan accepts may yet stop halfway, to be run again in another way."""
+        return any(stage.program.may_retry or stage.binds or stage.measures for stage in self.stages)
+
+    @cached_property
+    def pinned_inputs(self) -> dict[int, np.ndarray]:
+        return {position: array for position, array in self.facts.contents.items() if isinstance(position, int)}
 
     def use_threads(self, threads: int) -> None:
-        for program in self.native_programs:
+        for program in self.programs:
             program.use_threads(threads)
 
-    @cached_property
-    def is_certain(self) -> bool:
-        """Whether the inputs' shapes alone tell if a call will come to its end."""
-        return not self.may_retry and not any(stage.binds for stage in self.stages)
+    def read_sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The value of each symbol, from the first axis that has it. Whatever runs the plan checks the other axes."""
+        sizes = {_CAPACITY: self.loop_capacity}
+        for name, position, axis in self._open_axes:
+            sizes[name] = shapes[position][axis]
+        return sizes
 
-    @cached_property
-    def may_retry(self) -> bool:
-        """Whether its code may stop with a setback."""
-        return any(isinstance(problem, Retry) for interface in self.interfaces for problem in interface.problems)
+    def accepts(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the plan is right for these sizes of the inputs."""
+        return self.stages[0].accepts(sizes)
 
-    def run(self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State) -> list[np.ndarray] | MissingFacts:
-        """The outputs, or the facts to pin before trying again. What it learns goes into `found`."""
-        before = state.snapshot() if self.stateful and self.may_retry else {}
-        while True:
-            found[LOOP_CAPACITY.text] = room = self.loop_capacity
-            try:
-                return self.run_stages(inputs, found, state)
-            except InputError as error:
-                if not _is_retry(error):
-                    raise
-                if error.args[0] == MISJUDGED:
-                    return self._demand([{UNROLLED}], "", frozenset([UNROLLED]))
-            if self.stateful:
-                state.restore(before)
-            check_type(TensorType(np.uint8, [room * 4]), "the memory for a tensor that a loop extends")
-            self.loop_capacity = room * 4
+    def run(self, inputs: Sequence[np.ndarray], shapes: Shapes, calls: Calls) -> list[np.ndarray] | MissingFacts:
+        """The outputs, or the facts to pin before trying again. In that case the state is left as it was."""
+        state = calls.state
+        with state.lock if self.stateful else nullcontext():
+            before = state.snapshot() if self.stateful else None
+            while True:
+                result = self._try(inputs, self.read_sizes(shapes), calls)
+                if before is not None and not isinstance(result, list):
+                    state.restore(before)
+                if result is not None:
+                    return result
 
-    def run_stages(
-        self, inputs: Sequence[np.ndarray], found: dict[str, Any], state: State, done: list[np.ndarray] | None = None
+    def run_from(
+        self, start: int, slots: list[np.ndarray], sizes: dict[str, int], calls: Calls
     ) -> list[np.ndarray] | MissingFacts:
-        """One try. `done` has the results of the first stage, if that has run."""
-        slots = dict(enumerate(inputs))
-        for stage in self.stages:
-            if done is None:
-                if demand := self.failed_guard(stage, found):
-                    return demand
-                done = stage.program.run([slots[i] for i in stage.inputs], found, state)
-            slots.update(zip(stage.outputs, done))
-            done = None
-            for name, (i, axis) in stage.measures.items():
-                found[name] = slots[i].shape[axis]
-            for name, i in stage.binds.items():
-                found[name] = _fact(slots[i])
-        if not self.needs:
-            return [slots[i] for i in self.outputs]
-        found.update(zip(map(str, self.asked), self._answers(found)))
-        return self._demand([set(map(str, self.asked)), set(self.needs)], self.node, self.needs)
+        """Run the stages from `start` on. `slots` and `sizes` have what is known before them, and get the rest."""
+        for stage in self.stages[start:]:
+            if not stage.accepts(sizes):
+                return self._failed_guard(stage, sizes)
+            slots += calls.run_stage(stage.program, [slots[i] for i in stage.inputs], sizes)
+            stage.read_sizes(slots, sizes)
+        if self.needs:
+            return self._needed(slots, sizes)
+        return [slots[i] for i in self.outputs]
 
-    def failed_guard(self, stage: Stage, found: Mapping[str, Any]) -> MissingFacts | None:
-        """What to pin for the first guard that fails. A 1 that broadcasts, or a 0, is pinned alone."""
-        if not stage.guards or min(margins := stage.margins(found)) >= 0:
-            return None
-        dim, guard = next(item for item, margin in zip(stage.guards.items(), margins) if margin < 0)
-        units = symbols_of(
-            side for side in guard.sides if symbols_of([side]) <= found.keys() and evaluate(side, found) <= 1
-        )
-        choices = [{CAUTIOUS}] if guard.optional else [units, set(dim.symbols)]
-        return self._demand(choices, guard.node, dim.symbols)
+    @cached_property
+    def _open_axes(self) -> list[tuple[str, int, int]]:
+        """Each symbol, with the first input and axis that have it."""
+        places: dict[str, tuple[str, int, int]] = {}
+        for position, type in enumerate(self.inputs):
+            for axis, dim in enumerate(type.shape):
+                if isinstance(dim, Expr):
+                    places.setdefault(dim.text, (dim.text, position, axis))
+        return list(places.values())
+
+    def _try(
+        self, inputs: Sequence[np.ndarray], sizes: dict[str, int], calls: Calls
+    ) -> list[np.ndarray] | MissingFacts | None:
+        """One run. `None` means that a loop ran out of memory, and will have more the next time."""
+        try:
+            return self.run_from(0, list(inputs), sizes, calls)
+        except InputError as error:
+            if not is_retry(error):
+                raise
+            if error.args[0] == MISJUDGED:
+                return self._missing([{Mode.UNROLLED: True}], "", [Mode.UNROLLED])
+        capacity = 4 * sizes[_CAPACITY]
+        check_type(TensorType(np.uint8, [capacity]), "the memory for a tensor that a loop extends")
+        self.loop_capacity = capacity
+        return None
+
+    def _failed_guard(self, stage: Stage, sizes: Mapping[str, int]) -> MissingFacts:
+        """What to pin for the first guard that fails: a 1 that broadcasts, or a 0, alone; else all that it reads."""
+        dim, guard = next(item for item, margin in zip(stage.guards.items(), stage.margins(sizes)) if margin < 0)
+        if guard.optional:
+            return self._missing([{Mode.CAUTIOUS: True}], guard.node, dim.symbols)
+        units = [side for side in guard.sides if symbols_of([side]) <= sizes.keys() and evaluate(side, sizes) <= 1]
+        choices = [{name: sizes[name] for name in sorted(symbols_of(dims))} for dims in (units, [dim])]
+        return self._missing(choices, guard.node, dim.symbols)
+
+    def _needed(self, slots: Sequence[np.ndarray], sizes: Mapping[str, int]) -> MissingFacts:
+        """The facts that this plan was made to find."""
+        values: dict[Fact, Any] = {}
+        for fact in sorted(self.needs, key=str):
+            if isinstance(fact, Contents):
+                slot = fact.tensor if isinstance(fact.tensor, int) else self._bound_slots[fact]
+                values[fact] = slots[slot].copy()
+            elif isinstance(fact, str):
+                values[fact] = sizes[fact]
+        answers = dict(zip(size_facts(self.asked), self._answers(sizes)))
+        return self._missing([answers, values], self.node, self.needs)
+
+    @cached_property
+    def _bound_slots(self) -> dict[DataName | Contents, int]:
+        return {name: slot for stage in self.stages for name, slot in stage.binds.items()}
 
     @cached_property
     def _answers(self) -> Formulas:
         return Formulas(self.asked)
 
-    def _demand(self, choices: list[set[str]], node: str, symbols: frozenset[str]) -> MissingFacts:
-        origins = frozenset(origin for name in symbols for origin in self.origins.get(name, [name]))
-        return MissingFacts(choices, node, symbols, origins)
+    def _missing(self, choices: Sequence[dict[Any, Any]], node: str, causes: Iterable[Fact]) -> MissingFacts:
+        """The first of the choices that would pin something new."""
+        values = next((values for values in choices if not all(fact in self.facts for fact in values)), None)
+        if values is None:
+            raise ModelError("their shapes do not suit the model")
+        origins = frozenset(origin for cause in causes for origin in self.origins.get(cause, [cause]))
+        from_data = any(cause in self.origins or isinstance(cause, DataName | Mode) for cause in causes)
+        return MissingFacts(values, node, origins, from_data)
 
 
-def resuming(plan: Plan, first: Callable[..., Any], sizes: Mapping[str, int], state: State) -> Callable[..., Any]:
-    """A bound call of the first stage, and then the other stages. It gives `None` as `declining_retries` does."""
-    spent = False
-
-    def run(*arrays: Any) -> Any:
-        nonlocal spent
-        if spent or (done := first(*arrays)) is None:
-            return None
-        result = plan.run_stages(arrays, dict(sizes), state, done)
-        spent = not isinstance(result, list)
-        return result if isinstance(result, list) else None
-
-    return run
-
-
-def declining_retries(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A bound call that gives `None` after a setback, and at once from then on; `Plan.run` then copes."""
-    spent = False
-
-    def run(*arrays: Any) -> Any:
-        nonlocal spent
-        try:
-            return None if spent else call(*arrays)
-        except InputError as error:
-            if not (spent := _is_retry(error)):
-                raise
-            return None
-
-    return run
-
-
-def _is_retry(error: InputError) -> bool:
-    return any(isinstance(problem, Retry) for problem in error.args)
-
-
-def _fact(array: np.ndarray) -> Any:
-    return int(array) if array.shape == () and array.dtype == np.int64 else array
+_CAPACITY = LOOP_CAPACITY.text

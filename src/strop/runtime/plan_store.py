@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from strop.errors import ModelError
-from strop.ir.facts import fact_key
+from strop.ir.facts import Facts
 from strop.runtime import warmed
 from strop.runtime.options import Options
 from strop.runtime.plan import Plan
@@ -45,26 +45,26 @@ class PlanStore:
             self.key = None
         return summary
 
-    def find(self, facts: Mapping[str, Any]) -> Plan | None:
+    def find(self, facts: Facts) -> Plan | None:
         """The stored plan that suits this machine best."""
         if self.key is None:
             return None
         for build in warmed.suitable(self.key, self.options):
-            if plan := cache.find((self.key, build, fact_key(facts))):
+            if plan := cache.find((self.key, build, facts.key)):
                 plan.use_threads(self.options.threads)
                 return plan
         return None
 
-    def store(self, facts: Mapping[str, Any], plan: Plan) -> None:
+    def store(self, facts: Facts, plan: Plan) -> None:
         if self.key and plan.cacheable:
-            cache.store((self.key, warmed.Build.here(self.options), fact_key(facts)), plan)
+            cache.store((self.key, warmed.Build.here(self.options), facts.key), plan)
 
-    def warm(self, facts: Mapping[str, Any], compile: Callable[[Mapping[str, Any], Device], Plan]) -> None:
+    def warm(self, facts: Facts, compile: Callable[[Facts, Device], Plan]) -> None:
         """Inside `strop.warm`, store the plan for each of its builds."""
         if (warming := warmed.WARMING.get()) is None:
             return
         for build in (builds := warming.builds(self.options)):
-            key = (self.key, build, fact_key(facts))
+            key = (self.key, build, facts.key)
             plan = self.key and (cache.find(key) or compile(facts, build.open_device()))
             if not plan or not plan.cacheable:
                 return self.source.named(lambda: _refuse(False, facts))
@@ -72,7 +72,7 @@ class PlanStore:
             warming.plans.append(plan)
         warmed.record(self.key, builds)
 
-    def check_may_compile(self, facts: Mapping[str, Any]) -> None:
+    def check_may_compile(self, facts: Facts) -> None:
         if not self.options.compile and self.options.device == "native":
             self.source.named(lambda: _refuse(self.key is not None, facts))
 
@@ -88,7 +88,7 @@ class PlanStore:
         return cache.cached((self.key, "summary"), summarize, lambda each: each.metadata.get("cacheable", True))
 
 
-def _refuse(cacheable: bool, facts: Mapping[str, Any]) -> None:
+def _refuse(cacheable: bool, facts: Facts) -> None:
     if not cacheable:
         raise ModelError("its code cannot be cached, as it is a Graph or has an operator or a device in Python")
     remedy = "`strop warm` with these inputs or shapes" if facts else "`strop warm`"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,23 +11,24 @@ from strop.devices.protocol import Device, Program
 from strop.errors import ModelError
 from strop.ir import Expr, Graph, NeedsFacts, Node, Value
 from strop.ir.dims import symbols_of
-from strop.ir.facts import CAUTIOUS
-from strop.ir.inner import INNER, LOOP_CAPACITY, UNROLLED
+from strop.ir.facts import Fact, Facts, Guard, Mode
+from strop.ir.inner import LOOP_CAPACITY
+from strop.ir.names import InnerName
 from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
 from strop.runtime.cuts import origins, sizes_first
 from strop.runtime.plan import Nothing, Plan, Stage
-from strop.runtime.python_stages import HostCall
+from strop.runtime.python_stages import PythonProgram
 
 
-def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Mapping[str, Any]) -> Plan:
-    lower = partial(decompose, graph, rounding, facts, presumes=CAUTIOUS not in facts)
-    lowered = lower(measures=UNROLLED not in facts)
+def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Facts) -> Plan:
+    lower = partial(decompose, graph, rounding, facts, presumes=Mode.CAUTIOUS not in facts)
+    lowered = lower(measures=Mode.UNROLLED not in facts)
     while True:
-        if any(name.startswith(INNER) for name in lowered.needs):  # no fact can pin what changes within a call
+        if any(isinstance(name, InnerName) for name in lowered.needs):  # no fact can pin what changes within a call
             lowered = lower()
         try:
-            return _Planner(lowered, device).plan()
+            return _Planner(lowered, device).plan(facts)
         except NeedsFacts as need:  # a kernel wants a dimension fixed
             if need.names == lowered.needs:
                 raise ModelError(f"a shape {need}") from None
@@ -43,12 +44,14 @@ class _Planner:
         self.last_use = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
         self.unbound = {name for node in graph.nodes for name in names_bound_by(node)}
-        self.known = symbols_of(dim for value in graph.inputs for dim in value.shape) | LOOP_CAPACITY.symbols
-        self.guards = dict(lowered.guards)
+        open_axes = [dim for value in graph.inputs for dim in value.shape if isinstance(dim, Expr)]
+        self.known: set[Fact] = {*symbols_of(open_axes), *LOOP_CAPACITY.symbols}
+        least: dict[Any, Guard] = {dim - int(dim.bounds[0]): Guard("") for dim in open_axes if dim.name}
+        self.guards: dict[Expr, Guard] = least | lowered.guards
         self.stages: list[Stage] = []
         self.regions: list[tuple[Stage, Graph]] = []
 
-    def plan(self) -> Plan:
+    def plan(self, facts: Facts) -> Plan:
         graph, start = self.lowered.graph, 0
         for position, node in enumerate(graph.nodes):
             if node.op in ("bind", "host"):
@@ -59,8 +62,11 @@ class _Planner:
         self.compile_regions()
         native = all(node.op != "host" for node in graph.nodes)
         stateful = any(node.op in ("read_state", "write_state") for node in graph.walk())
-        types, need = [value.type for value in graph.outputs], self.lowered.need or NeedsFacts(())
-        return Plan(self.stages, returned, types, need.names, native, stateful, need.sizes, need.node, origins(graph))
+        inputs, types = ([value.type for value in values] for values in (graph.inputs, graph.outputs))
+        plan = Plan(facts, inputs, self.stages, returned, types, native, stateful, origins=origins(graph))
+        if need := self.lowered.need:
+            plan.needs, plan.asked, plan.node = need.names, need.sizes, need.node
+        return plan
 
     def finish(self, nodes: list[Node], graph: Graph) -> list[int]:
         """The slots of the outputs. The last region gives afresh any that is an input, a size or another output."""
@@ -88,15 +94,15 @@ class _Planner:
     def compile_regions(self) -> None:
         """The smallest first: LLVM takes longer than generating, so it should start soon."""
         self.regions.sort(key=lambda region: len(region[1].nodes))
-        compile_all = getattr(self.device, "compile_all", partial(map, self.device.compile))
-        for (stage, _), program in zip(self.regions, compile_all([graph for _, graph in self.regions])):
+        programs = self.device.compile_all([graph for _, graph in self.regions])
+        for (stage, _), program in zip(self.regions, programs):
             stage.program = program
 
     def cut(self, node: Node) -> None:
         if node.op == "bind":
             self.stages[-1].binds[node.attrs["name"]] = self.slots[node.inputs[0]]
         else:
-            call = HostCall(node.name, node.attrs["function"], [value.type for value in node.outputs])
+            call = PythonProgram(node.name, node.attrs["function"], [value.type for value in node.outputs])
             stage = self.add(call, node.inputs, node.outputs)
             for slot, value in zip(stage.outputs, node.outputs):
                 axes = [(dim.name, axis) for axis, dim in enumerate(value.shape) if isinstance(dim, Expr)]

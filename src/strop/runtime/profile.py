@@ -17,13 +17,16 @@ from strop.codegen.generate import Generated, generate
 from strop.codegen.schedule.items import Item, items_within
 from strop.codegen.select.chooser import Choice
 from strop.devices.native import NativeDevice, NativeProgram
-from strop.devices.protocol import State
+from strop.devices.protocol import Device, Program, State
 from strop.errors import InputError
 from strop.ir import Graph, TensorType
 from strop.ir.dims import evaluate, product
-from strop.ir.facts import fact_key
+from strop.ir.facts import Facts
 from strop.ir.inner import inner_symbols
 from strop.kernels.step import Step, View
+from strop.runtime.compiler import Compiler
+from strop.runtime.declared import Declared
+from strop.runtime.dispatch import Dispatcher
 from strop.runtime.peaks import peaks
 from strop.runtime.plan import Plan
 from strop.simd import llvm
@@ -73,26 +76,19 @@ class Profile:
     buffers: list[Block] = field(default_factory=list)
 
 
-def measure_layers(
-    model: Model, arrays: list[np.ndarray], search: Callable[..., Any], compile: Callable[..., Plan]
-) -> Profile:
+def measure_layers(model: Model, arrays: list[np.ndarray], declared: Declared, compiler: Compiler) -> Profile:
     device = model.options.open_device()
     if not isinstance(device, NativeDevice):
         raise InputError(
             "only code that runs on this CPU can be profiled; use the native device and a target that it has"
         )
-    timer, plans = _TimingDevice(device), dict[Any, Plan]()
-
-    def plan(facts: Mapping[str, Any], cause: object) -> Plan:
-        if fact_key(facts) not in plans:
-            plans[fact_key(facts)] = compile(facts, timer)
-        return plans[fact_key(facts)]
-
-    search(arrays, plan)
+    timer = _TimingDevice(device)
+    timed = Dispatcher(declared, _TimedPlans(compiler, timer), model.state)
+    timed.run(arrays)
     seconds: list[float] = []
     began = time.perf_counter()
     while len(seconds) < 5 or (time.perf_counter() < began + BUDGET and len(seconds) < 500):
-        search(arrays, plan)
+        timed.run(arrays)
         model.run(*arrays)
         start = time.perf_counter()
         model.run(*arrays)
@@ -104,7 +100,20 @@ def measure_layers(
 
 
 @dataclass
-class _TimingDevice:
+class _TimedPlans:
+    compiler: Compiler
+    device: _TimingDevice
+    plans: dict[Any, Plan] = field(default_factory=dict)
+    dropped: int = 0
+
+    def plan(self, facts: Facts, cause: Callable[[], str]) -> Plan:
+        if facts.key not in self.plans:
+            self.plans[facts.key] = self.compiler.compile(facts, self.device)
+        return self.plans[facts.key]
+
+
+@dataclass
+class _TimingDevice(Device):
     device: NativeDevice
     programs: list[_TimedProgram] = field(default_factory=list)
 
@@ -115,13 +124,14 @@ class _TimingDevice:
         return self.programs[-1]
 
 
-class _TimedProgram:
+class _TimedProgram(Program):
     def __init__(self, generated: Generated, device: NativeDevice) -> None:
         self.generated, self.target = generated, device.target
         clock = TensorType(np.int64, [len(generated.items) + 1])
         interface = replace(generated.interface, outputs=(*generated.interface.outputs, clock))
         code = llvm.compile_object(str(generated.module), device.target)
         self.program = NativeProgram(llvm.Library(code, ["entry"]), generated.weights, interface, device.threads)
+        self.interface = generated.interface
         self.readings: list[np.ndarray] = []
         self.sizes: dict[str, int] = {}
 

@@ -30,7 +30,7 @@ def program(way):
         p.check(y >= 0, "negative")
         return x + y[1], y * 2
 
-    program = load(checked, ((2, 3), "f4"), ((2,), "f4"))._plan.stages[0].program
+    program = load(checked, ((2, 3), "f4"), ((2,), "f4")).plans[0].stages[0].program
     assert isinstance(program._calls, way)
     return program
 

@@ -145,7 +145,7 @@ def test_a_bound_cache_grows_in_place_in_one_call():
             results.append(binding.copy_outputs_to_cpu()[0])
         np.testing.assert_allclose(*results, atol=1e-5, equal_nan=False)
         np.testing.assert_array_equal(*caches)
-    (plan,) = sessions[1].model._compiled.plans.values()
+    (plan,) = sessions[1].model.plans
     assert [interface.in_place for interface in plan.interfaces] == [((3, 1), (4, 2))]
 
 

@@ -83,7 +83,7 @@ def encoder():
 
 def test_strings_at_the_edges_leave_one_region_which_the_cache_keeps(monkeypatch):
     model, inputs = strop.load(encoder()), [[["a"]], np.array([[b"a"]]), np.array([["a"]])]
-    assert len(model._plan.interfaces) == 1 and not model.native
+    assert len(model.plans[0].interfaces) == 1 and not model.native
     monkeypatch.setattr(planner, "make_plan", None)
     for each in (model, pickle.loads(pickle.dumps(model)), strop.load(encoder())):
         assert [y.tolist() for y in each.run(*inputs)] == [[["two"]], [[1]]]

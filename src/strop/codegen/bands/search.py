@@ -13,6 +13,7 @@ from strop.codegen.schedule.items import Item, items_within, views_of
 from strop.ir import Dim, Shape, symbol
 from strop.ir.dims import dim_max, dim_min, divide, evaluate, product, symbols_of
 from strop.ir.inner import inner_symbols
+from strop.ir.names import LocalName
 from strop.kernels.step import Buffer, Step, View, dense_strides
 
 LONGEST = 32  # steps in a chain
@@ -156,7 +157,7 @@ def _in_scratch(chain: Chain, number: int, costs: BandCosts) -> Chain:
         band = dim_max(dim_min(band * costs.estimate(row) // dim_max(row, 1), chain.links[-1].rows + chain.lead), 1)
     derived: dict[str, Dim] = {}
     if not isinstance(band, int):
-        derived[name := f"#arena_band{number}"] = band
+        derived[name := LocalName(f"#arena_band{number}")] = band
         band = symbol(name)
     buffers = {old: Buffer("scratch", window.nbytes(band)) for old, window in chain.windows.items()}
 

@@ -12,6 +12,7 @@ from strop.codegen.bands.chain import Chain, parts_of
 from strop.codegen.schedule.items import Branch, Item, Loop, views_of
 from strop.ir import Dim, symbol
 from strop.ir.dims import dim_max, estimate, round_up
+from strop.ir.names import LocalName
 from strop.kernels.step import Buffer
 from strop.storage.memory import ALIGNMENT, aligned_bytes
 
@@ -33,7 +34,7 @@ class Arena:
         """A symbol for `dim`, so that expressions built on it stay short."""
         if isinstance(dim, int):
             return dim
-        name = f"#arena{len(self.derived)}"
+        name = LocalName(f"#arena{len(self.derived)}")
         self.derived[name] = dim
         return symbol(name, least=0)
 

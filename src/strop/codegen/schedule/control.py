@@ -10,6 +10,7 @@ from strop.codegen.schedule.items import Assign, Branch, Loop, number
 from strop.codegen.schedule.places import is_same, laid_out
 from strop.ir import Node, Value, symbol
 from strop.ir.inner import LOOP_CAPACITY, inner_symbols
+from strop.ir.names import LocalName
 from strop.kernels.step import Buffer, View
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def loop(outer: Scheduler, node: Node) -> None:
     present, following = graph.inputs[1 : 1 + split], graph.outputs[1 : 1 + split]
     axes = [tuple(axis for each, axis in varying if each == i) for i in range(split)]
     outer.schedule.loops += 1
-    counter, flag = symbol(f"#loop{outer.schedule.loops}", least=0), outer.copy(running)
+    counter, flag = symbol(LocalName(f"#loop{outer.schedule.loops}"), least=0), outer.copy(running)
     buffers = [_first_turn(outer, node, i, axes[i]) for i in range(split)]
     outer.items += _assignment(present, operands, varying)
 

@@ -16,7 +16,7 @@ from strop.compat.litert.fallback import OriginalModel, Spare
 from strop.errors import StropError
 from strop.ir import Expr, Variable
 from strop.ir.dims import is_static
-from strop.ir.facts import shape_fact
+from strop.ir.facts import Facts
 from strop.runtime.model import Model
 
 T = TypeVar("T")
@@ -265,7 +265,7 @@ class Subgraph:
         shapes = [self.shapes[i] for i in self.inputs]
         # Such a model runs a batch as single runs.
         batch = shapes[0][0] if model.metadata["fixed_batch"] and all(shapes) else 1
-        facts = {shape_fact(i): shape if batch == 1 else (1, *shape[1:]) for i, shape in enumerate(shapes)}
+        facts = Facts(shapes={i: shape if batch == 1 else (1, *shape[1:]) for i, shape in enumerate(shapes)})
         values = [value for node in model.graph.nodes for value in node.outputs]
         try:
             results = decompose(model.graph.with_outputs(values), facts=facts).graph.outputs

@@ -15,7 +15,7 @@ from strop.compat.onnxruntime.options import DEFAULT_ENTRIES, PRECISION, Session
 from strop.compat.rewrites import Overridden, Replaced, Selected
 from strop.compat.standin import file_bytes
 from strop.errors import InputError, ModelError
-from strop.runtime.compiled import latest
+from strop.runtime.bounded import BoundedTable
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
 from strop.settings import PRECISIONS
@@ -50,7 +50,7 @@ class Network:
             raise errors.InvalidProtobuf("this is not an ONNX model; strop.load runs it")
         self.description = describe(self.model, options._dimensions)
         self.feeds, self.names = ([spec.name for spec in specs] for specs in (self.model.inputs, self.model.outputs))
-        self._rewrites: dict[Any, tuple[Model, list[int]]] = {}
+        self._rewrites: BoundedTable[Any, tuple[Model, list[int]]] = BoundedTable()
         self._maps = {each["name"] for each in self.model.metadata["outputs"] if each["type"].startswith("seq(map")}
 
     def file(self) -> str | bytes:
@@ -104,7 +104,7 @@ class Network:
             source = source.rewritten(Selected(tuple(kept)))
         model = self.model if source is self._source else self._load(source)
         rewrite = model, [kept.index(self.names.index(name)) for name in names]
-        self._rewrites = latest(self._rewrites | {(names, extra): rewrite}, limits.max_specializations)
+        self._rewrites.put((names, extra), rewrite, limits.max_specializations)
         return rewrite
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.interface import CANCELLED, Interface
-from strop.devices.native.entering import DIMS, Binding, Call, enter
+from strop.devices.native.entering import DIMS, Binding, enter
 from strop.devices.native.records import (
     WORD,
     Record,
@@ -30,6 +30,7 @@ from strop.devices.native.records import (
     python_function,
     record,
 )
+from strop.devices.protocol import Call
 from strop.errors import InputError
 from strop.simd import Function, Index, Pointer, Vec
 from strop.simd.llvm import Library

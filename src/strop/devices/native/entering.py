@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -13,7 +13,6 @@ from strop.devices.native.pool import API, POOL, nanoseconds
 from strop.devices.native.records import WORD, call_c
 from strop.simd import Function, Pointer, Vec
 
-Call = Callable[..., list[np.ndarray] | None]
 # The pace follows these words, and then the value of each symbol.
 CALL = IntEnum("CALL", "entry weights state pool", start=0)
 DIMS = len(CALL) + len(PACE)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from strop.codegen.interface import Interface
-from strop.devices.native.entering import Binding, Call
+from strop.devices.native.entering import Binding
 from strop.devices.native.records import WORD, address, record
+from strop.devices.protocol import Call
 from strop.errors import InputError
 from strop.simd.llvm import Library
 from strop.storage.memory import aligned_bytes

@@ -12,10 +12,10 @@ import numpy as np
 from strop import limits
 from strop.codegen.interface import Interface
 from strop.devices.native.bridge import bridge
-from strop.devices.native.entering import Binding, Call
+from strop.devices.native.entering import Binding
 from strop.devices.native.pacing import first_pace
 from strop.devices.native.records import address
-from strop.devices.protocol import State
+from strop.devices.protocol import Call, Program, State
 from strop.errors import ModelError
 from strop.ir import Graph, TensorType
 from strop.ir.check import check_arena, check_type
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from strop.simd.target import Target
 
 MANY_NODES = 500  # from which compiling is worth a second thread
-SIZES_KEPT = 16
 WIDEST = 16  # bytes in an element
 
 
@@ -60,8 +59,10 @@ class NativeDevice:
         return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
 
-class NativeProgram:
+class NativeProgram(Program):
     cacheable = True
+    checks_arguments = True
+    interface: Interface
 
     def __init__(
         self, library: llvm.Library, weights: np.ndarray, interface: Interface, threads: int, entry: str = "entry"
@@ -71,7 +72,6 @@ class NativeProgram:
         self._dtypes = [np.dtype(type.dtype.type) for type in interface.inputs + interface.outputs]
         self._calls = bridge().calls(self._dtypes, interface)
         self._addresses = library[entry], address(weights)
-        self._bound: dict[Any, Call] = {}  # calls that need no state, by their sizes
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
@@ -86,11 +86,6 @@ class NativeProgram:
     def bind(
         self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
     ) -> Call:
-        """A call for these sizes, which declines other inputs, and those that differ from the `pinned` ones.
-
-        With `into`, it also takes an array to write each output to, or `None` for a new one. It declines those that
-        overlap another argument, but for an output that lies just where the input does that it updates in place.
-        """
         dims, shapes, arena = self.interface.measure(sizes)
         if not self._fit(sizes):
             for dtype, shape in zip(self._dtypes, shapes):
@@ -106,16 +101,16 @@ class NativeProgram:
         axes, counts = self.interface.extents(sizes)
         return min(axes) >= 1 and max(counts) * WIDEST <= limits.max_tensor_bytes
 
-    def call_for(self, sizes: Mapping[str, int], state: State) -> Call:
-        """As `bind`, but the latest calls are kept."""
-        if (call := self._bound.get(key := self.interface.measure(sizes))) is None:
-            call = self.bind(sizes, state)
-            if not self.interface.variables:
-                self._bound = {key: call} if len(self._bound) >= SIZES_KEPT else self._bound | {key: call}
-        return call
+    def memory(self) -> dict[Any, int]:
+        held: dict[Any, int] = {pack: pack.blob.data.size for pack in getattr(self.weights, "packs", ())}
+        held[self.library] = sum(map(len, self.library.objects))
+        held[self] = self.weights.nbytes
+        if isinstance(self.interface.arena, int):
+            held[self] += self.interface.arena
+        return held
 
     def run(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], state: State) -> list[np.ndarray]:
-        call = self.call_for(sizes, state)
+        call = self.bind(sizes, state)
         if (results := call(*inputs)) is None:
             results = call(*[array.view(dtype, np.ndarray) for array, dtype in zip(inputs, self._dtypes)])
         if results is None:

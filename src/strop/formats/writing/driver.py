@@ -10,9 +10,10 @@ from strop.formats.writing.generic import GENERIC
 from strop.formats.writing.rules import Rules
 from strop.ir import Graph, NeedsFacts, Node, Value
 from strop.ir.dims import is_static
+from strop.ir.facts import Facts
 from strop.operators.primitives import NeedsCut
 from strop.operators.replay import call, substitute
-from strop.operators.tape import Context, Rounding, current, recording
+from strop.operators.tape import Context, Rounding, SideTable, recording
 from strop.operators.tracing import as_list
 from strop.passes.dequantize import expand_blocks
 
@@ -38,7 +39,7 @@ class Format:
         for x in inputs:
             if not (x.type.ranked and (self.open_sizes or is_static(x.shape))):
                 raise ModelError(f"input {x.name!r} is {x.type}; fix its shape first (strop opt --shape)")
-        with recording(Context(rounding, graph.usual, has_float64=False)) as tape:
+        with recording(Context(rounding, Facts(graph.usual), has_float64=False)) as tape:
             try:
                 return expand_blocks(tape.graph(inputs, call(graph, inputs)))
             except (NeedsFacts, NeedsCut) as error:
@@ -86,7 +87,7 @@ class Rewrite:
 
     def _replace(self, node: Node) -> None:
         try:
-            with recording(Context(layer=node.name, shared={"rewrite": self})) as tape:
+            with recording(Context(layer=node.name, tables={_CALLER: [self]})) as tape:
                 found = self._first_rule(node)
         except (ModelError, NeedsFacts) as error:
             self.problems[node] = error if isinstance(error, ModelError) else ModelError(f"a {node.op} that {error}")
@@ -114,9 +115,12 @@ def _needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
+_CALLER = SideTable(list[Rewrite])
+
+
 def rewriting() -> Rewrite:
     """For a rule: the rewrite that called it."""
-    return current().context.shared["rewrite"]
+    return _CALLER.get()[0]
 
 
 def translated(x: Value) -> Value:

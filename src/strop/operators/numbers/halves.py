@@ -15,7 +15,9 @@ from numpy.typing import DTypeLike
 from strop.ir import Node, Value
 from strop.operators.numbers.narrow_types import convert
 from strop.operators.registry import PRIMITIVES, apply
-from strop.operators.tape import current
+from strop.operators.tape import SideTable, current
+
+UNROUNDED = SideTable(dict[Value, Value])  # the float32 value behind a 16-bit one
 
 
 def is_half(dtype: np.dtype) -> bool:
@@ -30,7 +32,7 @@ def stored_as(x: Value, dtype: DTypeLike) -> Value:
     result = Value(half.type, data=half.data)  # its own value, or an explicit cast of `x` would share the memory
     if node := half.producer:
         current().append(Node(node.op, node.inputs, [result], node.attrs, node.name))
-    current().context.shared["unrounded", result] = x
+    UNROUNDED.get()[result] = x
     return result
 
 
@@ -44,14 +46,14 @@ def unrounded(x: Any) -> Any:
 
 def _moved_again(x: Value) -> Value | None:
     """The float32 behind `x`, through whatever has only moved or selected elements since; `None` if there is none."""
-    shared, found, pending = current().context.shared, current().known, [x]
+    originals, found, pending = UNROUNDED.get(), current().known, [x]
     while pending:  # not by recursion, since an unrolled loop makes long chains
         value = pending[-1]
-        parts = [] if ("unrounded", value) in shared else _moved_from(value)
+        parts = [] if value in originals else _moved_from(value)
         if missing := [part for part in parts if ("unrounded", part) not in found]:
             pending += missing
             continue
-        wide = shared.get(("unrounded", value))
+        wide = originals.get(value)
         if (node := value.producer) and any(found["unrounded", part] for part in parts):
             wides = {part: (found["unrounded", part] or [convert(part, np.float32)])[0] for part in parts}
             wide = apply(node.op, *[wides.get(each, each) for each in node.inputs], **node.attrs)

@@ -17,7 +17,7 @@ from strop.ir import Quantization, Value
 from strop.operators import primitives as p
 from strop.operators.primitives import quantization as late
 from strop.operators.registry import apply, is_zero
-from strop.operators.tape import current
+from strop.operators.tape import SideTable
 
 MOVES = ("annotate", "reshape", "transpose", "slice", "broadcast_to", "pad")
 
@@ -69,15 +69,18 @@ class QuantizedValue:
         return QuantizedValue(*[p.transpose(x[None] if x.rank == 1 else x, (1, 0)) if x.rank else x for x in parts])
 
 
+TERMS = SideTable(dict[Value | None, tuple[QuantizedValue, ...]])
+
+
 def remember(x: Value, *terms: QuantizedValue) -> Value:
     """Note that `x` is the sum of `terms`."""
-    current().context.shared["quantized", x] = terms
+    TERMS.get()[x] = terms
     return x
 
 
 def terms_of(x: Value | None) -> tuple[QuantizedValue, ...]:
     """What `x` is known to be the sum of, if anything."""
-    return current().context.shared.get(("quantized", x), ())
+    return TERMS.get().get(x, ())
 
 
 def parameters(x: Value, quantization: Quantization | None = None) -> tuple[np.ndarray, np.ndarray]:

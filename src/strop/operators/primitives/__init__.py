@@ -85,4 +85,5 @@ from strop.operators.primitives.movement import (
 )
 from strop.operators.primitives.quantization import EXPANSIONS
 from strop.operators.primitives.reduction import reduce, scan, top_indices
-from strop.operators.registry import constant, known
+from strop.operators.registry import constant
+from strop.operators.sizes.follow import known

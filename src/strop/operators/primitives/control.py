@@ -17,12 +17,14 @@ import numpy as np
 from strop.errors import ModelError
 from strop.ir import Dim, Graph, NeedsFacts, TensorType, Value
 from strop.ir.dims import symbols_of
-from strop.ir.inner import INNER, inner_symbols
+from strop.ir.inner import inner_symbols
+from strop.ir.names import InnerName
 from strop.operators.primitives.effects import NeedsCut, across_cut, static
 from strop.operators.primitives.elementwise import cast
 from strop.operators.primitives.inner import looping, new_size
 from strop.operators.primitives.movement import reshape
-from strop.operators.registry import constant, known, record
+from strop.operators.registry import constant, record
+from strop.operators.sizes.follow import known
 from strop.operators.tape import assume_equal, current, holds, recording
 
 Body = Callable[..., Sequence[Value]]
@@ -160,8 +162,7 @@ def _steady_growth(body: Graph, carried: Sequence[Value], sizes: Varying, trips:
 def _has_empty_axes() -> bool:
     """Whether an input has one, or a size from data has been pinned to 0."""
     context = current().context
-    pinned = [fact for fact in context.facts.values() if isinstance(fact, int)]
-    return 0 in pinned or any(0 in x.shape for x in context.shared.get("inputs", ()))
+    return 0 in context.facts.sizes.values() or any(0 in x.shape for x in context.inputs)
 
 
 def _trace(function: Body, types: Sequence[TensorType]) -> Graph:
@@ -171,7 +172,7 @@ def _trace(function: Body, types: Sequence[TensorType]) -> Graph:
         try:
             return tape.graph(inputs, function(*inputs))
         except NeedsFacts as need:
-            if any(name.startswith(INNER) for name in need.names):  # no fact can pin what changes within a call
+            if any(isinstance(name, InnerName) for name in need.names):  # no fact can pin what changes within a call
                 raise NeedsCut from need
             raise
 

@@ -10,13 +10,15 @@ import numpy as np
 from strop.errors import InputError, ModelError
 from strop.ir import Dim, Expr, NeedsFacts, TensorType, Value, Variable, symbol
 from strop.ir.dims import dim_max, evaluate, product, symbols_of
-from strop.ir.facts import input_fact
+from strop.ir.facts import Contents, Fact
 from strop.ir.inner import LOOP_CAPACITY, inner_symbols
+from strop.ir.names import DataName
 from strop.operators.primitives.elementwise import cast, clamp, less_equal
 from strop.operators.primitives.inner import measure
 from strop.operators.primitives.movement import reshape, take_slice
 from strop.operators.primitives.reduction import reduce
-from strop.operators.registry import constant, known, record
+from strop.operators.registry import constant, record
+from strop.operators.sizes.follow import known
 from strop.operators.sizes.sources import SMALL, Element, sources
 from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, pinned_size
 
@@ -63,12 +65,12 @@ def static(x: Value) -> np.ndarray:
         if asked := [dim for dim in dims if isinstance(dim, Expr)]:
             raise NeedsFacts(symbols_of(asked), asked)
         return np.array(dims).astype(x.dtype).reshape(data.shape)
-    if name in current().context.facts:
-        return np.asarray(current().context.facts[name])
+    if name in current().context.facts.contents:
+        return current().context.facts.contents[name]
     if names := _small_sources(x):
         raise NeedsFacts(names)
-    _bind(x, name)
-    raise NeedsFacts([name])
+    _bind(x, Contents(name))
+    raise NeedsFacts([Contents(name)])
 
 
 def static_dims(x: Value) -> list[Dim]:
@@ -110,10 +112,10 @@ def _symbol_for(scalar: Value, name: str, least: int) -> Dim:
     """A name for an int64 scalar."""
     if current().context.looping:
         return measure(scalar, least)
-    if name in current().context.facts:
-        return int(current().context.facts[name])
-    _bind(scalar, name)
-    return symbol(name, least)
+    if name in current().context.facts.sizes:
+        return current().context.facts.sizes[name]
+    _bind(scalar, DataName(name))
+    return symbol(DataName(name), least)
 
 
 def across_cut(values: Sequence[Value]) -> list[Value]:
@@ -134,7 +136,7 @@ def across_cut(values: Sequence[Value]) -> list[Value]:
 def unknown_size() -> Dim:
     """A dimension for the result of `host` that only the call will tell."""
     name = current().context.fresh_name()
-    return evaluate(symbol(name, least=0), current().context.facts)
+    return evaluate(symbol(DataName(name), least=0), current().context.facts.sizes)
 
 
 def host(function: Callable[..., Any], inputs: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
@@ -144,17 +146,17 @@ def host(function: Callable[..., Any], inputs: Sequence[Value], types: Sequence[
     return record("host", inputs, types, {"function": function})
 
 
-def _bind(x: Value, name: str) -> None:
+def _bind(x: Value, name: DataName | Contents) -> None:
     if current().depth:
         raise NeedsCut
     record("bind", [x], [], {"name": name})
 
 
-def _small_sources(x: Value) -> set[str]:
+def _small_sources(x: Value) -> set[Fact]:
     """The inputs and symbols that decide `x`, if they are few enough to specialise on; pinning them needs no run."""
-    positions: dict[Value, int] = current().context.shared.get("inputs", {})
+    positions = current().context.inputs
     if x in positions:
-        return {input_fact(positions[x])}
+        return {Contents(positions[x])}
     nodes = [node for node in live_nodes(current().nodes, [x]) if node.outputs]
     if x.producer not in nodes or any(node.op in ("read_state", "host") or node.subgraphs for node in nodes):
         return set()
@@ -165,4 +167,4 @@ def _small_sources(x: Value) -> set[str]:
     ):
         return set()
     dims = [dim for node in nodes for dim in (*node.attrs.get("dims", ()), *node.output.shape)]
-    return {input_fact(positions[value]) for value in leaves} | symbols_of(dims)
+    return {*[Contents(positions[value]) for value in leaves], *symbols_of(dims)}

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.ir import Dim, Expr, Value, symbol
 from strop.ir.dims import dim_min
-from strop.ir.inner import INNER
+from strop.ir.names import InnerName
 from strop.operators.primitives.elementwise import cast, clamp
 from strop.operators.primitives.movement import reshape
 from strop.operators.registry import record
@@ -29,7 +29,7 @@ def looping() -> Iterator[None]:
 
 def new_size(least: int = 0) -> Expr:
     context = current().context
-    context.inner_sizes.append(name := f"{INNER}{len(context.inner_sizes)}")
+    context.inner_sizes.append(name := InnerName(f"#inner{len(context.inner_sizes)}"))
     return symbol(name, least)
 
 

@@ -20,7 +20,8 @@ import numpy as np
 
 from strop.ir import TensorType, Value
 from strop.operators.primitives import elementwise as e
-from strop.operators.registry import PRIMITIVES, Primitive, apply, constant, is_zero, known
+from strop.operators.registry import PRIMITIVES, Primitive, apply, constant, is_zero
+from strop.operators.sizes.follow import known
 from strop.operators.tape import Context, recording
 
 Ties = Literal["even", "away", "up"]

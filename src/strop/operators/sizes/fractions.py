@@ -16,7 +16,7 @@ import numpy as np
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import ceil_div, dim_max, dim_min
 from strop.operators.sizes.arithmetic import FEW, differs, less, quotient
-from strop.operators.tape import current, holds, presume
+from strop.operators.tape import SideTable, holds, presume
 
 LIMIT = 1 << 22
 FINEST = 1 << 10  # the largest denominator of a constant
@@ -27,6 +27,9 @@ class Fraction:
 
     def __init__(self, top: Dim, bottom: Dim = 1, roundings: int = 0, bounded: Sequence[Dim] = ()) -> None:
         self.top, self.bottom, self.roundings, self.bounded = top, bottom, roundings, (*bounded, top)
+
+
+FRACTIONS = SideTable(dict[Value, np.ndarray])  # what some float values are, as object arrays of fractions
 
 
 class _Lost(Exception):
@@ -43,7 +46,7 @@ def follow(op: str, operands: Sequence[Operand], type: TensorType, move: Callabl
 
     `move` is the primitive's meaning on arrays, if it only moves elements.
     """
-    table = current().context.shared.get("fractions", {})
+    table = FRACTIONS.get()
     if not isinstance(type.size, int) or type.size > FEW or (type.dtype.kind == "f" and type.dtype.itemsize < 4):
         return None
     if not all(x.value in table or (x.known is not None and x.known.size <= FEW) for x in operands):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from strop.ir import Dim, Value
-from strop.operators.registry import PRIMITIVES, known
+from strop.operators.registry import PRIMITIVES
+from strop.operators.sizes.follow import known
 
 SMALL = 64  # elements in an integer tensor that may be a shape
 DEPTH = 12  # nodes to look back through

@@ -57,7 +57,7 @@ def _in_python(running: Value, body: Body, carried: Sequence[Value], fixed: Sequ
 def _has_state(body: Body, values: Sequence[Value]) -> bool:
     """Whether a trial of the body, as far as it gets without running, meets a variable."""
     outer = current().context
-    with recording(Context(outer.rounding, outer.facts, shared=dict(outer.shared))) as tape:
+    with recording(Context(outer.rounding, outer.facts, inputs=outer.inputs, tables=dict(outer.tables))) as tape:
         with suppress(NeedsFacts):
             body(*[x if x.data is not None else Value(x.type) for x in values])
         return bool(tape.variables())

@@ -14,7 +14,7 @@ from strop.ir import Graph, Node, Value, Variable
 from strop.operators import primitives as p
 from strop.operators.registry import decomposition
 from strop.operators.replay import call
-from strop.operators.tape import current
+from strop.operators.tape import SideTable, current
 from strop.operators.tensors.loops import while_loop
 
 
@@ -88,13 +88,12 @@ class _Resources:
         return self.variables[name]
 
 
-def _resources() -> _Resources:
-    return current().context.shared.setdefault("tflite resources", _Resources())
+RESOURCES = SideTable(_Resources)
 
 
 @builtin("VAR_HANDLE")
 def var_handle(node: Node) -> Value:
-    names, name = _resources().names, f"{node.attrs['container'] or ''}/{node.attrs['shared_name'] or ''}"
+    names, name = RESOURCES.get().names, f"{node.attrs['container'] or ''}/{node.attrs['shared_name'] or ''}"
     if name not in names:
         names.append(name)
     return p.constant(names.index(name), np.int32)
@@ -102,13 +101,13 @@ def var_handle(node: Node) -> Value:
 
 @builtin("READ_VARIABLE")
 def read_variable(node: Node, handle: Value) -> Value:
-    variable = _resources().variable(handle, node.output)
-    return p.constant(variable.initial) if _resources().initialising else p.read_state(variable)
+    variable = RESOURCES.get().variable(handle, node.output)
+    return p.constant(variable.initial) if RESOURCES.get().initialising else p.read_state(variable)
 
 
 @builtin("ASSIGN_VARIABLE")
 def assign_variable(node: Node, handle: Value, x: Value) -> None:
-    resources = _resources()
+    resources = RESOURCES.get()
     if not resources.initialising:
         p.write_state(resources.variable(handle, x), x)
     elif x.data is None:
@@ -120,7 +119,7 @@ def assign_variable(node: Node, handle: Value, x: Value) -> None:
 @builtin("CALL_ONCE")
 def call_once(node: Node) -> None:
     """What the subgraph assigns becomes the variables' first values, so a run has nothing to test."""
-    resources, context, graph = _resources(), current().context, node.attrs["init_subgraph"]
+    resources, context, graph = RESOURCES.get(), current().context, node.attrs["init_subgraph"]
     if graph not in resources.initialisers:
         resources.initialisers.add(graph)
         outer = resources.initialising, context.folds_all

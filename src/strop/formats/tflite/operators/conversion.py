@@ -14,7 +14,7 @@ from strop.ir import Node, TensorType, Value
 from strop.operators import primitives as p
 from strop.operators.layers import signal
 from strop.operators.numbers import narrow_types
-from strop.operators.tape import assume_equal, current
+from strop.operators.tape import SideTable, assume_equal
 from strop.operators.tensors import shapes
 
 COMPLEX = "complex64 complex128"
@@ -76,9 +76,12 @@ def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
     return join_complex(*signal.fft2(signal.fit(signal.fit(x, width), height, -2), count=width // 2 + 1))
 
 
+PARTS = SideTable(dict[Value, tuple[Value, Value]])  # the real and imaginary parts of what `join_complex` made
+
+
 def join_complex(real: Value, imaginary: Value) -> Value:
     result = reinterpret(shapes.stack([real, imaginary], -1), np.dtype(np.complex64))
-    current().context.shared["parts", result] = real, imaginary
+    PARTS.get()[result] = real, imaginary
     return result
 
 
@@ -89,7 +92,7 @@ def split_complex(x: Value) -> tuple[Value, Value]:
     source = x
     while source.producer and source.op == "reshape":
         source = source.producer.inputs[0]
-    if known := current().context.shared.get(("parts", source)):
+    if known := PARTS.get().get(source):
         a, b = (p.reshape(part, x.shape) for part in known)
     elif x.dtype == np.complex64:
         a, b = shapes.unstack(reinterpret(x, np.dtype(np.float32)), -1)

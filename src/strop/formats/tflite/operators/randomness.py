@@ -12,7 +12,7 @@ from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
-from strop.operators.tape import current
+from strop.operators.tape import SideTable, current
 from strop.operators.tensors import shapes
 from strop.operators.tensors.randomness import Generator, philox, words_of
 
@@ -33,13 +33,16 @@ def _threefry(key: Value, counters: Value) -> list[Value]:
     return [a, b]
 
 
+GENERATORS = SideTable(dict[Node, Generator])
+
+
 def _generator(node: Node) -> Generator:
     # LiteRT keeps 32 bits of each seed.
     seeds = np.array([node.attrs["seed"], node.attrs["seed2"]], np.int64).astype(np.int32).astype(np.uint64)
     key, stream = (seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64)).tolist()
     # An unrolled loop meets the node again, and must go on with the same generator.
     context = current().context
-    return context.shared.setdefault(("generator", node), Generator(f"{node.name}{context.fresh_name()}", key, stream))
+    return GENERATORS.get().setdefault(node, Generator(f"{node.name}{context.fresh_name()}", key, stream))
 
 
 @builtin("RANDOM_UNIFORM", types="float32")
