@@ -149,11 +149,8 @@ def presume(dim: Dim) -> bool:
     if (known := holds(dim)) or not isinstance(dim, Expr):
         return known
     context = current().context
-    if (
-        not context.presumes
-        or bounds(dim)[1] < 0
-        or any(isinstance(name, DataName | InnerName) for name in dim.symbols)
-    ):
+    from_data = any(isinstance(name, DataName | InnerName) for name in dim.symbols)
+    if not context.presumes or from_data or bounds(dim)[1] < 0:
         return False
     context.guards[dim] = Guard(context.layer, optional=True)
     return True

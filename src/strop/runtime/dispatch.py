@@ -25,7 +25,6 @@ import numpy as np
 
 from strop.devices.protocol import Call, State
 from strop.errors import InputError, ModelError
-from strop.ir import TensorType
 from strop.ir.facts import Facts, Mode
 from strop.runtime.binding import Out, arrange, deliver
 from strop.runtime.calls import CALLS_KEPT, Calls, Refusal
@@ -62,11 +61,7 @@ class Dispatcher:
         shapes = tuple(map(_shape_of, arrays))
         if (batch := self.declared.single_runs(shapes)) > 1:
             return deliver(self.declared.outputs, self._run_singles(arrays, batch), out)
-        try:
-            return deliver(self.declared.outputs, self._search(arrays, shapes, out), out)
-        except ModelError as error:
-            given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
-            raise InputError(f"with inputs {given}: {error}") from error
+        return deliver(self.declared.outputs, self._search(arrays, shapes, out), out)
 
     def _run_bound(self, inputs: Sequence[Any], out: Out) -> list[np.ndarray] | None:
         """Try the call that is bound to these shapes, or else bind the last plan to them."""

@@ -12,7 +12,7 @@ import numpy as np
 from strop import limits, system
 from strop.devices import OWN
 from strop.devices.protocol import State
-from strop.errors import InputError
+from strop.errors import InputError, ModelError
 from strop.ir import Expr, Graph, TensorType
 from strop.ir.dims import symbols_of
 from strop.runtime.binding import Out, Spec, arrange, batch_of
@@ -64,9 +64,9 @@ class Model:
         `tensors` adds inner tensors, by their names or indices in the file. `out` has for each output an array to
         write it to, or `None`.
         """
+        if tensors is not _NO_TENSORS:
+            return self._run_with(inputs, tensors, out)
         try:
-            if tensors is not _NO_TENSORS:
-                return self._run_with(inputs, tensors, out)
             if out is not None:
                 return self._run_into(inputs, out)
             last_call = self._dispatcher.last_call
@@ -74,6 +74,9 @@ class Model:
             return self._dispatcher.run(inputs) if outputs is None else outputs
         except MemoryError as error:
             raise InputError(f"there is not enough memory for a call with these inputs: {error}") from error
+        except ModelError as error:  # the model has loaded, so it is these inputs that it cannot take
+            given = ", ".join(str(TensorType(x.dtype, x.shape)) for x in arrange(self._declared.inputs, inputs))
+            raise InputError(f"with inputs {given}: {error}") from error
 
     def reset(self) -> None:
         """Return streaming state to how it began."""
