@@ -107,7 +107,7 @@ def test_sizes_from_data_need_no_search_until_they_break_a_guard(monkeypatch):
         y = Mul(kept, w)
     }""")
     searches, search = [], dispatch.Dispatcher._search
-    monkeypatch.setattr(runtime, "Search", lambda *arguments: searches.append(1) or search(*arguments))
+    monkeypatch.setattr(dispatch.Dispatcher, "_search", lambda *arguments: searches.append(1) or search(*arguments))
     for size, kept, factors, count in [(9, 4, 4, 1), (9, 4, 4, 1), (20, 7, 7, 1), (20, 1, 7, 2), (20, 7, 7, 3)]:
         x, w = np.where(np.arange(size) < kept, 1 + abs(floats(size)), -1), floats(factors)
         np.testing.assert_equal(model.run(x, w), [x[:kept] * w])

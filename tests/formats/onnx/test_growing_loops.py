@@ -112,7 +112,7 @@ def inputs(trips):
 @pytest.mark.parametrize("name", CASES)
 def test_compiles_once(name, plans):
     assert_agrees(CASES[name], *map(inputs, (1, 2, 7, 90)))
-    assert plans == [{}, {}]  # for each device
+    assert len(plans) == 2 and not any(plans)  # for each device
 
 
 def test_only_the_axis_that_grows_varies():
@@ -133,7 +133,7 @@ def test_a_growing_loop_can_be_profiled():
 def test_a_tensor_may_outgrow_its_first_memory(plans):
     model = loop(TENSOR, ROW, "w = Concat<axis = 0>(v, x)", condition="s = Size(w)  on = Greater(s, m)")
     assert_agrees(model, inputs(5), inputs(600), inputs(9), devices=["native"])
-    assert plans == [{}]
+    assert len(plans) == 1 and not any(plans)
 
 
 def test_threads_share_steps_whose_sizes_change():
