@@ -7,6 +7,8 @@ import numpy as np
 from strop.operators import primitives as p
 from strop.operators.classical.trees import Ensemble, Scores
 from strop.operators.classical.trees import Tests as Questions
+from strop.operators.layers import paged_attention
+from strop.operators.tensors import shapes
 
 
 def forest(rng, count, size, width):
@@ -35,9 +37,19 @@ def block_product(x):
     return x @ p.transpose(record(), (1, 0))
 
 
+def paged(queries, keys, values):
+    """One sequence, whose keys and values go into an empty pool."""
+    positions = p.iota(queries.shape[0])
+    pool = p.full(paged_attention.pool_shape(positions.size // paged_attention.PAGE + 1, 2, 16), 0, np.float32)
+    spans = shapes.stack([positions * 0, positions * 0, positions + 1], 1)
+    pool = paged_attention.stored(pool, positions, keys, values)
+    return paged_attention.attend(queries, pool, p.iota(pool.shape[0])[None], spans, 0.25)
+
+
 # A function of float32 tensors, and their shapes. The sizes with names are left open.
 CASES = {
     "attention": (attention, [(1, 2, "n", 16)] * 3),
     "block-product": (block_product, [(2, "n", 96)]),
+    "paged-attention": (paged, [("n", 4, 16), ("n", 2, 16), ("n", 2, 16)]),
     "forest": (forest(np.random.default_rng(0), count=30, size=9, width=2), [("n", 5)]),
 }

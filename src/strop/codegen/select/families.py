@@ -12,13 +12,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from strop.codegen.select import attention, block_weights, products, trees
+from strop.codegen.select import attention, block_weights, paged_attention, products, trees
 from strop.errors import InputError
 from strop.passes import PASSES
 from strop.settings import RENAMED, Settings
 from strop.simd.targets import product_names
 
-BEFORE_PASSES = [block_weights, attention]  # they match several nodes, which the passes would move apart
+BEFORE_PASSES = [
+    block_weights,
+    paged_attention,
+    attention,
+]  # they match several nodes, which the passes would move apart
 AFTER_PASSES = [trees, products]
 
 
