@@ -1,13 +1,16 @@
 """Products and gathers with block-quantised weights, against float64 NumPy."""
 
+import gguf
 import numpy as np
 import pytest
 from block_weights import CASES, check_product, rounded, source, weights
-from guarded import HOST, KERNEL_TARGETS, Guarded
+from guarded import ALL_TARGETS, HOST, KERNEL_TARGETS, Guarded
 
 import strop
+from strop.kernels.matrix.block_layout import BlockLayout
 from strop.operators import primitives as p
 from strop.operators.numbers import block_quantized as blocks
+from strop.operators.numbers import ggml
 
 
 @pytest.mark.parametrize("target", KERNEL_TARGETS)
@@ -56,3 +59,41 @@ def test_a_precision_of_8_rounds_the_source(device, precision):
     graph = strop.trace(lambda x: x @ p.transpose(record(), (1, 0)), x := source(rng, 9, 96))
     (got,) = strop.load(graph, device=device, precision=precision).run(x)
     np.testing.assert_allclose(got, (rounded(x, 32) if precision == 8 else x) @ real.T, atol=1e-3)
+
+
+def ggml_rows(name, channels, depth):
+    """Random bytes whose float16 fields are ordinary numbers, and their values by GGML's own Python package."""
+    kind, form, rng = gguf.GGMLQuantizationType[name.upper()], ggml.FORMATS[name], np.random.default_rng(0)
+    candidates = rng.integers(0, 256, (40 * channels * depth // form.weights, form.size), np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.dequantize(candidates, kind)).max(1)
+    rows = candidates[(sizes > 1e-3) & (sizes < 1e3)][: channels * depth // form.weights].reshape(channels, -1)
+    return rows, gguf.dequantize(rows, kind)
+
+
+WIDENED = {"q2_k": 100, "q3_k": 146, "q4_k": 148, "q5_k": 180, "iq4_nl": 34, "mxfp4": 22}  # bytes of a block
+GGML_NAMES = [name for name in ggml.FORMATS if name not in ("q8_1", "q8_k")]  # which hold activations, not weights
+
+
+@pytest.mark.parametrize("name", GGML_NAMES)
+@pytest.mark.parametrize("rounds", [False, True])
+def test_ggml_s_forms_keep_their_values_and_their_size(name, rounds):
+    """The forms take the targets in turn."""
+    (rows, real), form = ggml_rows(name, 64, 512), ggml.FORMATS[name]
+    codes, *parameters = arrays = form.unpack(rows)
+    block = 512 // arrays.scales.shape[1]
+
+    def layers(x, ids):
+        matrix = blocks.dequantize(p.constant(codes), *parameters, bits=form.bits)
+        return [(blocks.rounded(x, block) if rounds else x) @ p.transpose(matrix, (1, 0)), p.take(matrix, ids)]
+
+    target = list(KERNEL_TARGETS)[GGML_NAMES.index(name) % len(KERNEL_TARGETS)]
+    guarded = Guarded(layers, [(("n", 512), np.float32), ids := np.array([63, 0, 17])], target)
+    for count in (1, 9, 23):
+        x = source(np.random.default_rng(count), count, 512)
+        exact = rounded(x, block) if rounds else x.astype(float)
+        product, looked_up = guarded.run([x, ids], at_end=count % 2)
+        np.testing.assert_allclose(looked_up, real[ids], rtol=1e-6, atol=1e-6)
+        assert (np.abs(product - exact @ real.T) <= 2e-6 * np.abs(exact) @ np.abs(real).T).all()
+    layout = BlockLayout.of(ALL_TARGETS["avx2"], arrays, form.bits)
+    assert layout.panel_bytes(form.weights // block) == WIDENED.get(name, form.size)

@@ -6,7 +6,7 @@ Any other use expands the weights to floats, and so does a product that gets no 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from strop.codegen.select.chooser import Candidate, Chooser, Site
 from strop.ir import Graph, Node, Value
 from strop.ir.dims import product
+from strop.kernels.matrix.block_layout import WORD, BlockLayout
 from strop.kernels.matrix.block_quantized import BlockMatrix, linked_steps
-from strop.kernels.matrix.encodings import BFLOAT16, PLAIN, smallest_encoding
 from strop.operators import primitives as p
 from strop.operators.numbers import block_quantized as blocks
 from strop.passes.dequantize import expand_blocks
@@ -30,14 +30,14 @@ LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 @dataclass(frozen=True)
 class _Packed:
-    """The codes of a `dequantize`, and the tables from which a kernel reads those weights."""
+    """The codes of a `dequantize`, and the table from which a kernel reads those weights."""
 
     codes: np.ndarray
-    kernel: BlockMatrix
-    tables: list[Value]
+    layout: BlockLayout
+    table: Value
 
 
-_Packings = dict[tuple[Node, BlockMatrix], _Packed]  # so that weights that are used twice are packed once
+_Packings = dict[tuple[Node, BlockLayout], _Packed]  # so that weights that are used twice are packed once
 
 
 def select(graph: Graph, chooser: Chooser) -> Graph:
@@ -53,19 +53,18 @@ def select(graph: Graph, chooser: Chooser) -> Graph:
 def _offers(packings: _Packings, site: Site) -> Iterator[Candidate]:
     """A float product, and the target's integer ones if the source is in blocks of the same size, or may be."""
     weights = _constant_blocks(site.inputs[1], transposed=True) if site.node.op == "contract" else None
-    if not weights or _block(weights) * weights.attrs["bits"] % 32:
+    if not weights or any(_block(weights) * bits % 32 for bits in blocks.PLANES[weights.attrs["bits"]]):
         return
-    (_, scales, zeros, offsets), target = (each.data for each in weights.inputs), site.target
-    bits, block, has_offsets = weights.attrs["bits"], _block(weights), bool(offsets.any())
+    target, arrays = site.target, blocks.BlockArrays(*[each.data for each in weights.inputs])
+    layout = BlockLayout.of(target, arrays, weights.attrs["bits"])
     kinds = [target.plain_product(F32, F32)]
-    if _may_round_source(site, block) and not has_offsets:
-        kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, bits)]
+    if _may_round_source(site, layout.block):
+        kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, layout.bits)]
     *outer, channels = site.node.output.shape
-    scale_type, zero = _scale_type(target, scales), None if zeros.ndim else int(zeros)
     for kind in kinds:
-        vectors, rows = _tile(target, kind, bits)
-        kernel = BlockMatrix(kind, target.lanes(kind.total), vectors, rows, bits, block, scale_type, zero, has_offsets)
-        cycles = kernel.total_cycles(site.estimate(product(outer)), int(channels), scales.shape[1])
+        (vectors, rows), lanes = _tile(target, kind, layout.bits), target.lanes(kind.total)
+        kernel = BlockMatrix(kind, lanes, rows, replace(layout, depth=kind.depth, width=vectors * lanes))
+        cycles = kernel.total_cycles(site.estimate(product(outer)), int(channels), arrays.scales.shape[1])
         yield Candidate(f"block-quantized/{kind.name}", cycles, partial(_build, packings, site, weights, kernel))
 
 
@@ -82,18 +81,25 @@ def _build(packings: _Packings, site: Site, weights: Node, kernel: BlockMatrix) 
     x, result = site.inputs[0], site.node.output
     if result.size == 0:
         return p.full(result.shape, 0, F32)
-    if (weights, kernel) not in packings:
-        operands = [each.data for each in weights.inputs]
-        packings[weights, kernel] = _Packed(operands[0], kernel, kernel.pack(*operands))
-    tables, attrs = packings[weights, kernel].tables, {"channels": result.shape[-1], "macs": result.size * x.shape[-1]}
-    if not kernel.is_integer:
-        return kernel(blocks.padded(x, weights.output.shape[-1]), *tables, **attrs)
-    source = _source_blocks(x) or _source_blocks(blocks.rounded(x, kernel.block))
+    if (key := (weights, kernel.layout)) not in packings:
+        arrays = blocks.BlockArrays(*[each.data for each in weights.inputs])
+        packings[key] = _Packed(arrays.codes, kernel.layout, p.constant(kernel.layout.pack(arrays).ravel()))
+    source, *by_block = _integers(x, kernel) if kernel.is_integer else [blocks.padded(x, weights.output.shape[-1])]
+    return kernel(source, packings[key].table, *by_block, channels=result.shape[-1], macs=result.size * x.shape[-1])
+
+
+def _integers(x: Value, kernel: BlockMatrix) -> list[Value]:
+    """The source's codes, and what the kernel reads for each of its blocks."""
+    layout = kernel.layout
+    source = _source_blocks(x) or _source_blocks(blocks.rounded(x, layout.block))
     assert source
     codes, scales = source.inputs[:2]
-    sums = p.reduce(p.cast(p.reshape(codes, (*scales.shape, kernel.block)), I32), "sum", [-1], keepdims=False)
-    starts = sums if kernel.zero is None else sums * (kernel.lowered_by - kernel.zero)
-    return kernel(p.cast(codes, kernel.product.b), *tables, scales, starts, **attrs)
+    operands = [p.cast(codes, kernel.product.b), scales]
+    if layout.zero != kernel.lowered_by or layout.has("offsets"):
+        sums = p.reduce(p.cast(p.reshape(codes, (*scales.shape, layout.block)), I32), "sum", [-1], keepdims=False)
+        operands.append(sums if layout.zero in (None, kernel.lowered_by) else sums * (kernel.lowered_by - layout.zero))
+        operands += [p.cast(sums, F32) * scales] if layout.has("offsets") else []
+    return operands
 
 
 def _gather_rows(packings: list[_Packed], node: Node, inputs: list[Value]) -> Value | None:
@@ -103,7 +109,7 @@ def _gather_rows(packings: list[_Packed], node: Node, inputs: list[Value]) -> Va
         return None
     (codes, *rest), bits, indices = table.inputs, table.attrs["bits"], inputs[1]
     parameters = [p.take(each, indices) if each.rank else each for each in rest]
-    tied = (each for each in packings if each.kernel.bits == bits and np.array_equal(each.codes, codes.data))
+    tied = (each for each in packings if each.layout.bits == bits and np.array_equal(each.codes, codes.data))
     if packed := next(tied, None):
         rows = blocks.expanded(_packed_rows(packed, indices), *parameters, bits=8)
     else:
@@ -113,12 +119,15 @@ def _gather_rows(packings: list[_Packed], node: Node, inputs: list[Value]) -> Va
 
 def _packed_rows(packed: _Packed, indices: Value) -> Value:
     """The codes of those rows, a byte for each, from a product's packed table."""
-    kernel, table = packed.kernel, packed.tables[0]
-    row = p.cast(p.clamp(p.cast(indices, np.int64), 0, len(packed.codes) - 1), np.int32)[..., None]
-    lane, count = p.rem(row, kernel.width), packed.codes.shape[1] // 4
-    places = (row - lane) * count + lane + p.iota(count) * kernel.width
-    codes = p.take(table, places)[..., None] >> kernel.shifts & (1 << kernel.bits) - 1
-    return p.reshape(p.cast(codes, np.uint8), (*indices.shape, count * len(kernel.shifts)))
+    layout, depth = packed.layout, packed.codes.shape[1] * 8 // packed.layout.bits
+    count = depth // layout.block
+    row = p.clamp(p.cast(indices, np.int64), 0, len(packed.codes) - 1)[..., None]
+    first, planes = p.div(row, layout.width) * (layout.panel_bytes(count) // WORD) + p.rem(row, layout.width), []
+    for i, bits in enumerate(blocks.PLANES[layout.bits]):
+        places = first + layout.word_places(i, count)
+        fields = p.take(packed.table, places)[..., None] >> layout.shifts(bits) & (1 << bits) - 1
+        planes.append(p.reshape(p.cast(fields, np.uint8), (*indices.shape, depth)))
+    return planes[0] if len(planes) == 1 else planes[0] | planes[1] << 4
 
 
 def _takes_codes(target: Target, kind: Product, bits: int) -> bool:
@@ -133,10 +142,6 @@ def _tile(target: Target, kind: Product, bits: int) -> tuple[int, int]:
     vectors = 1 if links > 2 else 2
     free = target.registers - vectors * (links + 1) - 2 - kind.spare // 2
     return vectors, min(free // vectors, 12 if kind.total == F32 else 6)
-
-
-def _scale_type(target: Target, scales: np.ndarray) -> str:
-    return {PLAIN: "float32", BFLOAT16: "bfloat16"}.get(smallest_encoding(target, scales), "float16")
 
 
 def _block(node: Node) -> int:

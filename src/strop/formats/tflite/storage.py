@@ -55,11 +55,11 @@ def _elements(stored: memoryview, type: str, count: int) -> np.ndarray:
     if type in PACKED:
         return unpack_bits(_octets(stored, -(-count * PACKED[type] // 8)), PACKED[type], dtype.kind == "i")[:count]
     if type in GGML:
-        weights, size, decoder = GGML[type]
+        weights, size = GGML[type].weights, GGML[type].size
         if count % weights:
             raise ModelError(f"{count} elements do not fill {type} blocks of {weights}")
         blocks = _octets(stored, count // weights * size).reshape(-1, size)
-        return compute(lambda x: [decoder(x)], blocks)[0].ravel()
+        return compute(lambda x: [GGML[type].decode(x)], blocks)[0].ravel()
     octets = _octets(stored, count * dtype.itemsize)
     return octets != 0 if dtype == bool else octets.view(dtype)
 

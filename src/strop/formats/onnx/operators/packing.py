@@ -13,7 +13,8 @@ from strop.ir import Dim, Value
 from strop.ir.dims import ceil_div, product
 from strop.operators import primitives as p
 from strop.operators.layers.signal import fit
-from strop.operators.numbers.ggml import FORMATS, bit_fields
+from strop.operators.numbers.block_quantized import bit_fields
+from strop.operators.numbers.ggml import FORMATS
 from strop.operators.numbers.narrow_types import convert
 from strop.operators.tape import assume_equal
 from strop.operators.tensors import shapes
@@ -40,9 +41,10 @@ def Unpack(x: Value, count: Value, *, axis: int = -1, **code: int) -> Value:
 
 @quantized_operator
 def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
-    count, size, decode = choice("format", format, {f"gguf:{name}": each for name, each in FORMATS.items()})
+    form = choice("format", format, {f"gguf:{name}": each for name, each in FORMATS.items()})
+    count, size = form.weights, form.size
     assume_equal(shape[-1] % count, 0, f"rows of {shape[-1]} do not divide into blocks of {count}")
-    return convert(p.reshape(decode(p.reshape(x, (product(shape) // count, size))), shape), dtype_of(output_dtype))
+    return convert(p.reshape(form.decode(p.reshape(x, (product(shape) // count, size))), shape), dtype_of(output_dtype))
 
 
 def _code(bits: int = 0, radix: int = 0, group_size: int = 0) -> tuple[list[int], int]:

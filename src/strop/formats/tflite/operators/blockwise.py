@@ -7,6 +7,7 @@ import numpy as np
 from strop.formats.tflite.records import FileTensor, stored_type
 from strop.formats.tflite.storage import GGML
 from strop.ir import Value
+from strop.operators import primitives as p
 from strop.operators.numbers import block_quantized
 
 
@@ -23,16 +24,9 @@ def compact(x: Value) -> Value | None:
 
 
 def _from_ggml(x: FileTensor) -> Value | None:
-    """A block starts with its scale. In Q4_1 an offset follows, and the low halves of the bytes come first."""
-    name, (rows, length) = stored_type(x), map(int, x.shape)
-    count, size, _ = GGML[name]
-    if length % count:
+    form, (rows, length) = GGML[stored_type(x)], map(int, x.shape)
+    if length % form.weights:
         return None
-    blocks = np.frombuffer(x.stored, np.uint8, rows * length // count * size).reshape(rows, -1, size)
-    scales, offsets = (blocks[..., start : start + 2].view("<f2")[..., 0].astype(np.float32) for start in (0, 2))
-    if name.startswith("GGML_Q8"):
-        return block_quantized.from_integers(blocks[..., -count:].reshape(rows, -1).view(np.int8), scales, 0, count)
-    codes = np.concatenate([blocks[..., -16:] & 15, blocks[..., -16:] >> 4], -1).reshape(rows, -1)
-    if name == "GGML_Q4_0":
-        return block_quantized.from_integers(codes, scales, 8, count)
-    return block_quantized.from_integers(codes, scales, 0, count, offsets)
+    stored = np.frombuffer(x.stored, np.uint8, rows * length // form.weights * form.size)
+    codes, *parameters = form.unpack(stored.reshape(rows, -1))
+    return block_quantized.dequantize(p.constant(codes), *parameters, bits=form.bits)

@@ -12,7 +12,7 @@ from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
 from strop.operators.layers.normalization import affine
 from strop.operators.numbers import block_quantized
-from strop.operators.numbers.ggml import bit_fields
+from strop.operators.numbers.block_quantized import bit_fields
 from strop.operators.numbers.narrow_types import widen
 from strop.operators.tensors import shapes
 from strop.operators.tensors.indexing import gather
