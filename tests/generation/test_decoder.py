@@ -42,14 +42,14 @@ def test_logits_agree_as_the_cache_grows(form, tmp_path):
             got = context.extend(tokens[context.length : context.length + count])
             wanted = expected(tokens[: context.length])
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
-    plans = [plan for plan in decoder.model.plans if not plan.needs]
+    plans = [plan for plan in decoder.engine.model.plans if not plan.needs]
     assert len(plans) <= 1 + (form == "merged")
     (interface,) = plans[-1].interfaces
     assert form not in ("concat", "grouped") or len(interface.in_place) == 2
 
 
 def test_only_the_last_logits_are_computed(decoder):
-    two, one = (evaluate(decoder.model.macs, {"tokens": n, "ruler": 1, "capacity": 9}) for n in (2, 1))
+    two, one = (evaluate(decoder.engine.model.macs, {"tokens": n, "past_length": 1, "capacity": 9}) for n in (2, 1))
     assert one > 16 * VOCABULARY > two - one
 
 
@@ -153,7 +153,7 @@ def test_a_bad_folder_is_refused(name, content, problem, folder, tmp_path):
 
 
 def test_precision_reaches_the_model(folder):
-    assert strop.Decoder(folder, precision=16).model.options.settings.precision == 16
+    assert strop.Decoder(folder, precision=16).engine.model.options.settings.precision == 16
     assert "precision must be" in command("generate", folder, "Hi", "--precision", "7").err
 
 
@@ -182,5 +182,5 @@ def test_weights_that_fit_float16_are_stored_so(form, tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     decoder, wanted = strop.Decoder(tmp_path), oracle(tmp_path)([1, 2, 3])
     np.testing.assert_allclose(decoder.context().extend([1, 2, 3]), wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
-    prepared, _ = prepare(decompose(decoder.model.graph).graph, find_target("avx2"))
+    prepared, _ = prepare(decompose(decoder.engine.model.graph).graph, find_target("avx2"))
     assert [x.dtype for x in prepared.values() if x.data is not None and x.data.size >= 16 * 4096] == [np.float16]

@@ -1,57 +1,61 @@
-"""`Context`: the keys and values of the tokens so far, which each step extends where they lie."""
+"""`Context`: a sequence of tokens and their keys and values, for a decoding loop of one's own."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from strop.errors import InputError
-from strop.ir import Expr
-from strop.runtime.model import Model
-from strop.storage.memory import ALIGNMENT, aligned_bytes
-
-CHUNK = 512  # tokens of a prompt in one call: enough to keep the multipliers busy, and a bound on working memory
-SPARE = 256  # places beyond those that are needed, when the cache is made or grows
+from strop.generation.engine import Cache, Engine
 
 
 class Context:
-    """`model` is a decoder after `step.Stepped`, and `limit` the most tokens that it can take."""
+    """Made by `Decoder.context`. It serves one thread at a time; a call that raises leaves it as it was."""
 
-    def __init__(self, model: Model, limit: int | None) -> None:
-        self.model, self.limit, self.length = model, limit, 0
-        self.caches: list[np.ndarray] = []
-        self._ruler = np.empty((1, 0), np.uint8)
+    def __init__(self, engine: Engine, cache: Cache) -> None:
+        self._engine, self._cache = engine, cache
+
+    @property
+    def length(self) -> int:
+        """The number of tokens taken in."""
+        return self._cache.length
 
     def has_room(self, count: int) -> bool:
-        return self.limit is None or self.length + count <= self.limit
+        limit = self._engine.context_length
+        return limit is None or self.length + count <= limit
 
     def extend(self, tokens: Sequence[int]) -> np.ndarray:
         """Take in more tokens, and give the logits of the one after them."""
-        if not len(tokens) or not self.has_room(len(tokens)):
-            raise InputError(f"cannot add {len(tokens)} tokens to {self.length}: the model's context is {self.limit}")
-        if self.length + len(tokens) > self._ruler.size:
-            self._grow(self.length + len(tokens))
-        ids = np.array([tokens], np.int64)
-        chunk = CHUNK if self.model.metadata["takes_chunks"] else 1 if self.length else len(tokens)
-        for start in range(0, len(tokens), chunk):
-            part, caches = ids[:, start : start + chunk], self.caches
-            logits = self.model.run(part, self._ruler[:, : self.length + 1], *caches, out=[None, *caches])[0]
-            self.length += part.size
-        return logits
+        tokens = checked_tokens(tokens, self._engine.vocabulary)
+        if not tokens or not self.has_room(len(tokens)):
+            limit = self._engine.context_length
+            raise InputError(f"cannot add {len(tokens)} tokens to {self.length}: the model's context is {limit}")
+        return self._engine.run([(self._cache, tokens)])[0]
 
-    def _grow(self, needed: int) -> None:
-        capacity = max(needed + SPARE, 2 * self._ruler.size)
-        capacity = min(capacity, self.limit or capacity)
-        self._ruler = np.empty((1, capacity), np.uint8)
-        specs = self.model.inputs[2:]
-        shapes: Any = [[capacity if isinstance(dim, Expr) else dim for dim in spec.shape] for spec in specs]
-        size = max(math.prod(shape) * spec.dtype.itemsize for shape, spec in zip(shapes, specs))
-        size += -size % ALIGNMENT
-        block = aligned_bytes(size * len(specs), zeroed=True)  # one, so that it is large enough to get huge pages
-        caches = [np.ndarray(shape, spec.dtype, block, i * size) for i, (shape, spec) in enumerate(zip(shapes, specs))]
-        for new, old in zip(caches, self.caches):
-            new[tuple(map(slice, old.shape))] = old
-        self.caches = caches
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens."""
+        if not isinstance(length, int | np.integer) or not 0 <= length <= self.length:
+            raise InputError(f"cannot rewind to {length!r}: the context has {self.length} tokens")
+        self._cache.rewind(int(length))
+
+    def copy(self) -> Context:
+        """Another context with the same tokens, which goes on independently."""
+        return Context(self._engine, self._cache.copy())
+
+    def __copy__(self) -> Context:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Context:
+        return self.copy()
+
+
+def checked_tokens(tokens: Any, vocabulary: int) -> list[int]:
+    """`tokens` as a list of plain integers, if they are all in the vocabulary."""
+    if not isinstance(tokens, Sequence | np.ndarray) or getattr(tokens, "ndim", 1) != 1:
+        raise InputError(f"tokens must be a list of integers, not {type(tokens).__name__}")
+    for token in tokens:
+        if not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:
+            raise InputError(f"token {token!r:.40} is not among the model's {vocabulary}")
+    return [int(token) for token in tokens]

@@ -11,13 +11,12 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.generation.context import Context
+from strop.generation.exported import ExportedEngine
 from strop.generation.folder import DecoderFolder
 from strop.generation.sampling import Sampler
-from strop.generation.step import Stepped
 from strop.generation.stream import Generation
 from strop.generation.text import Messages, Text
 from strop.runtime.model import load
-from strop.runtime.source import Source
 
 Prompt = str | Messages | Sequence[int]
 
@@ -28,11 +27,11 @@ class Decoder:
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         files = DecoderFolder(folder)
         self.context_length, self._text = files.context, Text(files)
-        self.model = load(Source.open(files.model).rewritten(Stepped(files.decoder.get("head_size"))), **options)
+        self.engine = ExportedEngine(files, **options)
 
     def context(self) -> Context:
         """An empty sequence, for a decoding loop of your own."""
-        return Context(self.model, self.context_length)
+        return Context(self.engine, self.engine.cache())
 
     def generate(
         self,
@@ -77,7 +76,7 @@ class Decoder:
             prompt = [{"role": "user", "content": prompt}]
         items: list[Any] = list(prompt) if isinstance(prompt, list | tuple | np.ndarray) else [None]
         if all(isinstance(each, int | np.integer) for each in items) and system is None:
-            vocabulary = self.model.outputs[0].shape[0]
+            vocabulary = self.engine.vocabulary
             if odd := [each for each in items if each < 0 or (isinstance(vocabulary, int) and each >= vocabulary)]:
                 raise InputError(f"token {odd[0]} is not among the model's {vocabulary}")
             return list(map(int, items))

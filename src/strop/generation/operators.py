@@ -1,4 +1,4 @@
-"""The operators of a decoding step. Each takes the new tokens and the ruler, and then its own operands."""
+"""The operators of a decoding step. Each takes the new tokens, the number already seen, and its own operands."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from strop.operators.tensors.indexing import update_slice
 
 
 def operator(function: Callable[..., Any]) -> None:
-    def expand(node: Node, tokens: Value, ruler: Value, *inputs: Value) -> Any:
-        return function(tokens, ruler.shape[1] - 1, *inputs, **node.attrs)
+    def expand(node: Node, tokens: Value, past_length: Value, *inputs: Value) -> Any:
+        return function(tokens, past_length.shape[1] - 1, *inputs, **node.attrs)
 
     decomposition(f"step.{function.__name__}")(expand)
 

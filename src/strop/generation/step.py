@@ -1,10 +1,10 @@
 """A decoder's graph, rewritten as one step of one sequence.
 
-    as exported:  (input_ids, attention_mask, position_ids, past...) -> (logits[1, n, vocabulary], present...)
-    as a step:    (tokens[1, n], ruler[1, seen + 1], caches...)      -> (logits[vocabulary], caches...)
+    as exported:  (input_ids, attention_mask, position_ids, past...)  -> (logits[1, n, vocabulary], present...)
+    as a step:    (tokens[1, n], past_length[1, seen + 1], caches...) -> (logits[vocabulary], caches...)
 
-Only the ruler's length is read. It counts one more than the tokens seen, since a symbol is at least 1; so the prompt
-and every later step share their code. A cache has room for more tokens than it holds, and is written in place:
+Only the shape of `past_length` is read. It counts one more than the tokens seen, since a symbol is at least 1; so the
+prompt and every later step share their code. A cache has room for more tokens than it holds, and is written in place:
 
     present = Concat(past, new)   ->   cache[seen : seen + n] = new; present = cache[: seen + n]
 """
@@ -23,12 +23,13 @@ from strop.ir import UNKNOWN, Expr, Graph, Node, TensorType, Value, symbol
 PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value|key_value))")
 PRODUCTS = {"MatMul", "MatMulInteger", "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
 ELEMENTWISE = {"Add", "Cast", "Div", "Identity", "Mul", "Sub", "Tanh"}
+ROTATING = {"GroupQueryAttention", "RotaryEmbedding"}
 DERIVED = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache_branch")
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """`head_size` is for files that leave it open."""
+    """The rewrite of an exported decoder into one step. `head_size` is for files that leave it open."""
 
     head_size: int | None = None
 
@@ -40,17 +41,42 @@ class Stepped:
             raise ModelError("only ONNX decoders can generate")
         step = _Step(graph, self.head_size)
         outputs = [step.logits(), *step.updated]
-        metadata = graph.metadata | {"takes_chunks": all(x.name != "use_cache_branch" for x in graph.inputs)}
+        metadata = graph.metadata | {"takes_chunks": _takes_chunks(graph), "rope_switch": _rope_switch(graph)}
         return replace(
             graph, inputs=step.inputs, outputs=outputs, nodes=live_nodes(step.nodes, outputs), metadata=metadata
         )
 
 
+def _takes_chunks(graph: Graph) -> bool:
+    """Whether several tokens can follow a cache that is not empty.
+
+    Not in optimum's merged decoders, whose second branch was traced for one token, nor where onnxruntime-genai builds
+    the mask of a MultiHeadAttention, which it does with no columns for the past.
+    """
+    if any(value.name == "use_cache_branch" for value in graph.inputs):
+        return False
+    return not any(_kind(node) == "MultiHeadAttention" and any(node.inputs[5:6]) for node in graph.nodes)
+
+
+def _rope_switch(graph: Graph) -> int | None:
+    """The length beyond which a long-rope model takes other rotary tables: `If(Greater(length, constant))`."""
+    tables = {value for node in graph.nodes if _kind(node) in ROTATING for value in node.inputs}
+    for node in graph.nodes:
+        if _kind(node) == "If" and tables.intersection(node.outputs):
+            test: Any = node.inputs[0].producer
+            if _kind(test) == "Greater" and (limit := test.inputs[1].data) is not None:
+                return int(limit.item())
+    return None
+
+
 class _Step:
+    """The step's graph as it is built. `first` has the nodes that make the exported graph's inputs."""
+
     def __init__(self, graph: Graph, head_size: int | None) -> None:
         self.head_size, self.results = head_size, {value.name: value for value in graph.outputs}
         tokens = Value(TensorType(np.dtype(np.int64), (1, symbol("tokens"))), "tokens")
-        self.inputs = [tokens, Value(TensorType(np.dtype(np.uint8), (1, symbol("ruler"))), "ruler")]
+        past_length = Value(TensorType(np.dtype(np.uint8), (1, symbol("past_length"))), "past_length")
+        self.inputs = [tokens, past_length]
         self.updated: list[Value] = []
         self.first: list[Node] = []
         self.nodes = list(graph.nodes)
