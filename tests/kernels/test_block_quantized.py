@@ -1,5 +1,7 @@
 """Products and gathers with block-quantised weights, against float64 NumPy."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -95,5 +97,5 @@ def test_ggml_s_forms_keep_their_values_and_their_size(name, rounds):
         product, looked_up = guarded.run([x, ids], at_end=count % 2)
         np.testing.assert_allclose(looked_up, real[ids], rtol=1e-6, atol=1e-6)
         assert (np.abs(product - exact @ real.T) <= 2e-6 * np.abs(exact) @ np.abs(real).T).all()
-    layout = BlockLayout.of(ALL_TARGETS["avx2"], arrays, form.bits)
-    assert layout.panel_bytes(form.weights // block) == WIDENED.get(name, form.size)
+    layout = replace(BlockLayout.of(ALL_TARGETS["avx2"], arrays, form.bits), width=8)
+    assert layout.panel_bytes(form.weights // block) == 8 * WIDENED.get(name, form.size)
