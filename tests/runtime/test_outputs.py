@@ -86,7 +86,7 @@ def test_an_output_that_does_not_fit_is_refused(out):
 def test_new_sizes_are_searched_for_only_where_the_last_plan_fails(monkeypatch):
     model = load("(float[a, n] x, float[b, n] y) => (float[c, n] z) { z = Add(x, y) }")
     searched, search = [], dispatch.Dispatcher._search
-    monkeypatch.setattr(dispatch.Dispatcher, "_search", lambda *given: searched.append(given[2][1]) or search(*given))
+    monkeypatch.setattr(dispatch.Dispatcher, "_search", lambda *given: searched.append(given[1][1].shape) or search(*given))
     for rows, size in [(3, 2), (3, 5), (3, 9), (1, 9), (1, 4), (1, 0), (3, 4), (3, 6)]:
         x, y = floats(3, size), floats(rows, size, seed=1)
         np.testing.assert_equal(model.run(x, y), [x + y])

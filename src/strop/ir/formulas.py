@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Self
 
-from strop.ir.dims import Atom, Dim, Expr
+from strop.ir.dims import Atom, Dim, Expr, Term
 
 # As in generated code, a divisor of 0, which only an empty tensor gives, counts as 1.
 _SOURCES = {"floor": "{0} // ({1} or 1)", "min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"}
 
 
-class Formulas:
+class Formulas(partial[tuple[Any, ...]]):
     """`formulas(sizes)` is `dims`, nested sequences of dimensions, as tuples with numbers for expressions.
 
-    `derived` defines further symbols, each from those before it.
+    `derived` defines further symbols, each from those before it. As a `partial`, it is called with no Python between.
     """
 
-    def __init__(self, dims: Iterable[Any], derived: Mapping[str, Dim] | None = None) -> None:
-        self.dims, self.derived = list(dims), derived or {}
-        self._function: Callable[[Mapping[str, int]], tuple[Any, ...]] | None = None
+    source: tuple[list[Any], Mapping[str, Dim]]
 
-    def __call__(self, sizes: Mapping[str, int]) -> tuple[Any, ...]:
-        if self._function is None:
-            self._function = _Writer().function(self.dims, self.derived)
-        return self._function(sizes)
+    def __new__(cls, dims: Iterable[Any], derived: Mapping[str, Dim] | None = None) -> Self:
+        source = list(dims), derived or {}
+        self = super().__new__(cls, _Writer().function(*source))
+        self.source = source
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Formulas, (self.dims, self.derived)
+        return Formulas, self.source
 
 
 class _Writer:
@@ -52,12 +52,12 @@ class _Writer:
         if not isinstance(dim, Expr):
             return str(int(dim))
         if dim.text not in self.variables:
-            terms = [
-                [str(factor)] * (factor != 1 or not term) + [*map(self.atom, term)]
-                for term, factor in dim.terms.items()
-            ]
-            self.assign(dim.text, " + ".join(map("*".join, terms)))
+            self.assign(dim.text, " + ".join(self.term(term, factor) for term, factor in dim.terms.items()))
         return self.variables[dim.text]
+
+    def term(self, term: Term, factor: int) -> str:
+        factors = [self.atom(atom) for atom in term]
+        return "*".join(factors if factor == 1 and term else [str(factor), *factors])
 
     def atom(self, atom: Atom) -> str:
         if atom.text not in self.variables:

@@ -23,7 +23,7 @@ from strop.ir.dims import bounds, symbols_of
 from strop.ir.facts import Contents, Fact, Facts, InputShape, Mode
 from strop.ir.names import DataName
 from strop.runtime.binding import Spec, batch_of, check_shape
-from strop.runtime.plan import MissingFacts, Shapes
+from strop.runtime.plan import MissingFacts
 from strop.runtime.summary import Summary
 
 
@@ -37,15 +37,16 @@ class Declared:
         self.fixed_batch = summary.metadata.get("fixed_batch", False)  # its reshapes fix the batch at 1
         self.facts = Facts(shapes={i: new.shape for i, new in enumerate(inputs) if new is not summary.inputs[i]})
         self.usual = _usual_sizes(inputs, summary.usual)
+        self.telling_inputs = _telling_inputs(inputs)
         self._file_sizes = summary.usual
 
     def is_usual(self, sizes: Mapping[str, Any]) -> bool:
         return bool(self.usual) and self.usual.items() <= sizes.items()
 
-    def single_runs(self, shapes: Shapes) -> int:
+    def single_runs(self, arrays: Sequence[np.ndarray]) -> int:
         """Into how many calls these inputs must be split, for a model that is made for a batch of 1."""
         if self.fixed_batch or all(spec.shape[:1] == (1,) for spec in self.inputs):
-            return batch_of(self.inputs, shapes, self._file_sizes)
+            return batch_of(self.inputs, [array.shape for array in arrays], self._file_sizes)
         return 1
 
     def first_facts(self, arrays: Sequence[np.ndarray]) -> Facts:
@@ -101,6 +102,15 @@ def _usual_sizes(specs: Sequence[Spec], declared: Mapping[str, int]) -> dict[str
         return {}
     names = symbols_of(dim for spec in specs for dim in spec.shape)
     return {name: size for name, size in declared.items() if name in names}
+
+
+def _telling_inputs(specs: Sequence[Spec]) -> list[int]:
+    """The positions of the inputs that are first to have some symbol. Their shapes imply those of the others."""
+    first: dict[str, int] = {}
+    for position, spec in enumerate(specs):
+        for name in symbols_of(spec.shape):
+            first.setdefault(name, position)
+    return sorted(set(first.values()))
 
 
 def _own_symbol(position: int, axis: int) -> Expr:

@@ -29,10 +29,9 @@ from strop.ir.facts import Facts, Mode
 from strop.runtime.binding import Out, arrange, deliver
 from strop.runtime.calls import CALLS_KEPT, Calls, Refusal
 from strop.runtime.declared import Declared
-from strop.runtime.plan import MissingFacts, Plan, Shapes
+from strop.runtime.plan import MissingFacts, Plan
 
 UNBOUND = Refusal("no plan has run yet")
-_shape_of = np.ndarray.shape.__get__
 
 
 class Plans(Protocol):
@@ -45,11 +44,16 @@ class Plans(Protocol):
 class Dispatcher:
     """Runs the calls of one stream. `last_call` is the bound call that served last."""
 
-    def __init__(self, declared: Declared, plans: Plans, state: State, last_plan: Plan | None = None) -> None:
-        self.declared, self.plans, self.last_plan = declared, plans, last_plan
-        self.calls = Calls(state)
+    def __init__(self, declared: Declared, plans: Plans, state: State) -> None:
+        self.declared, self.plans, self.calls = declared, plans, Calls(state)
         self.last_call: Call = UNBOUND
+        self._last_plan: Plan | None = None
+        self._telling = declared.telling_inputs  # their shapes are a call's key; a decoder has dozens of others
         self._dropped = plans.dropped
+
+    def follow(self, other: Dispatcher) -> None:
+        """Start from the plan that another stream used last."""
+        self._last_plan, self._telling, self._dropped = other._last_plan, other._telling, other._dropped
 
     def run(self, inputs: Sequence[Any], out: Out = ()) -> list[np.ndarray]:
         """The outputs for inputs in any form. `out` has an array or `None` for each output, or is empty."""
@@ -58,70 +62,80 @@ class Dispatcher:
         arrays = arrange(self.declared.inputs, inputs)
         if (outputs := self._run_bound(arrays, out)) is not None:
             return outputs
-        shapes = tuple(map(_shape_of, arrays))
-        if (batch := self.declared.single_runs(shapes)) > 1:
-            return deliver(self.declared.outputs, self._run_singles(arrays, batch), out)
-        return deliver(self.declared.outputs, self._search(arrays, shapes, out), out)
+        batch = self.declared.single_runs(arrays)
+        outputs = self._run_singles(arrays, batch) if batch > 1 else self._search(arrays, out)
+        return deliver(self.declared.outputs, outputs, out)
+
+    def _key(self, inputs: Sequence[Any], out: Out) -> tuple[Any, ...] | None:
+        """Where the table keeps the call for these inputs; `None` if they are not yet one array for each."""
+        if len(inputs) != len(self.declared.inputs):
+            return None
+        key: tuple[Any, ...] = ("out",) if out else ()
+        for position in self._telling:
+            if type(array := inputs[position]) is not np.ndarray:
+                return None
+            key += (array.shape,)
+        return key
 
     def _run_bound(self, inputs: Sequence[Any], out: Out) -> list[np.ndarray] | None:
         """Try the call that is bound to these shapes, or else bind the last plan to them."""
-        try:
-            shapes = tuple(map(_shape_of, inputs))
-        except TypeError:  # not arrays
+        if (key := self._key(inputs, out)) is None:
             return None
-        key = (shapes, "out") if out else shapes
         if (call := self.calls.get(key)) is None:
-            self.calls.put(key, call := self._bind_last_plan(shapes, bool(out)), CALLS_KEPT)
-        outputs = call(*inputs, *out)
-        if outputs is not None and not out:
+            self.calls.put(key, call := self._bind_last_plan(inputs, bool(out)), CALLS_KEPT)
+        if out:
+            return call(*inputs, *out)
+        if (outputs := call(*inputs)) is not None:
             self.last_call = call
         return outputs
 
-    def _bind_last_plan(self, shapes: Shapes, into: bool) -> Call:
-        if (plan := self.last_plan) is None or len(shapes) != len(plan.inputs):
+    def _bind_last_plan(self, inputs: Sequence[np.ndarray], into: bool) -> Call:
+        if (plan := self._last_plan) is None:
             return UNBOUND
         try:
-            sizes = plan.read_sizes(shapes)
+            sizes = plan.read_sizes(inputs)
             if self.declared.is_usual(sizes):
                 return Refusal("the usual sizes have a faster plan")
             return self.calls.bind(plan, sizes, into)
         except (IndexError, ModelError):  # the search will say what is wrong
             return Refusal("the shapes do not suit the last plan")
 
-    def _search(self, arrays: list[np.ndarray], shapes: Shapes, out: Out) -> list[np.ndarray]:
+    def _search(self, arrays: list[np.ndarray], out: Out) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""
-        facts, missing = self.declared.first_facts(arrays), None
-        from_data = False
+        facts, missing, from_data = self.declared.first_facts(arrays), None, False
+        if facts.shapes:
+            self._telling = sorted({*self._telling, *facts.shapes})
         while True:
             plan = self.plans.plan(facts, partial(self.declared.cause, facts, missing))
-            will_finish = not (from_data or plan.may_stop or plan.needs) and plan.accepts(plan.read_sizes(shapes))
-            if will_finish and (outputs := self._bind(plan, shapes, out)(*arrays, *out)) is not None:
+            will_finish = not (from_data or plan.may_stop or plan.needs) and plan.accepts(plan.read_sizes(arrays))
+            if will_finish and (outputs := self._bind(plan, arrays, out)(*arrays, *out)) is not None:
                 return outputs
-            result = plan.run(arrays, shapes, self.calls)
+            result = plan.run(arrays, self.calls)
             if not isinstance(result, MissingFacts):
-                if from_data:
-                    self._keep(shapes, out, Refusal("the data decide which plan runs"))
-                elif plan.may_stop:  # only now, so that no work is done twice and a loop's capacity is known
-                    self._bind(plan, shapes, out)
-                return result
+                break
             missing, facts = result, facts.pinning(result.values)
             from_data = from_data or missing.from_data
+        if from_data:
+            self._keep(arrays, out, Refusal("the data decide which plan runs"))
+        elif plan.may_stop:  # only now, so that no work is done twice and a loop's capacity is known
+            self._bind(plan, arrays, out)
+        return result
 
-    def _bind(self, plan: Plan, shapes: Shapes, out: Out) -> Call:
+    def _bind(self, plan: Plan, arrays: list[np.ndarray], out: Out) -> Call:
         """Bind the plan that the search has found, and start from it at new sizes if it is the best for those."""
-        call = self.calls.bind(plan, plan.read_sizes(shapes), bool(out))
-        self._keep(shapes, out, call)
+        call = self.calls.bind(plan, plan.read_sizes(arrays), bool(out))
+        self._keep(arrays, out, call)
         if not (self.declared.fixed_batch or Mode.CAUTIOUS in plan.facts or self.declared.is_usual(plan.facts.sizes)):
-            self.last_plan = plan
+            self._last_plan = plan
         return call
 
-    def _keep(self, shapes: Shapes, out: Out, call: Call) -> None:
+    def _keep(self, arrays: list[np.ndarray], out: Out, call: Call) -> None:
         if self._dropped != self.plans.dropped:  # nothing here may keep a forgotten plan alive
-            self._dropped, self.last_call, self.last_plan = self.plans.dropped, UNBOUND, None
+            self._dropped, self.last_call, self._last_plan = self.plans.dropped, UNBOUND, None
             self.calls.clear()
-        key = (shapes, "out") if out else shapes
+        key = self._key(arrays, out)
         if isinstance(call, Refusal) and call != self.calls.get(key):
-            _log_refusal(shapes, call)
+            _log_refusal(arrays, call)
         self.calls.put(key, call, CALLS_KEPT)
         if not out:
             self.last_call = call
@@ -137,6 +151,7 @@ class Dispatcher:
         return [np.concatenate(outputs) for outputs in zip(*results)]
 
 
-def _log_refusal(shapes: Shapes, refusal: Refusal) -> None:
+def _log_refusal(arrays: list[np.ndarray], refusal: Refusal) -> None:
     if logging := sys.modules.get("logging"):  # if nothing has imported it, nothing listens
+        shapes = [array.shape for array in arrays]
         logging.getLogger("strop").debug("Each call with the shapes %s takes a search: %s", shapes, refusal.reason)

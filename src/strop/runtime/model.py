@@ -50,11 +50,11 @@ class Model:
         declared.stateful = self._plan.stateful
         types = [spec.type for spec in summary.outputs] if self._plan.needs else self._plan.types
         self.outputs = [_output(spec, type, batch) for spec, type in zip(summary.outputs, types)]
-        self._start(state or State(), None)
+        self._start(state or State())
 
-    def _start(self, state: State, last_plan: Plan | None) -> None:
+    def _start(self, state: State) -> None:
         self.state = state
-        self._dispatcher = Dispatcher(self._declared, self._compiled, state, last_plan)
+        self._dispatcher = Dispatcher(self._declared, self._compiled, state)
         self._entries: dict[str, Model] = {}
         self._parts: BoundedTable[Any, Model] = BoundedTable()  # for inner tensors
 
@@ -87,7 +87,8 @@ class Model:
         """Another stream through the same code and weights, which goes on from the present state."""
         other = object.__new__(Model)
         vars(other).update(vars(self))
-        other._start(State(), self._dispatcher.last_plan)
+        other._start(State())
+        other._dispatcher.follow(self._dispatcher)
         other.__setstate__(self._snapshot())
         return other
 

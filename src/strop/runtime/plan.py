@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from strop.codegen.interface import Interface
     from strop.runtime.calls import Calls
 
-Shapes = tuple[tuple[int, ...], ...]  # those of a call's inputs
-
 
 class Nothing(Program):
     """The program of a region that has no work."""
@@ -123,24 +121,24 @@ class Plan:
         for program in self.programs:
             program.use_threads(threads)
 
-    def read_sizes(self, shapes: Shapes) -> dict[str, int]:
+    def read_sizes(self, inputs: Sequence[np.ndarray]) -> dict[str, int]:
         """The value of each symbol, from the first axis that has it. Whatever runs the plan checks the other axes."""
         sizes = {_CAPACITY: self.loop_capacity}
         for name, position, axis in self._open_axes:
-            sizes[name] = shapes[position][axis]
+            sizes[name] = inputs[position].shape[axis]
         return sizes
 
     def accepts(self, sizes: Mapping[str, int]) -> bool:
         """Whether the plan is right for these sizes of the inputs."""
         return self.stages[0].accepts(sizes)
 
-    def run(self, inputs: Sequence[np.ndarray], shapes: Shapes, calls: Calls) -> list[np.ndarray] | MissingFacts:
+    def run(self, inputs: Sequence[np.ndarray], calls: Calls) -> list[np.ndarray] | MissingFacts:
         """The outputs, or the facts to pin before trying again. In that case the state is left as it was."""
         state = calls.state
         with state.lock if self.stateful else nullcontext():
             before = state.snapshot() if self.stateful else None
             while True:
-                result = self._try(inputs, self.read_sizes(shapes), calls)
+                result = self._try(inputs, self.read_sizes(inputs), calls)
                 if before is not None and not isinstance(result, list):
                     state.restore(before)
                 if result is not None:
