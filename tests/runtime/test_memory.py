@@ -3,6 +3,7 @@ import weakref
 
 import numpy as np
 import pytest
+from onnx_models import parse
 from runtime.models import counter, dense, python
 
 import strop
@@ -67,3 +68,11 @@ def test_memory_is_flat_over_calls_and_over_loads():
     growth(lambda: load(checked, ones).run(ones), 100)
     """
     assert [int(size) < 1 << 20 for size in python(GROWTH + script).split()] == [True] * 5
+
+
+def test_dropping_a_model_of_several_regions_frees_its_code_at_once(no_collector):
+    model = strop.load(parse("(float[n] x) => (int64[1, k] y) { y = NonZero(x) }").SerializeToString())
+    model.run(np.ones(3))
+    held = [weakref.ref(program) for program in model.plans[0].programs]
+    del model
+    assert [each() for each in held] == [None, None]

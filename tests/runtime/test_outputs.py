@@ -7,6 +7,7 @@ from onnx_models import floats, parse
 import strop
 from strop.devices.native import builtin
 from strop.runtime import dispatch
+from strop.runtime.dispatch import Dispatcher
 
 FLIP = """(float[n] x) => (float[n] y, float[n] z) <int64[1] last = {-1}, int64[1] far = {-9999}, int64[1] axis = {0}> {
     y = Slice(x, last, far, axis, last)
@@ -85,8 +86,8 @@ def test_an_output_that_does_not_fit_is_refused(out):
 
 def test_new_sizes_are_searched_for_only_where_the_last_plan_fails(monkeypatch):
     model = load("(float[a, n] x, float[b, n] y) => (float[c, n] z) { z = Add(x, y) }")
-    searched, search = [], dispatch.Dispatcher._search
-    monkeypatch.setattr(dispatch.Dispatcher, "_search", lambda *given: searched.append(given[1][1].shape) or search(*given))
+    searched, search = [], Dispatcher._search
+    monkeypatch.setattr(Dispatcher, "_search", lambda *given: searched.append(given[1][1].shape) or search(*given))
     for rows, size in [(3, 2), (3, 5), (3, 9), (1, 9), (1, 4), (1, 0), (3, 4), (3, 6)]:
         x, y = floats(3, size), floats(rows, size, seed=1)
         np.testing.assert_equal(model.run(x, y), [x + y])
@@ -106,8 +107,8 @@ def test_sizes_from_data_need_no_search_until_they_break_a_guard(monkeypatch):
         kept = Compress<axis = 0>(x, positive)
         y = Mul(kept, w)
     }""")
-    searches, search = [], dispatch.Dispatcher._search
-    monkeypatch.setattr(dispatch.Dispatcher, "_search", lambda *arguments: searches.append(1) or search(*arguments))
+    searches, search = [], Dispatcher._search
+    monkeypatch.setattr(Dispatcher, "_search", lambda *arguments: searches.append(1) or search(*arguments))
     for size, kept, factors, count in [(9, 4, 4, 1), (9, 4, 4, 1), (20, 7, 7, 1), (20, 1, 7, 2), (20, 7, 7, 3)]:
         x, w = np.where(np.arange(size) < kept, 1 + abs(floats(size)), -1), floats(factors)
         np.testing.assert_equal(model.run(x, w), [x[:kept] * w])

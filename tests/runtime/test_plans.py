@@ -231,3 +231,19 @@ def test_a_declared_image_of_one_pixel_is_only_a_placeholder(monkeypatch):
         x = whole_numbers(*shape)
         assert_array_equal(model.run(x)[0], x.reshape(len(x), shape[1] // 3, 3, -1, 3, 2).max((2, 4)))
     assert not compilations
+
+
+def test_the_log_says_why_a_call_is_not_bound(caplog):
+    caplog.set_level("DEBUG", "strop")
+    model = onnx("(float[n] a, float[m] b) => (float[] y) { i = ArgMin(b)\n y = Unsqueeze(a, i) }")
+    for _ in range(3):
+        assert model.run(whole_numbers(2), [1, 0])[0].shape == (2, 1)
+    refusals = [record.getMessage() for record in caplog.records if record.levelname == "DEBUG"]
+    assert refusals == ["Each call with the shapes [(2,), (2,)] takes a search: the data decide which plan runs"]
+
+
+def test_axes_named_alike_may_take_turns_to_differ():
+    model = onnx("(float[n] a, float[n] b) => (float[k] y) { y = Concat <axis = 0> (a, b) }")
+    for sizes in [(3, 3), (3, 4), (3, 3), (3, 5), (3, 0), (3, 4), (3, 3)] * 2:
+        a, b = map(whole_numbers, sizes)
+        assert_array_equal(model.run(a, b)[0], np.concatenate([a, b]), strict=True)

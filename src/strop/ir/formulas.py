@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -31,11 +31,11 @@ class Formulas(partial[tuple[Any, ...]]):
 
 
 class _Writer:
-    """Gives each distinct factor and sum a variable. Symbols' names are data, and never reach the source."""
+    """Gives each distinct factor, sum and tuple a variable. Symbols' names are data, and never reach the source."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.variables: dict[str, str] = {}
+        self.variables: dict[Hashable, str] = {}
         self.names: list[str] = []
 
     def function(self, dims: list[Any], derived: Mapping[str, Dim]) -> Any:
@@ -48,7 +48,9 @@ class _Writer:
 
     def value(self, dim: Any) -> str:
         if isinstance(dim, list | tuple):
-            return f"({''.join(f'{self.value(item)}, ' for item in dim)})"
+            source = f"({''.join(f'{self.value(item)}, ' for item in dim)})"
+            self.assign(("tuple", source), source)  # a decoder's many caches have one shape
+            return self.variables["tuple", source]
         if not isinstance(dim, Expr):
             return str(int(dim))
         if dim.text not in self.variables:
@@ -68,7 +70,7 @@ class _Writer:
                 self.assign(atom.text, _SOURCES[atom.kind].format(self.value(atom.first), self.value(atom.second)))
         return self.variables[atom.text]
 
-    def assign(self, key: str, source: str) -> None:
+    def assign(self, key: Hashable, source: str) -> None:
         if key not in self.variables:
             self.variables[key] = f"v{len(self.lines)}"
             self.lines.append(f"{self.variables[key]} = {source}")

@@ -13,6 +13,7 @@ from strop.ir import Expr, Quantization, Shape, TensorType
 from strop.ir.dims import evaluate
 
 Out = Sequence[np.ndarray | None]
+_TEXT = frozenset([str])
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def is_clean(item: Any, shape: tuple[int, ...], dtype: np.dtype) -> bool:
     if type(item) is not np.ndarray or item.shape != shape or item.dtype != dtype:
         return False
     if dtype.hasobject:
-        return _is_text(item) or (not shape and isinstance(item.item(), Mapping))
+        return set(map(type, item.flat)) <= _TEXT or (not shape and isinstance(item.item(), Mapping))
     return item.flags.c_contiguous and item.flags.aligned
 
 
@@ -90,10 +91,6 @@ def batch_of(specs: Sequence[Spec], shapes: Sequence[Shape], usual: Mapping[str,
     return batch if isinstance(batch, int) else 1
 
 
-def _is_text(array: np.ndarray) -> bool:
-    return set(map(type, array.flat)) <= {str}
-
-
 def _takes_map(specs: Sequence[Spec]) -> bool:
     return [spec.type for spec in specs] == [TensorType(object, ())]
 
@@ -103,7 +100,8 @@ def _objects(spec: Spec, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "OUST" and array.size:
         raise InputError(f"input {spec.name!r}: expected strings, got {array.dtype.name}")
     array = array.astype(object, copy=False)
-    if _is_text(array) or (not spec.shape and array.size == 1 and isinstance(array.item(), Mapping)):
+    is_map = not spec.shape and array.size == 1 and isinstance(array.item(), Mapping)
+    if is_map or set(map(type, array.flat)) <= _TEXT:
         return array
     texts = [str(item, "utf-8", "replace") if isinstance(item, bytes) else str(item) for item in array.flat]
     return np.array(texts, object).reshape(array.shape)

@@ -16,11 +16,10 @@ import numpy as np
 
 from strop.devices.protocol import Call, Program, State
 from strop.errors import InputError
-from strop.ir.dims import evaluate
 from strop.ir.inner import is_retry
 from strop.runtime.binding import is_clean
 from strop.runtime.bounded import BoundedTable
-from strop.runtime.plan import MissingFacts, Nothing, Plan
+from strop.runtime.plan import MissingFacts, Plan
 from strop.runtime.recycling import Recycler
 
 CALLS_KEPT = 256
@@ -42,6 +41,7 @@ class Calls(BoundedTable[Any, Call]):
     def __init__(self, state: State) -> None:
         self.state = state
         self._recycler = Recycler()
+        self._weak_self = proxy(self)  # for the calls: a cycle would keep the code of a dropped model alive
 
     def bind(self, plan: Plan, sizes: dict[str, int], into: bool) -> Call:
         """The plan's call for these sizes. With `into`, an array or `None` for each output follows its inputs."""
@@ -51,15 +51,13 @@ class Calls(BoundedTable[Any, Call]):
             return Refusal("a guard of the plan fails")
         if plan.stateful and (plan.may_stop or len(plan.stages) > 1):
             return Refusal("the state must be saved first, since the call may stop halfway")
-        first = plan.stages[0]
-        is_direct = len(plan.stages) == 1 and first.program.checks_arguments and len(first.inputs) == len(plan.inputs)
-        if into and (plan.may_stop or not is_direct):
+        if into and (plan.may_stop or not plan.is_direct):
             return Refusal("only a single region that cannot stop halfway writes straight to `out`")
-        make = self._direct if is_direct else self._staged
         if plan.stateful:
             with self.state.lock:
-                return _in_turn(make(plan, sizes, into), self.state)
-        return _until_stopped(make(plan, sizes, into)) if plan.may_stop else make(plan, sizes, into)
+                return _in_turn(self._unguarded(plan, sizes, into), self.state)
+        call = self._unguarded(plan, sizes, into)
+        return _until_stopped(call) if plan.may_stop else call
 
     def run_stage(self, program: Program, inputs: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         """Run a stage whose sizes were not known when the call began."""
@@ -71,51 +69,45 @@ class Calls(BoundedTable[Any, Call]):
         results = call(*inputs)
         return program.run(inputs, sizes, self.state) if results is None else results
 
-    def _direct(self, plan: Plan, sizes: dict[str, int], into: bool) -> Call:
-        """The call of the plan's one program."""
+    def _unguarded(self, plan: Plan, sizes: dict[str, int], into: bool) -> Call:
+        """The call, without what keeps it safe from other threads and from stopping halfway."""
+        if not plan.is_direct:
+            return self._staged(plan, sizes)
         program = plan.stages[0].program
         may_recycle = not (into or plan.stateful or plan.may_stop)
         if may_recycle and program.interface and (recycling := self._recycler.wrap(program.interface, sizes)):
             return partial(recycling, program.bind(sizes, self.state, plan.pinned_inputs, into=True))
         return program.bind(sizes, self.state, plan.pinned_inputs, into)
 
-    def _staged(self, plan: Plan, sizes: dict[str, int], into: bool) -> Any:
-        """A call that leads the arrays from stage to stage. Those up to the first that finds a size are bound now."""
-        finders = [i for i, stage in enumerate(plan.stages) if stage.binds or stage.measures]
-        ready = plan.stages[: finders[0] + 1] if finders else plan.stages
-        working = [stage for stage in ready if not isinstance(stage.program, Nothing)]
-        steps = [(stage.program.bind(sizes, self.state), stage.inputs) for stage in working]
-        checked = working[0].inputs if working and working[0].program.checks_arguments else ()
-        unchecked = [
-            (i, tuple(evaluate(dim, sizes) for dim in type.shape), np.dtype(type.dtype.type))
-            for i, type in enumerate(plan.inputs)
-            if i not in checked or i in plan.pinned_inputs
-        ]
-        pinned = [(i, array.tobytes()) for i, array in plan.pinned_inputs.items()]
-        count, outputs = len(plan.inputs), plan.outputs
-        calls = proxy(self)  # or this table and the call would keep each other, and the model's code, alive
+    def _staged(self, plan: Plan, sizes: dict[str, int]) -> Any:
+        """A call that leads the arrays from stage to stage. Those that need no size from data are bound now."""
+        steps = [(stage.program.bind(sizes, self.state), stage.pick_inputs) for stage in plan.opening]
+        unchecked = plan.unchecked_inputs(sizes)
+        count, cut, calls = len(plan.inputs), plan.first_cut, self._weak_self
 
         def run(*inputs: Any) -> list[np.ndarray] | MissingFacts | None:
             if len(inputs) != count:
                 return None
-            for i, shape, dtype in unchecked:
-                if not is_clean(inputs[i], shape, dtype):
+            for i, shape in unchecked:
+                if not is_clean(inputs[i], shape, plan.inputs[i].dtype):
                     return None
-            for i, data in pinned:
-                if inputs[i].tobytes() != data:
-                    return None
+            if plan.pinned_inputs and not _hold(inputs, plan.pinned_inputs):
+                return None
             slots = list(inputs)
-            get = slots.__getitem__
-            for call, places in steps:
-                if (results := call(*map(get, places))) is None:
+            for call, pick_inputs in steps:
+                if (results := call(*pick_inputs(slots))) is None:
                     return None
                 slots += results
-            if not finders:
-                return list(map(get, outputs))
-            ready[-1].read_sizes(slots, found := dict(sizes))
-            return plan.run_from(len(ready), slots, found, calls)
+            if cut is None:
+                return list(plan.pick_outputs(slots))
+            plan.stages[cut - 1].read_sizes(slots, found := dict(sizes))
+            return plan.run_from(cut, slots, found, calls)
 
         return run
+
+
+def _hold(inputs: Sequence[np.ndarray], pinned: Mapping[int, np.ndarray]) -> bool:
+    return all(inputs[i].tobytes() == array.tobytes() for i, array in pinned.items())
 
 
 def _in_turn(call: Call, state: State) -> Call:

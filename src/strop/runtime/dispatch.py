@@ -55,15 +55,19 @@ class Dispatcher:
         """Start from the plan that another stream used last."""
         self._last_plan, self._telling, self._dropped = other._last_plan, other._telling, other._dropped
 
-    def run(self, inputs: Sequence[Any], out: Out = ()) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[Any], out: Out = (), arranged: bool = False) -> list[np.ndarray]:
         """The outputs for inputs in any form. `out` has an array or `None` for each output, or is empty."""
-        if (outputs := self._run_bound(inputs, out)) is not None:
-            return outputs
-        arrays = arrange(self.declared.inputs, inputs)
-        if (outputs := self._run_bound(arrays, out)) is not None:
-            return outputs
-        batch = self.declared.single_runs(arrays)
-        outputs = self._run_singles(arrays, batch) if batch > 1 else self._search(arrays, out)
+        if (key := self._key(inputs, out)) is not None:
+            if (call := self.calls.get(key)) is None:
+                self.calls.put(key, call := self._bind_last_plan(inputs, bool(out)), CALLS_KEPT)
+            if (outputs := call(*inputs, *out) if out else call(*inputs)) is not None:
+                if not out:
+                    self.last_call = call
+                return outputs
+        if not arranged:
+            return self.run(arrange(self.declared.inputs, inputs), out, arranged=True)
+        batch = self.declared.single_runs(inputs)
+        outputs = self._run_singles(inputs, batch) if batch > 1 else self._search(inputs, out)
         return deliver(self.declared.outputs, outputs, out)
 
     def _key(self, inputs: Sequence[Any], out: Out) -> tuple[Any, ...] | None:
@@ -77,18 +81,6 @@ class Dispatcher:
             key += (array.shape,)
         return key
 
-    def _run_bound(self, inputs: Sequence[Any], out: Out) -> list[np.ndarray] | None:
-        """Try the call that is bound to these shapes, or else bind the last plan to them."""
-        if (key := self._key(inputs, out)) is None:
-            return None
-        if (call := self.calls.get(key)) is None:
-            self.calls.put(key, call := self._bind_last_plan(inputs, bool(out)), CALLS_KEPT)
-        if out:
-            return call(*inputs, *out)
-        if (outputs := call(*inputs)) is not None:
-            self.last_call = call
-        return outputs
-
     def _bind_last_plan(self, inputs: Sequence[np.ndarray], into: bool) -> Call:
         if (plan := self._last_plan) is None:
             return UNBOUND
@@ -100,7 +92,7 @@ class Dispatcher:
         except (IndexError, ModelError):  # the search will say what is wrong
             return Refusal("the shapes do not suit the last plan")
 
-    def _search(self, arrays: list[np.ndarray], out: Out) -> list[np.ndarray]:
+    def _search(self, arrays: Sequence[np.ndarray], out: Out) -> list[np.ndarray]:
         """Run the most general plan; while one asks for facts, pin them and run the next."""
         facts, missing, from_data = self.declared.first_facts(arrays), None, False
         if facts.shapes:
@@ -121,7 +113,7 @@ class Dispatcher:
             self._bind(plan, arrays, out)
         return result
 
-    def _bind(self, plan: Plan, arrays: list[np.ndarray], out: Out) -> Call:
+    def _bind(self, plan: Plan, arrays: Sequence[np.ndarray], out: Out) -> Call:
         """Bind the plan that the search has found, and start from it at new sizes if it is the best for those."""
         call = self.calls.bind(plan, plan.read_sizes(arrays), bool(out))
         self._keep(arrays, out, call)
@@ -129,7 +121,7 @@ class Dispatcher:
             self._last_plan = plan
         return call
 
-    def _keep(self, arrays: list[np.ndarray], out: Out, call: Call) -> None:
+    def _keep(self, arrays: Sequence[np.ndarray], out: Out, call: Call) -> None:
         if self._dropped != self.plans.dropped:  # nothing here may keep a forgotten plan alive
             self._dropped, self.last_call, self._last_plan = self.plans.dropped, UNBOUND, None
             self.calls.clear()
@@ -140,7 +132,7 @@ class Dispatcher:
         if not out:
             self.last_call = call
 
-    def _run_singles(self, arrays: list[np.ndarray], batch: int) -> list[np.ndarray]:
+    def _run_singles(self, arrays: Sequence[np.ndarray], batch: int) -> list[np.ndarray]:
         problem = f"the model is made for a batch of 1, and cannot run {batch}"
         if self.declared.stateful:
             raise InputError(f"{problem}: it keeps state; use `copy` for another stream")
@@ -151,7 +143,7 @@ class Dispatcher:
         return [np.concatenate(outputs) for outputs in zip(*results)]
 
 
-def _log_refusal(arrays: list[np.ndarray], refusal: Refusal) -> None:
+def _log_refusal(arrays: Sequence[np.ndarray], refusal: Refusal) -> None:
     if logging := sys.modules.get("logging"):  # if nothing has imported it, nothing listens
         shapes = [array.shape for array in arrays]
         logging.getLogger("strop").debug("Each call with the shapes %s takes a search: %s", shapes, refusal.reason)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ from strop.ir.names import DataName
 if TYPE_CHECKING:
     from strop.codegen.interface import Interface
     from strop.runtime.calls import Calls
+
+Picker = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+_CAPACITY = LOOP_CAPACITY.text
 
 
 class Nothing(Program):
@@ -60,6 +64,10 @@ class Stage:
     @cached_property
     def margins(self) -> Formulas:
         return Formulas(self.guards)
+
+    @cached_property
+    def pick_inputs(self) -> Picker:
+        return _picker(self.inputs)
 
     def accepts(self, sizes: Mapping[str, int]) -> bool:
         return not self.guards or min(self.margins(sizes)) >= 0
@@ -111,7 +119,34 @@ class Plan:
     @cached_property
     def may_stop(self) -> bool:
         """Whether a call with sizes that the plan accepts may yet stop halfway, to be run again in another way."""
-        return any(stage.program.may_retry or stage.binds or stage.measures for stage in self.stages)
+        return self.first_cut is not None or any(program.may_retry for program in self.programs)
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether the plan is one program, which takes all the inputs and checks them itself."""
+        first = self.stages[0]
+        return len(self.stages) == 1 and first.program.checks_arguments and len(first.inputs) == len(self.inputs)
+
+    @cached_property
+    def first_cut(self) -> int | None:
+        """The position of the first stage that follows one which finds sizes."""
+        return next((i + 1 for i, stage in enumerate(self.stages) if stage.binds or stage.measures), None)
+
+    @cached_property
+    def opening(self) -> list[Stage]:
+        """The stages before the first cut that have work."""
+        return [stage for stage in self.stages[: self.first_cut] if not isinstance(stage.program, Nothing)]
+
+    @cached_property
+    def unchecked_inputs(self) -> Formulas:
+        """For given sizes, the position and shape of each input that is pinned or that the first program ignores."""
+        checked = {i for stage in self.opening[:1] if stage.program.checks_arguments for i in stage.inputs}
+        checked -= self.pinned_inputs.keys()
+        return Formulas((i, type.shape) for i, type in enumerate(self.inputs) if i not in checked)
+
+    @cached_property
+    def pick_outputs(self) -> Picker:
+        return _picker(self.outputs)
 
     @cached_property
     def pinned_inputs(self) -> dict[int, np.ndarray]:
@@ -151,11 +186,11 @@ class Plan:
         for stage in self.stages[start:]:
             if not stage.accepts(sizes):
                 return self._failed_guard(stage, sizes)
-            slots += calls.run_stage(stage.program, [slots[i] for i in stage.inputs], sizes)
+            slots += calls.run_stage(stage.program, stage.pick_inputs(slots), sizes)
             stage.read_sizes(slots, sizes)
         if self.needs:
             return self._needed(slots, sizes)
-        return [slots[i] for i in self.outputs]
+        return list(self.pick_outputs(slots))
 
     @cached_property
     def _open_axes(self) -> list[tuple[str, int, int]]:
@@ -222,4 +257,8 @@ class Plan:
         return MissingFacts(values, node, origins, from_data)
 
 
-_CAPACITY = LOOP_CAPACITY.text
+def _picker(places: list[int]) -> Picker:
+    """A quick function from the slots to those at these places. `itemgetter` gives a sequence only for two or more."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

@@ -121,7 +121,9 @@ class Builtins:
         self.starts = list(itertools.accumulate(ranks, initial=self.axes + len(ranks) + 1))
 
     def make(self, binding: Binding) -> Call:
-        pins = [word for i, value in binding.pinned.items() for word in (i, address(value), value.nbytes)]
+        pins: list[int] = []
+        for i, value in binding.pinned.items():
+            pins += i, address(value), value.nbytes
         arguments, end = len(binding.shapes) if binding.into else self.inputs, self.starts[-1]
         words = [self.address, arguments, self.axes, end, end + len(pins), *binding.words, *self.starts]
         for shape in binding.shapes:

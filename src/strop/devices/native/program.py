@@ -87,7 +87,8 @@ class NativeProgram(Program):
         self, sizes: Mapping[str, int], state: State, pinned: Mapping[int, np.ndarray] | None = None, into: bool = False
     ) -> Call:
         dims, shapes, arena = self.interface.measure(sizes)
-        if not self._fit(sizes):
+        axes, counts = self.interface.extents(sizes)
+        if min(axes) < 1 or max(counts) * WIDEST > limits.max_tensor_bytes:  # a quick test, which few calls fail
             for dtype, shape in zip(self._dtypes, shapes):
                 check_type(TensorType(dtype, shape), "a tensor")
         check_arena(arena)
@@ -95,11 +96,6 @@ class NativeProgram(Program):
         memory = state.block(self.interface.variables) if self.interface.variables else None
         words = [*self._addresses, 0 if memory is None else address(memory), self._pool, *self._pace, *dims]
         return self._calls.make(Binding(words, (self.library, self.weights, memory), shapes, arena, pinned or {}, into))
-
-    def _fit(self, sizes: Mapping[str, int]) -> bool:
-        """A quick test that no input or output can be beyond the limits."""
-        axes, counts = self.interface.extents(sizes)
-        return min(axes) >= 1 and max(counts) * WIDEST <= limits.max_tensor_bytes
 
     def memory(self) -> dict[Any, int]:
         held: dict[Any, int] = {pack: pack.blob.data.size for pack in getattr(self.weights, "packs", ())}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +25,14 @@ class Record(np.ndarray):
 
 def record(words: Sequence[int], *keeps: Any) -> Record:
     result = Record(len(words), WORD)
-    struct.pack_into(f"{len(words)}q", result, 0, *words)  # type: ignore[arg-type]
+    _layout(len(words)).pack_into(result, 0, *words)  # type: ignore[arg-type]
     result.keeps = keeps
     return result
+
+
+@functools.cache
+def _layout(words: int) -> struct.Struct:
+    return struct.Struct(f"{words}q")
 
 
 def address(array: np.ndarray) -> int:
