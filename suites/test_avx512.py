@@ -79,15 +79,16 @@ def definition(name, host):
 
 
 @pytest.fixture(params=["avx512vbmi", "avx512vnni", "avx512f", "avxvnni"])
-def target(request, monkeypatch):
+def target(request, monkeypatch, tmp_path):
     host, compile_object = targets.find_target("host"), llvm.compile_object
 
-    def compile_for_host(ir, target):
+    def compile_for_host(ir, target, quick=False):
         names = set(re.findall(r"@llvm\.x86\.avx512\.([\w.]+)", ir))
         ir = "\n".join([ir.replace("@llvm.x86.avx512.", "@defined."), *[definition(name, host) for name in names]])
-        return compile_object(ir, host)
+        return compile_object(ir, host, quick)
 
     monkeypatch.setattr(llvm, "compile_object", compile_for_host)
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path))  # no other test may find this code
     monkeypatch.setattr(targets, "runs_here", lambda _: True)
     return request.param
 

@@ -10,7 +10,7 @@ import strop
 from strop import TensorType
 from strop.codegen.bands import costs as band_costs
 from strop.codegen.bands.chain import Chain
-from strop.codegen.emit import entry, sharing
+from strop.codegen.emit import sharing, tasks
 from strop.operators import primitives as p
 from strop.simd import Function, Module, llvm
 from strop.simd.targets import find_target
@@ -19,8 +19,8 @@ from strop.simd.targets import find_target
 @pytest.fixture
 def sharings(monkeypatch):
     """A list that gains (step or chain, its sharing) for each one that is shared."""
-    seen, spread = [], entry.Entry.spread
-    monkeypatch.setattr(entry.Entry, "spread", lambda self, *rest: seen.append(rest[:2]) or spread(self, *rest))
+    seen, task = [], tasks.Launcher._task
+    monkeypatch.setattr(tasks.Launcher, "_task", lambda self, *rest: seen.append(rest[1:3]) or task(self, *rest))
     return seen
 
 
@@ -29,7 +29,7 @@ def small_parts(monkeypatch):
     """Small layers are cut as large ones are."""
     for name, value in {"PART_CYCLES": 1, "FINE_CYCLES": 1, "FINE_PIXELS": 1}.items():
         monkeypatch.setattr(sharing, name, value)
-    monkeypatch.setattr(entry, "PART_CYCLES", 0)
+    monkeypatch.setattr(tasks, "least_shared_size", lambda *_: 0)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import strop
 from strop.formats import tflite
 from strop.ir import Variable
 from strop.operators import primitives as p
-from strop.simd import llvm
+from strop.simd.split import SplitModule
 
 both_devices = pytest.mark.parametrize("device", ["native", "reference"])
 
@@ -46,14 +46,9 @@ def load(function, *specs, **options):
 
 
 def count_compilations(monkeypatch):
-    """A list that gains an item whenever LLVM compiles a model."""
-    runs, compile_object = [], llvm.compile_object
-
-    def counted(ir, target):
-        runs.extend([ir] * ("@entry" in ir or '@"entry"' in ir))
-        return compile_object(ir, target)
-
-    monkeypatch.setattr(llvm, "compile_object", counted)
+    """A list that gains an item whenever code is generated for a model."""
+    runs, flush = [], SplitModule.flush
+    monkeypatch.setattr(SplitModule, "flush", lambda module: runs.append(module) or flush(module))
     return runs
 
 

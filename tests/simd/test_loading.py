@@ -1,23 +1,17 @@
 """Object code into this process, and the choice of a target for its CPU."""
 
 import errno
-import pickle
-import re
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from commands import strop as command
-from runtime.models import WEIGHTS, load, whole_numbers
+from runtime.models import load
 
 import strop
 from strop import system
-from strop.codegen.generate import generate
-from strop.devices.native import bridge, program
-from strop.devices.protocol import State
-from strop.operators import primitives as p
-from strop.simd import Function, Module, cpuid, elf, host, llvm, split
+from strop.devices.native import bridge
+from strop.simd import Function, Module, cpuid, elf, host, llvm
 from strop.simd.targets import TARGETS, find_target
 
 X = np.linspace(-3, 3, 50, dtype="f4")
@@ -122,28 +116,3 @@ def test_info():
     assert find_target("host").cpu_features <= set(facts["features"])
     assert (facts["calls"], facts["cache_writes"]) == ("builtin", "yes")
     assert facts["cache_folder"] in command("info").out
-
-
-@pytest.mark.parametrize("loader", ["own", pytest.param("llvm", marks=pytest.mark.linux)])
-def test_regions_share_kernels_that_are_compiled_in_parts(loader, monkeypatch):
-    texts, compile_object, interval = [], llvm.compile_object, sys.getswitchinterval()
-    monkeypatch.setattr(llvm, "compile_object", lambda ir, target: texts.append(ir) or compile_object(ir, target))
-    monkeypatch.setattr(elf, "can_link", lambda code: loader == "own")
-    monkeypatch.setattr(split, "PART", 1)
-    monkeypatch.setattr(program, "MANY_NODES", 0)
-    x = whole_numbers(256, 128) / 64
-    graphs = [strop.trace(lambda x, last=last: last(x @ WEIGHTS @ WEIGHTS), x) for last in (p.absolute, lambda x: -x)]
-    programs = program.NativeDevice(find_target("host"), threads=2).compile_all(graphs)
-    for each, last in zip(pickle.loads(pickle.dumps(programs)), (np.abs, np.negative)):
-        np.testing.assert_array_equal(each.run([x], {}, State())[0], last(x @ WEIGHTS @ WEIGHTS))
-    assert sum(bool(re.match(r"define .*gemm", text)) for text in texts) == 3
-    assert sys.getswitchinterval() == interval
-
-
-@pytest.mark.parametrize(("name", "architecture"), [("neon", "aarch64"), ("avx2", "x86_64")])
-def test_parts_that_take_the_address_of_an_earlier_task_link(name, architecture, monkeypatch):
-    monkeypatch.setattr(split, "PART", 1)
-    target = find_target(name).on(f"{architecture}-unknown-linux-gnu")
-    with split.compiling(target, in_parts=True) as (module, objects):
-        generate(strop.trace(lambda x: x @ WEIGHTS, whole_numbers(256, 128)), target, threads=2, module=module)
-    assert {"entry", "task"} <= {symbol.partition("_")[0] for symbol in elf.link(*objects)[1]}

@@ -74,5 +74,5 @@ def generate(
     macs = evaluate(macs, dict.fromkeys(inner_symbols([macs]), 1))
     in_place = tuple(item.ends(len(inputs)) for item in items if isinstance(item, Unshared))
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
-    interface = replace(interface, threads=entry.most_threads, in_place=in_place)
+    interface = replace(interface, threads=entry.launcher.most_threads, in_place=in_place)
     return Generated(entry.module, weights, interface, items, entry.kernels, choices, large)

@@ -7,6 +7,7 @@ instruction to a constant or another function. LLVM's own loaders differ by syst
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,11 @@ class Field(NamedTuple):
     pieces: tuple[tuple[int, int], ...]
 
 
+class Linked(NamedTuple):
+    block: bytes
+    offsets: dict[str, int]  # of public symbols
+
+
 WORD = Field("distance", 0, ((0, 32),))
 FIELDS = {
     X86_64: {2: WORD, 4: WORD},  # PC32, PLT32
@@ -55,42 +61,52 @@ def can_link(code: bytes) -> bool:
     return code.startswith(b"\x7fELF\x02\x01") and HEADER.unpack_from(code)[0] in FIELDS
 
 
-def link(*objects: bytes) -> tuple[bytes, dict[str, int]]:
-    """The block, and the offset in it of each public symbol. An object may use the symbols of those before it.
-
-    `ValueError` names what cannot be linked.
-    """
+def link(*objects: bytes) -> Linked:
+    """The objects may use each other's symbols. `ValueError` names what cannot be linked."""
     block, public = bytearray(), dict[str, int]()
-    for code in objects:
-        _append(code, block, public)
-    return bytes(block), public
+    placed = [_Placed(code, block, public) for code in objects]
+    listed = [each for one in placed for each in one.relocations(public)]
+    if listed:
+        machine = HEADER.unpack_from(objects[0])[0]
+        kinds, sites, goals = map(np.concatenate, zip(*listed))
+        for kind in set(kinds.tolist()):
+            if kind not in FIELDS[machine]:
+                raise ValueError(f"it has a relocation of type {kind}")
+            _relocate(block, FIELDS[machine][kind], sites[kinds == kind], goals[kinds == kind])
+    return Linked(bytes(block), public)
 
 
-def _append(code: bytes, block: bytearray, public: dict[str, int]) -> None:
-    machine, start, count = HEADER.unpack_from(code)
-    sections = [Section(*SECTION.unpack_from(code, start + i * SECTION.size)) for i in range(count)]
-    starts = _side_by_side(code, sections, block)
-    table = next(section for section in sections if section.type == SYMBOLS)
-    symbols = _records(code, table, SYMBOL)
-    places = starts[np.where(symbols["section"] < count, symbols["section"], 0)] + symbols["value"]
-    for i in range(table.info, len(symbols)):
-        at = sections[table.link].offset + int(symbols["name"][i])
-        name = code[at : code.index(0, at)].decode()
-        if symbols["section"][i]:
-            public[name] = int(places[i])
-        elif name in public:
-            places[i] = public[name]
-        else:
-            raise ValueError(f"it calls {name}, which it does not define")
-    for section in sections:
-        if section.type == RELOCATIONS and sections[section.info].flags & LOADED:
-            listed = _records(code, section, RELOCATION)
-            sites, goals = starts[section.info] + listed["offset"], places[listed["symbol"]] + listed["addend"]
-            for kind in set(listed["type"].tolist()):
-                if kind not in FIELDS[machine]:
-                    raise ValueError(f"it has a relocation of type {kind}")
-                chosen = listed["type"] == kind
-                _relocate(block, FIELDS[machine][kind], sites[chosen], goals[chosen])
+class _Placed:
+    """An object whose sections have been added to the block, and whose public symbols to the table of those."""
+
+    def __init__(self, code: bytes, block: bytearray, public: dict[str, int]) -> None:
+        _, start, count = HEADER.unpack_from(code)
+        self.code = code
+        self.sections = [Section(*SECTION.unpack_from(code, start + i * SECTION.size)) for i in range(count)]
+        self.starts = _side_by_side(code, self.sections, block)
+        table = next(section for section in self.sections if section.type == SYMBOLS)
+        symbols = _records(code, table, SYMBOL)
+        self.places = self.starts[np.where(symbols["section"] < count, symbols["section"], 0)] + symbols["value"]
+        self.undefined: dict[int, str] = {}
+        for i, (name_offset, _, _, section, _, _) in enumerate(symbols[table.info :].tolist(), table.info):
+            at = self.sections[table.link].offset + name_offset
+            name = code[at : code.index(0, at)].decode()
+            if section:
+                public[name] = int(self.places[i])
+            else:
+                self.undefined[i] = name
+
+    def relocations(self, public: dict[str, int]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each section, the types of its relocations, their places in the block, and what they point to."""
+        for i, name in self.undefined.items():
+            if name not in public:
+                raise ValueError(f"it calls {name}, which it does not define")
+            self.places[i] = public[name]
+        for section in self.sections:
+            if section.type == RELOCATIONS and self.sections[section.info].flags & LOADED:
+                listed = _records(self.code, section, RELOCATION)
+                sites = self.starts[section.info] + listed["offset"]
+                yield listed["type"], sites, self.places[listed["symbol"]] + listed["addend"]
 
 
 def _side_by_side(code: bytes, sections: list[Section], block: bytearray) -> np.ndarray:

@@ -24,8 +24,6 @@ RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 class Module:
     """Functions that are compiled together. Private ones with equal text are kept once."""
 
-    private = "internal"  # their linkage
-
     def __init__(self, target: Target) -> None:
         self.target = target
         self.definitions: list[str] = []
@@ -33,35 +31,42 @@ class Module:
 
     def add(self, fn: Function, name: str, public: bool = False, convention: str = "") -> str:
         """Add a finished function and return its symbol. `name` must be a plain identifier."""
-        parameters, body = ", ".join(fn.parameters), fn.finish()
-        key = f"{name if public else ''}({parameters}){body}"
+        text = fn.finish()
+        key = name + text if public else text
         if key not in self._names:
             symbol = self._names[key] = name if public else f"{name}_{len(self._names)}"
-            linkage = f"{self.private} " * (not public) + f"{convention} " * bool(convention)
-            self.definitions.append(f"define {linkage}{fn.returns} @{symbol}({parameters}) #0 {{\n{body}\n}}")
+            words = ["define", "" if public else "internal", convention, fn.returns, f"@{symbol}{text}"]
+            self.definitions.append(" ".join(filter(None, words)))
         return self._names[key]
 
     def declare(self, text: str) -> None:
         if text not in self.definitions:
             self.definitions.append(text)
 
-    def __str__(self) -> str:
-        attributes = f'nounwind noinline "no-builtins" "min-legal-vector-width"="{8 * self.target.vector_bytes}"'
-        attributes += f' "tune-cpu"="{self.target.tuning}"' * bool(self.target.tuning)
-        if self.target.system == "linux" and self.target.architecture in ("x86_64", "aarch64"):
+    def attributes(self) -> str:
+        """The definition of `#0`, the attributes of every function."""
+        target = self.target
+        attributes = f'nounwind noinline "no-builtins" "min-legal-vector-width"="{8 * target.vector_bytes}"'
+        if target.tuning:
+            attributes += f' "tune-cpu"="{target.tuning}"'
+        if target.system == "linux" and target.architecture in ("x86_64", "aarch64"):
             # Windows runs this code too. It grows a stack page by page, and may write below its top.
             attributes += ' "probe-stack"="inline-asm" noredzone'
-        return "\n".join([*self.definitions, f"attributes #0 = {{ {attributes} }}\n"])
+        return f"attributes #0 = {{ {attributes} }}\n"
+
+    def __str__(self) -> str:
+        return "\n".join([*self.definitions, self.attributes()])
 
 
 class Function:
     """A function being written. Equal pure instructions are emitted once.
 
-    In a `scalable` function every vector of N lanes has N times the CPU's vector scale.
+    In a `scalable` function every vector of N lanes has N times the CPU's vector scale. A `quick` one takes so little
+    of a run's time that it may be compiled without optimising.
     """
 
-    def __init__(self, target: Target, returns: str = "void", scalable: bool = False) -> None:
-        self.target, self.returns, self.scalable = target, returns, scalable
+    def __init__(self, target: Target, returns: str = "void", scalable: bool = False, quick: bool = False) -> None:
+        self.target, self.returns, self.scalable, self.quick = target, returns, scalable, quick
         self.parameters: list[str] = []
         self.sizes: dict[str, Index] = {}  # values of symbolic dimensions
         self._slots: list[str] = []
@@ -247,9 +252,9 @@ class Function:
         self.enter(self.label())
 
     def finish(self) -> str:
-        return "\n".join(
-            ["entry:", *self._slots, *self._lines, "ret void" if self.returns == "void" else "unreachable"]
-        )
+        """Its text from the parameters on."""
+        head, end = f"({', '.join(self.parameters)}) #0 {{", "ret void" if self.returns == "void" else "unreachable"
+        return "\n".join([head, "entry:", *self._slots, *self._lines, end, "}"])
 
 
 @dataclass
@@ -317,6 +322,10 @@ class Pointer:
             self.fn.target.store_part(self, value, count)
         else:
             self.fn.emit(f"store {value}, {self}, align {self._alignment}")
+
+    def load_unchanging(self) -> Vec:
+        """One element that nothing writes while the function runs, and that is therefore read once."""
+        return self.fn.pure(f"load {element_type(self.dtype)}, {self}", self.dtype, 1)
 
     def load_unaligned(self, dtype: np.dtype, lanes: int) -> Vec:
         """Neighbouring elements as lanes of a wider type."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from strop.simd.target import Target
 
 
-def compile_object(ir: str, target: Target) -> bytes:
-    with _prepared(ir, target) as (machine, module):
-        return machine.emit_object(module)
+def compile_object(ir: str, target: Target, quick: bool = False) -> bytes:
+    """With `quick`, LLVM takes a fifth of the time, and the code is up to four times slower."""
+    with _prepared(ir, target, quick) as (machine, module):
+        return _emit_object(machine, module)
 
 
 def compile_assembly(ir: str, target: Target) -> str:
@@ -28,13 +29,17 @@ def compile_assembly(ir: str, target: Target) -> str:
 
 
 class Library:
-    """Loaded object code, which is freed with this object. Of several objects, each may call those before it."""
+    """Loaded object code, which is freed with this object. Several objects may call each other."""
 
-    def __init__(self, code: bytes | list[bytes], symbols: list[str]) -> None:
-        self.objects, self.symbols = [code] if isinstance(code, bytes) else code, symbols
+    def __init__(self, code: bytes | list[bytes] | elf.Linked, symbols: list[str]) -> None:
+        self.code, self.symbols = [code] if isinstance(code, bytes) else code, symbols
         try:
-            load = _load if elf.can_link(self.objects[0]) else _load_with_llvm
-            memory, self._addresses = load(self.objects, symbols)
+            if isinstance(self.code, list) and elf.can_link(self.code[0]):
+                block, offsets = elf.link(*self.code)
+                self.code = elf.Linked(block, {symbol: offsets[symbol] for symbol in symbols})
+            memory, self._addresses = (
+                _load_with_llvm(self.code, symbols) if isinstance(self.code, list) else _load(self.code)
+            )
             self._memory = memory  # set last, and so freed last
         except OSError as error:
             remedy = "allow it to make executable memory, or use device='reference'"
@@ -42,17 +47,20 @@ class Library:
         except (ValueError, RuntimeError) as error:
             raise StropError(f"generated code cannot be loaded: {error}") from error
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.code)) if isinstance(self.code, list) else len(self.code.block)
+
     def __getitem__(self, symbol: str) -> int:
         return self._addresses[symbol]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Library, (self.objects, self.symbols)
+        return Library, (self.code, self.symbols)
 
 
-def _load(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
-    block, offsets = elf.link(*objects)
-    pages = system.CodePages(block)
-    return pages, {symbol: pages.address + offsets[symbol] for symbol in symbols}
+def _load(code: elf.Linked) -> tuple[Any, Any]:
+    pages = system.CodePages(code.block)
+    return pages, {symbol: pages.address + offset for symbol, offset in code.offsets.items()}
 
 
 def _load_with_llvm(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
@@ -101,27 +109,56 @@ def _initialized() -> Any:
     return llvm
 
 
-_machines = threading.local()
+_idle_machines: dict[tuple[str, str, str, bool], list[Any]] = {}
 
 
 @contextlib.contextmanager
-def _prepared(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
+def _machine(target: Target, quick: bool) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines.setdefault((target.triple, target.cpu, target.features, quick), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        relocation = "static" if target.triple.startswith("wasm") else "pic"
+        architecture = _initialized().Target.from_triple(target.triple)
+        machine = architecture.create_target_machine(
+            target.cpu, target.features, opt=0 if quick else 2, reloc=relocation, codemodel="default"
+        )
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
+@contextlib.contextmanager
+def _prepared(ir: str, target: Target, quick: bool = False) -> Iterator[tuple[Any, Any]]:
     """Kernels are written as they should run, so variables are only put in registers: no other pass gains."""
     llvm = _initialized()
-    machines, key = vars(_machines), f"{target.triple} {target.cpu} {target.features}"
-    if key not in machines:
-        relocation = "static" if target.triple.startswith("wasm") else "pic"
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=2, reloc=relocation, codemodel="default"
-        )
-        machines[key] = machine
-    machine = machines[key]
-    text = f'target datalayout = "{machine.target_data}"\n{ir}'
     # Closed in this order: after an exception the collector might free the context first, and so the module twice.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with (
+        _machine(target, quick) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{ir}', context) as module,
+    ):
         module.triple = target.triple
         module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
         yield machine, module
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """As `machine.emit_object`, but outside llvmlite's one lock, so that several threads can compile at once.
+
+    LLVM allows that when each has its own context and machine.
+    """
+    ffi = binding().ffi
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)

@@ -15,21 +15,65 @@ from strop.ir import Dim, symbol
 from strop.ir.dims import at_least, ceil_div, product, round_up, symbols_of
 from strop.kernels.cursor import Cursor
 from strop.kernels.step import Buffer, Step, View
+from strop.kernels.terms import Term
 from strop.simd import Function, Index, Module, Pointer
 from strop.simd.function import index_max, index_min
 
 FIRST, COUNT, DISTANCE = symbol("#first", least=0), symbol("#count"), symbol("#distance")
 
 
+class Kernels:
+    """The kernels of one entry point. Each is generated once, for the first step that needs it."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.called: list[str] = []  # symbols, which the entry point sorts by item
+        self._symbols: dict[Hashable, str] = {}
+        self._expressions: dict[tuple[Term, Term | None], int] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def structure(self, step: Step) -> Hashable:
+        """All that a kernel may read of its step, which leaves out where the buffers lie."""
+        roots = step.result, step.summand
+        if roots not in self._expressions:
+            self._expressions[roots] = self._numbers.setdefault(_expression(step), len(self._numbers))
+        views = [(view.buffer and view.buffer.region == "weights", view.dtype, view.strides) for view in step.views]
+        return step.kernel, step.space, step.inner, self._expressions[roots], *views
+
+    def symbol(self, step: Step, names: Sequence[str]) -> str:
+        """The step's kernel, which takes a place for each view and then the sizes with these names."""
+        key = self.structure(step)
+        if (symbol := self._symbols.get(key)) is None:
+            symbol = self._symbols[key] = self._generate(step, names)
+        self.called.append(symbol)
+        return symbol
+
+    def _generate(self, step: Step, names: Sequence[str]) -> str:
+        target = self.module.target
+        fn = Function(target, scalable=step.kernel.is_scalable(step, target))
+        places = tuple(fn.pointer_parameter(view.dtype) if view.buffer else fn.parameter() for view in step.views)
+        fn.sizes = {name: fn.parameter() for name in names}
+        step.kernel.generate(Cursor(fn, step, places))
+        return self.module.add(fn, step.kernel.describe(step, target))
+
+
+def _expression(step: Step) -> Hashable:
+    """The step's terms, by value. Of a float's range, kernels read only whether it has NaNs."""
+    terms = step.terms()
+    number: dict[Term | None, int] = {term: i for i, term in enumerate(terms)}
+    return number.get(step.summand), *[
+        (t.op, t.dtype, t.span.nan if t.dtype.kind == "f" else t.span, repr(t.detail), *map(number.get, t.args))
+        for t in terms
+    ]
+
+
 @dataclass
 class Caller:
     """A function that calls kernels. `start` gives the address of a buffer."""
 
-    module: Module
+    kernels: Kernels
     fn: Function
     start: Callable[[Buffer], Pointer]
-    made: dict[Hashable, str]  # the module's kernels, by all that their code depends on
-    kernels: list[str] = field(default_factory=list)  # the symbols that it has called
     shifts: dict[Buffer, Index] = field(default_factory=dict)  # bytes by which windows have moved on
 
     def place(self, view: View, sizes: Mapping[str, Index] | None = None) -> Any:
@@ -41,13 +85,10 @@ class Caller:
     def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
         fn, step = self.fn, step.merged()
         names = sorted(symbols_of([*step.extents, *[stride for view in step.views for stride in view.strides]]))
-        if (key := _structure(step)) not in self.made:
-            self.made[key] = self._kernel(step, names)
-        self.kernels.append(self.made[key])
-        size = product(step.space)
+        kernel, size = self.kernels.symbol(step, names), product(step.space)
         with fn.when(at_least(size, 1) or fn.index(fn.size(size, sizes)) > 0):
             values = [sizes[name] if sizes and name in sizes else fn.sizes[name] for name in names]
-            fn.call(f"@{self.kernels[-1]}", *[self.place(view, sizes) for view in step.views], *values)
+            fn.call(f"@{kernel}", *[self.place(view, sizes) for view in step.views], *values)
 
     def part(self, step: Step, sharing: Sharing, part: Index) -> None:
         self._cut(step, self._positions(sharing.cuts, part), {})
@@ -131,25 +172,3 @@ class Caller:
                 for done in fn.loop(total, 0, distance):
                     sizes = {"#first": done, "#distance": distance, "#count": index_min(distance, total - done)}
                     self.step(copy_step(replace(top, offset=FIRST + DISTANCE), top, (COUNT,)), sizes)
-
-    def _kernel(self, step: Step, names: list[str]) -> str:
-        target = self.module.target
-        fn = Function(target, scalable=step.kernel.is_scalable(step, target))
-        places = tuple(fn.pointer_parameter(view.dtype) if view.buffer else fn.parameter() for view in step.views)
-        fn.sizes = {name: fn.parameter() for name in names}
-        step.kernel.generate(Cursor(fn, step, places))
-        return self.module.add(fn, step.kernel.describe(step, target))
-
-
-def _structure(step: Step) -> Hashable:
-    """What a kernel may read of its step: not where the buffers lie, nor the range of a float beyond its NaNs."""
-    terms = step.terms()
-    number = {term: i for i, term in enumerate(terms)}
-    return (
-        (step.kernel, step.space, step.inner, number.get(step.summand)),  # type: ignore[arg-type]
-        *[(view.buffer and view.buffer.region == "weights", view.dtype, view.strides) for view in step.views],
-        *[
-            (t.op, t.dtype, t.span.nan if t.dtype.kind == "f" else t.span, repr(t.detail), *map(number.get, t.args))
-            for t in terms
-        ],
-    )

@@ -50,6 +50,11 @@ def threads_for(cycles: float, threads: int) -> int:
     return min(threads, math.isqrt(int(cycles // PART_CYCLES)))
 
 
+def least_shared_size(step: Step, cycles: float, threads: int) -> int:
+    """The size of the step's index space below which a call is quicker without the threads."""
+    return int(step.estimate(product(step.extents)) * threads * threads * PART_CYCLES / 2 / cycles)
+
+
 def share_step(step: Step, cycles: float, threads: int) -> Sharing:
     axes = [axis for axis in range(len(step.space)) if step.kernel.splits and _length(step, axis) > 1]
     axes = [axis for axis in axes if step.kernel.granule(step, axis) == 1 or isinstance(step.space[axis], int)]

@@ -53,6 +53,10 @@ _making = [threading.Lock()]
 system.at_fork(after_in_child=lambda: _making.append(threading.Lock()))  # its holder may have been left behind
 
 
+def has_bridge() -> bool:
+    return bool(_made)
+
+
 def bridge() -> Bridge:
     if not _made:
         with _making[-1]:

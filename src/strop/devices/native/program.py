@@ -11,7 +11,7 @@ import numpy as np
 
 from strop import limits
 from strop.codegen.interface import Interface
-from strop.devices.native.bridge import bridge
+from strop.devices.native.bridge import bridge, has_bridge
 from strop.devices.native.entering import Binding
 from strop.devices.native.pacing import first_pace
 from strop.devices.native.records import address
@@ -26,7 +26,6 @@ from strop.storage.weights import shared_weights
 if TYPE_CHECKING:
     from strop.simd.target import Target
 
-MANY_NODES = 500  # from which compiling is worth a second thread
 WIDEST = 16  # bytes in an element
 
 
@@ -43,19 +42,21 @@ class NativeDevice:
     def compile_all(self, graphs: Sequence[Graph]) -> list[NativeProgram]:
         """The regions share their kernels. LLVM works on some while Python generates others and packs the weights."""
         from strop.codegen.generate import generate
-        from strop.simd.split import compiling
+        from strop.simd.jobs import Jobs
+        from strop.simd.split import SplitModule
 
         if not graphs:
             return []
         names = ["entry", *[f"entry{i}" for i in range(1, len(graphs))]]
-        is_large = sum(len(graph.nodes) for graph in graphs) > MANY_NODES
-        with compiling(self.target, is_large) as (module, objects):
+        with Jobs() as jobs:
+            if not has_bridge():
+                jobs.add(bridge)
+            module = SplitModule(self.target, jobs)
             write = partial(generate, settings=self.settings, apart=True, module=module)
             made = [write(graph, self.target, self.threads, name) for graph, name in zip(graphs, names)]
             module.flush()
             blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
-            bridge()  # while there is time to spare
-        library, parts = llvm.Library(objects, names), zip(blocks, made, names)
+        library, parts = llvm.Library(module.objects(), names), zip(blocks, made, names)
         return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
 
@@ -99,7 +100,7 @@ class NativeProgram(Program):
 
     def memory(self) -> dict[Any, int]:
         held: dict[Any, int] = {pack: pack.blob.data.size for pack in getattr(self.weights, "packs", ())}
-        held[self.library] = sum(map(len, self.library.objects))
+        held[self.library] = self.library.nbytes
         held[self] = self.weights.nbytes
         if isinstance(self.interface.arena, int):
             held[self] += self.interface.arena
