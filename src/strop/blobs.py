@@ -1,5 +1,3 @@
-"""The name under which pickles of format 2 look for a model's bytes."""
+"""A name in pickles of format 2, which `runtime.pickles.migrate` reads: it stood for a file's bytes."""
 
-from strop.storage.blobs import from_bytes
-
-__all__ = ["from_bytes"]
+from_bytes = bytes

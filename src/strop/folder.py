@@ -1,5 +1,5 @@
-"""The name under which pickles of format 2 look for a model's external data."""
+"""A name in pickles of format 2, which `runtime.pickles.migrate` reads."""
 
-from strop.storage.external import Folder
 
-__all__ = ["Folder"]
+class Folder:
+    """A model's external data: `places` by name, and the bytes of `files` by place."""

@@ -56,7 +56,7 @@ def test_the_key_holds_the_model_the_options_the_cpu_and_the_code(monkeypatch):
 
     def compiles(data, **options):
         compilations.clear()
-        assert_array_equal(strop.load(data, **{"threads": 1} | options).run(x)[0], x @ WEIGHTS)
+        assert_array_equal(strop.load(data, **{"threads": 1, "cache": True} | options).run(x)[0], x @ WEIGHTS)
         return bool(compilations)
 
     assert compiles(dense(2)) and not compiles(dense(2))

@@ -52,9 +52,10 @@ def test_compile_false_raises_until_the_cache_has_the_code(path, monkeypatch):
 def test_the_best_build_that_the_cpu_can_run_is_chosen(path, monkeypatch):
     with strop.warm(["scalar", PLAIN, "host"], [1, 4]):
         model = strop.load(path)
+    store = model._compiled.store
 
     def best(threads):
-        _, build, *_ = suitable(model._compiled.store.key, type(model.options)(threads))
+        _, build, *_ = suitable(store.key, store.scope.model, type(model.options)(threads))
         return build.options.target, build.options.threads
 
     assert [best(threads) for threads in (1, 2, 64)] == [("host", 1), ("host", 4), ("host", 4)]

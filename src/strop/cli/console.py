@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from strop.errors import StropError
+from strop.terminal import working as working
 from strop.tools.text import printable, table, to_json
 
 T = TypeVar("T")
@@ -48,25 +48,6 @@ def say_json(data: Any) -> None:
 
 def complain(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def working(what: str, total: int | None = None) -> Iterator[Any]:
-    """Show progress while a block runs. It gets a function to call as each of `total` steps ends."""
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    counted = [bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()] if total and total > 1 else []
-    columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.TimeElapsedColumn()]
-    screen = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
-    with bars.Progress(
-        *columns, *counted, console=screen, transient=True, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
-    ) as progress:
-        task = progress.add_task(printable(what), total=total)
-        yield lambda: progress.advance(task)
 
 
 def track(what: str, steps: Iterable[T], total: int) -> Iterator[T]:

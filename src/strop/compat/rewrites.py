@@ -49,11 +49,15 @@ class Overridden:
         return graph
 
 
+@dataclass(eq=False, repr=False)
 class _Weights:
-    """Copies of some arrays, which the cache knows by their contents."""
+    """A rewrite that brings weights of its own. It keeps copies, which the cache knows by their contents."""
 
-    def __init__(self, arrays: Mapping[Any, np.ndarray]) -> None:
-        self.arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
+    arrays: Mapping[Any, np.ndarray]
+    brings_weights = True
+
+    def __post_init__(self) -> None:
+        self.arrays = {name: np.array(array, order="C") for name, array in self.arrays.items()}
         self.key = [
             (name, array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest())
             for name, array in self.arrays.items()

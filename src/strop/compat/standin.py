@@ -118,7 +118,7 @@ class StandIn:
 
 def file_bytes(source: Any) -> bytes:
     """The file of a `Source` as it was loaded. Its path may lead elsewhere by the time that a run falls back."""
-    return source.content.data.tobytes()
+    return source.file_bytes()
 
 
 def warn_of_fallback(runtime: str, cause: Exception) -> None:

@@ -66,7 +66,7 @@ class Compiled:
     def _report(self, cause: str) -> None:
         import logging
 
-        logger, name = logging.getLogger("strop"), self.source.path or "The model"
+        logger, name = logging.getLogger("strop"), self.source.label or "The model"
         self._recompiled += 1
         logger.info("%s was compiled for a call, because of %s", name, cause)
         if self._recompiled == OFTEN:

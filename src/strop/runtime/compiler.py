@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401
 import gc
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from strop import system
+from strop import system, terminal
 from strop.errors import InputError
 from strop.ir import Graph, Value
 from strop.ir.facts import Facts
@@ -25,6 +26,8 @@ HEAVY = 16 << 20  # bytes of constants, beyond which their memory does not wait 
 FEW_COLLECTIONS = 100_000  # new objects between them
 
 # A fork waits for the compilation in progress, or the child would inherit the locks of LLVM and of imports held.
+# A compilation needs the locks of `logging` and `concurrent.futures`, which their own hooks take at a fork. Hooks run
+# in the reverse of their order here, so both modules are imported above, and the fork waits before it takes those.
 COMPILING = threading.RLock()
 system.at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
@@ -50,14 +53,12 @@ class Compiler:
         return Summary(inputs, outputs, graph.usual, dict(graph.metadata), list(self._source.folder.places))
 
     def compile(self, facts: Facts, device: Device | None = None) -> Plan:
-        from strop.devices.native import NativeDevice
         from strop.runtime.planner import make_plan
 
         device, graph = device or self._options.open_device(), self._read()
         if place := self._place:
             graph = self._source.named(lambda: place(graph))
-        if self._store.keeps_weights and isinstance(device, NativeDevice):
-            device = replace(device, on_disk=True)
+        logging.getLogger("strop").info("Compiling %s", self._source.name)
         with self._working():
             return self._source.named(lambda: make_plan(graph, device, self._options.rounding, facts))
 
@@ -92,11 +93,11 @@ class Compiler:
     @contextmanager
     def _working(self) -> Iterator[None]:
         """A block for the compiler's work, whose many small objects would start a collection every moment."""
-        with COMPILING:
+        with COMPILING, terminal.when_slow(f"Compiling {self._source.name}"):
             young, *older = gc.get_threshold()
             gc.set_threshold(max(young, FEW_COLLECTIONS) if young else 0, *older)
             try:
-                with self._store.spilling():
+                with self._store.compiling():
                     yield
             finally:
                 gc.set_threshold(young, *older)

@@ -152,12 +152,9 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The model travels, not its code: the receiver may have another CPU."""
-        compiled = self._compiled
-        return (
-            _reload,
-            (compiled.source, compiled.options, compiled.part, compiled.place, self._shapes),
-            self._snapshot(),
-        )
+        from strop.runtime import pickles
+
+        return pickles.restore, (pickles.record(self._compiled, self._shapes, self._snapshot()),)
 
     def __setstate__(self, snapshot: Any) -> None:
         self.state.restore(snapshot)
@@ -198,6 +195,7 @@ def load(
     devices: Iterable[Any] | None = None,
     pin: Mapping[str, str] | None = None,
     compile: bool = True,
+    cache: bool | None = None,
     precision: int = 32,
     force: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
@@ -212,6 +210,7 @@ def load(
     shapes: by input name, shapes to compile for in place of those that the file declares.
     devices, pin: the custom devices to offer nodes to (by default all), and a device for some nodes or operators.
     compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
+    cache: true lets the cache keep the weights of a model given as bytes, as it does for a path; false keeps nothing.
     precision: 32, 16 or 8, the bits in which a float model's large products may be multiplied.
     force, skip: methods to use wherever they can be, and methods or passes to leave out, to track down a wrong result.
     workload: how the model will be called, for the choice of kernels; by default that is guessed from the graph.
@@ -224,7 +223,7 @@ def load(
 
         check_names(settings)
     options = Options(
-        system.usable_cores() if threads is None else threads, rounding, target, device, compile, settings
+        system.usable_cores() if threads is None else threads, rounding, target, device, compile, settings, cache
     )
     return Model(Compiled(Source.open(model), options, Part(), placement(devices, pin)), shapes or {})
 
@@ -236,8 +235,11 @@ def _names(given: Any) -> tuple[str, ...]:
     return () if given is None else names
 
 
-def _reload(source: Any, options: Any, part: Any, place: Any, shapes: Any) -> Model:
-    return Model(Compiled(source, options, part, place), shapes)
+def _reload(*pickled: Any) -> Model:
+    """The function that pickles of formats 1 and 2 name."""
+    from strop.runtime import pickles
+
+    return pickles.migrate(*pickled)
 
 
 def _reshaped(specs: list[Spec], shapes: Mapping[str, Sequence[Any]]) -> list[Spec]:

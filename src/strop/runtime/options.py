@@ -20,12 +20,15 @@ class Options:
     device: str = "native"
     compile: bool = field(default=True, repr=False, compare=False)  # the code is the same either way
     settings: Settings = DEFAULT
+    cache: bool | None = field(default=None, repr=False, compare=False)  # nor does this change it
 
     def __post_init__(self) -> None:
         if self.rounding not in ("fast", "reference", "micro"):
             raise InputError(f"rounding must be 'fast', 'reference' or 'micro', not {self.rounding!r}")
         if not isinstance(self.threads, int) or self.threads < 1:
             raise InputError(f"threads must be a positive integer, not {self.threads!r}")
+        if self.cache is not None and not isinstance(self.cache, bool):
+            raise InputError(f"cache must be True, False or None, not {self.cache!r}")
 
     def open_device(self) -> Device:
         if self.device == "reference":

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import glob
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,26 @@ from strop.devices import ENTRY_POINTS
 from strop.ir import Graph
 
 
-def placement(devices: Iterable[Any] | None, pin: Mapping[str, str] | None) -> Callable[[Graph], Graph] | None:
+@dataclass
+class Placement:
+    """Hands the regions of a graph to custom devices."""
+
+    devices: list[Any]
+    pins: dict[str, str]
+
+    def __call__(self, graph: Graph) -> Graph:
+        from strop.devices import registry
+
+        return registry.place(graph, self.devices, self.pins)
+
+
+def placement(devices: Iterable[Any] | None, pin: Mapping[str, str] | None) -> Placement | None:
     if devices is None and not pin and "strop.devices.registry" not in sys.modules and not _has_plugins():
         return None
     from strop.devices import registry
 
     found = registry.available(devices)
-    return functools.partial(registry.place, devices=found, pins=pin) if found or pin else None
+    return Placement(found, dict(pin or {})) if found or pin else None
 
 
 @functools.cache

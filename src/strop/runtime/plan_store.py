@@ -1,9 +1,15 @@
-"""One model's entries in the cache on disk: its summary, and a plan for each set of facts and each build."""
+"""One model's entries in the cache on disk: its summary, and a plan for each set of facts and each build.
+
+Both hold weights, so they are stored only for a model that was given as a path, with `cache=True`, or inside
+`strop.warm`. Any other may read them, and stores only the kernels that its compilation makes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from strop.errors import ModelError
@@ -21,75 +27,101 @@ if TYPE_CHECKING:
 
 
 class PlanStore:
-    """`key` names the model in the cache. It is `None` if the model cannot be cached: then nothing is found or kept."""
+    """`summary` comes first, since it reads the files by which the cache knows the model."""
 
     def __init__(self, source: Source, options: Options, part: Part, custom_devices: bool) -> None:
-        self.source, self.options = source, options
-        cacheable = source.digest and not custom_devices and options.device == "native"
-        self.key: Any = (source.digest, source.rewrites, part) if cacheable else None
-
-    @property
-    def keeps_weights(self) -> bool:
-        """Whether packed weights go to files of the cache."""
-        return self.key is not None
+        self.source, self.options, self._part = source, options, part
+        self._is_native = not custom_devices and options.device == "native"
+        self.key: Any = None  # names the model's plans; with `None`, none is found or stored
+        asked = options.cache or cache.is_warming()
+        if options.cache is False:
+            self.scope = cache.Scope(enabled=False)
+        else:
+            self.scope = cache.Scope(weights=asked or source.is_path, mingles=source.is_path and not asked)
 
     def summary(self, summarize: Callable[[], Summary]) -> Summary:
-        """The stored summary, or a new one. It comes first, since it completes the key."""
-        source, summary = self.source, self._cached_summary(summarize)
-        if self.key and (names := summary.files):
-            self.key = (self.key, source.named(lambda: [source.folder.file(name).digest for name in names]))
-            summary = self._cached_summary(summarize)
+        """The stored summary, or a new one."""
+        source = self.source
+        with cache.within(self.scope):
+            recipe = source.named(lambda: source.recipe)
+            key = (recipe, self._part) if recipe and self._is_native else None
+            found = self._find_summary(key) if key else None
+            summary = found or summarize()
+            model, stores = source.weights_digest(), cache.scope().weights and recipe is not None
+            if summary.metadata.get("cacheable", True):
+                self.key = key
+            if stores and self.key and not found:
+                if summary.files:
+                    cache.store(("files", key), summary.files)
+                cache.store(("summary", key), summary, model)
+            if stores:
+                cache.claim(model, [blob.digest for blob in source.blobs()], source.path if source.is_path else None)
+        self.scope = replace(self.scope, model=model, weights=stores and self.key is not None)
         if "files" in summary.metadata:
             summary.metadata |= source.folder.metadata()
-        if not summary.metadata.get("cacheable", True):
-            self.key = None
         return summary
 
     def find(self, facts: Facts) -> Plan | None:
         """The stored plan that suits this machine best."""
         if self.key is None:
             return None
-        for build in warmed.suitable(self.key, self.options):
-            if plan := cache.find((self.key, build, facts.key)):
-                plan.use_threads(self.options.threads)
-                return plan
+        with cache.within(self.scope):
+            for build in warmed.suitable(self.key, self.scope.model, self.options):
+                if plan := cache.find((self.key, build, facts.key), self.scope.model):
+                    plan.use_threads(self.options.threads)
+                    return plan
         return None
 
     def store(self, facts: Facts, plan: Plan) -> None:
-        if self.key and plan.cacheable:
-            cache.store((self.key, warmed.Build.here(self.options), facts.key), plan)
+        if self.scope.weights and plan.cacheable:
+            with cache.within(self.scope):
+                cache.store((self.key, warmed.Build.here(self.options), facts.key), plan, self.scope.model)
 
     def warm(self, facts: Facts, compile: Callable[[Facts, Device], Plan]) -> None:
         """Inside `strop.warm`, store the plan for each of its builds."""
-        if (warming := warmed.WARMING.get()) is None:
+        if (warming := warmed.WARMING.get()) is None or not self.scope.enabled:
             return
-        for build in (builds := warming.builds(self.options)):
-            key = (self.key, build, facts.key)
-            plan = self.key and (cache.find(key) or compile(facts, build.open_device()))
-            if not plan or not plan.cacheable:
-                return self.source.named(lambda: _refuse(False, facts))
-            cache.store(key, plan)
-            warming.plans.append(plan)
-        warmed.record(self.key, builds)
+        if self.key is None:
+            self.source.named(_refuse_uncacheable)
+        if not self.scope.weights:  # it was given as bytes before the block began
+            return
+        with cache.within(self.scope):
+            for build in (builds := warming.builds(self.options)):
+                key = (self.key, build, facts.key)
+                plan = cache.find(key, self.scope.model) or compile(facts, build.open_device())
+                if not plan.cacheable:
+                    self.source.named(_refuse_uncacheable)
+                cache.store(key, plan, self.scope.model)
+                warming.plans.append(plan)
+            warmed.record(self.key, self.scope.model, builds)
 
     def check_may_compile(self, facts: Facts) -> None:
         if not self.options.compile and self.options.device == "native":
-            self.source.named(lambda: _refuse(self.key is not None, facts))
+            self.source.named(lambda: self._refuse(facts) if self.key else _refuse_uncacheable())
 
-    def spilling(self) -> AbstractContextManager[Any]:
-        """A block in which the compiler may keep large constants in temporary files of the cache's folder."""
-        if self.key is None:
-            return nullcontext()
-        return spilling(next(iter(cache.readable_folders()), None), self.source.nbytes * 4 // 5)
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """A block for the compiler's work. If weights may reach the disk, large constants go to temporary files."""
+        with cache.within(self.scope):
+            self.source.check_files()
+            size = sum(blob.data.size for blob in self.source.blobs())
+            folder = next(iter(cache.readable_folders()), None)
+            with spilling(folder, size * 4 // 5) if size and cache.scope().weights else nullcontext():
+                yield
+            self.source.check_files()  # what was read from a file while it changed must not be stored
 
-    def _cached_summary(self, summarize: Callable[[], Summary]) -> Summary:
-        if self.key is None:
-            return summarize()
-        return cache.cached((self.key, "summary"), summarize, lambda each: each.metadata.get("cacheable", True))
+    def _find_summary(self, key: Any) -> Summary | None:
+        source = self.source
+        for name in source.names or cache.find(("files", key)) or ():
+            source.named(partial(source.folder.file, name))
+        return cache.find(("summary", key), source.weights_digest())
+
+    def _refuse(self, facts: Facts) -> None:
+        if not self.scope.enabled or cache.is_switched_off():
+            raise ModelError("compile=False needs the cache, which cache=False or STROP_NO_CACHE has switched off")
+        remedy = "`strop warm` with these inputs or shapes" if facts else "`strop warm`"
+        raise ModelError(f"compile=False, but {cache.root()} has no code for this CPU and these options; run {remedy}")
 
 
-def _refuse(cacheable: bool, facts: Facts) -> None:
-    if not cacheable:
-        raise ModelError("its code cannot be cached, as it is a Graph or has an operator or a device in Python")
-    remedy = "`strop warm` with these inputs or shapes" if facts else "`strop warm`"
-    raise ModelError(f"compile=False, but {cache.root()} has no code for this CPU and these options; run {remedy}")
+def _refuse_uncacheable() -> None:
+    raise ModelError("its code cannot be cached, as it is a Graph or has an operator or a device in Python")

@@ -56,5 +56,5 @@ class Recycler:
         if block is None or not size <= block.size <= 2 * size:
             block = aligned_bytes(size + size // 8)
         lease = np.frombuffer(block.data, dtype, count)  # through a memoryview, so that every view has it as its base
-        weakref.finalize(lease, spare.append, block)
+        weakref.finalize(lease, spare.append, block).atexit = False  # at exit, the array may still be in use
         return lease.reshape(shape)

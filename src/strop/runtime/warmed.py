@@ -65,7 +65,7 @@ WARMING: ContextVar[Warming | None] = ContextVar("warming", default=None)
 
 @contextlib.contextmanager
 def warm(targets: str | Iterable[str] = (), threads: int | Iterable[int] = ()) -> Iterator[Path]:
-    """Store the code of every model that this block loads or runs, where all users of this cache will find it.
+    """Store the code and weights of the models that this block loads or runs, where all users of this cache find them.
 
     targets: instruction sets of this architecture; by default this CPU's and a common one.
     threads: by default 1, 4 and 16. Each serves any number of cores.
@@ -74,10 +74,12 @@ def warm(targets: str | Iterable[str] = (), threads: int | Iterable[int] = ()) -
     from strop.devices.native.bridge import bridge_code
     from strop.simd.targets import find_target
 
+    if cache.is_switched_off():
+        raise InputError("there is no cache to warm, since STROP_NO_CACHE is set")
     targets = [targets] if isinstance(targets, str) else targets
     threads = [threads] if isinstance(threads, int) else threads
     family = host.architecture()
-    names = list(targets) or ["host", *[COMMON[family]] * (family in COMMON)]
+    names = list(targets) or (["host", COMMON[family]] if family in COMMON else ["host"])
     for name in names:
         if find_target(name).architecture != family or find_target(name).needs_helpers:
             raise InputError(f"{name!r} is not a target of {family}; warm a cache on the architecture that will use it")
@@ -90,14 +92,16 @@ def warm(targets: str | Iterable[str] = (), threads: int | Iterable[int] = ()) -
         WARMING.reset(token)
 
 
-def record(model: Any, builds: list[Build]) -> None:
-    cache.store(("builds", model), list(dict.fromkeys([*(cache.find(("builds", model)) or ()), *builds])))
+def record(key: Any, model: str, builds: list[Build]) -> None:
+    """Add to the list of the builds that were warmed for the plans under `key`."""
+    known = cache.find(("builds", key), model) or ()
+    cache.store(("builds", key), list(dict.fromkeys([*known, *builds])), model)
 
 
-def suitable(model: Any, wanted: Options) -> Iterator[Build]:
+def suitable(key: Any, model: str, wanted: Options) -> Iterator[Build]:
     """The very build that is wanted, then those that were warmed and can serve here, best first."""
     yield Build.here(wanted)
-    if not (builds := cache.find(("builds", model))):
+    if not (builds := cache.find(("builds", key), model)):
         return
     from strop.simd.targets import TARGETS, find_target, runs_here
 

@@ -1,7 +1,8 @@
-"""The code cache on disk. It is disposable: an entry that is missing, damaged or not private is simply made again.
+"""The cache on disk. It is disposable: an entry that is missing, damaged or not private is simply made again.
 
 An entry is a header, a pickle, and the pickle's arrays. Entries lie in a folder of the user's own, or in the one that
-`strop warm` fills, which others may read and which is never trimmed. Large data lies beside them, in `blobs`.
+`strop warm` fills, which others may read and which is never trimmed. Large data lies beside them, in `blobs`, and
+`catalog` knows which files belong to which model. A `Scope` says what the work in hand may put there.
 """
 
 from __future__ import annotations
@@ -9,14 +10,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import pickle
 import struct
 import sys
-import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -24,38 +26,95 @@ import numpy as np
 
 from strop import limits, system
 from strop.files import whole_file
+from strop.storage import catalog
 from strop.storage.memory import aligned_bytes
 
 T = TypeVar("T")
 HEADER = struct.Struct("<II")  # checksum of the key and all that follows; number of parts
-ABANDONED = 3600  # seconds after which a temporary file has lost its writer
 MISSES = (OSError, ValueError, struct.error)
+SMALL = 1 << 20  # bytes that are written without asking the disk for its room
 
+
+@dataclass(frozen=True)
+class Scope:
+    """What may reach the disk while one model is loaded or compiled. By default that is code, and no weights."""
+
+    enabled: bool = True  # if not, the cache is neither read nor written
+    weights: bool = False
+    model: str = ""  # a digest of the model's weights, once they are known
+    mingles: bool = False  # whether its entries may name weights that lie beside another such model's
+
+
+_scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
+_untrimmed: ContextVar[set[Path] | None] = ContextVar("untrimmed", default=None)
 _warming: ContextVar[bool] = ContextVar("warming", default=False)
+_warned: set[Path] = set()
 
 
-def cached(key: Any, make: Callable[[], T], keep: Callable[[T], bool] = lambda _: True) -> T:
-    """The entry for `key`, whose `repr` must be unique to it; else `make()`, which is stored if `keep` agrees."""
-    if (value := find(key)) is None and keep(value := make()):
-        store(key, value)
+def scope() -> Scope:
+    current = _scope.get()
+    if not current.enabled or is_switched_off():
+        return Scope(enabled=False, model=current.model)
+    return replace(current, mingles=False) if _warming.get() else current
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("STROP_NO_CACHE", "") not in ("", "0")
+
+
+@contextlib.contextmanager
+def within(inner: Scope) -> Iterator[None]:
+    """A block with this scope. The cache is trimmed once, at its end."""
+    folders: set[Path] = set()
+    tokens = _scope.set(replace(inner, enabled=inner.enabled and _scope.get().enabled)), _untrimmed.set(folders)
+    try:
+        yield
+    finally:
+        _scope.reset(tokens[0])
+        _untrimmed.reset(tokens[1])
+        for folder in folders:
+            trim(folder)
+
+
+def cached(key: Any, make: Callable[[], T]) -> T:
+    """The entry for `key`, whose `repr` must be unique to it; else `make()`, which is stored."""
+    if (value := find(key)) is None:
+        store(key, value := make())
     return value
 
 
-def find(key: Any) -> Any:
-    """The entry for `key`, or `None`."""
-    name = _name(key)
+def find(key: Any, model: str = "") -> Any:
+    """The entry for `key`, or `None`. One that was stored for a `model` is listed and cleared with that."""
     for folder in readable_folders():
         with contextlib.suppress(*MISSES):
-            return _read(folder / name)
+            return _read(folder / _name(key, model))
     return None
 
 
-def store(key: Any, value: Any) -> None:
-    """A cache that cannot be written is an error only while warming."""
-    with contextlib.suppress(*() if _warming.get() else [OSError]):
+def store(key: Any, value: Any, model: str = "", quiet: bool = False) -> None:
+    """A cache that cannot be written is an error while warming. Otherwise it earns one warning, unless `quiet`."""
+    if not scope().enabled:
+        return
+    try:
         folder = writable_folder()
-        _write(folder / _name(key), value)
+        _write(folder / _name(key, model), value)
+    except OSError as error:
+        if _warming.get():
+            raise
+        if not quiet:
+            _warn(error)
+    else:
         trim(folder)
+
+
+def claim(model: str, digests: Iterable[str], path: str | None) -> None:
+    """Note the blobs that hold a model's files, and its path. What that path held before is deleted."""
+    with contextlib.suppress(OSError):
+        folder = writable_folder()
+        for digest in digests:
+            catalog.mark_blob(folder, model, digest)
+        if path and (earlier := catalog.note_path(folder, path, model, file_mode())) and not _warming.get():
+            catalog.remove(folder, earlier)
 
 
 @contextlib.contextmanager
@@ -76,13 +135,21 @@ def root() -> Path:
     return Path(path)
 
 
-def readable_folders() -> list[Path]:
+def folders() -> list[Path]:
+    """The user's own folder and the warmed one, if they exist and can be trusted."""
     names = ["warm"] if _warming.get() else [f"code-{system.user_tag()}", "warm"]
-    return [folder for name in names if _is_safe(folder := root() / name)]
+    base = root()
+    return [base / name for name in names if _is_safe(base / name)]
+
+
+def readable_folders() -> list[Path]:
+    return folders() if scope().enabled else []
 
 
 def writable_folder() -> Path:
     """Raises `OSError` if there is none."""
+    if not scope().enabled:
+        raise PermissionError("the cache is switched off by STROP_NO_CACHE")
     folder = root() / ("warm" if _warming.get() else f"code-{system.user_tag()}")
     system.make_private_folder(folder, readable=_warming.get())
     if not _is_safe(folder):
@@ -103,23 +170,34 @@ def trusted_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def trim(folder: Path) -> None:
-    """Delete the entries that were used longest ago, down to the limits."""
+    """Bring a folder that has grown back within the limits: now, or at the end of the scope."""
     if _warming.get():
         return
-    entries = [(entry.stat(), entry) for entry in os.scandir(folder)]
-    entries.sort(key=lambda pair: -max(pair[0].st_atime_ns, pair[0].st_mtime_ns))
-    total = 0
-    for count, (status, entry) in enumerate(entries):
-        total += status.st_size
-        over = total > limits.max_cache_bytes or count >= limits.max_cache_entries
-        if time.time() - status.st_mtime > ABANDONED if entry.name.endswith(".tmp") else over:
-            with contextlib.suppress(OSError):  # Windows keeps what another process has open
-                os.unlink(entry.path)
+    if (later := _untrimmed.get()) is not None:
+        later.add(folder)
+        return
+    with contextlib.suppress(OSError):
+        catalog.trim(folder)
 
 
-def check_room(size: int) -> None:
-    if size > limits.max_cache_bytes and not _warming.get():
-        raise OSError("it is larger than the whole cache")
+def check_room(folder: Path, size: int) -> None:
+    if not _warming.get() and size > (catalog.capacity(folder) if size > SMALL else limits.max_cache_bytes):
+        raise OSError(f"{size:,} bytes are more than strop.limits.max_cache_bytes and max_cache_share allow")
+
+
+def is_warming() -> bool:
+    return _warming.get()
+
+
+def _warn(error: OSError) -> None:
+    if (folder := root()) not in _warned:
+        _warned.add(folder)
+        logging.getLogger("strop").warning(
+            "The cache in %s cannot be written (%s), so every start will compile again. "
+            "Set STROP_CACHE_DIR to another folder, or STROP_NO_CACHE=1 to do without",
+            folder,
+            error.strerror or error,
+        )
 
 
 def _is_safe(folder: Path) -> bool:
@@ -129,8 +207,9 @@ def _is_safe(folder: Path) -> bool:
         return False
 
 
-def _name(key: Any) -> str:
-    return hashlib.sha256(repr((_code_version(), key)).encode(errors="backslashreplace")).hexdigest()
+def _name(key: Any, model: str) -> str:
+    name = hashlib.sha256(repr((_code_version(), key)).encode(errors="backslashreplace")).hexdigest()
+    return f"{model}-{name}" if model else name
 
 
 @functools.cache
@@ -164,7 +243,7 @@ def _write(path: Path, value: Any) -> None:
     buffers: list[pickle.PickleBuffer] = []
     parts = [pickle.dumps(value, 5, buffer_callback=buffers.append), *[buffer.raw() for buffer in buffers]]
     pieces: list[Any] = [HEADER.pack(0, len(parts))[4:], struct.pack(f"<{len(parts)}Q", *map(len, parts)), *parts]
-    check_room(sum(map(len, pieces)))
+    check_room(path.parent, sum(map(len, pieces)))
     with whole_file(path, file_mode()) as file:
         file.writelines([struct.pack("<I", _checksum(path, pieces)), *pieces])
 

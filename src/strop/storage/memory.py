@@ -18,7 +18,7 @@ LARGE = 1 << 18  # bytes of a constant that is worth counting
 RESIDENT = 192 << 20  # bytes of constants that any compilation may keep in memory before it uses files
 SPILL_FILE = 256 << 20  # many constants share a file, since each mapping takes a descriptor
 
-_passing: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_compile_only: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
@@ -27,17 +27,17 @@ def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
     return block[start : start + size]
 
 
-def mapped(file: IO[bytes], passing: bool = False) -> np.ndarray:
-    """The file's bytes, read-only. `passing` ones serve only the compiler, so `release_pages` may drop them."""
+def mapped(file: IO[bytes], compile_only: bool = False) -> np.ndarray:
+    """The file's bytes, read-only. `release_pages` may drop those that are `compile_only`."""
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if passing:
-        _passing.add(mapping)
+    if compile_only:
+        _compile_only.add(mapping)
     return np.frombuffer(mapping, np.uint8)
 
 
 def release_pages() -> None:
     """Give back the pages that the compiler has read from files. Reading them again is harmless."""
-    for mapping in list(_passing) if hasattr(mmap, "MADV_DONTNEED") else ():
+    for mapping in list(_compile_only) if hasattr(mmap, "MADV_DONTNEED") else ():
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
@@ -78,7 +78,7 @@ class _Spill:
             self.room = self.room[:0]
             self.file = self.files.enter_context(tempfile.TemporaryFile(buffering=0, dir=self.folder))  # noqa: SIM115
             self.size = self.file.truncate(max(data.size, SPILL_FILE))
-            self.room = mapped(self.file, passing=True)
+            self.room = mapped(self.file, compile_only=True)
         # Written through the file, where a full disk is an error and not a fault.
         self.file.seek(self.size - self.room.size)
         done = 0

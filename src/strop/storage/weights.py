@@ -1,22 +1,29 @@
-"""A program's weights in this process. Large tensors lie apart, in packs, and all programs share equal ones.
+"""A program's weights in this process. Large tensors lie in packs, which programs share.
 
 The block that the code is given holds the small constants, and the address of each large one.
+
+A pack holds tensors of one model only, and is kept or stored whole. So a model's plans share their packs freely, but a
+model takes another's pack only if it needs all of it, or nearly all where the rest can do no harm.
 """
 
 from __future__ import annotations
 
 import hashlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from strop.storage import blobs
+from strop.storage import blobs, cache
 from strop.storage.memory import ALIGNMENT, aligned_bytes, release_pages
 
 PIECE = 32 << 20  # bytes that are put in order at a time
+NEARLY_ALL = 0.75
+
+Spans = dict[str, tuple[int, int]]  # by a tensor's digest, its offset and size
 
 
 @dataclass(eq=False)
@@ -24,81 +31,114 @@ class Pack:
     """Tensors side by side. A cache entry has a small pack in it, and names a large one."""
 
     blob: blobs.Blob
+    spans: Spans
+    owners: set[str] = field(default_factory=set)  # the models that have every one of its tensors
+    mingles: bool = False  # as in `cache.Scope`, for any of them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.blob.data.size < blobs.MAPPED:
-            return _pack, (self.blob.digest, self.blob.data)
+        data, is_own = self.blob.data, cache.scope().model in self.owners
+        if data.size < blobs.MAPPED:
+            return _stored_pack, (self.blob.digest, data, self.spans, is_own)
         blobs.keep(self.blob)
-        return _pack, (self.blob.digest, self.blob.data.size)
+        return _stored_pack, (self.blob.digest, data.size, self.spans, is_own)
 
-
-@dataclass(eq=False)
-class Tensor:
-    digest: str
-    pack: Pack
-    offset: int
+    def adopt(self, scope: cache.Scope) -> None:
+        """Note that the scope's model has every tensor."""
+        if scope.model:
+            self.owners.add(scope.model)
+        self.mingles |= scope.mingles
 
 
 _packs: weakref.WeakValueDictionary[str, Pack] = weakref.WeakValueDictionary()
-_tensors: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
 
 class Weights(np.ndarray):
-    """The block, which keeps alive the tensors that it points to."""
+    """The block, which keeps alive the packs that it points into."""
 
-    tensors: dict[int, Tensor]  # by the place of their address
+    tensors: dict[int, tuple[Pack, int]]  # by the place of a tensor's address, its pack and its offset there
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _linked, (self.view(np.ndarray), self.tensors)
+        block = np.array(self)
+        for place in self.tensors:
+            np.ndarray((), np.uintp, block, place)[...] = 0  # an address tells of this process
+        return _linked, (block, self.tensors)
 
     @property
     def packs(self) -> set[Pack]:
-        return {tensor.pack for tensor in self.tensors.values()}
+        return {pack for pack, _ in self.tensors.values()}
 
 
-def shared_weights(block: np.ndarray, apart: Mapping[int, np.ndarray], on_disk: bool) -> np.ndarray:
-    """`apart` has the large tensors, by the place in `block` that is to hold their address."""
-    if not apart:
+def shared_weights(block: np.ndarray, external_weights: Mapping[int, np.ndarray]) -> np.ndarray:
+    """`external_weights` has the large tensors, by the place in `block` that is to hold their address."""
+    if not external_weights:
         return block
-    digests: dict[int, str] = {}
-    found: dict[str, Tensor] = {}
-    offsets: dict[str, int] = {}
+    scope, digests = cache.scope(), dict[int, str]()
+    homes = {digest: pack for pack in _packs_to_share(external_weights, digests, scope) for digest in pack.spans}
+    spans: Spans = {}
 
     def fill(write: Callable[[Any], object]) -> str:
-        offsets.clear()
+        spans.clear()
         end = 0
-        for place, array in apart.items():
+        for place, array in external_weights.items():
+            if digests.get(place) in homes:
+                continue
             array = np.ascontiguousarray(array) if array.nbytes <= PIECE else array
-            digest = digests[place] = _digest(array)
-            if tensor := _tensors.get(digest):
-                found[digest] = tensor
-            elif digest not in offsets:
-                offsets[digest], end = end, end + array.nbytes + -array.nbytes % ALIGNMENT
+            digest = digests[place] = digests.get(place) or _digest(array)
+            if digest not in homes and digest not in spans:
+                padding = -array.nbytes % ALIGNMENT
+                spans[digest], end = (end, array.nbytes), end + array.nbytes + padding
                 for piece in _pieces(array):
                     write(piece)
-                write(bytes(-array.nbytes % ALIGNMENT))
-        return hashlib.sha256(f"pack {list(offsets)}".encode()).hexdigest()
+                write(bytes(padding))
+        return hashlib.sha256(f"pack {list(spans)}".encode()).hexdigest()
 
-    most = sum(array.nbytes + ALIGNMENT for array in apart.values())
-    pack = Pack(blobs.make(fill, most) if on_disk else blobs.in_memory(fill, most))
-    _packs[pack.blob.digest] = pack
-    found |= {digest: Tensor(digest, pack, offset) for digest, offset in offsets.items()}
-    return _linked(block, {place: found[digest] for place, digest in digests.items()})
+    blob = blobs.make(fill, sum(array.nbytes + ALIGNMENT for array in external_weights.values()))
+    own = _packs.setdefault(blob.digest, Pack(blob, spans))
+    own.adopt(scope)
+    homes |= dict.fromkeys(spans, own)
+    return _linked(block, {place: (homes[each], homes[each].spans[each][0]) for place, each in digests.items()})
 
 
-def _linked(block: np.ndarray, tensors: Mapping[int, Tensor]) -> Weights:
+def _packs_to_share(tensors: Mapping[int, np.ndarray], digests: dict[int, str], scope: cache.Scope) -> list[Pack]:
+    """The packs in this process that the tensors may be taken from. Any digests that it needs go into `digests`."""
+    own, others = [], []
+    sizes = Counter(array.nbytes for array in tensors.values())
+    for pack in list(_packs.values()):
+        theirs = Counter(size for _, size in pack.spans.values())
+        if scope.model in pack.owners:
+            own.append(pack)
+        elif theirs and sum((theirs & sizes).elements()) >= NEARLY_ALL * sum(theirs.elements()):  # spares the hashing
+            others.append(pack)
+    if not others:
+        return own
+    digests.update({place: _digest(array) for place, array in tensors.items()})
+    wanted, taken = set(digests.values()), []
+    for pack in others:
+        needed = sum(size for digest, (_, size) in pack.spans.items() if digest in wanted)
+        may_keep_the_rest = not scope.weights or (scope.mingles and pack.mingles)
+        if pack.spans.keys() <= wanted:
+            pack.adopt(scope)
+            own.append(pack)
+        elif may_keep_the_rest and needed >= NEARLY_ALL * pack.blob.data.size:
+            taken.append(pack)
+    return taken + own
+
+
+def _linked(block: np.ndarray, tensors: dict[int, tuple[Pack, int]]) -> Weights:
     weights = aligned_bytes(block.size).view(Weights)
-    weights[:] = block
-    weights.tensors = {place: _tensors.setdefault(tensor.digest, tensor) for place, tensor in tensors.items()}
-    for place, tensor in weights.tensors.items():
-        np.ndarray((), np.uintp, weights, place)[...] = tensor.pack.blob.data.ctypes.data + tensor.offset
+    weights[:], weights.tensors = block, tensors
+    for place, (pack, offset) in tensors.items():
+        np.ndarray((), np.uintp, weights, place)[...] = pack.blob.data.ctypes.data + offset
     return weights
 
 
-def _pack(digest: str, data: np.ndarray | int) -> Pack:
+def _stored_pack(digest: str, data: np.ndarray | int, spans: Spans, is_own: bool) -> Pack:
     """`data` is its bytes, or their number if they lie in a file."""
     if (pack := _packs.get(digest)) is None:
-        pack = _packs[digest] = Pack(blobs.find(digest, data) if isinstance(data, int) else blobs.Blob(digest, data))
+        blob = blobs.find(digest, data) if isinstance(data, int) else blobs.Blob(digest, data)
+        pack = _packs[digest] = Pack(blob, spans)
+    if is_own:
+        pack.adopt(cache.scope())
     return pack
 
 

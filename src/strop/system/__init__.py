@@ -22,6 +22,7 @@ else:
 T = TypeVar("T")
 
 usable_cores, cache_sizes, arm_features = _own.usable_cores, _own.cache_sizes, _own.arm_features
+boot_id, watch_writes = _own.boot_id, _own.watch_writes
 CodePages, forbid_access, yield_function = _base.CodePages, _base.forbid_access, _base.yield_function
 user_tag, make_private_folder = _base.user_tag, _base.make_private_folder
 is_private, is_trusted = _base.is_private, _base.is_trusted
@@ -36,6 +37,13 @@ def trim_heap() -> None:
     """glibc keeps freed memory that lies below any that is in use, unless it is asked."""
     if sys.platform == "linux" and hasattr(_base.libc, "malloc_trim"):
         _base.libc.malloc_trim(0)
+
+
+def memory_file() -> int:
+    """The descriptor of a new file that lies in memory. Only Linux has them, and not every Python there offers them."""
+    if (descriptor := _base.libc.memfd_create(b"strop", 1)) < 0:  # 1: closed at `exec`
+        raise OSError("cannot make a file in memory")
+    return descriptor
 
 
 def run_apart(function: Callable[..., T], *arguments: Any) -> T:

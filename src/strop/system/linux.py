@@ -1,8 +1,10 @@
-"""Linux's account of the processor, and of the part of it that this process may use."""
+"""Linux's account of the processor, of the part of it that this process may use, and of changes to files."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
+import functools
 import math
 import os
 from pathlib import Path
@@ -14,6 +16,8 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
 HWCAP, HWCAP2 = 16, 26
 ARM_FEATURES = {"dotprod": (HWCAP, 20), "fullfp16": (HWCAP, 10), "i8mm": (HWCAP2, 13), "bf16": (HWCAP2, 14)}
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)  # the magic numbers of tmpfs, ramfs and hugetlbfs
 
 
 def usable_cores() -> int:
@@ -37,6 +41,28 @@ def cache_sizes() -> dict[int, int]:
             cores = max(_count(cache / "shared_cpu_map") // threads_in_core, 1)
             sizes[int(level)] = (int(size.removesuffix("K")) << 10) // cores
     return sizes
+
+
+@functools.cache
+def boot_id() -> str:
+    """A text that changes when the system restarts, and so may have lost what it had not written to disk."""
+    return _read(BOOT_ID)
+
+
+def watch_writes(descriptor: int) -> bool:
+    """Have every later write to an open file move its times. The result says whether that could be done.
+
+    A write through a mapping moves them only if its page was clean. So the pages are written back, which a file system
+    in memory never does.
+    """
+    description = (ctypes.c_ulong * 32)()
+    if libc.fstatfs(descriptor, description) or description[0] & 0xFFFFFFFF in IN_MEMORY:
+        return False
+    try:
+        os.fdatasync(descriptor)
+    except OSError as error:
+        return error.errno in (errno.EINVAL, errno.EROFS)  # a file system that cannot be written has no such call
+    return True
 
 
 def _count(mask: Path) -> int:

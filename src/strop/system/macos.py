@@ -26,6 +26,16 @@ def cache_sizes() -> dict[int, int]:
     return {level: size for level, size in {1: first, 2: second or _sysctl("hw.l2cachesize")}.items() if size}
 
 
+def boot_id() -> str:
+    """Unknown."""
+    return ""
+
+
+def watch_writes(descriptor: int) -> bool:
+    """A write through a mapping moves a file's times only when it reaches the disk."""
+    return False
+
+
 def _sysctl(name: str) -> int:
     """A number of four or eight bytes, or 0 if the system does not know the name."""
     value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)

@@ -60,6 +60,16 @@ def cache_sizes() -> dict[int, int]:
     }
 
 
+def boot_id() -> str:
+    """Unknown."""
+    return ""
+
+
+def watch_writes(descriptor: int) -> bool:
+    """Windows has no time of change that a program cannot set."""
+    return False
+
+
 class CodePages:
     def __init__(self, code: bytes) -> None:
         self.address = _check(kernel.VirtualAlloc(None, c_size_t(len(code)), RESERVE_AND_COMMIT, READ_WRITE))
@@ -99,7 +109,8 @@ def make_private_folder(path: Path, readable: bool = False) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     rights = "D:P" + "".join(f"(A;OICI;FA;;;{who})" for who in sorted({user_tag(), *ADMINISTRATORS}))
-    rights += "(A;OICI;FRFX;;;WD)" * readable
+    if readable:
+        rights += "(A;OICI;FRFX;;;WD)"
     descriptor = c_void_p()
     _check(security.ConvertStringSecurityDescriptorToSecurityDescriptorW(rights, 1, byref(descriptor), None))
     try:

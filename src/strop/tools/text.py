@@ -7,10 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that a name can neither steer a terminal nor break a report."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from strop.terminal import printable as printable
 
 
 def to_json(data: Any) -> str:

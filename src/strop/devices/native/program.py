@@ -34,7 +34,6 @@ class NativeDevice:
     target: Target
     threads: int = 1
     settings: Settings = DEFAULT
-    on_disk: bool = False  # whether large weights go to the cache
 
     def compile(self, graph: Graph) -> NativeProgram:
         return self.compile_all([graph])[0]
@@ -55,7 +54,7 @@ class NativeDevice:
             write = partial(generate, settings=self.settings, apart=True, module=module)
             made = [write(graph, self.target, self.threads, name) for graph, name in zip(graphs, names)]
             module.flush()
-            blocks = [shared_weights(each.weights, each.apart, self.on_disk) for each in made]
+            blocks = [shared_weights(each.weights, each.apart) for each in made]
         library, parts = llvm.Library(module.objects(), names), zip(blocks, made, names)
         return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
