@@ -1,12 +1,14 @@
 import gc
+import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 from onnx_models import parse
-from runtime.models import counter, dense, python
+from runtime.models import counter, dense, load, p, python
 
 import strop
+from strop.devices.native import builtin
 from strop.formats import tflite
 
 GROWTH = """
@@ -76,3 +78,26 @@ def test_dropping_a_model_of_several_regions_frees_its_code_at_once(no_collector
     held = [weakref.ref(program) for program in model.plans[0].programs]
     del model
     assert [each() for each in held] == [None, None]
+
+
+@pytest.mark.parametrize("has_builtin", [True, False])
+def test_an_unusually_large_call_gives_its_memory_back(has_builtin, monkeypatch):
+    monkeypatch.setattr(builtin, "layouts_hold", lambda: has_builtin)
+    model = load(lambda x: p.scan(p.scan(x, "sum", 0), "sum", 1) + 1, (("n", 1024), "f4"))
+    small, large = np.ones((4, 1024), "f4"), np.ones((9000, 1024), "f4")
+
+    def kept_after(*inputs):
+        for x in inputs:
+            assert model.run(x)[0][3, 9] == 41
+        return round(tracemalloc.get_traced_memory()[0] / large.nbytes)
+
+    model.run(small)
+    tracemalloc.start()
+    try:
+        assert kept_after(large) == 0
+        recurring = kept_after(large)
+        assert recurring >= 2  # the arena and the output
+        assert kept_after(small) == recurring
+        assert kept_after(*[small] * 50) < recurring
+    finally:
+        tracemalloc.stop()

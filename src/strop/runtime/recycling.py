@@ -1,7 +1,6 @@
-"""Memory for large outputs whose sizes keep changing, such as a decoder's cache.
+"""Memory for large outputs, which is used again once the caller has dropped them.
 
-The allocator would give each freed array back to the system and fault in a slightly larger one, which costs more than
-filling it.
+The allocator would give each freed array back to the system and fault in a new one, which costs more than filling it.
 """
 
 from __future__ import annotations
@@ -10,51 +9,61 @@ import math
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from strop import system
 from strop.codegen.interface import Interface
-from strop.storage.memory import aligned_bytes
+from strop.storage.memory import RecentSizes, aligned_bytes
 
-LEAST_EACH = 128 << 10  # bytes of an output
-LEAST_IN_ALL = 8 << 20
+LEAST_EACH = 128 << 10  # bytes of an output that is recycled
 
 
 class Recycler:
-    """It keeps for each output the last block that no array uses any more."""
+    """Gives the calls of one model arrays for their large outputs."""
 
     def __init__(self) -> None:
-        self._spare: dict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=1))
+        self._outputs: dict[int, _Output] = defaultdict(_Output)
 
     def wrap(self, interface: Interface, sizes: Mapping[str, int]) -> Callable[..., Any] | None:
         """`call(into, *inputs)`, which gives `into` arrays for the outputs too; or `None`, if those are small."""
-        if not interface.symbols or sum(each := interface.output_bytes(sizes)) < LEAST_IN_ALL:
-            return None
-        if sum(size for size in each if size >= LEAST_EACH) < LEAST_IN_ALL:
+        each = interface.output_bytes(sizes)
+        if sum(each) < system.FRESH_PAGES or sum(size for size in each if size >= LEAST_EACH) < system.FRESH_PAGES:
             return None
         shapes = interface.measure(sizes)[1]
         inputs = list(shapes[: len(interface.inputs)])
-        outputs = [(shape, np.dtype(type.dtype.type)) for shape, type in zip(shapes[len(inputs) :], interface.outputs)]
+        outputs = [
+            (self._outputs[i], shape, np.dtype(type.dtype.type))
+            for i, (shape, type) in enumerate(zip(shapes[len(inputs) :], interface.outputs))
+        ]
 
         def call(into: Callable[..., Any], *arrays: Any) -> Any:
             if [getattr(array, "shape", None) for array in arrays] != inputs:
                 return None
-            return into(*arrays, *[self._array(self._spare[i], *output) for i, output in enumerate(outputs)])
+            return into(*arrays, *[output.array(shape, dtype) for output, shape, dtype in outputs])
 
         return call
 
-    def _array(self, spare: deque[np.ndarray], shape: Sequence[int], dtype: np.dtype) -> np.ndarray | None:
+
+class _Output:
+    """The memory of one output. It keeps the last block that no array uses any more."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=1)
+        self._recent = RecentSizes()
+
+    def array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray | None:
         count = math.prod(shape)
         if (size := count * dtype.itemsize) < LEAST_EACH:
             return None
         try:
-            block = spare.pop()  # in one step, since other threads may call too
+            block = self._spare.pop()  # in one step, since other threads may call too
         except IndexError:
             block = None
         if block is None or not size <= block.size <= 2 * size:
-            block = aligned_bytes(size + size // 8)
+            block = aligned_bytes(size + size // 8)  # with room to grow, as a decoder's cache does
         lease = np.frombuffer(block.data, dtype, count)  # through a memoryview, so that every view has it as its base
-        weakref.finalize(lease, spare.append, block).atexit = False  # at exit, the array may still be in use
+        if self._recent.keeps(block.size, size):
+            weakref.finalize(lease, self._spare.append, block).atexit = False  # at exit it may still be in use
         return lease.reshape(shape)

@@ -17,6 +17,8 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 LARGE = 1 << 18  # bytes of a constant that is worth counting
 RESIDENT = 192 << 20  # bytes of constants that any compilation may keep in memory before it uses files
 SPILL_FILE = 256 << 20  # many constants share a file, since each mapping takes a descriptor
+HUGE = 32 << 20  # bytes from which a call's block is kept for the next only while calls of that size recur
+FORGETTING = 6  # each call takes one part in 2**6 off the largest recent size
 
 _compile_only: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -25,6 +27,23 @@ def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
     block = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
     start = -block.__array_interface__["data"][0] % ALIGNMENT
     return block[start : start + size]
+
+
+class RecentSizes:
+    """Decides whether a call's block is kept for the next, so that one unusually large call gives its memory back.
+
+    A huge block is kept from the second call that needs about as much, until some 45 smaller calls have followed.
+    """
+
+    def __init__(self) -> None:
+        self._peak = 0
+
+    def keeps(self, held: int, needed: int) -> bool:
+        """For a call that needs `needed` bytes and has a block of `held`."""
+        if held < HUGE:
+            return True
+        earlier, self._peak = self._peak, max(needed, self._peak - (self._peak >> FORGETTING))
+        return held <= 2 * earlier
 
 
 def mapped(file: IO[bytes], compile_only: bool = False) -> np.ndarray:

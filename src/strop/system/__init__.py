@@ -26,6 +26,8 @@ boot_id, watch_writes = _own.boot_id, _own.watch_writes
 CodePages, forbid_access, yield_function = _base.CodePages, _base.forbid_access, _base.yield_function
 user_tag, make_private_folder = _base.user_tag, _base.make_private_folder
 is_private, is_trusted = _base.is_private, _base.is_trusted
+# Bytes from which the allocator tends to take a new array's pages from the system, and to give them back.
+FRESH_PAGES = 512 << 10 if sys.platform == "win32" else 8 << 20
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -46,7 +48,7 @@ def memory_file() -> int:
     return descriptor
 
 
-def run_apart(function: Callable[..., T], *arguments: Any) -> T:
+def run_in_child(function: Callable[..., T], *arguments: Any) -> T:
     """Call a module's function in a child process that may crash; `ChildProcessError` then gives its exit status."""
     import multiprocessing
 

@@ -23,6 +23,7 @@ from strop.devices.native.records import (
     address,
     as_word,
     atomic_load,
+    atomic_store,
     call_c,
     compare_exchange,
     exchange,
@@ -35,7 +36,7 @@ from strop.errors import InputError
 from strop.simd import Function, Index, Pointer, Vec
 from strop.simd.llvm import Library
 from strop.simd.vector import I32, select
-from strop.storage.memory import ALIGNMENT
+from strop.storage.memory import ALIGNMENT, FORGETTING, HUGE
 
 # Byte offsets in PyObject and PyArrayObject.
 TYPE = object.__basicsize__ - 8
@@ -49,7 +50,7 @@ NUMPY_2, FASTCALL = 0x02000000, 0x80
 PROGRAM = IntEnum(
     "PROGRAM",
     "Py_IncRef Py_DecRef PyList_New PyList_SetItem PyTuple_GetItem PyErr_SetObject "
-    "new_array ndarray none error problems arenas inputs tensors",
+    "new_array ndarray none error problems arenas peak inputs tensors",
     start=0,
 )
 FUNCTIONS = [field.name for field in PROGRAM if field < PROGRAM.new_array]
@@ -114,7 +115,7 @@ class Builtins:
         arenas = np.empty(ARENAS, object)  # NumPy drops the references in it, and passes over nulls
         ctypes.memset(address(arenas), 0, arenas.nbytes)
         dtypes = [*dtypes, np.dtype(np.uint8)]
-        words = [*_shared_words(), id(problems), address(arenas), inputs, len(dtypes) - 1, *map(id, dtypes)]
+        words = [*_shared_words(), id(problems), address(arenas), 0, inputs, len(dtypes) - 1, *map(id, dtypes)]
         self.program = record(words + sharing, problems, arenas, dtypes)
         self.address, self.axes = address(self.program), len(BUILTIN) + DIMS + len(interface.symbols)
         ranks = [*[len(type.shape) for type in interface.inputs + interface.outputs], 1]
@@ -280,9 +281,17 @@ class _Call:
         return found.load_pointer()
 
     def give_arena(self, arena: Pointer, stack: Pointer) -> None:
-        fn = self.fn
+        """Keep it as a spare one, by the rule of `memory.RecentSizes`, or free it."""
+        fn, peak = self.fn, self.program + PROGRAM.peak
+        held, needed = _field(arena, SHAPE).load_pointer(0, WORD).load(), self.tensor(self.tensors)[2].load()
+        keeps = fn.var(fn.constant(1, WORD))
+        with fn.when(held >= HUGE):
+            earlier = atomic_load(peak)
+            atomic_store(peak, needed.max(earlier - (earlier >> FORGETTING)))
+            keeps.set((held <= 2 * earlier).to(WORD))
         with fn.forever() as done:
-            for place in self.spares(stack):
-                fn.leave(done, compare_exchange(place, 0, as_word(arena)))
+            with fn.when(keeps.get().differs(0)):
+                for place in self.spares(stack):
+                    fn.leave(done, compare_exchange(place, 0, as_word(arena)))
             self.python("Py_DecRef", arena)
             fn.leave(done, fn.constant(True, bool))

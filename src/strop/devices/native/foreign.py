@@ -14,7 +14,7 @@ from strop.devices.native.records import WORD, address, record
 from strop.devices.protocol import Call
 from strop.errors import InputError
 from strop.simd.llvm import Library
-from strop.storage.memory import aligned_bytes
+from strop.storage.memory import RecentSizes, aligned_bytes
 
 
 class ForeignCalls:
@@ -26,6 +26,7 @@ class ForeignCalls:
         self.dtypes, self.inputs, self.problems = dtypes, len(interface.inputs), interface.problems
         self.partners = {self.inputs + output: source for source, output in interface.in_place}
         self.arenas: list[np.ndarray] = []
+        self.recent = RecentSizes()
 
     def make(self, binding: Binding) -> Call:
         words, types = record(binding.words, binding.keeps), list(zip(binding.shapes, self.dtypes))
@@ -45,7 +46,8 @@ class ForeignCalls:
                 return None
             arena, io = self._take_arena(binding.arena_bytes), np.array([address(each) for each in arrays], WORD)
             status = self.enter(address(words), address(arena), address(io))
-            self.arenas.append(arena)
+            if self.recent.keeps(arena.size, binding.arena_bytes):
+                self.arenas.append(arena)
             if status:
                 raise InputError(self.problems[status - 1])
             return arrays[self.inputs :]

@@ -64,7 +64,7 @@ def run_fenced(kernel: Microkernel, calls: Sequence[Call], emulator: Emulator | 
 def _run_in_child(driver: Generated, table: np.ndarray, before: np.ndarray) -> np.ndarray:
     bridge()  # once for all forked children
     try:
-        return system.run_apart(_run, llvm.compile_object(str(driver.module), driver.module.target), table, before)
+        return system.run_in_child(_run, llvm.compile_object(str(driver.module), driver.module.target), table, before)
     except ChildProcessError as error:
         raise StropError(f"the kernel ended with status {error}") from None
 
