@@ -66,7 +66,7 @@ def test_memory_is_flat_over_calls_and_over_loads():
     growth(lambda: model.run(ones), 1_000_000)
     growth(refused, 100_000)
     growth(lambda: [model.copy().run([1] * size) for size in (1, 2)], 2000)
-    growth(lambda: strop.load(data).run(np.ones((1, 128))), 500)
+    growth(lambda: strop.load(data, cache=True).run(np.ones((1, 128))), 500)
     growth(lambda: load(checked, ones).run(ones), 100)
     """
     assert [int(size) < 1 << 20 for size in python(GROWTH + script).split()] == [True] * 5

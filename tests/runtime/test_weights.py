@@ -4,8 +4,10 @@ import gc
 import os
 import pickle
 import shutil
+import tempfile
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,8 +17,9 @@ from onnx_models import single
 from runtime.models import count_compilations, python, whole_numbers
 
 import strop
-from strop import limits
+from strop import limits, system
 from strop.formats import tflite
+from strop.runtime.source import Source
 from strop.storage import blobs, memory
 
 W, X = whole_numbers(256, 192), whole_numbers(4, 256)
@@ -40,6 +43,11 @@ def path(request, tmp_path):
 def save(path, weights, external):
     (path.parent / "weights").unlink(missing_ok=True)
     onnx.save(single("MatMul", [X], [weights]), path, save_as_external_data=external, location="weights")
+
+
+def overwrite(blob, data):
+    blob.chmod(0o600)
+    blob.write_bytes(data)
 
 
 def packs(*models):
@@ -92,7 +100,7 @@ def test_damaged_or_missing_weights_are_made_again(path, cache, damage, monkeypa
     found = list(cache.glob("*/*.blob"))
     assert len(found) == 2
     for blob in found:
-        blob.write_bytes(damage(blob.read_bytes())) if damage else blob.unlink()
+        overwrite(blob, damage(blob.read_bytes())) if damage else blob.unlink()
     compilations = count_compilations(monkeypatch)
     for _ in range(2):
         assert_array_equal(strop.load(path).run(X)[0], X @ W)
@@ -104,7 +112,7 @@ def test_weights_that_were_cut_short_but_kept_their_time_are_made_again(path, ca
     gc.collect()
     for blob in cache.glob("*/*.blob"):
         status = blob.stat()
-        os.truncate(blob, status.st_size // 2)
+        overwrite(blob, blob.read_bytes()[: status.st_size // 2])
         os.utime(blob, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert_array_equal(strop.load(path).run(X)[0], X @ W)
 
@@ -182,3 +190,57 @@ def test_a_process_keeps_no_private_copy_of_the_weights(tmp_path):
     """
     python(script, path)
     assert int(python(script, path)) < weights.nbytes / 4
+
+
+@pytest.mark.parametrize("place", [None, pytest.param("/dev/shm", marks=pytest.mark.linux)])
+def test_edits_through_a_mapping_are_seen(place, tmp_path):
+    """A write to a page that is already dirty moves none of the file's times."""
+    weights = whole_numbers(256, 2048)  # large enough that the samples of its stamp leave gaps
+    with tempfile.TemporaryDirectory(dir=place or tmp_path, ignore_cleanup_errors=True) as folder:
+        save(path := Path(folder, "m.onnx"), weights, external=True)
+        mapping = np.memmap(path.with_name("weights"), "f4", "r+", shape=weights.shape)
+        for value in (5, 6, 7):
+            mapping[1] = value
+            time.sleep(0.06)
+            assert_array_equal(strop.load(path).run(X)[0], X @ mapping)
+
+
+@pytest.mark.linux
+def test_mapped_weights_are_read_only(path, cache):
+    """`cp` over a mapped file would kill the process."""
+    for _ in range(2):
+        strop.load(path)
+        for blob in cache.glob("*/*.blob"):
+            assert blob.stat().st_mode & 0o777 == 0o400
+            blob.chmod(0o600)  # as an archive that keeps no modes gives them back
+
+
+def test_weights_that_were_not_on_the_disk_at_a_restart_are_checked(path, cache, monkeypatch):
+    monkeypatch.setattr(system, "boot_id", lambda: "before")
+    strop.load(path)
+    gc.collect()
+    for blob in cache.glob("*/*.blob"):
+        status = blob.stat()
+        overwrite(blob, bytes(status.st_size))
+        os.utime(blob, ns=(status.st_atime_ns, status.st_mtime_ns))
+    monkeypatch.setattr(system, "boot_id", lambda: "after")
+    assert_array_equal(strop.load(path).run(X)[0], X @ W)
+
+
+@pytest.mark.linux
+def test_files_that_are_held_open_are_not_copied(path, cache):
+    deleted, overwritten = (
+        strop.load(Source.open(shutil.copytree(path.parent, cache.with_name(name)) / path.name, copied=False))
+        for name in ("deleted", "overwritten")
+    )
+    assert len(list(cache.glob("*/*.blob"))) == 1
+    shutil.rmtree(cache.with_name("deleted"))
+    assert_array_equal([*deleted.run(X, tensors=["y0"]), *pickle.loads(pickle.dumps(deleted)).run(X)], [X @ W] * 3)
+    for file in cache.with_name("overwritten").iterdir():
+        file.write_bytes(b"")
+    assert_array_equal(overwritten.run(X)[0], X @ W)
+    with pytest.raises(strop.ModelError, match="overwritten since it was loaded"):
+        pickle.dumps(overwritten)
+    shutil.rmtree(cache)
+    with pytest.raises(strop.ModelError, match="overwritten since it was loaded"):
+        overwritten.run(X, tensors=["y0"])

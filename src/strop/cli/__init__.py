@@ -16,7 +16,20 @@ import typer
 import strop
 from strop.cli import console, options
 
-COMMANDS = ("run", "generate", "inspect", "bench", "profile", "verify", "compile", "warm", "opt", "kernels", "info")
+COMMANDS = (
+    "run",
+    "generate",
+    "inspect",
+    "bench",
+    "profile",
+    "verify",
+    "compile",
+    "warm",
+    "cache",
+    "opt",
+    "kernels",
+    "info",
+)
 
 
 def _show_version(asked: bool) -> None:

@@ -41,6 +41,7 @@ def warm(
     Every user can read what it stores, so that a container starts without compiling.
     """
     from strop.runtime import warmed
+    from strop.storage import catalog
 
     options = o.load_options(rounding=rounding, precision=precision, shapes=shapes)
     with warmed.warm(targets or (), threads or ()) as folder:
@@ -50,7 +51,7 @@ def warm(
                     _load_decoder(path, options)
                 else:
                     _load_all(path, options, samples or [], reader)
-    size = sum(entry.stat().st_size for entry in folder.iterdir())
+    size = catalog.size(folder)
     if as_json:
         console.say_json({"folder": str(folder), "bytes": size})
     else:

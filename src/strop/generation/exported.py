@@ -78,7 +78,7 @@ class DenseCache:
 
 class ExportedEngine:
     def __init__(self, folder: DecoderFolder, **options: Any) -> None:
-        source = Source.open(folder.model).rewritten(Stepped(folder.decoder.get("head_size")))
+        source = Source.open(folder.model, copied=False).rewritten(Stepped(folder.decoder.get("head_size")))
         options.setdefault("workload", Workload(decodes=True))
         self.model = load(source, **options)
         self.context_length = folder.context

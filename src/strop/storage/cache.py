@@ -137,9 +137,8 @@ def root() -> Path:
 
 def folders() -> list[Path]:
     """The user's own folder and the warmed one, if they exist and can be trusted."""
-    names = ["warm"] if _warming.get() else [f"code-{system.user_tag()}", "warm"]
-    base = root()
-    return [base / name for name in names if _is_safe(base / name)]
+    own = _own_folder()
+    return list(filter(_is_safe, dict.fromkeys([own, own.with_name(catalog.WARM)])))
 
 
 def readable_folders() -> list[Path]:
@@ -150,7 +149,7 @@ def writable_folder() -> Path:
     """Raises `OSError` if there is none."""
     if not scope().enabled:
         raise PermissionError("the cache is switched off by STROP_NO_CACHE")
-    folder = root() / ("warm" if _warming.get() else f"code-{system.user_tag()}")
+    folder = _own_folder()
     system.make_private_folder(folder, readable=_warming.get())
     if not _is_safe(folder):
         raise PermissionError(f"{folder} is a link, or another user could have written to it")
@@ -180,13 +179,24 @@ def trim(folder: Path) -> None:
         catalog.trim(folder)
 
 
-def check_room(folder: Path, size: int) -> None:
-    if not _warming.get() and size > (catalog.capacity(folder) if size > SMALL else limits.max_cache_bytes):
-        raise OSError(f"{size:,} bytes are more than strop.limits.max_cache_bytes and max_cache_share allow")
+def check_room(folder: Path, nbytes: int) -> None:
+    if _warming.get():
+        return
+    most = catalog.capacity(folder, catalog.size(folder)) if nbytes > SMALL else limits.max_cache_bytes
+    if nbytes > most:
+        raise OSError(f"{nbytes:,} bytes are more than strop.limits.max_cache_bytes and max_cache_share allow")
+
+
+def size() -> int:
+    return sum(map(catalog.size, folders()))
 
 
 def is_warming() -> bool:
     return _warming.get()
+
+
+def _own_folder() -> Path:
+    return root() / (catalog.WARM if _warming.get() else f"code-{system.user_tag()}")
 
 
 def _warn(error: OSError) -> None:
@@ -202,7 +212,7 @@ def _warn(error: OSError) -> None:
 
 def _is_safe(folder: Path) -> bool:
     try:
-        return folder.is_dir() and (system.is_trusted if folder.name == "warm" else system.is_private)(folder)
+        return folder.is_dir() and (system.is_trusted if folder.name == catalog.WARM else system.is_private)(folder)
     except OSError:
         return False
 

@@ -23,6 +23,7 @@ from pathlib import Path
 from strop import limits
 from strop.files import write_whole
 
+WARM = "warm"  # the folder that `strop warm` fills
 ABANDONED = 3600  # seconds after which a temporary file has lost its writer
 
 
@@ -35,6 +36,10 @@ class Holding:
     paths: list[str] = field(default_factory=list)
     nbytes: int = 0
     last_use: float = 0.0
+
+    @property
+    def is_warmed(self) -> bool:
+        return self.folder.name == WARM
 
 
 def mark_blob(folder: Path, model: str, digest: str) -> None:
@@ -68,29 +73,37 @@ def holdings(folder: Path) -> list[Holding]:
         counted = files.get(_blob_of(name), status) if name.endswith(".uses") else status
         holding.nbytes += counted.st_size
         holding.last_use = max(holding.last_use, _last_use(status))
-    for name in files:
-        if name.endswith(".path") and (note := _read_note(folder / name))[1] and note[0] in found:
-            found[note[0]].paths.append(note[1])
+    for model, path in sorted(_read_note(folder / name) for name in files if name.endswith(".path")):
+        if path and model in found:
+            found[model].paths.append(path)
     return list(found.values())
 
 
 def remove(folder: Path, model: str) -> None:
-    """Delete a holding, but for the blobs that other models need."""
+    """Delete a model's files, but for the blobs that other models need."""
     names = set(_scan(folder))
-    needed = {_blob_of(name) for name in names if name.endswith(".uses") and _model_of(name) != model}
-    if model:
-        own = {name for name in names if _model_of(name) == model}
-        own |= {_blob_of(name) for name in own if name.endswith(".uses")}
-        own |= {name for name in names if name.endswith(".path") and _read_note(folder / name)[0] == model}
-    else:
-        own = {name for name in names if not _model_of(name) and not name.endswith(".path")}
-    _delete(folder, own - needed)
+    own = {name for name in names if _model_of(name) == model}
+    needed = {_blob_of(name) for name in names - own if name.endswith(".uses")}
+    blobs = {_blob_of(name) for name in own if name.endswith(".uses")} - needed
+    notes = {name for name in names if name.endswith(".path") and _read_note(folder / name)[0] == model}
+    _delete(folder, blobs)
+    # The marker of a blob that could not be deleted stays, so that the blob is still listed with its model.
+    stuck = {name for name in own if _blob_of(name) in blobs and (folder / _blob_of(name)).exists()}
+    _delete(folder, (own | notes) - stuck)
+
+
+def empty(folder: Path) -> None:
+    _delete(folder, _scan(folder))
+
+
+def size(folder: Path) -> int:
+    return sum(status.st_size for status in _scan(folder).values())
 
 
 def trim(folder: Path) -> None:
     """Delete the files that were used longest ago, down to the limits."""
     files = _scan(folder)
-    most, now = capacity(folder, files), time.time()
+    most, now = capacity(folder, sum(status.st_size for status in files.values())), time.time()
     entries = [name for name in files if not name.endswith((".tmp", ".uses"))]
     entries.sort(key=lambda name: _last_use(files[name]), reverse=True)
     doomed = {name for name in files if name.endswith(".tmp") and now - files[name].st_mtime > ABANDONED}
@@ -103,11 +116,10 @@ def trim(folder: Path) -> None:
     _delete(folder, doomed | {name for name in files if name.endswith(".uses") and _blob_of(name) not in kept})
 
 
-def capacity(folder: Path, files: dict[str, os.stat_result] | None = None) -> int:
+def capacity(folder: Path, used: int) -> int:
     """The bytes that the folder may hold: its share of the room that it has or could have, within the fixed limit."""
     import shutil
 
-    used = sum(status.st_size for status in (_scan(folder) if files is None else files).values())
     return int(min(limits.max_cache_bytes, limits.max_cache_share * (shutil.disk_usage(folder).free + used)))
 
 
