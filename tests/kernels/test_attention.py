@@ -5,7 +5,7 @@ import pytest
 from guarded import HOST, KERNEL_TARGETS, Guarded
 
 from strop.kernels.attention import Attention
-from strop.kernels.attention.words import word_product
+from strop.kernels.attention.int16 import int16_product
 from strop.kernels.step import Step
 from strop.operators import primitives as p
 from strop.operators.layers import attention as a
@@ -147,7 +147,7 @@ def test_extreme_operands(queries):
     np.testing.assert_array_equal(guarded.run([q, k, v, one_hot], True)[0][0, 5, -1], v[0, 1, 123])
 
 
-@pytest.mark.parametrize("target", [name for name in VECTOR_TARGETS if word_product(KERNEL_TARGETS[name])])
+@pytest.mark.parametrize("target", [name for name in VECTOR_TARGETS if int16_product(KERNEL_TARGETS[name])])
 def test_sixteen_bits(target):
     def attention(q, k, v, mask):
         return as_pytorch_exports_it(*[p.concat([x] * 4, 3) for x in (q / 4, k, v)], mask)
@@ -163,6 +163,31 @@ def test_sixteen_bits(target):
     (result,) = guarded.run([q, k, v, mask], True)
     np.testing.assert_allclose(result[0], -7, rtol=1e-6)
     assert not np.isfinite(result[1, 3:, 30:, 2]).any()
+
+
+@pytest.mark.parametrize("trouble", ["hidden values", "biased channels", "one feature", "hidden NaN"])
+def test_sixteen_bits_leave_uneven_heads_to_floats(trouble):
+    q, k, v, mask = operands(70, 70)
+    mask[..., 50:] = False
+    if trouble == "hidden values":
+        v[:, 0, 50:] *= 1000
+    elif trouble == "biased channels":
+        k[:, 0, :, 0] += 1000
+        q[..., 1] += 100
+    elif trouble == "one feature":
+        v[:, 1, :, 2] *= 1e6
+    else:
+        k[:, 0, 60] = np.nan
+    settings = Settings(precision=16, force=("attention/int16",))
+    rounded, plain = (Guarded(as_pytorch_exports_it, SPECS, "narrow-words", settings=s) for s in (settings, Settings()))
+    assert rounded.chosen == ["attention/int16"]
+    np.testing.assert_allclose(rounded.run([q, k, v, mask], True), plain.run([q, k, v, mask], True), 1e-5, 4e-3)
+
+
+def test_values_with_more_axes_than_the_scores():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(4, 5, 8), (4, 8, 7), (4, 1, 7, 8)]]
+    Guarded(lambda q, k, v: softmax(q @ k) @ v, arrays, HOST).check(*arrays, share=1e-5)
 
 
 @pytest.mark.parametrize("name", ["a finite fill", "a fill and a bias", "a bias and a fill"])

@@ -53,9 +53,9 @@ class Case:
         linear = partial(contract.convolve, **self.window) if self.window else np.matmul
         if x.dtype.kind == "f":
             x = x * given[0] if self.family == "excited" else x
-            if precision < 32:
-                return contract.rounded(linear, x, self.weights, precision)
-            return contract.summed(linear, contract.exact(x), self.weights)
+            if precision == 8:
+                return contract.on_bytes(linear, x, self.weights)
+            return contract.summed(linear, contract.exact(x), self.weights, precision)
         return contract.exact(linear(x.astype(float) - self.zeros[0], self.weights.astype(float) - self.zeros[1]))
 
     def types(self, arrays):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-SHARE = 5e-5  # of a result's own terms, and of the median such sum
+SHARES = {32: 5e-5, 16: 4e-3}  # by precision: of a result's own terms, and of the median such sum
 LAST_PLACE = 4 * float(np.finfo("f").eps)
 LARGEST = 3e38  # beyond this, whether float32 overflows depends on the order of a sum
 KINDS = ("noise", "positive", "outliers", "feature", "nan", "infinity", "no-data", "lowest", "one-hot", "mask", "zeros")
@@ -23,12 +23,12 @@ def exact(x):
 
 
 @np.errstate(all="ignore")
-def summed(linear, x, weights):
+def summed(linear, x, weights, precision=32):
     """`linear(x, weights)`. Errors that `x` already has are independent, and so add as squares."""
     weights = weights.astype(float)
     value, terms = linear(x.value, weights), linear(np.abs(x.value), np.abs(weights))
     finite = terms[np.isfinite(terms)]
-    own = SHARE * (terms + (np.median(finite) if finite.size else 0))
+    own = SHARES[precision] * (terms + (np.median(finite) if finite.size else 0))
     inherited = np.sqrt(linear(x.error**2, weights**2)) if x.error.any() else 0
     overflows = linear(np.abs(np.nan_to_num(x.value, posinf=0, neginf=0)), np.abs(weights)) > LARGEST
     unsure = overflows | ~np.isfinite(inherited)
@@ -36,13 +36,13 @@ def summed(linear, x, weights):
 
 
 @np.errstate(all="ignore")
-def rounded(linear, x, weights, bits):
-    """The same at `precision=bits`, where errors follow the lengths of a row and of a channel's weights. Whatever
-    reads a NaN or an infinity is NaN."""
+def on_bytes(linear, x, weights):
+    """The same at `precision=8`, where errors follow the lengths of a row and of a channel's weights. Whatever reads
+    a NaN or an infinity is NaN."""
     x, weights = x.astype(float), weights.astype(float)
     value, squares = linear(x, weights), linear(x * x, np.ones(weights.shape))
     lengths = np.sqrt(squares * linear(np.ones(x.shape), weights**2).max(tuple(range(x.ndim - 1))))
-    error = np.where(lengths > LARGEST / 1e3, np.inf, {16: 2e-4, 8: 2e-2}[bits] * lengths)
+    error = np.where(lengths > LARGEST / 1e3, np.inf, 2e-2 * lengths)
     return Bounded(np.where(np.isfinite(squares), value, np.nan), np.where(np.isfinite(squares), error, 0))
 
 

@@ -59,12 +59,15 @@ def generate(
     schedule = make_schedule(prepared, target, typical)
     long = workload_of(graph, settings.workload, LONG_SEQUENCE).typical
     items = chain_steps(schedule.items, BandCosts(target, threads, long, settings))
-    arena, (weights, large) = plan_arena(items, threads, typical), pack_weights([*schedule.constants.values()], apart)
+    arena = plan_arena(items, threads, typical)
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
         buffer.position = offset
     nested = [inner for item in items for part in parts_of(item) for inner in items_within(part)]
     steps = [item for item in nested if isinstance(item, Step)]
+    # A kernel prefetches the weights that follow its own, so those that are seldom read go last.
+    rare = {step.views[view].buffer for step in steps for view in step.kernel.rare_views}
+    weights, large = pack_weights(sorted(schedule.constants.values(), key=lambda buffer: buffer in rare), apart)
     dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
     dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
     symbols = tuple(sorted(each for each in symbols_of(dims) if not isinstance(each, InnerName | LocalName)))

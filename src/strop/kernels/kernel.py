@@ -47,6 +47,11 @@ class Kernel:
     fuses_operand = False  # whether it reads its operand through `Builder.summand`, not from memory
     weights_view = 0  # if given, the view that many results share, which bands and threads try to read once
 
+    @property
+    def rare_views(self) -> tuple[int, ...]:
+        """Views of constants that only an unusual input makes it read."""
+        return ()
+
     def __call__(self, *operands: Value, **attrs: Any) -> Value:
         """The attributes `macs` and `bound`, if given, are the work that it stands for and a limit on its results."""
         return apply("kernel", *operands, kernel=self, **attrs)

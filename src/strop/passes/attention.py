@@ -106,8 +106,14 @@ class _Path:
         return scores if self.reduces(total, "sum", powers) and self.reduces(peak, "max", scores) else None
 
     def reduces(self, result: Value, kind: str, x: Value) -> bool:
-        node = self.take(result, "reduce")
-        return bool(node and node.inputs == [x] and (node.attrs["kind"], node.attrs["axes"]) == (kind, (x.rank - 1,)))
+        self.take(result, "reduce")
+        return reduces_last_axis(result, kind, x)
+
+
+def reduces_last_axis(result: Value, kind: str, x: Value) -> bool:
+    """Whether `result` is the "sum" or the "max" of each row of `x`."""
+    node = made_by(result, "reduce")
+    return bool(node and node.inputs == [x] and (node.attrs["kind"], node.attrs["axes"]) == (kind, (x.rank - 1,)))
 
 
 def _spans(shape: Shape, whole: Shape) -> bool:
@@ -196,6 +202,8 @@ def _for_shape(x: Value, old: Shape, new: Shape) -> Value | None:
 
 def _by_head(x: Value, rows: Shape, shape: Shape, reshapes: bool) -> Value | None:
     """Keys or values, whose batch broadcasts against that of `rows`, as [..., shared heads, positions, depth]."""
+    if x.rank > len(rows):  # they would broadcast the result beyond the scores
+        return None
     batch = [*[1] * (len(rows) - x.rank), *x.shape[:-2]]
     while batch and batch[-1] == 1:  # these serve several heads
         batch.pop()

@@ -11,8 +11,12 @@ from strop.ir.dims import estimate
 from strop.operators import primitives as p
 from strop.operators.primitives.contraction import is_pointwise
 from strop.operators.registry import apply
+from strop.passes.attention import reduces_last_axis
+from strop.passes.attention_masks import number_in
 from strop.passes.exactness import values_needing_exact_sums
 from strop.passes.rewrite import made_by, rewrite
+
+LONGEST_ROW_BITS = 20  # for a row whose length varies
 
 
 def lighten_operands(graph: Graph) -> Graph:
@@ -34,10 +38,24 @@ def _rule(users: dict[Value, list[Node]], exact: set[Value], node: Node, inputs:
     return _before_repeating(x, weights)
 
 
-# (exp(x) * s) @ b -> (exp(x) @ b) * s, for one s in each row: a softmax in attention
+# (e * (1 / sum(e))) @ b -> (e @ b) * (1 / sum(e)), for e = exp(x - max(x)): a softmax in attention
 def _scale_result(powers: Value, scale: Value, b: Value) -> Value | None:
-    fits = powers.op == "exp" and scale.shape == (*powers.shape[:-1], 1)
-    return p.contract(powers, b) * scale if fits and estimate(b.shape[-1]) <= estimate(b.shape[-2]) else None
+    if not _is_softmax(powers, scale) or estimate(b.shape[-1]) > estimate(b.shape[-2]):
+        return None
+    # Each power is at most 1. Scaled to sum to at most 1, their products overflow only if the softmax's do.
+    count = powers.shape[-1]
+    shares = powers * 2.0 ** -(count.bit_length() if isinstance(count, int) else LONGEST_ROW_BITS)
+    return p.contract(shares, b) * (1 / p.reduce(shares, "sum", [-1]))
+
+
+def _is_softmax(powers: Value, scale: Value) -> bool:
+    """Whether `powers * scale` is a softmax along the last axis, with its maximum subtracted."""
+    exp, inverse = made_by(powers, "exp"), made_by(scale, "div")
+    shift = made_by(exp.inputs[0], "sub") if exp else None
+    if not shift or not inverse or number_in(inverse.inputs[0]) != 1:
+        return False
+    scores, peak = shift.inputs
+    return reduces_last_axis(peak, "max", scores) and reduces_last_axis(inverse.inputs[1], "sum", powers)
 
 
 # convolve(concat(repeat(a), b), w) -> repeat(convolve(a, w1)) + convolve(b, w2): pooled or upsampled features

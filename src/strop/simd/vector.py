@@ -254,6 +254,18 @@ def zips(a: Vec, b: Vec) -> list[Vec]:
     return [a.shuffle(np.stack([half, half + a.lanes], -1).ravel().tolist(), b) for half in places.swapaxes(0, 1)]
 
 
+def fold_each(vectors: Sequence[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """Lane `i` combines all lanes of vector `i`. They are a power of two in number, and no more than their lanes."""
+    count, lanes = len(vectors), vectors[0].lanes
+    evens, odds = (range(first, 2 * lanes, 2) for first in (0, 1))
+    while len(vectors) > 1:
+        vectors = [combine(a.shuffle(evens, b), a.shuffle(odds, b)) for a, b in zip(vectors[::2], vectors[1::2])]
+    result = vectors[0]
+    while result.lanes > count:
+        result = combine(result.shuffle(range(0, result.lanes, 2)), result.shuffle(range(1, result.lanes, 2)))
+    return result
+
+
 def transposed(rows: Sequence[Vec]) -> list[Vec]:
     """Transpose a square block by two-operand shuffles: interleave halves where they lie within 128 bits, else swap
     ever larger sub-blocks."""

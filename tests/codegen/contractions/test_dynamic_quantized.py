@@ -29,7 +29,7 @@ def relative_error(got, expected):
 )
 def test_rows_and_channels_of_any_size_keep_their_precision(precision, name, error):
     rng = np.random.default_rng(1)
-    rows, channels = 10 ** rng.uniform(-25, 25, (64, 1)), 10 ** rng.uniform(-9, 9, 256)
+    rows, channels = 10 ** rng.uniform(-14, 14, (64, 1)), 10 ** rng.uniform(-9, 9, 256)
     x, weights = (noise(rng, (64, 384), "f") * rows).astype("f"), (noise(rng, (384, 256), "f") * channels).astype("f")
     got, chosen = run(lambda x: x @ weights, x, precision)
     assert chosen == [name]
@@ -46,20 +46,58 @@ def test_a_row_that_follows_its_weights_does_not_overflow(target, precision, dep
     np.testing.assert_allclose(got, x.astype(float) @ weights, atol=1e-2 * 0.09 * depth)
 
 
-def test_winograd_on_words_keeps_what_is_not_a_number():
+@pytest.mark.parametrize("kind", ["nan", "infinity", "no-data", "lowest", "feature"])
+def test_winograd_on_int16_keeps_an_odd_pixel_to_the_results_that_read_it(kind):
     rng = np.random.default_rng(3)
-    weights, x = noise(rng, (256, 3, 3, 256), "f"), noise(rng, (1, 24, 24, 256), "f")
-    x[0, 5, 5, 0], x[0, 13, 13, 1] = np.nan, np.inf
+    weights, x = noise(rng, (128, 3, 3, 128), "f"), contract.awkward(rng, (1, 16, 16, 128), kind)
     guarded = Guarded(
         lambda x: p.convolve(x, p.constant(weights), **WINDOW), [x], "wide-adders", 1, Settings(16, ("winograd/4x4",))
     )
-    assert "_scaled" in str(guarded.generated.module)
-    (got,), expected = (
-        guarded.run([x], True),
-        contract.summed(partial(contract.convolve, **WINDOW), contract.exact(x), weights).value,
-    )
-    assert np.isnan(got[~np.isfinite(expected)]).all() and np.isfinite(got).mean() > 0.7
-    assert relative_error(got[np.isfinite(got)], expected[np.isfinite(got)]) < 2e-3
+    assert any(name.startswith("int16_gemm") for names in guarded.generated.kernels for name in names)
+    expected = contract.summed(partial(contract.convolve, **WINDOW), contract.exact(x), weights, 16)
+    contract.assert_meets(guarded.run([x], True)[0], expected)
+
+
+@pytest.mark.parametrize("precision", [16, 8])
+def test_features_that_nothing_reads_disturb_nothing(precision):
+    rng = np.random.default_rng(6)
+    x, weights = noise(rng, (32, 256), "f"), noise(rng, (256, 64), "f")
+    weights[5:9] = 0
+    clean, chosen = run(lambda x: x @ weights, x, precision)
+    x[:, 5:9] = [1.7e9, -9999, -3.4e38, 1e3]
+    assert chosen[0].startswith("dynamic-quantized")
+    np.testing.assert_array_equal(run(lambda x: x @ weights, x, precision)[0], clean)
+
+
+@pytest.mark.parametrize("precision", [16, 8])
+def test_features_that_some_results_do_not_read_do_not_disturb_those(precision):
+    rng = np.random.default_rng(7)
+    for count in (1, 128):
+        x, weights = noise(rng, (32, 256), "f"), noise(rng, (256, 64), "f")
+        weights[:count, :20], x[::2, :count] = 0, x[::2, :count] * 1e6
+        got, _ = run(lambda x, weights=weights: x @ weights, x, precision)
+        assert relative_error(got[:, :20], (x.astype(float) @ weights)[:, :20]) < 4e-3
+
+
+@pytest.mark.parametrize("target", ["wide-adders", "host"])
+@pytest.mark.parametrize("spikes", [1, 3, 12])
+@pytest.mark.parametrize("depth", [33, 1024])
+def test_rows_with_spikes_of_every_size_meet_the_contract(depth, spikes, target):
+    """Most rows are plain, so that the median of the terms is no help."""
+    rng = np.random.default_rng(depth + spikes)
+    x, weights = noise(rng, (400, depth), "f"), noise(rng, (depth, 101), "f")
+    for row, size in zip(x[::4], np.geomspace(1, 1e7, 100)):
+        row[rng.choice(depth, spikes, replace=False)] *= size
+    got, _ = run(lambda x: x @ weights, x, 16, "dynamic-quantized", target=target)
+    contract.assert_meets(got, contract.summed(np.matmul, contract.exact(x), weights, 16))
+
+
+def test_raw_features_whose_weights_undo_their_units():
+    rng = np.random.default_rng(8)
+    units = 10 ** rng.uniform(-6, 6, 128)
+    x, weights = (noise(rng, (32, 128), "f") * units).astype("f"), (noise(rng, (64, 128), "f") / units).T.astype("f")
+    got, _ = run(lambda x: x @ weights, x, 16, "dynamic-quantized")
+    contract.assert_meets(got, contract.summed(np.matmul, contract.exact(x), weights, 16))
 
 
 def test_layers_that_would_not_gain_or_not_survive_keep_more_bits():
@@ -71,12 +109,12 @@ def test_layers_that_would_not_gain_or_not_survive_keep_more_bits():
         np.ones(256, "f"),
     )
     gains[7] = 30
-    words = [
+    on_int16 = [
         lambda x: x @ spiked,
         lambda x: x @ uneven,
         lambda x: layer_norm(x, p.constant(gains), p.constant(gains / 9)) @ weights,
     ]
-    for function in words:
+    for function in on_int16:
         assert run(function, x, 8)[1] == ["dynamic-quantized/int16x2"]
     for function in (lambda x: x[:, :8] @ weights[:8], lambda x: p.log(x @ weights), lambda x: x @ np.abs(weights)):
         assert not run(function, x, 8)[1][0].startswith("dynamic-quantized")

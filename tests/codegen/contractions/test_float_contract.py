@@ -15,6 +15,7 @@ from strop.operators.layers.normalization import layer_norm, softmax
 from strop.settings import Settings
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
+CONVOLVE = partial(contract.convolve, **WINDOW)
 SHARING = Settings(force=("winograd/4x4", "paired"))
 
 
@@ -60,18 +61,44 @@ def test_a_filter_over_zeros_gives_zeros():
     assert methods == {"winograd"} and not got[:, 7:, 10:].any()
 
 
+@pytest.mark.parametrize("precision", [32, 16])
 @pytest.mark.parametrize("depth", [24, 512])
 @pytest.mark.parametrize("form", ["2x2", "4x4"])
-def test_winograd_beside_pixels_of_every_contrast(form, depth):
+def test_winograd_beside_pixels_of_every_contrast(form, depth, precision):
     """Just under the size that sends a tile to the plain sum is the worst case."""
     rng = np.random.default_rng(4)
-    weights, x = noise(rng, (16, 3, 3, depth), "f"), np.maximum(noise(rng, (12, 16, 16, depth), "f"), 0)
+    weights, x = noise(rng, (96, 3, 3, depth), "f"), np.maximum(noise(rng, (12, 16, 16, depth), "f"), 0)
     sizes = np.geomspace(0.5, 30, len(x))[:, None, None] * 9 * 0.4 * depth
     x[:, ::5, ::5, 0] = sizes
     x[::2, 8:, :, 0] = sizes[::2]
-    got, methods = run(layer(weights), x, Settings(force=(f"winograd/{form}",)))
+    got, methods = run(layer(weights), x, Settings(precision, force=(f"winograd/{form}",)))
     assert methods == {"winograd"}
-    contract.assert_meets(got, contract.summed(partial(contract.convolve, **WINDOW), contract.exact(x), weights))
+    contract.assert_meets(got, contract.summed(CONVOLVE, contract.exact(x), weights, precision))
+
+
+@pytest.mark.parametrize("size", [3, 10, 30, 100, 1e3, 1e4, 1e6])
+@pytest.mark.parametrize("place", [(5, 0, 0, 7), (5, 0, 0), (5, 2), (slice(None), 0, 0)], ids=str)
+def test_winograd_with_weights_that_tower_over_the_rest(place, size):
+    """They meet the padding, and the zeros of a ReLU."""
+    rng = np.random.default_rng(7)
+    weights, x = noise(rng, (16, 3, 3, 32), "f"), np.maximum(noise(rng, (4, 12, 12, 32), "f"), 0)
+    weights[place] *= size
+    got, _ = run(layer(weights), x)
+    contract.assert_meets(got, contract.summed(CONVOLVE, contract.exact(x), weights))
+
+
+@pytest.mark.parametrize("shift", [80, -86])
+def test_a_softmax_whose_maximum_was_not_subtracted(shift):
+    rng = np.random.default_rng(8)
+    x, weights = noise(rng, (9, 256), "f") + shift, noise(rng, (256, 32), "f") * 100
+    got, _ = run(lambda x: p.exp(x) * (1 / p.reduce(p.exp(x), "sum", [-1])) @ weights, x)
+    powers = np.exp(x.astype(float))
+    contract.assert_meets(got, contract.summed(np.matmul, contract.exact(powers / powers.sum(-1)[:, None]), weights))
+
+
+def test_a_softmax_averages_the_largest_floats_without_overflow():
+    got, _ = run(lambda x: softmax(x) @ np.full((50, 3), -3e38, "f"), np.zeros((4, 50), "f"))
+    np.testing.assert_allclose(got, -3e38, rtol=1e-5)
 
 
 @pytest.mark.parametrize("depth", [96, 3072])
@@ -83,7 +110,7 @@ def test_pairs_beside_features_of_every_size_that_some_results_ignore(depth):
     x[:, features] *= np.geomspace(1, 1e7, len(x))[:, None]
     got, methods = run(layer(weights), x)
     assert methods == {"paired"}
-    assert (np.abs(got - x.astype(float) @ weights) <= contract.SHARE * np.abs(x) @ np.abs(weights)).all()
+    assert (np.abs(got - x.astype(float) @ weights) <= contract.SHARES[32] * np.abs(x) @ np.abs(weights)).all()
 
 
 def test_a_division_is_not_folded_into_a_count():

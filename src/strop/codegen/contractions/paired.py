@@ -41,7 +41,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     lanes, depth, pixels = target.lanes(F32), int(size.depth), problem.estimate(size.pixels)
     for product in target.products_into(F32):
         if product.paired and pixels >= FEWEST_PIXELS and max(lanes, 12) <= depth <= DEEPEST:
-            kernel = min((PairedMatrix(product, lanes, n) for n in (2, 3)), key=lambda k: k.total_cycles(target, size))
+            kernels = [PairedMatrix(product, lanes, n, often_one_pixel=problem.often_has_one_row) for n in (2, 3)]
+            kernel = min(kernels, key=lambda each: each.total_cycles(target, size))
             extra = size.planned_pixels * ((5 * depth + 2 * int(size.channels)) / lanes + 10)
             saved = problem.pass_cycles(problem.x.size) * bool(problem.owns_x and made_by(problem.x, "mul"))
             cycles = problem.with_weights(kernel.total_cycles(target, size) + extra, 4) - saved

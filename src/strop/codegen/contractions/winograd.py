@@ -21,13 +21,13 @@ from strop.codegen.contractions.toom_cook import Form, forms_for
 from strop.codegen.select.padding import pad_image
 from strop.ir import Node, Shape, TensorType, Value
 from strop.ir.dims import ceil_div, product
-from strop.kernels.winograd.checked_transform import LEAST_WEIGHT, CheckedTilesOut
+from strop.kernels.winograd.checked_transform import CONTRAST, LEAST_WEIGHT, CheckedTilesOut
 from strop.kernels.winograd.pixel_sizes import PixelSizes
 from strop.kernels.winograd.transform import TilesIn, TilesOut
 from strop.operators import primitives as p
 from strop.operators.numbers.quantized import bytes_under
 from strop.operators.registry import apply
-from strop.passes.exactness import sum_exactly
+from strop.passes.exactness import is_live
 from strop.passes.rewrite import made_by
 from strop.simd.vector import F32
 
@@ -35,6 +35,8 @@ Forms = Sequence[Form]  # for rows and for columns
 MOVE_CYCLES = 6.4  # to transform a vector of one point of a tile, store it and load it again
 SHALLOW = 1.1  # the cost of products with one tap's depth, which start and finish more often, over that of deep ones
 FEWEST_CHANNELS = 12
+INT16_SPIKE = 48  # over the root of the channels, the `group_contrast` of tiles whose points are rounded to int16
+TOWERING = 8  # the most that a filter may weigh, over what is left without its largest weights or taps
 IGNORED, MOST_IGNORED = 0.01, 0.02  # a filter under this share of its usual size, and the share of them that may be
 
 
@@ -66,17 +68,14 @@ def _suits(problem: Problem) -> bool:
     return int(problem.weights.shape[3]) >= FEWEST_CHANNELS if problem.is_float else problem.x.dtype == np.int16
 
 
-def _is_checked(problem: Problem) -> bool:
-    return problem.is_float and problem.settings.precision == 32
-
-
 def _products(problem: Problem, spread: Value, filters: Value) -> list[Candidate]:
     """The ways to multiply the transformed tiles, cheapest first. Bytes would not survive the transform back."""
     type = TensorType(problem.type.dtype, (*spread.shape[:-1], problem.type.shape[3]))
     settings = replace(problem.settings, precision=max(problem.settings.precision, 16))
     inner = replace(problem, x=spread, weights=filters, window=None, type=type, settings=settings)
     plain = [each for each in direct.candidates(inner) if each.name.startswith(spread.dtype.name)]
-    return sorted([*plain, *dynamic_quantized.candidates(inner)], key=lambda candidate: candidate.cycles)
+    rounded = dynamic_quantized.candidates(inner, checks_rows=False)  # the check of each tile covers them
+    return sorted([*plain, *rounded], key=lambda candidate: candidate.cycles)
 
 
 def _cycles(problem: Problem, forms: Forms) -> float:
@@ -86,20 +85,19 @@ def _cycles(problem: Problem, forms: Forms) -> float:
     filters = p.constant(np.broadcast_to(np.zeros((), dtype), (int(points[-1]), ins, outs)))
     products = _products(problem, Value(TensorType(dtype, (*points, 1, ins))), filters)[0].cycles
     moved = problem.estimate(product(points)) * (-(-ins // lanes(dtype)) + -(-outs // lanes(problem.type.dtype)))
-    return products * SHALLOW + moved * MOVE_CYCLES + problem.pass_cycles(problem.x.size) * _is_checked(problem)
+    checking = problem.pass_cycles(problem.x.size) if problem.is_float else 0
+    return products * SHALLOW + moved * MOVE_CYCLES + checking
 
 
 def _build(problem: Problem, forms: Forms) -> Value | None:
     """A tile's points lie together, so that the three steps can share bands of rows. Each is a one-row matrix."""
     assert problem.window
     weights, type, gaps = p.static(problem.weights), problem.type, problem.window.dilations
-    if _is_checked(problem):
-        suits = problem.may_share_arithmetic and (channel_sizes := _channel_sizes(weights)) is not None
-    elif problem.is_float:
-        suits = not problem.needs_exact_sum and not sum_exactly(weights) and bool(np.isfinite(weights).all())
-    else:
-        suits = bytes_under(problem.x) is not None and _is_exact(forms, weights)
-    if not suits:
+    if problem.is_float:
+        channel_sizes = _channel_sizes(weights) if problem.may_share_arithmetic else None
+        if channel_sizes is None or _has_towering_weights(weights, channel_sizes):
+            return None
+    elif bytes_under(problem.x) is None or not _is_exact(forms, weights):
         return None
     tiles, sizes = _tiles(type.shape, forms, gaps), [form.size for form in forms]
     covered = [count * gap * size for count, gap, size in zip(tiles[1::2], gaps, sizes)]
@@ -108,10 +106,13 @@ def _build(problem: Problem, forms: Forms) -> Value | None:
     spread = TilesIn.of([form.inwards for form in forms], sizes, gaps)(image, tiles=tiles)
     built = (each.build() for each in _products(problem, spread, _spread_filters(forms, weights)))
     products, outwards = next(each for each in built if each is not None), [form.outwards for form in forms]
-    if _is_checked(problem):
+    if problem.is_float:
         pixel_sizes = PixelSizes()(image, p.constant(channel_sizes))
         plain = p.constant(weights.transpose(1, 2, 3, 0))
-        total = CheckedTilesOut.of(outwards, sizes, gaps)(products, image, pixel_sizes, plain, wanted=type.shape[1:3])
+        checked = CheckedTilesOut.of(outwards, sizes, gaps)
+        if problem.settings.precision < 32:
+            checked = replace(checked, group_contrast=min(INT16_SPIKE / weights.shape[3] ** 0.5, CONTRAST))
+        total = checked(products, image, pixel_sizes, plain, wanted=type.shape[1:3])
     else:
         total = _unscaled(forms, TilesOut.of(outwards, sizes, gaps)(products))
     return p.take_slice(total, (0, 0, 0, 0), type.shape)
@@ -126,6 +127,24 @@ def _channel_sizes(weights: np.ndarray) -> np.ndarray | None:
     sizes, expected = filters.mean(0), np.outer(filters.mean(1), filters.mean(0)) / filters.mean()
     ignored = np.average(filters < IGNORED * expected, weights=np.minimum(expected, np.median(expected[expected > 0])))
     return np.maximum(sizes, LEAST_WEIGHT).astype(np.float32) if ignored <= MOST_IGNORED else None
+
+
+def _has_towering_weights(weights: np.ndarray, channel_sizes: np.ndarray) -> bool:
+    """Whether a few weights or taps of some filter dwarf its others.
+
+    Their rounding reaches every result of a tile, even one for which they meet only zeros or padding.
+    """
+    sizes = np.abs(weights).reshape(len(weights), -1, weights.shape[3])
+    filters = sizes.mean(1)
+    live = filters[is_live(filters.mean(1))]
+    usual = np.median(live / live.mean(1, keepdims=True), 0)  # of an input channel; one huge weight sways a mean
+    sizes = sizes / np.maximum(usual, channel_sizes / TOWERING)
+    by_tap = sizes.sum(2)
+    whole = by_tap.sum(1)
+    without_taps = np.quantile(by_tap, 0.25, 1) * by_tap.shape[1]
+    without_weights = np.minimum(sizes, (whole / sizes[0].size)[:, None, None]).sum((1, 2))
+    rest = np.minimum(without_taps, without_weights)
+    return bool((whole > TOWERING * (rest + np.median(rest))).any())
 
 
 def _tiles(shape: Shape, forms: Forms, gaps: Sequence[int]) -> Shape:

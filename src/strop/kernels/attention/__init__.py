@@ -1,7 +1,15 @@
 """Scaled dot-product attention in one kernel, which reads keys and values where they lie.
 
 Keys are taken a block at a time, and a running maximum and sum rescale what the earlier blocks gave, so the scores
-never reach memory. `many` puts queries in the lanes of its vectors, and `few` the depth; one call may use both.
+never reach memory. For one query, with blocks of two keys:
+
+    block  scores  values  peak  factor      total                    weighted sum
+    1      1  3    a  b    3                 t = exp(1 - 3) + 1       s = exp(1 - 3) a + b
+    2      5  2    c  d    5     exp(3 - 5)  factor t + 1 + exp(-3)   factor s + c + exp(-3) d
+
+The result is the last weighted sum over the last total, which is `softmax([1, 3, 5, 2]) @ [a, b, c, d]`.
+
+`many` puts queries in the lanes of its vectors, and `few` the depth; one call may use both.
 """
 
 from __future__ import annotations
@@ -13,8 +21,8 @@ import numpy as np
 from strop.ir import Node, Shape, TensorType
 from strop.ir.dims import product
 from strop.kernels.attention import few, many
-from strop.kernels.attention.softmax import F32, Axes, Scoring
-from strop.kernels.attention.words import WordTile
+from strop.kernels.attention.int16 import Int16Tile
+from strop.kernels.attention.softmax import BIAS, F32, KEYS, QUERIES, VALUES, Axes, Scoring
 from strop.kernels.cursor import Cursor
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.step import Step
@@ -36,6 +44,7 @@ class Attention(Kernel):
 
         queries [..., heads, queries, depth]    keys [..., shared heads, keys, depth]    values, like the keys
         bias [..., heads or 1, queries or 1, keys], if `scoring` has one
+        bool [..., shared heads, 1, 1], if it is `gated`: the results of heads that are false are left unwritten
         int32 first and end [..., 1, queries or 1, 1], if it is `ranged`: the keys outside them are not read
 
     The result is [..., queries, heads, depth of the values].
@@ -44,6 +53,7 @@ class Attention(Kernel):
     scoring: Scoring
     rows: int  # queries in a tile
     depth: int
+    gated: bool = False
 
     fixed_axes = 3
     takes_tail = False
@@ -64,18 +74,24 @@ class Attention(Kernel):
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
         """The space is (..., shared head, head in its group, query, feature of a value), and inside (key, depth)."""
-        queries, keys, values, *rest = node.inputs
+        queries, keys, values = node.inputs[:3]
         *batch, heads, count, _ = queries.shape
         group, pack = int(heads) // int(keys.shape[-3]), F32.itemsize // queries.dtype.itemsize
         step.start(self, (*batch, keys.shape[-3], group, count, values.shape[-1]), (keys.shape[-2], self.depth))
-        for i, value in enumerate(node.inputs):
+        strides: Shape
+        for view_number, value in enumerate(node.inputs, QUERIES):
             view = step.dense(value, value.rank - 1)
             *outer, head, row, _ = broadcast_strides(view.strides, value.shape, queries.rank)
-            strides = {
-                0: (head * group, head, row, 0, 0, 1),
-                1: (head, 0, 0, 0, row, 1),
-                2: (head, 0, 0, 1, row // pack, 0),
-            }.get(i, (head * group, head, row, 0, int(value in rest[: self.scoring.biased]), 0))
+            if view_number == QUERIES:
+                strides = (head * group, head, row, 0, 0, 1)
+            elif view_number == KEYS:
+                strides = (head, 0, 0, 0, row, 1)
+            elif view_number == VALUES:
+                strides = (head, 0, 0, 1, row // pack, 0)
+            elif self.gated and view_number == self._gate_view:
+                strides = (head, 0, 0, 0, 0, 0)
+            else:  # the bias has a number for each key, and the ranges have one for all
+                strides = (head * group, head, row, 0, 1 if self.scoring.biased and view_number == BIAS else 0, 0)
             step.add(view, (*outer, *strides))
 
         def arrange(strides: Shape) -> Shape:
@@ -84,11 +100,19 @@ class Attention(Kernel):
 
         return arrange
 
+    @property
+    def _gate_view(self) -> int:
+        return BIAS + 1 if self.scoring.biased else BIAS
+
     def generate(self, at: Cursor) -> None:
-        axes = Axes.of(at.step)
-        for head in at.nest(range(axes.group)):
-            done = many.attend(head, self.scoring, many.Tile, at.fn.target.lanes(F32) // 2)
-            few.attend(head, self.scoring, done)
+        for head in at.nest(range(Axes.of(at.step).group)):
+            with at.fn.when(head.places[self._gate_view].load() if self.gated else True):
+                self.attend(head)
+
+    def attend(self, head: Cursor) -> None:
+        """All the queries that share one head of keys and values."""
+        done = many.attend(head, self.scoring, many.Tile, head.fn.target.lanes(F32) // 2)
+        few.attend(head, self.scoring, done)
 
     def granule(self, step: Step, axis: int) -> int:
         """A decoder's step has one query, so threads share heads if there are any to share."""
@@ -107,20 +131,19 @@ class Attention(Kernel):
 
 
 @dataclass(frozen=True)
-class WordAttention(Attention):
-    """Its queries, keys and values are as `words` describes, and its results are in the values' units."""
+class Int16Attention(Attention):
+    """Its queries, keys and values are as the module `int16` describes, and its results are in the values' units."""
 
     def reference(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-        """But for the rounding of the weights."""
+        """The result, but for the rounding of the weights."""
         start = self.depth // 2 + 1
         queries, keys = (x[..., : self.depth] * x.view(F32)[..., start : start + 1] for x in (queries, keys))
         pairs = np.stack([values.astype(np.int16), values >> 16], -2)
         values = pairs.reshape(*values.shape[:-2], -1, values.shape[-1])[..., : keys.shape[-2], :]
         return super().reference(queries, keys, values, *rest)
 
-    def generate(self, at: Cursor) -> None:
-        for head in at.nest(range(Axes.of(at.step).group)):
-            many.attend(head, self.scoring, WordTile, 1)
+    def attend(self, head: Cursor) -> None:
+        many.attend(head, self.scoring, Int16Tile, 1)
 
     def cycles(self, step: Step, target: Target) -> float:
         return INT16_SHARE * super().cycles(step, target)

@@ -26,7 +26,7 @@ from strop.kernels.cursor import Cursor
 from strop.kernels.tiling import tiles
 from strop.simd import Index, Pointer, Vec, portable, select
 from strop.simd.function import index_min
-from strop.simd.vector import fold_lanes
+from strop.simd.vector import fold_each, fold_lanes
 
 BLOCK = 32  # keys; each pass over a block prefetches for the next, and a short one keeps memory busy
 HEADS = 4  # that go together
@@ -105,7 +105,7 @@ class _Heads:
         peaks, sums = fn.var(before.splat(lanes)), fn.var(self.zero)
         for start in fn.loop(count, step=lanes, runs=True):
             partial, left = self.partial + (head * BLOCK + start) * lanes, index_min(count - start, lanes)
-            products = _lane_sums([(partial + i * lanes).load(lanes) for i in range(lanes)])
+            products = fold_each([(partial + i * lanes).load(lanes) for i in range(lanes)], Vec.__add__)
             bias = (block.places[BIAS] + start).load(lanes, left) if self.scoring.biased else None
             row = select(portable.first_lanes(products, lanes, left), self.scoring.score(products, bias), -np.inf)
             (scores + start).store(row)
@@ -138,11 +138,3 @@ class _Heads:
                 for (start, _), total in zip(columns, sums[head]):
                     place = self.results + (head * self.pitch + start)
                     place.store(place.load(self.lanes).mul_add(factor, total.get()))
-
-
-def _lane_sums(rows: list[Vec]) -> Vec:
-    """Lane `i` is the sum of row `i`."""
-    evens, odds = (range(first, 2 * len(rows), 2) for first in (0, 1))
-    while len(rows) > 1:
-        rows = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in zip(rows[::2], rows[1::2])]
-    return rows[0]

@@ -18,13 +18,14 @@ from strop.ir import Value
 from strop.kernels.accumulate import SOURCE
 from strop.kernels.cursor import Cursor
 from strop.kernels.long_sums import Blocks
+from strop.kernels.matrix.marked_rows import marked_rows
 from strop.kernels.matrix.pairing_prepass import EXTRA
 from strop.kernels.matrix.pairs import crossed, pair_count, pair_order, sum_pairs
 from strop.kernels.matrix.prefetch import Prefetch
 from strop.kernels.matrix.tiled import Matrix
 from strop.kernels.step import Step
 from strop.operators import primitives as p
-from strop.simd import Index, Var, Vec, select
+from strop.simd import Index, Var, Vec
 from strop.simd.target import Target
 
 PLAIN_ROWS = 4  # in a tile of the second pass; enough to keep the multipliers busy
@@ -83,14 +84,8 @@ class _MarkedRows(PairedMatrix):
     tile = Matrix.tile
 
     def pixel_tiles(self, at: Cursor, axis: int | None) -> Iterator[list[Cursor]]:
-        fn, count = at.fn, 1 if axis is None else at.fn.size(at.step.space[axis])
-        marked, found = fn.stack(fn.target.index, PLAIN_ROWS), fn.var(0)
-        for row in fn.loop(count, runs=True):
-            (marked + found.get()).store(fn.index(row))
-            found.set(waiting := found.get() + _is_plain(at.moved(axis, row)).to(fn.target.index))
-            with fn.when(waiting >= select(fn.index(row) + 1 < count, PLAIN_ROWS, 1)):
-                yield [at.moved(axis, (marked + (waiting - 1).min(i)).load()) for i in range(PLAIN_ROWS)]
-                found.set(0)
+        for rows in marked_rows(at, axis, _is_plain, PLAIN_ROWS):
+            yield [at.moved(axis, row) for row in rows]
 
 
 def _is_plain(row: Cursor) -> Vec:

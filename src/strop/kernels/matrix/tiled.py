@@ -278,12 +278,14 @@ class Matrix(Kernel):
         totals = [[fn.var(vector) for vector in first] for _ in rows]
         self.sum_taps(rows, totals, prefetch)
         sums = [[total.get() for total in row] for row in totals]
-        tail.store(rows, [self.results(row, each, start) for row, each in zip(rows, sums)])
+        tail.store(rows, self.results(rows, sums, start))
 
-    def results(self, row: Cursor, sums: list[Vec], start: Sequence[Vec]) -> list[Vec]:
-        """What the tail gets: here, with folded lanes added up."""
-        if self.fold == 1:
-            return sums
+    def results(self, rows: Sequence[Cursor], sums: list[list[Vec]], start: Sequence[Vec]) -> list[list[Vec]]:
+        """What the tail gets for each row of a tile."""
+        return sums if self.fold == 1 else [self._unfolded(row, start) for row in sums]
+
+    def _unfolded(self, sums: list[Vec], start: Sequence[Vec]) -> list[Vec]:
+        """A row's sums, with the lanes of each channel added up."""
         for _ in range(self.fold // 2):
             pairs = [join(sums[i : i + 2]) for i in range(0, len(sums), 2)]
             sums = [x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2)) for x in pairs]

@@ -38,9 +38,16 @@ class CheckedTilesOut(TilesOut):
     """Its further operands are the padded image, its `PixelSizes`, and the weights as [height, width,
     in, out]. `wanted` is the height and width of the result before it was rounded up to tiles."""
 
+    # A lower limit for any one group of the largest pixel. On int16, one large channel coarsens all the others.
+    group_contrast: float = CONTRAST
+
     @property
     def taps(self) -> tuple[int, ...]:
         return tuple(side - size + 1 for side, size in zip(self.operands, self.sizes))
+
+    @property
+    def rare_views(self) -> tuple[int, ...]:
+        return (FILTERS,)
 
     def last_run(self, view: int) -> int:
         return GROUPS if view == SIZES else 1
@@ -53,8 +60,9 @@ class CheckedTilesOut(TilesOut):
         strides = [int(stride) for stride in self.by_tile(sizes.strides)]
         tiles = np.lib.stride_tricks.as_strided(sizes, (*x.shape[:5], *self.operands, GROUPS), strides)
         read = np.lib.stride_tricks.sliding_window_view(tiles, self.taps, (5, 6)).sum((-2, -1))
-        largest = tiles.max((5, 6), keepdims=True).sum(-1, keepdims=True)
-        passes = self.as_image((largest <= CONTRAST * np.sort(read)[..., 1:2]) & (largest < HUGE))
+        largest, second = tiles.max((5, 6), keepdims=True), np.sort(read)[..., 1:2]
+        total, spike = largest.sum(-1, keepdims=True), largest.max(-1, keepdims=True)
+        passes = self.as_image((total <= CONTRAST * second) & (spike <= self.group_contrast * second) & (total < HUGE))
         geometry = {"strides": (1, 1), "dilations": self.dilations, "pads": NO_PADS}
         plain = PRIMITIVES["convolve"].compute(image, filters.transpose(3, 0, 1, 2), x.dtype, 1, **geometry)
         return np.where(passes, super().reference(x), plain)
@@ -102,7 +110,10 @@ class CheckedTilesOut(TilesOut):
         (a, b), (c, d) = (half.split(1) for half in quietest.split(2))
         second = a.max(b).min(c.max(d)).min(a.min(b).max(c.min(d))).bits(np.float32)
         total = fold_lanes(largest, operator.add)
-        return (total <= second * CONTRAST) & (total < HUGE)
+        passes = (total <= second * CONTRAST) & (total < HUGE)
+        if self.group_contrast < CONTRAST:
+            passes &= fold_lanes(largest, Vec.max) <= second * self.group_contrast
+        return passes
 
     def _plainly(self, at: Cursor) -> None:
         fn, (down, across) = at.fn, self.results

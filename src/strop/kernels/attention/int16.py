@@ -23,16 +23,16 @@ WEIGHT_BITS = 13
 VALUE_PEAK = (2**31 - 1) // (BLOCK << WEIGHT_BITS)
 
 
-def word_product(target: Target) -> Product | None:
+def int16_product(target: Target) -> Product | None:
     fitting = [each for each in target.products_into(I32) if each.a == each.b == np.int16 and each.is_plain]
     return next((each for each in fitting if (each.depth, each.rows) == (2, 1)), None)
 
 
-class WordTile(Tile):
+class Int16Tile(Tile):
     dtype, pack = I32, 2
 
     def multiply_add(self, total: Vec, vector: Vec, number: Vec) -> Vec:
-        product = word_product(self.fn.target)
+        product = int16_product(self.fn.target)
         assert product
         return self.fn.target.dot(product, total, number, vector)
 
@@ -51,16 +51,16 @@ class WordTile(Tile):
         return [x.to(F32) * (own * scale) for x, own in zip(self.load(self.stack.scores.to(I32), key), self.scales)]
 
     def weigh(self, count: Index, own_peaks: Sequence[Vec], peaks: Sequence[Vec]) -> list[Vec]:
-        """A pair of rows of scores becomes one row of words."""
+        """A pair of rows of scores becomes one row of int16 pairs."""
         scores, sums = self.stack.scores, self.variables(0.0)
         self.store(scores, count, [self.fn.constant(-np.inf, F32, self.lanes)] * len(sums))
         for pair in self.fn.loop((count + 1) >> 1, runs=True):
-            words = []
+            packed = []
             for total, peak, *two in zip(sums, own_peaks, self.load(scores, pair * 2), self.load(scores, pair * 2 + 1)):
                 even, odd = (weight(score, peak, -WEIGHT_BITS) for score in two)
                 total.set(total.get() + (even + odd))
-                words.append((even + WHOLE).bits(I32) & 0xFFFF | (odd + WHOLE).bits(I32) << 16)
-            self.store(scores.to(I32), pair, words)
+                packed.append((even + WHOLE).bits(I32) & 0xFFFF | (odd + WHOLE).bits(I32) << 16)
+            self.store(scores.to(I32), pair, packed)
         self.gains = [*map(weight, own_peaks, peaks)]
         return [total.get() * gain for total, gain in zip(sums, self.gains)]
 
