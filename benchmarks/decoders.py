@@ -1,4 +1,4 @@
-"""Language decoders in tokens a second, beside ONNX Runtime, onnxruntime-genai and llama.cpp.
+"""Exported decoders in tokens a second, beside ONNX Runtime and onnxruntime-genai.
 
 A case's name is its part (session, generate or memory), its model and its form, as in `session-smollm2-nbits`.
 """
@@ -50,9 +50,7 @@ def contestants(part: str, model: str, form: str) -> dict:
         makers = {"strop": runtimes.StropGenerate, "onnxruntime-genai": runtimes.GenAI}
     else:
         makers = {"strop": runtimes.StropGenerate, "ONNX Runtime": runtimes.onnxruntime_session}
-    found = {name: partial(make, folder) for name, make in makers.items()}
-    with_llama = (part, model, form) == ("generate", "smollm2", "genai")
-    return found | ({"llama.cpp Q4_0": partial(runtimes.LlamaCpp, SMOLLM2)} if with_llama else {})
+    return {name: partial(make, folder) for name, make in makers.items()}
 
 
 def sentence(model: str, form: str) -> list[int]:

@@ -39,6 +39,7 @@ STORED = {
     "FileNode": "strop.formats.tflite.records",
     "FileTensor": "strop.formats.tflite.records",
     # Readers and rewrites of a `Source`
+    "Checkpoint": "strop.generation.checkpoints",
     "Frozen": "strop.compat.rewrites",
     "Overridden": "strop.compat.rewrites",
     "Replaced": "strop.compat.rewrites",

@@ -44,6 +44,17 @@ def stored(pool: Value, slots: Value, keys: Value, values: Value) -> Value:
     return p.reshape(p.put(rows, value_rows, shapes.flatten(_encoded(values, pool.dtype), 2)), pool.shape)
 
 
+def stored_in_pages(pool: Value, pages: Value, keys: Value, values: Value) -> Value:
+    """The pool with a whole sequence's keys and values in these pages, which is quicker than slot by slot."""
+    (count,), (length, heads, depth) = pages.shape, keys.shape
+    halves = []
+    for x, order in ((keys, (0, 2, 3, 1)), (values, (0, 2, 1, 3))):
+        padded = shapes.pad_axis(_encoded(x, pool.dtype), 0, 0, count * PAGE - length)
+        by_page = p.transpose(p.reshape(padded, (count, PAGE, heads, depth)), order)
+        halves.append(p.reshape(by_page, (count, heads, PAGE * depth)))
+    return p.put(pool, pages, shapes.stack(halves, 2))
+
+
 def attend(
     queries: Value, pool: Value, table: Value, spans: Value, scale: float, cap: float = 0.0, bias: Value | None = None
 ) -> Value:
