@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 FEW_TERMS = 5  # longer sums, and longer texts, get only the bounds of their terms: cases multiply
 SHORT_TEXT = 160
+MOST_REMEMBERED = 1 << 15  # expressions, and results of arithmetic on them
 
 
 class NeedsFacts(Exception):
@@ -38,6 +39,40 @@ class Atom(NamedTuple):
 
 
 Term: TypeAlias = tuple[Atom, ...]
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+# Every layer of a model does the same arithmetic on the same few expressions. So equal expressions are one object,
+# and results are kept by the identity of their operands: `==` would not do, since it ignores the symbols' ranges.
+_expressions: dict[Hashable, Expr] = {}
+_results: dict[Hashable, tuple[Any, ...]] = {}
+
+
+def _keep(table: dict[Hashable, T], key: Hashable, value: T) -> T:
+    if len(table) >= MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def _remembered(operation: F) -> F:
+    """For a function of two dimensions. A result is kept with its operands, so that their ids stay theirs."""
+
+    @wraps(operation)
+    def remembering(a: Any, b: Any) -> Any:
+        key: Hashable
+        if type(a) is Expr and type(b) is int:
+            key = operation, "integer second", id(a), b
+        elif type(a) is Expr and type(b) is Expr:
+            key = operation, id(a), id(b)
+        elif type(a) is int and type(b) is Expr:
+            key = operation, "integer first", a, id(b)
+        else:
+            return operation(a, b)
+        return (_results.get(key) or _keep(_results, key, (operation(a, b), a, b)))[0]
+
+    return cast(F, remembering)
 
 
 class Expr:
@@ -58,6 +93,7 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.text == other.text
 
+    @_remembered
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
@@ -68,11 +104,12 @@ class Expr:
             terms[term] = terms.get(term, 0) + factor
         return _polynomial(terms)
 
+    @_remembered
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
         if type(other) is int:  # most products are of strides and unit axes
-            return self if other == 1 else Expr({term: a * other for term, a in self.terms.items()}) if other else 0
+            return self if other == 1 else _polynomial({term: a * other for term, a in self.terms.items()})
         terms: dict[Term, int] = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
@@ -86,6 +123,7 @@ class Expr:
     def __neg__(self) -> Dim:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: Dim) -> Dim:
         return self + -other
 
@@ -166,7 +204,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def symbol(name: str, least: int = 1) -> Expr:
     """An unknown integer that is at least `least`."""
-    return Expr({(Atom(name, "symbol", name, least),): 1})
+    return _expression({(Atom(name, "symbol", name, least),): 1})
 
 
 def as_dim(value: Any) -> Dim:
@@ -189,10 +227,12 @@ def at_least(dim: Dim, least: Dim) -> bool:
     return bounds(dim - least)[0] >= 0
 
 
+@_remembered
 def dim_min(a: Dim, b: Dim) -> Dim:
     return a if at_least(b, a) else b if at_least(a, b) else _apply("min", *sorted((a, b), key=str))
 
 
+@_remembered
 def dim_max(a: Dim, b: Dim) -> Dim:
     return a if at_least(a, b) else b if at_least(b, a) else _apply("max", *sorted((a, b), key=str))
 
@@ -221,7 +261,9 @@ def estimate(dim: Dim, typical: Mapping[str, int] | None = None) -> int:
     """A plausible size, for choices that affect only speed. A symbol with no `typical` value counts as 64."""
     if not isinstance(dim, Expr):
         return dim
-    return max(evaluate(dim, {**dict.fromkeys(dim.symbols, 64), **(typical or {})}), 1)
+    values = {name: typical.get(name, 64) if typical else 64 for name in dim.symbols}
+    key = id(dim), *values.values()
+    return (_results.get(key) or _keep(_results, key, (max(evaluate(dim, values), 1), dim)))[0]
 
 
 def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
@@ -272,9 +314,22 @@ def _terms(dim: Dim) -> Mapping[Term, int]:
     return dim.terms if isinstance(dim, Expr) else {(): operator.index(dim)}
 
 
+def _expression(terms: Mapping[Term, int]) -> Expr:
+    """The one object for these terms. It keeps alive the operands whose ids are in its key."""
+    key = frozenset((factor, *map(_identity, term)) for term, factor in terms.items())
+    found = _expressions.get(key)
+    return _keep(_expressions, key, Expr(terms)) if found is None else found
+
+
+def _identity(atom: Atom) -> Hashable:
+    if atom.kind == "symbol":
+        return atom.text, type(atom.first), atom.second
+    return atom.text, *[id(operand) for operand in (atom.first, atom.second) if isinstance(operand, Expr)]
+
+
 def _polynomial(terms: Mapping[Term, int]) -> Dim:
     kept = {term: factor for term, factor in terms.items() if factor}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    return _expression(kept) if any(kept) else kept.get((), 0)
 
 
 def _term_order(item: tuple[Term, int]) -> tuple[bool, list[str]]:
@@ -284,12 +339,13 @@ def _term_order(item: tuple[Term, int]) -> tuple[bool, list[str]]:
 def _term_text(term: Term, factor: int) -> str:
     if len(term) == 1:
         return term[0].text if factor == 1 else f"{factor}*{term[0].text}"
-    return "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
+    texts = [atom.text for atom in term]
+    return "*".join(texts if factor == 1 and term else [str(factor), *texts])
 
 
 def _apply(kind: str, a: Dim, b: Dim) -> Expr:
     text = f"(({a}) // {b if isinstance(b, int) else f'({b})'})" if kind == "floor" else f"{kind}({a}, {b})"
-    return Expr({(Atom(text, kind, a, b),): 1})
+    return _expression({(Atom(text, kind, a, b),): 1})
 
 
 def _is_negative(dim: Dim) -> bool:
@@ -332,6 +388,7 @@ def _linear_bounds(dim: Expr) -> tuple[float, float]:
     return (low if math.isinf(low) else -(-low // divisor)), (high if math.isinf(high) else high // divisor)
 
 
+@_remembered
 def _floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Expr):
         quotient = exact_quotient(a, b)
@@ -361,6 +418,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient if rest == 0 else None
 
 
+@_remembered
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Polynomial long division: `(q, r)` with `a = q*b + r`."""
 

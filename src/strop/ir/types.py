@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from strop.ir.dims import Dim, Shape, as_dim, product
+from strop.ir.dims import Dim, Shape, as_dim
 
 
 class Quantization:
@@ -56,13 +57,12 @@ class TensorType:
     def __init__(
         self, dtype: DTypeLike, shape: Any, quantization: Quantization | None = None, ranked: bool = True
     ) -> None:
-        self.__dict__.update(
-            dtype=np.dtype(dtype), shape=tuple(map(as_dim, shape)), quantization=quantization, ranked=ranked
-        )
+        dims = tuple([dim if type(dim) is int else as_dim(dim) for dim in shape])
+        self.__dict__.update(dtype=np.dtype(dtype), shape=dims, quantization=quantization, ranked=ranked)
 
     @property
     def size(self) -> Dim:
-        return product(self.shape)
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> Dim:

@@ -40,7 +40,7 @@ SCALAR = Lanes()
 Known = dict[Term, Vec]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Cursor:
     fn: Function
     step: Step
@@ -49,8 +49,13 @@ class Cursor:
     def moved(self, axis: int | None, count: Index) -> Cursor:
         if axis is None or (isinstance(count, int) and count == 0):
             return self
-        strides = [view.strides[axis] for view in self.step.views]
-        places = [p if stride == 0 else p + count * self.fn.size(stride) for p, stride in zip(self.places, strides)]
+        places = list(self.places)
+        for i, view in enumerate(self.step.views):
+            stride = view.strides[axis]
+            if type(stride) is not int:
+                places[i] += count * self.fn.size(stride)
+            elif stride:
+                places[i] += count * stride
         return Cursor(self.fn, self.step, tuple(places))
 
     def nest(self, axes: Iterable[int], runs: bool = True) -> Iterable[Cursor]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
@@ -31,7 +31,7 @@ class Buffer:
     shape: Shape = ()  # of the dense tensor that it was made for
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but frozen ones are slow to make
 class View:
     """The element at an index is at `offset + sum(index * strides)`. With no buffer, it is that number itself."""
 
@@ -41,7 +41,7 @@ class View:
     strides: Shape
 
     def moved(self, axis: int, count: Dim) -> View:
-        return replace(self, offset=self.offset + count * self.strides[axis])
+        return View(self.buffer, self.dtype, self.offset + count * self.strides[axis], self.strides)
 
     def with_strides(self, strides: Sequence[Dim]) -> View:
         return View(self.buffer, self.dtype, self.offset, tuple(strides))
@@ -51,7 +51,7 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(accumulate(shape[::-1], operator.mul, initial=1))[-2::-1] if shape else ()
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Step:
     """For each index of `space`, accumulate over `inner`, then store `result` through `views[0]`.
 
@@ -87,10 +87,15 @@ class Step:
         """All that its result and its summand are made of, each once."""
         return list(dict.fromkeys(term for root in (self.result, self.summand) if root for term in root.walk()))
 
+    def over(self, space: Sequence[Dim], inner: Sequence[Dim], views: Sequence[View]) -> Step:
+        """The same work on other indices."""
+        rest = self.summand, self.layers, self.macs, self.typical
+        return Step(self.kernel, tuple(space), tuple(views), self.result, tuple(inner), *rest)
+
     def cut(self, axis: int, start: Dim, count: Dim) -> Step:
         """The part of the space from `start` along one axis."""
         space = (*self.space[:axis], count, *self.space[axis + 1 :])
-        return replace(self, space=space, views=tuple(view.moved(axis, start) for view in self.views))
+        return self.over(space, self.inner, [view.moved(axis, start) for view in self.views])
 
     def merged(self) -> Step:
         """The same work over fewer, longer axes."""
@@ -99,8 +104,11 @@ class Step:
         space = self._merge(range(loose)) + [(self.space[axis], axis) for axis in range(loose, rank)]
         rest = range(rank, len(self.extents))
         inner = self._merge(rest) if self.kernel.merges_inner else [(self.extents[axis], axis) for axis in rest]
-        views = tuple(view.with_strides([view.strides[axis] for _, axis in space + inner]) for view in self.views)
-        return replace(self, space=tuple(n for n, _ in space), inner=tuple(n for n, _ in inner), views=views)
+        if len(space) + len(inner) == len(self.extents):
+            return self
+        axes = [axis for _, axis in space + inner]
+        views = [view.with_strides([view.strides[axis] for axis in axes]) for view in self.views]
+        return self.over([extent for extent, _ in space], [extent for extent, _ in inner], views)
 
     def _merge(self, axes: range) -> list[tuple[Dim, int]]:
         """(extent, axis that gives the strides) for each run of axes that every view crosses evenly."""

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Span(NamedTuple):
         return other.low <= self.low and self.high <= other.high and (other.nan or not self.nan)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Term:
     """`op` is an elementwise primitive, a conversion named below, or a leaf: "constant" (`detail` is the number),
     "load" (the position of a view), "gather" (a view and its length), or "total" (what the kernel accumulated)."""
@@ -43,14 +43,20 @@ class Term:
     detail: Any = None
     reads: frozenset[int] = field(default_factory=frozenset)  # views, and TOTAL
 
-    def walk(self) -> Iterator[Term]:
-        pending, seen = [self], {self}
+    def walk(self) -> Sequence[Term]:
+        """This term and all that it is made of, each once."""
+        return self, *self._parts
+
+    @functools.cached_property
+    def _parts(self) -> list[Term]:
+        pending, seen, found = [self], {self}, []
         while pending:
-            term = pending.pop()
-            yield term
-            fresh = [arg for arg in dict.fromkeys(term.args) if arg not in seen]
-            seen.update(fresh)
-            pending += fresh
+            found.append(term := pending.pop())
+            for arg in term.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    pending.append(arg)
+        return found[1:]
 
 
 TOTAL = -1
@@ -60,13 +66,19 @@ CONVERTIBLE = Span(-(2.0**31), 2.0**31 - 128, True)  # floats that int32 holds
 def rewritten(root: Term, rule: Callable[[Term], Term]) -> Term:
     """`root` with a rule applied to each of its operations, from the leaves up."""
 
-    @functools.cache
+    done: dict[Term, Term] = {}
+
     def visit(term: Term) -> Term:
-        return rule(replace(term, args=tuple(map(visit, term.args)))) if term.args else term
+        if term.args and term not in done:
+            done[term] = rule(
+                Term(term.op, term.dtype, term.span, tuple(map(visit, term.args)), term.detail, term.reads)
+            )
+        return done.get(term, term)
 
     return visit(root)
 
 
+@functools.cache
 def carrier(dtype: np.dtype) -> np.dtype:
     """The type in which kernels hold `dtype`: itself, or unsigned bits for one that they only move or convert."""
     if is_native(dtype) and dtype != HALF:
@@ -76,6 +88,7 @@ def carrier(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+@functools.cache
 def whole_span(dtype: np.dtype) -> Span:
     if dtype.kind == "f":
         return Span(-math.inf, math.inf, True)
@@ -89,7 +102,8 @@ def span_of(data: np.ndarray) -> Span:
 
 def constant(number: Any, dtype: np.dtype) -> Term:
     data = np.array(number).astype(dtype)
-    return Term("constant", dtype, span_of(data), detail=data.item())
+    held = data.item()
+    return Term("constant", dtype, Span(held, held) if held == held else whole_span(dtype), detail=held)
 
 
 def load(view: int, dtype: np.dtype, span: Span | None = None) -> Term:

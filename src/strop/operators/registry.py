@@ -21,7 +21,7 @@ from strop.ir.dims import symbols_of
 from strop.ir.inner import inner_symbols
 from strop.ir.names import DataName
 from strop.operators.sizes.follow import follow, has_dims, remember
-from strop.operators.tape import assume_at_least, current
+from strop.operators.tape import Tape, assume_at_least, current
 
 F = TypeVar("F", bound=Callable[..., Any])
 LARGE = 1 << 24  # bytes
@@ -102,13 +102,23 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
 def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]) -> list[Value]:
     """Put a node on the tape. An equal pure node that is already there serves instead."""
     tape = current()
-    key = (op, *inputs, *types, *attrs.values()) if op in PRIMITIVES or op == "dims" else None
-    if key in tape.known:
-        return tape.known[key]
-    node = Node(op, list(inputs), [Value(type) for type in types], attrs, tape.context.layer)
+    if op not in PRIMITIVES and op != "dims":
+        return _append(tape, op, inputs, types, attrs)
+    key = (op, *inputs, *attrs.values())
+    known = tape.known.get(key)
+    if known and known[0].type != types[0]:  # seldom, so the slow hashing of types waits until here
+        key = (*key, *types)
+        known = tape.known.get(key)
+    if not known:
+        known = tape.known[key] = _append(tape, op, inputs, types, attrs)
+    return known
+
+
+def _append(
+    tape: Tape, op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]
+) -> list[Value]:
+    node = Node(op, list(inputs), list(map(Value, types)), attrs, tape.context.layer)
     tape.append(node)
-    if key:
-        tape.known[key] = node.outputs
     return node.outputs
 
 
@@ -119,8 +129,9 @@ def _is_from_data(dim: Dim) -> bool:
 def _fold(op: str, type: TensorType, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
     """The result as a constant, if the operands are constants and it is worth keeping."""
     primitive = PRIMITIVES[op]
-    if any(value.data is None and value.op != "dims" for value in inputs):
-        return None
+    for value in inputs:
+        if value.data is None and value.op != "dims":
+            return None
     if any(isinstance(dim, Expr) for dim in type.shape) or has_dims(list(attrs.values())):
         return None
     if type.size == 0:

@@ -24,9 +24,13 @@ def rewrite(graph: Graph, make_rule: Callable[[Graph], Rule]) -> Graph:
     with recording() as tape:
         for node in graph.nodes:
             tape.context.layer = node.name
-            inputs = [values.get(value, value) for value in node.inputs]
-            result = rule(node, inputs)
-            values.update(zip(node.outputs, _keep(node, inputs, make_rule) if result is None else [result]))
+            inputs = list(map(values.get, node.inputs, node.inputs))  # constants stay as they are
+            if (result := rule(node, inputs)) is not None:
+                values[node.outputs[0]] = result
+            elif node.op in PRIMITIVES:
+                values[node.outputs[0]] = keep(node, inputs)
+            else:
+                values.update(zip(node.outputs, _keep(node, inputs, make_rule)))
         rebuilt = tape.graph(parameters, [values.get(value, value) for value in graph.outputs])
     return replace(graph, inputs=parameters, outputs=rebuilt.outputs, nodes=rebuilt.nodes)
 
@@ -37,7 +41,7 @@ def has_operator(graph: Graph, op: str) -> bool:
 
 def keep(node: Node, inputs: Sequence[Value]) -> Value:
     """The node as it is, on new inputs."""
-    return record(node.op, inputs, [node.output.type], node.attrs)[0]
+    return record(node.op, inputs, [node.outputs[0].type], node.attrs)[0]
 
 
 def is_elementwise(node: Node) -> bool:
@@ -46,7 +50,8 @@ def is_elementwise(node: Node) -> bool:
 
 def made_by(value: Value, *ops: str) -> Node | None:
     """The value's producer, if it is one of these operators."""
-    return value.producer if value.op in ops else None
+    node = value.producer
+    return node if node and node.op in ops else None
 
 
 def _keep(node: Node, inputs: list[Value], make_rule: Callable[[Graph], Rule]) -> list[Value]:

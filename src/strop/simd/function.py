@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from strop.ir.dims import Dim, evaluate
-from strop.simd.vector import BOOL, Index, Vec, element_type, literal, select
+from strop.ir.dims import Dim, Expr, evaluate
+from strop.simd.vector import BOOL, TYPE_NAMES, Index, Vec, element_type, literal, select
 
 if TYPE_CHECKING:
     from strop.simd.target import Target
@@ -67,17 +66,17 @@ class Function:
 
     def __init__(self, target: Target, returns: str = "void", scalable: bool = False, quick: bool = False) -> None:
         self.target, self.returns, self.scalable, self.quick = target, returns, scalable, quick
+        self.types = TYPE_NAMES[scalable]
         self.parameters: list[str] = []
         self.sizes: dict[str, Index] = {}  # values of symbolic dimensions
         self._slots: list[str] = []
         self._lines: list[str] = []
-        self._known: dict[str, str] = {}
+        self._known: dict[Hashable, Any] = {}  # the pure instructions and the dimensions that dominate this point
         self._count = 0
         self._block = "entry"
 
     def vector_type(self, dtype: np.dtype, lanes: int) -> str:
-        element = element_type(dtype)
-        return element if lanes == 1 else f"<{'vscale x ' * self.scalable}{lanes} x {element}>"
+        return self.types[dtype, lanes]
 
     def pointer_parameter(self, dtype: DTypeLike = U8) -> Pointer:
         self.parameters.append(f"ptr %p{len(self.parameters)}")
@@ -90,7 +89,7 @@ class Function:
 
     def constant(self, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vec:
         dtype = np.dtype(dtype)
-        text = literal(number, dtype)
+        text = str(number) if type(number) is int and dtype.kind == "i" else literal(number, dtype)
         return Vec(self, text if lanes == 1 else f"splat ({element_type(dtype)} {text})", dtype, lanes, number)
 
     def numbers(self, numbers: Sequence[Any], dtype: DTypeLike) -> Vec:
@@ -110,7 +109,13 @@ class Function:
 
     def size(self, dim: Dim, sizes: Mapping[str, Index] | None = None) -> Index:
         """A dimension's value here."""
-        return evaluate(dim, ChainMap(dict(sizes), self.sizes) if sizes else self.sizes, _DIMENSION_FUNCTIONS)
+        if not isinstance(dim, Expr):
+            return dim
+        values = {name: sizes[name] if sizes and name in sizes else self.sizes[name] for name in sorted(dim.symbols)}
+        key = dim.text, *[value.name if isinstance(value, Vec) else value for value in values.values()]
+        if key not in self._known:
+            self._known[key] = evaluate(dim, values, _DIMENSION_FUNCTIONS)
+        return self._known[key]
 
     def elements(self, lanes: int) -> Index:
         """How many elements a vector of `lanes` holds."""
@@ -123,13 +128,15 @@ class Function:
 
     def assign(self, text: str) -> str:
         self._count += 1
-        self._lines.append(f"%v{self._count} = {text}")
-        return f"%v{self._count}"
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {text}")
+        return name
 
     def shared(self, text: str) -> str:
-        if text not in self._known:
-            self._known[text] = self.assign(text)
-        return self._known[text]
+        name = self._known.get(text)
+        if name is None:
+            name = self._known[text] = self.assign(text)
+        return name
 
     def pure(self, text: str, dtype: np.dtype, lanes: int) -> Vec:
         return Vec(self, self.shared(text), dtype, lanes)
@@ -193,7 +200,8 @@ class Function:
             yield
             return
         body, after = self.label(), self.label()
-        self.emit(f"br {'i1 0' if condition is False else condition}, label %{body}, label %{after}{RARELY * rarely}")
+        test, weights = "i1 0" if condition is False else condition, RARELY if rarely else ""
+        self.emit(f"br {test}, label %{body}, label %{after}{weights}")
         self.enter(body)
         with self._scope():
             yield
@@ -270,10 +278,11 @@ class Var:
         return Vec(like.fn, like.fn.assign(f"load {self.access}{like.type}, ptr {self.slot}"), like.dtype, like.lanes)
 
     def set(self, value: Any) -> None:
-        self.like.fn.emit(f"store {self.access}{self.like.like(value).splat(self.like.lanes)}, ptr {self.slot}")
+        like = self.like
+        like.fn.emit(f"store {self.access}{like.like(value).splat(like.lanes).typed}, ptr {self.slot}")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pointer:
     """An address of elements of one type. Adding counts elements; constant parts fold into the access."""
 
@@ -285,7 +294,7 @@ class Pointer:
     def __add__(self, count: Index) -> Pointer:
         if isinstance(count, int):
             return Pointer(self.fn, self.base, self.dtype, self.bytes + count * self.dtype.itemsize)
-        moved = self.fn.shared(f"getelementptr [{self.dtype.itemsize} x i8], ptr {self.base}, {count}")
+        moved = self.fn.shared(f"getelementptr [{self.dtype.itemsize} x i8], ptr {self.base}, {count.typed}")
         return Pointer(self.fn, moved, self.dtype, self.bytes)
 
     @property
@@ -296,32 +305,32 @@ class Pointer:
         return f"ptr {self.name}"
 
     def to(self, dtype: DTypeLike) -> Pointer:
-        return replace(self, dtype=np.dtype(dtype))
+        return Pointer(self.fn, self.base, np.dtype(dtype), self.bytes)
 
     def opaque(self) -> Pointer:
         """The same address, from which LLVM derives no loop counters of its own for each offset."""
-        return replace(self, base=self.fn.shared(f"freeze ptr {self.base}"))
+        return Pointer(self.fn, self.fn.shared(f"freeze ptr {self.base}"), self.dtype, self.bytes)
 
     def is_null(self) -> Vec:
         return self.fn.pure(f"icmp eq {self}, null", BOOL, 1)
 
     def load(self, lanes: int = 1, count: Index | None = None) -> Vec:
         """A vector from here. With `count`, only so many elements are touched, and other lanes hold any value."""
-        if self.dtype == BOOL:
+        if self.dtype.kind == "b":
             return self.to(U8).load(lanes, count).differs(0)
         if count is not None and not (isinstance(count, int) and count == lanes):
             return self.fn.target.load_part(self, lanes, count)
         type = self.fn.vector_type(self.dtype, lanes)
-        return Vec(self.fn, self.fn.assign(f"load {type}, {self}, align {self._alignment}"), self.dtype, lanes)
+        return Vec(self.fn, self.fn.assign(f"load {type}, ptr {self.name}, align {self._alignment}"), self.dtype, lanes)
 
     def store(self, value: Index, count: Index | None = None) -> None:
         value = value if isinstance(value, Vec) else self.fn.constant(value, self.dtype)
-        if value.dtype == BOOL:
+        if value.dtype.kind == "b":
             value = value.to(U8)
         if count is not None and not (isinstance(count, int) and count == value.lanes):
             self.fn.target.store_part(self, value, count)
         else:
-            self.fn.emit(f"store {value}, {self}, align {self._alignment}")
+            self.fn.emit(f"store {value.typed}, ptr {self.name}, align {self._alignment}")
 
     def load_unchanging(self) -> Vec:
         """One element that nothing writes while the function runs, and that is therefore read once."""
@@ -345,15 +354,15 @@ class Pointer:
 
 
 def index_min(a: Index, b: Index) -> Index:
-    return (
-        min(a, b) if isinstance(a, int) and isinstance(b, int) else a.min(b) if isinstance(a, Vec) else index_min(b, a)
-    )
+    if isinstance(a, Vec):
+        return a.min(b)
+    return b.min(a) if isinstance(b, Vec) else min(a, b)
 
 
 def index_max(a: Index, b: Index) -> Index:
-    return (
-        max(a, b) if isinstance(a, int) and isinstance(b, int) else a.max(b) if isinstance(a, Vec) else index_max(b, a)
-    )
+    if isinstance(a, Vec):
+        return a.max(b)
+    return b.max(a) if isinstance(b, Vec) else max(a, b)
 
 
 def floor_div(a: Index, b: Index) -> Index:

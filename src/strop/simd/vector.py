@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,10 +16,25 @@ if TYPE_CHECKING:
 BOOL, I32, F32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
 
 
+@cache
 def element_type(dtype: np.dtype) -> str:
     if dtype.kind == "f":
         return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+class _TypeNames(dict[tuple[np.dtype, int], str]):
+    """LLVM's name for each element type and number of lanes."""
+
+    def __init__(self, scale: str) -> None:
+        self.scale = scale
+
+    def __missing__(self, key: tuple[np.dtype, int]) -> str:
+        element, lanes = element_type(key[0]), key[1]
+        return self.setdefault(key, element if lanes == 1 else f"<{self.scale}{lanes} x {element}>")
+
+
+TYPE_NAMES = {False: _TypeNames(""), True: _TypeNames("vscale x ")}  # by whether vectors are scalable
 
 
 def literal(number: Any, dtype: np.dtype) -> str:
@@ -28,10 +44,18 @@ def literal(number: Any, dtype: np.dtype) -> str:
 
 
 def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "", neutral: Any = None) -> Any:
+    instructions = {"f": on_floats, "i": on_signed, "u": on_unsigned or on_signed, "b": on_unsigned or on_signed}
+
     def forward(self: Vec, other: Any) -> Vec:
-        if self.dtype.kind != "f" and isinstance(other, int) and other == neutral:
+        kind = self.dtype.kind
+        if kind != "f" and isinstance(other, int) and other == neutral:
             return self
-        return self._binary(self._pick(on_floats, on_signed, on_unsigned), other)
+        if kind == "i" and type(other) is int and self.lanes == 1:  # as most arithmetic on indices is
+            a, b = self, str(other)
+        else:
+            a, second = spread(self, other)
+            b = second.name
+        return Vec(a.fn, a.fn.shared(f"{instructions[kind]} {a.typed}, {b}"), a.dtype, a.lanes)
 
     return forward
 
@@ -52,19 +76,17 @@ def _comparison(on_floats: str, on_signed: str, on_unsigned: str = "") -> Any:
 class Vec:
     """An SSA value. Operators are single instructions: `/` and `%` on integers truncate, and nothing is contracted."""
 
-    __slots__ = ("dtype", "fn", "lanes", "name", "number")
+    __slots__ = ("dtype", "fn", "lanes", "name", "number", "type", "typed")
     __array_ufunc__ = None
 
     def __init__(self, fn: Function, name: str, dtype: np.dtype, lanes: int, number: Any = None) -> None:
         self.fn, self.name, self.dtype, self.lanes = fn, name, dtype, lanes
         self.number = number  # the value of every lane, if this is a constant
-
-    @property
-    def type(self) -> str:
-        return self.fn.vector_type(self.dtype, self.lanes)
+        self.type = fn.types[dtype, lanes]
+        self.typed = f"{self.type} {name}"  # as an operand
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return self.typed
 
     def __bool__(self) -> bool:
         raise TypeError("a Vec has no truth value while code is being generated")
@@ -76,10 +98,6 @@ class Vec:
     def _pick(self, on_floats: str, on_signed: str, on_unsigned: str = "") -> str:
         kind = self.dtype.kind
         return on_floats if kind == "f" else on_signed if kind == "i" else on_unsigned or on_signed
-
-    def _binary(self, instruction: str, other: Any) -> Vec:
-        a, b = spread(self, other)
-        return a.fn.pure(f"{instruction} {a}, {b.name}", a.dtype, a.lanes)
 
     __add__ = __radd__ = _arithmetic("fadd", "add", neutral=0)
     __sub__ = _arithmetic("fsub", "sub", neutral=0)
@@ -113,7 +131,7 @@ class Vec:
     def intrinsic(self, name: str, *others: Any, extra: str = "") -> Vec:
         """An LLVM intrinsic whose operands and result all have this type."""
         operands = spread(self, *others)
-        text = f"call {operands[0].type} @llvm.{name}({', '.join(map(str, operands))}{extra})"
+        text = f"call {operands[0].type} @llvm.{name}({', '.join([each.typed for each in operands])}{extra})"
         return self.fn.pure(text, self.dtype, operands[0].lanes)
 
     def mul_add(self, factor: Any, addend: Any) -> Vec:
@@ -151,7 +169,9 @@ class Vec:
         elif new.kind == "f":
             return self.to(I32).to(new) if old.itemsize < 4 else self.fn.target.to_float(self, new)
         elif new.itemsize < old.itemsize:
-            instruction = "trunc" + (" nsw" if new.kind == "i" else " nuw") * (fits and old.kind == "i")
+            instruction = "trunc"
+            if fits and old.kind == "i":
+                instruction += " nsw" if new.kind == "i" else " nuw"
         else:
             instruction = self._pick("", "sext", "zext")
         return self.fn.pure(f"{instruction} {self} to {self.fn.vector_type(new, self.lanes)}", new, self.lanes)
@@ -185,17 +205,19 @@ class Vec:
 
     def shuffle(self, picks: Sequence[int], other: Vec | None = None) -> Vec:
         """Lanes of `self` followed by `other`, by position; -1 is any value."""
-        if other is None and list(picks) == list(range(self.lanes)):
+        if other is None and len(picks) == self.lanes and list(picks) == list(range(self.lanes)):
             return self
         if self.lanes == 1 or len(picks) == 1:
             return join([self.lane(max(i, 0)) if i < self.lanes else other.lane(i - self.lanes) for i in picks])  # type: ignore[union-attr]
-        mask = ", ".join(f"i32 {'poison' if pick < 0 else pick}" for pick in picks)
-        second = f"{self.type} poison" if other is None else other
-        return self.fn.pure(f"shufflevector {self}, {second}, <{len(picks)} x i32> <{mask}>", self.dtype, len(picks))
+        second = f"{self.type} poison" if other is None else other.typed
+        return self.fn.pure(f"shufflevector {self.typed}, {second}, {_mask(tuple(picks))}", self.dtype, len(picks))
 
     def part(self, start: int, lanes: int) -> Vec:
         """`lanes` lanes from `start`; those past the end hold any value."""
-        return self.shuffle([i if i < self.lanes else -1 for i in range(start, start + lanes)])
+        if start == 0 and lanes == self.lanes:
+            return self
+        inside = range(start, min(start + lanes, self.lanes))
+        return self.shuffle([*inside, *[-1] * (lanes - len(inside))])
 
     def split(self, lanes: int) -> list[Vec]:
         return [self.part(start, lanes) for start in range(0, self.lanes, lanes)]
@@ -204,11 +226,20 @@ class Vec:
 Index: TypeAlias = int | Vec
 
 
+@lru_cache(maxsize=1024)
+def _mask(picks: tuple[int, ...]) -> str:
+    lanes = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in picks)
+    return f"<{len(picks)} x i32> <{lanes}>"
+
+
 def spread(first: Vec, *others: Any) -> list[Vec]:
     """The operands as vectors of one width, with numbers in the type of the first."""
-    operands = [first, *map(first.like, others)]
-    lanes = max(operand.lanes for operand in operands)
-    return [operand.splat(lanes) for operand in operands]
+    operands, lanes, are_alike = [first], first.lanes, True
+    for other in others:
+        operands.append(operand := other if type(other) is Vec else first.like(other))
+        if operand.lanes != lanes:
+            lanes, are_alike = max(lanes, operand.lanes), False
+    return operands if are_alike else [operand.splat(lanes) for operand in operands]
 
 
 def select(condition: Vec, if_true: Any, if_false: Any) -> Vec:
@@ -250,8 +281,13 @@ def fold_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
 
 def zips(a: Vec, b: Vec) -> list[Vec]:
     """The low halves of each 128 bits interleaved, and the high halves."""
-    places = np.arange(a.lanes).reshape(-1, 2, min(a.lanes, 16 // a.dtype.itemsize) // 2)
-    return [a.shuffle(np.stack([half, half + a.lanes], -1).ravel().tolist(), b) for half in places.swapaxes(0, 1)]
+    return [a.shuffle(picks, b) for picks in _zip_picks(a.lanes, a.dtype.itemsize)]
+
+
+@cache
+def _zip_picks(lanes: int, itemsize: int) -> list[list[int]]:
+    places = np.arange(lanes).reshape(-1, 2, min(lanes, 16 // itemsize) // 2)
+    return [np.stack([half, half + lanes], -1).ravel().tolist() for half in places.swapaxes(0, 1)]
 
 
 def fold_each(vectors: Sequence[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:

@@ -111,8 +111,14 @@ def _with_source(product: Product, x: Value, weights: Value) -> Operands | None:
     if not under or under[1].size != 1:
         return None
     source, zero = _retyped(under[0], p.reshape(under[1], ()), product.a)
-    bias = None if is_zero(zero) else p.reduce(p.cast(weights, I32), "sum", (-2, -1), keepdims=False) * -zero
+    bias = None if is_zero(zero) else _channel_sums(weights) * -zero
     return Operands(product, source, weights, p.cast(zero, product.a), bias)
+
+
+def _channel_sums(weights: Value) -> Value:
+    if weights.data is None:
+        return p.reduce(p.cast(weights, I32), "sum", (-2, -1), keepdims=False)
+    return p.constant(weights.data.sum((-2, -1), I32))  # with no copy in 32 bits
 
 
 def _constant_bytes(weights: Value) -> tuple[Value, Value] | None:

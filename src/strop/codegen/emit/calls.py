@@ -42,7 +42,7 @@ class Kernels:
 
     def symbol(self, step: Step, names: Sequence[str]) -> str:
         """The step's kernel, which takes a place for each view and then the sizes with these names."""
-        key = self.structure(step)
+        key = self.structure(step), *[(step.typical or {}).get(name) for name in names]
         if (symbol := self._symbols.get(key)) is None:
             symbol = self._symbols[key] = self._generate(step, names)
         self.called.append(symbol)
@@ -55,6 +55,15 @@ class Kernels:
         fn.sizes = {name: fn.parameter() for name in names}
         step.kernel.generate(Cursor(fn, step, places))
         return self.module.add(fn, step.kernel.describe(step, target))
+
+
+def _piece(step: Step, axis: int, length: Dim) -> Step:
+    """A part of an axis. If its length varies it is an argument, so that one kernel serves however the axis is cut."""
+    first, name = symbol(f"#first{axis}", least=0), f"#length{axis}"
+    if isinstance(length, int):
+        return step.cut(axis, first, length)
+    typical = {**(step.typical or {}), name: step.estimate(length)}
+    return replace(step.cut(axis, first, symbol(name)), typical=typical)
 
 
 def _expression(step: Step) -> Hashable:
@@ -107,18 +116,22 @@ class Caller:
             return self.step(step, sizes)
         (axis, (position, count)), *others = positions.items()
         fn, extent, granule = self.fn, step.space[axis], step.kernel.granule(step, axis)
-        share, name = round_up(ceil_div(extent, count), granule), f"#first{axis}"
+        share = round_up(ceil_div(extent, count), granule)
         first, rest = fn.index(position) * fn.size(share), extent % share
-        piece = step.cut(axis, symbol(name, least=0), share)
+
+        def call(start: Index, length: Dim) -> None:
+            piece, values = _piece(step, axis, length), {f"#first{axis}": start, f"#length{axis}": fn.size(length)}
+            self._cut(piece, dict(others), sizes | values)
+
         if granule == 1 and step.kernel.overlaps and (not isinstance(extent, int) or -extent % share * 16 <= extent):
             with fn.when(first < fn.size(extent)):
-                self._cut(piece, dict(others), sizes | {name: index_min(first, fn.size(extent - share))})
+                call(index_min(first, fn.size(extent - share)), share)
             return
-        with fn.when(first + fn.size(share) <= fn.size(extent)):
-            self._cut(piece, dict(others), sizes | {name: first})
+        with fn.when(first + fn.size(share) <= fn.size(extent)), fn.when(at_least(share, 1) or fn.size(share) > 0):
+            call(first, share)
         if rest != 0:
-            with fn.when(first.equals(fn.size(extent - rest))):
-                self._cut(step.cut(axis, extent - rest, rest), dict(others), sizes)
+            with fn.when(first.equals(fn.size(extent - rest))), fn.when(at_least(rest, 1) or fn.size(rest) > 0):
+                call(fn.size(extent - rest), rest)
 
     def chain(self, chain: Chain, sharing: Sharing = ALONE, part: Index = 0, follows: Index = 0) -> None:
         """`follows` is 1 if this thread has just done the part before, whose last rows its windows may still hold."""

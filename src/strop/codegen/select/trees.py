@@ -47,6 +47,7 @@ def _build(target: Target, keys: Value, forest: Forest, sweeps: bool) -> Value |
     operands = [np.pad(forest.values, [(0, 0), (0, -numbers % width)]), *tables.threaded(forest, runs)]
     if sweeps:
         operands += tables.swept(forest, runs)
-    kernel = Trees(forest, len(runs), width, target.lanes(keys.dtype) if sweeps else 0, tables.typical_steps(forest))
+    lanes = target.lanes(keys.dtype) if sweeps else 0
+    kernel = Trees(forest, forest.kind, numbers, len(runs), width, lanes, tables.typical_steps(forest))
     unsigned = p.bitcast(keys ^ int(np.iinfo(keys.dtype).min), f"u{keys.dtype.itemsize}")
     return kernel(unsigned, *map(p.constant, operands))[:, : forest.width]

@@ -10,7 +10,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -39,11 +39,13 @@ class Trees(Kernel):
     """The space is the rows. The views are the result, the keys, the leaves' values, the records and the runs, and for
     a sweep its steps and its trees. Rows of values and of the result are padded to whole vectors of `width`."""
 
-    forest: Forest
+    forest: Forest = field(compare=False)  # the code depends only on its `kind` and `numbers`
+    kind: str
+    numbers: int  # in a leaf
     runs: int
     width: int
     lanes: int  # of a sweep, or 0 for none
-    steps: float
+    steps: float = field(compare=False)
     fixed_axes = 1
     overlaps = False
     takes_tail = False
@@ -74,7 +76,7 @@ class Trees(Kernel):
         fn, code = at.fn, _Code(self, at)
         rows, tile = fn.size(at.step.space[0]), self.lanes * VECTORS or CHAINS
         for row in at.nest([0]):
-            start = fn.constant(identity(self.forest.kind, code.values.dtype).item(), code.values.dtype, self.width)
+            start = fn.constant(identity(self.kind, code.values.dtype).item(), code.values.dtype, self.width)
             for target in fn.loop(fn.size(at.step.inner[1]), step=self.width):
                 (row.places[0] + target).store(start)
         whole = rows - rows % tile
@@ -89,8 +91,8 @@ class _Code:
     def __init__(self, kernel: Trees, at: Cursor) -> None:
         self.kernel, self.at, self.fn = kernel, at, at.fn
         self.values, self.records, self.runs, *self.sweep_tables = at.places[2:]
-        self.length = int(round_up(kernel.forest.values.shape[1], kernel.width))  # of a row of values
-        self.combine = COMBINE[kernel.forest.kind]
+        self.length = int(round_up(kernel.numbers, kernel.width))  # of a row of values
+        self.combine = COMBINE[kernel.kind]
         self.slots = at.fn.stack(np.uint32, (LONGEST + 1) * max(CHAINS, kernel.lanes * VECTORS * (self.length > 1)))
 
     def field(self, run: Index, word: int) -> Vec:

@@ -156,7 +156,10 @@ def constant_bytes(data: np.ndarray, dtype: DTypeLike, axes: Any = None) -> tupl
     zero = np.maximum(span.min - low, 0) - np.maximum(high - span.max, 0)
     if (high - low).max() > 255 or abs(zero).max() > 2**15:
         return None
-    return (data + zero.astype(np.int32)).astype(dtype), zero
+    stored = data.astype(dtype)  # both may wrap, and then their sum wraps back
+    if zero.any():
+        stored += zero.astype(dtype)
+    return stored, zero
 
 
 def dequantize(x: Value, scale: Any = None, zero_point: Any = None) -> Value:
