@@ -321,7 +321,7 @@ def _expression(terms: Mapping[Term, int]) -> Expr:
     return _keep(_expressions, key, Expr(terms)) if found is None else found
 
 
-def _identity(atom: Atom) -> Hashable:
+def _identity(atom: Atom) -> tuple[Any, ...]:
     if atom.kind == "symbol":
         return atom.text, type(atom.first), atom.second
     return atom.text, *[id(operand) for operand in (atom.first, atom.second) if isinstance(operand, Expr)]

@@ -24,7 +24,7 @@ def rewrite(graph: Graph, make_rule: Callable[[Graph], Rule]) -> Graph:
     with recording() as tape:
         for node in graph.nodes:
             tape.context.layer = node.name
-            inputs = list(map(values.get, node.inputs, node.inputs))  # constants stay as they are
+            inputs = [values.get(value, value) for value in node.inputs]
             if (result := rule(node, inputs)) is not None:
                 values[node.outputs[0]] = result
             elif node.op in PRIMITIVES:
