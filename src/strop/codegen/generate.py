@@ -60,6 +60,7 @@ def generate(
     long = workload_of(graph, settings.workload, LONG_SEQUENCE).typical
     items = chain_steps(schedule.items, BandCosts(target, threads, long, settings))
     arena = plan_arena(items, threads, typical)
+    arena.derived = {str(name): dim for dim, name in schedule.names.items()} | arena.derived
     variables = tuple(schedule.variables)
     for buffer, offset in zip(schedule.variables.values(), state_offsets(variables)):
         buffer.position = offset

@@ -285,7 +285,12 @@ def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | N
     return None if left or right else groups
 
 
-FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"floor": operator.floordiv, "min": dim_min, "max": dim_max}
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """As in generated code, a divisor of 0 counts as 1. Only an empty tensor, or a guess at a size, gives one."""
+    return a if b == 0 else a // b
+
+
+FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"floor": _quotient, "min": dim_min, "max": dim_max}
 
 
 def evaluate(

@@ -100,8 +100,9 @@ def size_facts(dims: Iterable[Expr]) -> list[str | Expr]:
 
 
 class Guard(NamedTuple):
-    """What assumed a dimension to be non-negative. `sides` are two that it took for equal, though 1 may broadcast."""
+    """Why a dimension must be non-negative."""
 
-    node: str
-    optional: bool = False  # it only keeps expressions simple
-    sides: tuple[Dim, ...] = ()
+    node: str  # the one that assumed so
+    optional: bool = False  # it only keeps the code simple, and the cautious plan does without
+    sides: tuple[Dim, ...] = ()  # two sizes that were taken for equal
+    broadcasts: bool = False  # whether either of those may be 1 instead

@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop import limits
-from strop.ir import Dim, Expr, Node, Quantization, TensorType, Value
+from strop.ir import Dim, Expr, Node, Quantization, Shape, TensorType, Value
 from strop.ir.check import check_type
-from strop.ir.dims import symbols_of
+from strop.ir.dims import is_static, symbols_of
 from strop.ir.inner import inner_symbols
 from strop.ir.names import DataName
+from strop.operators.sizes.broadcasting import is_one
 from strop.operators.sizes.follow import follow, has_dims, remember
 from strop.operators.tape import Tape, assume_at_least, current
 
@@ -87,6 +88,9 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     check_type(type, f"the result of {op}")
     if op in ("broadcast_to", "iota") and _is_from_data(type.size):  # these take no memory, so no other check sees them
         assume_at_least(limits.max_tensor_bytes, type.nbytes, f"{type} is over strop.limits.max_tensor_bytes")
+    if primitive.family == "elementwise" or op in ("broadcast_to", "contract"):
+        matrix_axes = 2 if op == "contract" else 0
+        inputs = tuple(_with_plain_ones(x, type.shape, matrix_axes) for x in inputs)
     folded = _fold(op, type, inputs, attrs)
     if folded is not None:
         return folded
@@ -120,6 +124,19 @@ def _append(
     node = Node(op, list(inputs), list(map(Value, types)), attrs, tape.context.layer)
     tape.append(node)
     return node.outputs
+
+
+def _with_plain_ones(x: Value, result: Shape, matrix_axes: int) -> Value:
+    """An operand with 1 for each expression that was taken for 1 in broadcasting, since kernels go by the shapes."""
+    if x.shape == result or is_static(x.shape):
+        return x
+    sizes = list(x.shape)
+    for axis in range(-x.rank, -matrix_axes):
+        if isinstance(sizes[axis], Expr) and sizes[axis] != result[axis] and is_one(sizes[axis]):
+            sizes[axis] = 1
+    if tuple(sizes) == x.shape:
+        return x
+    return apply("slice", x, starts=(0,) * x.rank, sizes=tuple(sizes), steps=(1,) * x.rank)
 
 
 def _is_from_data(dim: Dim) -> bool:

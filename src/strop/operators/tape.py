@@ -165,7 +165,7 @@ def pinned_size(dim: Dim) -> Dim:
     return assume_equal(dim, value, f"{dim} cannot be {value}")
 
 
-def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] = ()) -> None:
+def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] = (), broadcasts: bool = False) -> None:
     """Go on as if `dim >= least`: a `ModelError` if it cannot be, a guard if it depends on symbols."""
     low, high = bounds(margin := dim - least)
     if high < 0:
@@ -174,7 +174,7 @@ def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] =
         return
     tape = current()
     if not (tape.context.measures and inner_symbols([margin])):
-        tape.context.guards.setdefault(margin, Guard(tape.context.layer, sides=sides))
+        tape.context.guards.setdefault(margin, Guard(tape.context.layer, sides=sides, broadcasts=broadcasts))
         return
     for each in (*overflow_margins(margin), margin):  # only the generated code can test these
         if ("assume", each) not in tape.known:
@@ -182,12 +182,12 @@ def assume_at_least(dim: Dim, least: Dim, problem: str, sides: tuple[Dim, ...] =
             tape.append(Node("assume", [], [], {"margin": each}, tape.context.layer))
 
 
-def assume_equal(a: Dim, b: Dim, problem: str) -> Dim:
+def assume_equal(a: Dim, b: Dim, problem: str, broadcasts: bool = False) -> Dim:
     """Go on as if `a == b`, and return the simpler of the two."""
     if a == b:
         return a
-    assume_at_least(a, b, problem, (a, b))
-    assume_at_least(b, a, problem, (a, b))
+    assume_at_least(a, b, problem, (a, b), broadcasts)
+    assume_at_least(b, a, problem, (a, b), broadcasts)
     return min(a, b, key=lambda dim: (isinstance(dim, Expr), bool(inner_symbols([dim])), len(str(dim)), str(dim)))
 
 

@@ -219,12 +219,18 @@ class Plan:
         return None
 
     def _failed_guard(self, stage: Stage, sizes: Mapping[str, int]) -> MissingFacts:
-        """What to pin for the first guard that fails: a 1 that broadcasts, or a 0, alone; else all that it reads."""
+        """What to pin for the first guard that fails.
+
+        As little as may do: that a size is 1 and broadcasts; else the symbols of a size of 0 or 1; else all of them.
+        """
         dim, guard = next(item for item, margin in zip(stage.guards.items(), stage.margins(sizes)) if margin < 0)
         if guard.optional:
             return self._missing([{Mode.CAUTIOUS: True}], guard.node, dim.symbols)
-        units = [side for side in guard.sides if symbols_of([side]) <= sizes.keys() and evaluate(side, sizes) <= 1]
-        choices = [{name: sizes[name] for name in sorted(symbols_of(dims))} for dims in (units, [dim])]
+        sides = {side: evaluate(side, sizes) for side in guard.sides if isinstance(side, Expr)}
+        ones = [side for side, size in sides.items() if size == 1 and guard.broadcasts]
+        small = [side for side, size in sides.items() if isinstance(size, int) and size <= 1]
+        choices: list[dict[Any, int]] = [dict.fromkeys(size_facts(ones), 1)]
+        choices += [{name: sizes[name] for name in sorted(symbols_of(dims))} for dims in (small, [dim])]
         return self._missing(choices, guard.node, dim.symbols)
 
     def _needed(self, slots: Sequence[np.ndarray], sizes: Mapping[str, int]) -> MissingFacts:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from strop.codegen.schedule.items import Unshared
-from strop.codegen.schedule.places import Places, is_same, laid_out
+from strop.codegen.schedule.places import Places, Schedule, is_same, laid_out
 from strop.codegen.schedule.steps import copy_step
 from strop.ir import Dim, Graph, Node, Value, Variable
 from strop.kernels.step import View
@@ -62,7 +62,7 @@ def to_join(places: Places, node: Node) -> View | None:
     return whole if is_same(view, whole, first.shape) else None
 
 
-def parts_of(node: Node, whole: View) -> Iterator[tuple[Value, View]]:
+def parts_of(node: Node, whole: View, schedule: Schedule) -> Iterator[tuple[Value, View]]:
     """Where each operand of a concatenation or a padding lies in the result."""
     if node.op == "pad":
         yield node.inputs[0], shifted(whole, [before for before, _ in node.attrs["pads"]])
@@ -70,7 +70,7 @@ def parts_of(node: Node, whole: View) -> Iterator[tuple[Value, View]]:
     start: Dim = 0
     for value in node.inputs:
         yield value, whole.moved(node.attrs["axis"], start)
-        start += value.shape[node.attrs["axis"]]
+        start = schedule.short(start + value.shape[node.attrs["axis"]])
 
 
 def _is_part_of(value: Value, whole: Value) -> bool:

@@ -2,30 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from strop.codegen.schedule.fuse import fused_values
 from strop.codegen.schedule.items import Check, Item, number
 from strop.codegen.schedule.steps import copy_step
-from strop.ir import Dim, Graph, Shape, Value, Variable
-from strop.ir.dims import at_least, product
+from strop.ir import Dim, Expr, Graph, Shape, Value, Variable, symbol
+from strop.ir.dims import at_least, estimate, product
 from strop.ir.inner import LOOP_CAPACITY, MISJUDGED, OVER_CAPACITY, inner_symbols, upper_bound
+from strop.ir.names import InnerName, LocalName
 from strop.kernels.step import Buffer, Step, View
 from strop.kernels.terms import carrier
 from strop.kernels.views import dense_view, is_dense
 from strop.simd.target import Target
 
+FEW_SYMBOLS = 8
+
 
 @dataclass
 class Schedule:
     target: Target
-    typical: Mapping[str, int] | None
+    typical: dict[str, int]
     items: list[Item] = field(default_factory=list)
     constants: dict[Value, Buffer] = field(default_factory=dict)
     variables: dict[Variable, Buffer] = field(default_factory=dict)
     growing: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # the axes along which loops resize each
     loops: int = 0
+    names: dict[Dim, Dim] = field(default_factory=dict)  # a symbol for each long size, in the order of their making
+
+    def short(self, dim: Dim) -> Dim:
+        """`dim`, or a symbol for it if it has many. Or each part of a long concatenation would take them all."""
+        if not isinstance(dim, Expr) or len(dim.symbols) <= FEW_SYMBOLS:
+            return dim
+        if dim not in self.names:
+            if not at_least(dim, 0) or not all(self._is_known_at_entry(name) for name in dim.symbols):
+                return dim
+            name = LocalName(f"#sum{len(self.names)}")
+            self.typical[name] = estimate(dim, self.typical)
+            self.names[dim] = symbol(name, least=int(dim.bounds[0]))
+        return self.names[dim]
+
+    def shortened(self, view: View) -> View:
+        return replace(view, offset=self.short(view.offset), strides=tuple(map(self.short, view.strides)))
+
+    def _is_known_at_entry(self, name: str) -> bool:
+        """Inner sizes and the counters of loops are not."""
+        return name in self.typical if isinstance(name, LocalName) else not isinstance(name, InnerName)
 
 
 class Places:
@@ -91,7 +114,9 @@ class Places:
 
     def add(self, step: Step) -> None:
         if 0 not in step.space:
-            self.items.append(replace(step, typical=self.schedule.typical))
+            schedule = self.schedule
+            space, views = tuple(map(schedule.short, step.space)), tuple(map(schedule.shortened, step.views))
+            self.items.append(replace(step, space=space, views=views, typical=schedule.typical))
 
     def living_in(self, buffer: Buffer | None) -> list[Value]:
         """The values there that are read after this node."""

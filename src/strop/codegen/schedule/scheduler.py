@@ -26,7 +26,7 @@ from strop.simd.target import Target
 
 
 def make_schedule(graph: Graph, target: Target, typical: Mapping[str, int] | None = None) -> Schedule:
-    schedule = Schedule(target, typical)
+    schedule = Schedule(target, dict(typical or {}))
     io = [dense_view(Buffer("io", v.type.nbytes, i), v) for i, v in enumerate([*graph.inputs, *graph.outputs])]
     inputs, outputs = io[: len(graph.inputs)], io[len(graph.inputs) :]
     scheduler = Scheduler(schedule, graph, inputs)
@@ -60,7 +60,7 @@ class Scheduler(Places):
             self.offer(value, view)
         for node in reversed(self.graph.nodes):
             if node.op in ("concat", "pad") and not inner_symbols(_joined_sizes(node)):
-                for value, view in in_place.parts_of(node, self.home(node.output)):
+                for value, view in in_place.parts_of(node, self.home(node.output), self.schedule):
                     self.offer(value, view)
             elif node.op == "scatter" and _is_private(node.inputs[0], uses):
                 self.offer(node.inputs[0], self.homes.get(node.output))
@@ -110,7 +110,8 @@ class Scheduler(Places):
 
     def _concat(self, node: Node, *_: Value) -> None:
         whole = self.views[node.output] = in_place.to_join(self, node) or self.home(node.output)
-        parts = [(x, view) for x, view in in_place.parts_of(node, whole) if not is_same(self.view(x), view, x.shape)]
+        wanted = in_place.parts_of(node, whole, self.schedule)
+        parts = [(x, view) for x, view in wanted if not is_same(self.view(x), view, x.shape)]
         sources = [self.apart_from(whole, x) for x, _ in parts]
         for source, (x, view) in zip(sources, parts):
             self.move_view(source, view, x.shape)
@@ -120,7 +121,7 @@ class Scheduler(Places):
         return self.copy(x) if self.view(x).buffer is written.buffer else self.view(x)
 
     def _pad(self, node: Node, x: Value, fill: Value) -> None:
-        in_place.move_once(self, *next(in_place.parts_of(node, self.result(node))), node.output)
+        in_place.move_once(self, *next(in_place.parts_of(node, self.result(node), self.schedule)), node.output)
         view, shape = self.home(node.output), list(node.output.shape)  # the last axis may have a gap left unfilled
         for axis, (before, after) in enumerate(node.attrs["pads"]):
             for start, count in ((0, before), (before + x.shape[axis], after)):

@@ -78,7 +78,9 @@ def unpool(x: Value, places: Value, extent: Shape) -> Value:
     Places outside are skipped, and the last write wins.
     """
     area, channels = product(extent), x.shape[-1]
-    flat = (shapes.positions(x, 0) * area + p.cast(places, np.int32)) * channels + shapes.positions(x, -1)
+    dtype = p.index_type(x.shape[0] * area * channels)
+    images, pixels, lanes = (p.cast(part, dtype) for part in (shapes.positions(x, 0), places, shapes.positions(x, -1)))
+    flat = (images * area + pixels) * channels + lanes
     targets = shapes.ravel(p.where((places >= 0) & (places < area), flat, -1))
     image = p.put(p.full([x.shape[0] * area * channels], 0, x.dtype), targets, shapes.ravel(x))
     return p.reshape(image, (x.shape[0], *extent, channels))

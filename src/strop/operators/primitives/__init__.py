@@ -77,6 +77,7 @@ from strop.operators.primitives.movement import (
     broadcast_to,
     concat,
     full,
+    index_type,
     iota,
     pad,
     reshape,

@@ -24,6 +24,7 @@ from strop.operators.primitives.elementwise import cast
 from strop.operators.primitives.inner import looping, new_size
 from strop.operators.primitives.movement import reshape
 from strop.operators.registry import constant, record
+from strop.operators.sizes.arithmetic import alternates, select
 from strop.operators.sizes.follow import known
 from strop.operators.tape import assume_equal, current, holds, recording
 
@@ -33,16 +34,23 @@ FOREVER = np.iinfo(np.int64).max
 
 
 def cond(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
-    """The results of one of two functions. Branches that differ in type specialise the model on the condition."""
+    """The results of one of two functions.
+
+    A condition on sizes is pinned, so that each plan has only the branch that it takes; but not one that alternates,
+    since a few such would need a plan for every combination. Branches that differ in type pin any condition.
+    """
     condition = _truth(condition)
     context = current().context
     names, guards = context.names, dict(context.guards)
-    if (truth := known(condition)) is None or inner_symbols(truth.flat):
-        try:
+    truth = known(condition)
+    try:
+        if truth is None or inner_symbols(truth.flat):
             return _branch(condition, if_true, if_false)
-        except (ModelError, NeedsCut, NeedsFacts):
-            # A branch that is never taken may make no sense for these shapes.
-            context.names, context.guards = names, guards
+        if context.presumes and alternates(truth.item()):
+            return _branch_on_sizes(condition, truth.item(), if_true, if_false)
+    except (ModelError, NeedsCut, NeedsFacts):
+        # A branch that is never taken may make no sense for these shapes.
+        context.names, context.guards = names, guards
     return list((if_true if static(condition) else if_false)())
 
 
@@ -93,8 +101,22 @@ def _branch(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
     first, second = (graph.outputs for graph in branches)
     sizes: Varying = {place: new_size() for place in _differences(first, second, current().context.looping)}
     attrs = {"if_true": branches[0], "if_false": branches[1]} | _varying(sizes)
-    types = _types(first, sizes)
-    return record("if", [condition, *close(branches)], types, attrs)
+    return record("if", [condition, *close(branches)], _types(first, sizes), attrs)
+
+
+def _branch_on_sizes(condition: Value, truth: Dim, if_true: Body, if_false: Body) -> list[Value]:
+    """Sizes in which the branches differ are expressions of the truth."""
+    context = current().context
+    earlier, inner = set(context.guards), len(context.inner_sizes)
+    branches = [_trace(function, []) for function in (if_true, if_false)]
+    # A guard may fail for the branch that is not taken. The cautious plan then pins the condition.
+    for margin in context.guards.keys() - earlier:
+        context.guards[margin] = context.guards[margin]._replace(optional=True)
+    first, second = (graph.outputs for graph in branches)
+    places = _differences(first, second, allowed=len(context.inner_sizes) == inner)
+    sizes = {(i, axis): select(truth, first[i].shape[axis], second[i].shape[axis]) for i, axis in places}
+    attrs = {"if_true": branches[0], "if_false": branches[1]}
+    return record("if", [condition, *close(branches)], _types(first, sizes), attrs)
 
 
 def _varying(sizes: Varying) -> dict[str, Any]:

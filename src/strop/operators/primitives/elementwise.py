@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
-from strop.ir import Dim, Expr, NeedsFacts, Shape, TensorType, Value
-from strop.ir.dims import bounds, symbols_of
+from strop.ir import Expr, Shape, TensorType, Value
+from strop.ir.dims import bounds
 from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
 from strop.operators.sizes import arithmetic as sizes
-from strop.operators.tape import assume_equal
+from strop.operators.sizes.broadcasting import broadcast_size
 
 FLOAT, INTEGER, NUMBER, BITS, ANY = "f", "iu", "fiu", "iub", "fiub"
 
@@ -35,16 +35,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
             if dim != 1 and dim != result[axis]:
                 problem = f"shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast"
-                result[axis] = dim if result[axis] == 1 else _broadcast(result[axis], dim, problem)
+                result[axis] = dim if result[axis] == 1 else broadcast_size(result[axis], dim, problem)
     return tuple(result)
-
-
-def _broadcast(a: Dim, b: Dim, problem: str) -> Dim:
-    """Sizes are taken to be equal. If they never are, one of them had better be 1."""
-    low, high = bounds(a - b)
-    if not low <= 0 <= high and (names := symbols_of(dim for dim in (a, b) if bounds(dim)[0] <= 1)):
-        raise NeedsFacts(names)
-    return assume_equal(a, b, problem)
 
 
 def as_values(*operands: Any) -> list[Value]:

@@ -10,10 +10,14 @@ from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
 from strop.ir import Dim, Quantization, Shape, TensorType, Value
-from strop.ir.dims import as_dim, product
+from strop.ir.dims import as_dim, bounds, product
+from strop.ir.inner import upper_bound
 from strop.operators.primitives.elementwise import as_values
 from strop.operators.registry import PRIMITIVES, Primitive, apply, constant
+from strop.operators.sizes.broadcasting import stretches
 from strop.operators.tape import assume_at_least, assume_equal
+
+MOST_INT32 = 2**31 - 1
 
 
 def axis_of(axis: Any, rank: int) -> int:
@@ -73,8 +77,8 @@ def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
     for dim in shape:
         assume_at_least(dim, 0, problem)
     for dim, wanted in zip(x.shape[::-1], shape[::-1]):
-        if dim != 1:
-            assume_equal(dim, wanted, problem)
+        if dim != 1 and not stretches(dim, wanted):
+            assume_equal(dim, wanted, problem, broadcasts=True)
     return TensorType(x.dtype, shape)
 
 
@@ -152,13 +156,44 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
         if part.dtype != parts[0].dtype or len(part.shape) != len(shape):
             raise ModelError(problem)
         for i, dim in enumerate(part.shape):
-            shape[i] = shape[i] + dim if i == axis else assume_equal(shape[i], dim, problem)
+            if i != axis:
+                shape[i] = assume_equal(shape[i], dim, problem)
+    shape[axis] = _sum([part.shape[axis] for part in parts])
     return TensorType(parts[0].dtype, shape)
+
+
+def _sum(dims: Sequence[Dim]) -> Dim:
+    """By halves, since each partial sum of expressions costs as much as it has terms."""
+    half = len(dims) // 2
+    return _sum(dims[:half]) + _sum(dims[half:]) if half else dims[0]
 
 
 def iota(count: Dim, dtype: DTypeLike = np.int32) -> Value:
     """0, 1, ..., count - 1."""
     return apply("iota", count=as_dim(count), dtype=np.dtype(dtype))
+
+
+def _iota_type(count: Dim, dtype: np.dtype) -> TensorType:
+    if dtype == np.int32:
+        assume_int32_positions(count)
+    return TensorType(dtype, [count])
+
+
+def index_type(count: Dim) -> np.dtype:
+    """The type for positions among `count` elements: int32 where that will do, since it is faster.
+
+    An open count is taken to be small. If it is not, the plan for that call has it fixed, and gets int64 here.
+    """
+    if bounds(count)[0] > MOST_INT32:
+        return np.dtype(np.int64)
+    assume_int32_positions(count)
+    return np.dtype(np.int32)
+
+
+def assume_int32_positions(count: Dim) -> None:
+    # What has no bound lies in a loop's memory, and a guard on it would make every call one that may be retried.
+    if (most := upper_bound(count)) is not None:
+        assume_at_least(MOST_INT32, most, f"{count} elements are too many for this operator's int32 positions")
 
 
 def _define(name: str, infer: Callable[..., TensorType], compute: Callable[..., Any]) -> None:
@@ -172,4 +207,4 @@ _define("broadcast_to", _broadcast_type, lambda x, shape: np.broadcast_to(x, sha
 _define("slice", _slice_type, _slice)
 _define("pad", _pad_type, _pad)
 _define("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
-_define("iota", lambda count, dtype: TensorType(dtype, [count]), lambda count, dtype: np.arange(count).astype(dtype))
+_define("iota", _iota_type, lambda count, dtype: np.arange(count).astype(dtype))

@@ -11,7 +11,7 @@ from strop.errors import ModelError
 from strop.ir import Dim, TensorType, Value
 from strop.ir.dims import as_dim
 from strop.operators.primitives.elementwise import cast, is_native
-from strop.operators.primitives.movement import axis_of, reshape
+from strop.operators.primitives.movement import assume_int32_positions, axis_of, reshape
 from strop.operators.registry import PRIMITIVES, Primitive, apply
 from strop.operators.sizes import arithmetic as sizes
 from strop.operators.tape import assume_at_least
@@ -78,6 +78,7 @@ def _sort_type(x: TensorType, count: Dim) -> TensorType:
     assume_at_least(len(_arithmetic(x).shape), 1, problem)
     assume_at_least(count, 0, problem)
     assume_at_least(x.shape[-1], count, problem)
+    assume_int32_positions(x.shape[-1])
     return TensorType(np.int32, (*x.shape[:-1], count))
 
 

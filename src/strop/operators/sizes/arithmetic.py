@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from strop.ir.dims import Dim, Expr, dim_max, dim_min, evaluate
+from strop.ir.dims import Dim, Expr, dim_max, dim_min, evaluate, symbol
 from strop.operators.tape import holds, presume
 
 FEW = 16  # elements in a tensor of sizes
@@ -22,11 +22,7 @@ def is_natural(dim: Dim) -> bool:
     names = sorted(dim.symbols)
     points = [{name: LARGE * (i + 2) for i, name in enumerate(order)} for order in (names, names[::-1])]
     points.append(dict.fromkeys(names, LARGE))
-    try:
-        grows = all(evaluate(dim, point) >= 64 for point in points)
-    except ZeroDivisionError:
-        return False
-    return grows and presume(dim)
+    return all(evaluate(dim, point) >= 64 for point in points) and presume(dim)
 
 
 def quotient(a: Dim, b: Dim) -> Dim | None:
@@ -71,7 +67,25 @@ def differs(a: Dim, b: Dim) -> Dim:
 
 
 def select(truth: Dim, a: Dim, b: Dim) -> Dim:
-    return (a if truth else b) if not isinstance(truth, Expr) else b + truth * (a - b)
+    if not isinstance(truth, Expr):
+        return a if truth else b
+    if holds(a - b) and truth == dim_min(a - b, 1):  # as in `t + pad if pad > 0 else t`
+        return a
+    if holds(b - a) and truth == 1 - dim_min(b - a, 1):
+        return b
+    return b + truth * (a - b)
+
+
+def alternates(truth: Dim) -> bool:
+    """Whether a condition keeps changing as sizes grow, as a test of a remainder does. One like `t > 512` settles."""
+    if not isinstance(truth, Expr):
+        return False
+    return _has_quotient(evaluate(truth, {name: symbol(name, least=LARGE) for name in truth.symbols}))
+
+
+def _has_quotient(dim: Dim) -> bool:
+    atoms = [atom for term in dim.terms for atom in term if atom.kind != "symbol"] if isinstance(dim, Expr) else []
+    return any(atom.kind == "floor" or _has_quotient(atom.first) or _has_quotient(atom.second) for atom in atoms)
 
 
 LOGIC: dict[str, Callable[..., Dim]] = {

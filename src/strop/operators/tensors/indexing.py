@@ -1,6 +1,7 @@
 """Reading, writing, choosing and sorting by index. A bad index is an error when the model runs.
 
-With `negative`, indices from -size to -1 count from the end. Indices that come out are int32.
+With `negative`, indices from -size to -1 count from the end. Indices that come out have the `p.index_type` of
+the number of places: int32, but for billions.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ Combine = Literal["set", "sum", "prod", "max", "min"]
 
 
 def checked(indices: Value, size: Dim, negative: bool = False) -> Value:
-    """int32 positions in [0, size)."""
-    indices, problem = _signed(indices), f"an index is out of range for an axis of {size}"
+    """Positions in [0, size)."""
+    indices, dtype, problem = _signed(indices), p.index_type(size), f"an index is out of range for an axis of {size}"
+    indices = p.cast(indices, np.promote_types(indices.dtype, dtype))
     if indices.data is not None and not isinstance(size, int):
         low, high = int(indices.data.min(initial=0)), int(indices.data.max(initial=-1))
         assume_at_least(low, -size if negative else 0, problem)
@@ -32,7 +34,7 @@ def checked(indices: Value, size: Dim, negative: bool = False) -> Value:
         negative = low < 0
     else:
         p.check((indices >= (-size if negative else 0)) & (indices < size), problem)
-    narrow = p.cast(indices, np.int32)
+    narrow = p.cast(indices, dtype)
     return p.where(narrow < 0, narrow + size, narrow) if negative else narrow
 
 
@@ -52,7 +54,9 @@ def checked_divisor(divisor: Value) -> Value:
 
 def gather(x: Value, indices: Value, axis: int = 0, batch_dims: int = 0, negative: bool = False) -> Value:
     """`np.take`; the first `batch_dims` axes of `x` and `indices` correspond."""
-    axis, batch_dims = p.axis_of(axis, x.rank), batch_dims + indices.rank * (batch_dims < 0)
+    axis = p.axis_of(axis, x.rank)
+    if batch_dims < 0:
+        batch_dims += indices.rank
     dim, batch = x.shape[axis], _batch(x.shape[:axis], indices.shape, batch_dims)
     indices = checked(indices, dim, negative)
     shape = (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
@@ -60,8 +64,9 @@ def gather(x: Value, indices: Value, axis: int = 0, batch_dims: int = 0, negativ
         return p.reshape(shapes.slice_axis(x, axis, fixed.item(), 1), shape)
     if batch == 1:
         return p.reshape(p.take(x, indices, axis), shape)
-    starts = p.reshape(p.iota(product(x.shape[:axis])) * dim, (batch, product(x.shape[batch_dims:axis]), 1))
-    rows = starts + shapes.flatten(indices, batch_dims)[:, None]
+    dtype = p.index_type(product(x.shape[: axis + 1]))
+    starts = p.reshape(p.iota(product(x.shape[:axis]), dtype) * dim, (batch, product(x.shape[batch_dims:axis]), 1))
+    rows = starts + shapes.flatten(p.cast(indices, dtype), batch_dims)[:, None]
     return p.reshape(p.take(shapes.flatten(x, axis + 1), rows), shape)
 
 
@@ -88,9 +93,9 @@ def slice_at_run_time(x: Value, axis: int, item: slice) -> Value:
 
     def position(index: Any, default: Dim) -> Value:
         if index is None:
-            return p.constant(default, np.int32)
+            return p.constant(default, p.index_type(dim))
         index = p.cast(p.as_values(index)[0], np.int64)
-        return p.cast(p.clamp(p.where(index < 0, index + dim, index), low, high), np.int32)
+        return p.cast(p.clamp(p.where(index < 0, index + dim, index), low, high), p.index_type(dim))
 
     first, last = (low, high) if item.step > 0 else (high, low)
     return p.take(x, shapes.arange(position(item.start, first), position(item.stop, last), item.step), axis)
@@ -125,11 +130,12 @@ def update_slice(x: Value, update: Value, starts: Sequence[Dim | Value]) -> Valu
     assume_equal(update.rank, x.rank, problem)
     # Trailing axes that the update fills make up whole rows.
     end = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
-    rows = p.constant(0, np.int32)
+    dtype = p.index_type(product(x.shape[:end]))
+    rows = p.constant(0, dtype)
     for dim, size, start in zip(x.shape[:end], update.shape, starts):
         assume_at_least(dim, size, problem)
-        first = 0 if size == dim else p.cast(p.clamp(p.as_values(start)[0], 0, dim - size), np.int32)
-        rows = rows[..., None] * dim + first + p.iota(size)
+        first = 0 if size == dim else p.cast(p.clamp(p.as_values(start)[0], 0, dim - size), dtype)
+        rows = rows[..., None] * dim + first + p.iota(size, dtype)
     rows = p.reshape(rows, [product(update.shape[:end])])
     return p.reshape(p.put(shapes.flatten(x, end), rows, shapes.flatten(update, end)), x.shape)
 
@@ -142,10 +148,11 @@ def _rows(x: Value, indices: Value, batch_dims: int, negative: bool) -> tuple[Va
     """Coordinates as rows of `flatten(x, end)`, and that `end`."""
     if not indices.rank or (end := batch_dims + int(indices.shape[-1])) > x.rank:
         raise ModelError(f"indices of shape {list(indices.shape)} are not coordinates in {list(x.shape)}")
-    rows = p.iota(_batch(x.shape, indices.shape[:-1], batch_dims))
+    dtype = p.index_type(product(x.shape[:end]))
+    rows = p.iota(_batch(x.shape, indices.shape[:-1], batch_dims), dtype)
     rows = p.reshape(rows, x.shape[:batch_dims] + (1,) * (indices.rank - 1 - batch_dims))
     for dim, coordinate in zip(x.shape[batch_dims:], shapes.unstack(indices, -1)):
-        rows = rows * dim + checked(coordinate, dim, negative)
+        rows = rows * dim + p.cast(checked(coordinate, dim, negative), dtype)
     return p.broadcast_to(rows, indices.shape[:-1]), end
 
 
@@ -171,11 +178,12 @@ def _places(x: Value, indices: Value, axis: int) -> Value:
     """Positions along `axis` as positions in the whole of `x`."""
     axis, problem = p.axis_of(axis, x.rank), f"indices of shape {list(indices.shape)} do not suit {list(x.shape)}"
     assume_equal(indices.rank, x.rank, problem)
-    places = indices * product(x.shape[axis + 1 :])
+    dtype = p.index_type(x.size)
+    places = p.cast(indices, dtype) * product(x.shape[axis + 1 :])
     for other, dim in enumerate(x.shape):
         if other != axis:
             assume_at_least(dim, indices.shape[other], problem)
-            places = places + shapes.positions(indices, other) * product(x.shape[other + 1 :])
+            places = places + p.cast(shapes.positions(indices, other), dtype) * product(x.shape[other + 1 :])
     return places
 
 
@@ -190,20 +198,21 @@ def one_hot(indices: Value, depth: Dim, axis: int = -1, on: Any = 1.0, off: Any 
 def true_positions(mask: Value) -> Value:
     """`np.flatnonzero`."""
     flat = p.cast(shapes.ravel(mask), bool)
-    return first_positions(flat, p.size_from(p.reduce(p.cast(flat, np.int32), "sum")))
+    return first_positions(flat, p.size_from(p.reduce(p.cast(flat, p.index_type(flat.size)), "sum")))
 
 
 def first_positions(flat: Value, count: Dim) -> Value:
     """Those of the first `count` truths in a vector, and then zeros."""
-    ones = p.cast(flat, np.int32)
+    ones = p.cast(flat, p.index_type(flat.size))
     slots = p.where(flat, p.scan(ones, "sum", 0) - 1, -1)
-    return p.put(p.full([count], 0, np.int32), slots, p.iota(flat.size))
+    return p.put(p.full([count], 0, ones.dtype), slots, p.iota(flat.size, ones.dtype))
 
 
 def nonzero(x: Value) -> Value:
     """`np.argwhere`: [count, rank] coordinates."""
-    strides = p.constant([product(x.shape[axis + 1 :]) for axis in range(x.rank)], np.int32)
-    return p.rem(p.div(true_positions(x)[:, None], strides), p.constant(x.shape, np.int32))
+    flat = true_positions(x)
+    strides = p.constant([product(x.shape[axis + 1 :]) for axis in range(x.rank)], flat.dtype)
+    return p.rem(p.div(flat[:, None], strides), p.constant(x.shape, flat.dtype))
 
 
 def compress(x: Value, mask: Value, axis: int = 0) -> Value:

@@ -48,12 +48,12 @@ def log_total(shifted: Value, axes: Axes | None) -> Value:
 
 
 def argmax(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
-    """The int32 position of the first (or last) largest element. A NaN wins."""
+    """The position of the first (or last) largest element. A NaN wins."""
     return _position_of(x, "max", axis, keepdims, last)
 
 
 def argmin(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
-    """The int32 position of the first (or last) smallest element. A NaN wins."""
+    """The position of the first (or last) smallest element. A NaN wins."""
     return _position_of(x, "min", axis, keepdims, last)
 
 
@@ -69,7 +69,7 @@ def _position_of(x: Value, kind: Kind, axis: int, keepdims: bool, last: bool) ->
         block = next((size for size in range(1024, 255, -1) if dim % size == 0), None)
         if block:
             found = _position_by_blocks(p.reshape(x, (-1, dim // block, block)), kind, last)
-            return p.reshape(found, (*x.shape[:-1], *[1] * keepdims))
+            return p.reshape(found, (*x.shape[:-1], 1) if keepdims else x.shape[:-1])
     places = p.where(is_winner(x, reduce(x, kind, axis)), shapes.positions(x, axis), 0 if last else dim)
     return reduce(places, "max" if last else "min", axis, keepdims)
 
@@ -78,8 +78,10 @@ def _position_by_blocks(x: Value, kind: Kind, last: bool) -> Value:
     """Find the winning block of each row first, so that only that block is read twice."""
     rows, blocks, size = x.shape
     block = _position_of(reduce(x, kind, 2, keepdims=False), kind, 1, False, last)
-    chosen = p.take(p.reshape(x, (-1, size)), p.iota(rows) * blocks + block)
-    return block * size + _position_of(chosen, kind, 1, False, last)
+    dtype = p.index_type(rows * blocks)
+    chosen = p.take(p.reshape(x, (-1, size)), p.iota(rows, dtype) * blocks + p.cast(block, dtype))
+    dtype = p.index_type(blocks * size)
+    return p.cast(block, dtype) * size + p.cast(_position_of(chosen, kind, 1, False, last), dtype)
 
 
 def scan(x: Value, kind: Kind, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:

@@ -25,7 +25,7 @@ def axes_of(axes: Axes | None, rank: int) -> tuple[int, ...]:
 
 
 def are_equal(a: Dim, b: Dim) -> bool:
-    """Whether two sizes are equal. If that depends on the call, the model has a variant for either answer."""
+    """Whether two sizes are equal. If that depends on the call, the model has a plan for either answer."""
     return bool(p.static(p.equal(p.constant(a), b)))
 
 
@@ -79,8 +79,9 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 
 
 def positions(x: Value, axis: int) -> Value:
-    """Each element's int32 position along `axis`, shaped to broadcast against `x`."""
-    return along(p.iota(x.shape[p.axis_of(axis, x.rank)]), axis, x.rank)
+    """Each element's position along `axis`, shaped to broadcast against `x`."""
+    count = x.shape[p.axis_of(axis, x.rank)]
+    return along(p.iota(count, p.index_type(count)), axis, x.rank)
 
 
 def slice_axis(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import exact_operator
 from strop.formats.onnx.operators.lists import Packing, TensorList
 from strop.formats.onnx.operators.sequences import container_operator
 from strop.ir import Dim, Graph, Value
@@ -19,7 +19,8 @@ from strop.operators import primitives as p
 from strop.operators.primitives.control import FOREVER
 from strop.operators.primitives.inner import looping
 from strop.operators.replay import call
-from strop.operators.tape import assume_equal, current, recording
+from strop.operators.sizes.arithmetic import FEW
+from strop.operators.tape import assume_equal, assume_shape, current, recording
 from strop.operators.tensors import shapes
 from strop.operators.tensors.loops import MAX_UNROLLED, while_loop
 
@@ -164,9 +165,12 @@ def _stacking(running: Value, limit: Value, step: Callable[..., list[Value]], fi
     return p.repeat(p.size_from(trips), lambda *values: step(*values)[1:], first)
 
 
-@exact_operator
+@container_operator
 def Scan(*inputs: Any, body: Graph, num_scan_inputs: int, captured: int, opset: int, **layout: Any) -> list[Value]:
     own, outer = inputs[: len(inputs) - captured], inputs[len(inputs) - captured :]
+    if not _are_tensors([x for x in own if x is not None]):
+        raise ModelError("takes tensors, not sequences or empty optionals")
+    _pack_for_lookup(outer)
     if opset >= 9:
         return _scan(body, own, outer, num_scan_inputs, **layout)
     # Opset 8 gives every input and output a batch axis.
@@ -198,13 +202,61 @@ def _scan(
     states = len(own) - scanned
     given = layouts(own[states:], scan_input_axes, scan_input_directions)
     series = [shapes.moveaxis(x, axis, 0)[::step] for x, axis, step in given]
-    results = p.repeat(
-        _common_length(series),
-        lambda i, *state: call(body, [*state, *[p.take(x, i) for x in series], *outer]),
-        own[:states],
-    )
+    results = _scan_series(body, own[:states], series, outer)
     made = layouts(results[states:], scan_output_axes, scan_output_directions)
     return results[:states] + [shapes.moveaxis(x[::step], 0, axis) for x, axis, step in made]
+
+
+def _scan_series(body: Graph, first: Sequence[Value], series: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+    """The last states and the stacked outputs, for series along their first axes."""
+    length = _common_length(series)
+
+    def step(captured: Sequence[Value], i: Value, *states: Value) -> list[Value]:
+        results = call(body, [*states, *[p.take(x, i) for x in series], *captured])
+        if not _are_tensors(results):
+            raise ModelError("its body must give tensors, not sequences or empty optionals")
+        return [*map(_shaped_like, results, states), *results[len(states) :]]
+
+    with suppress(p.NeedsCut):
+        return _with_captured_sizes(outer, lambda captured: p.repeat(length, partial(step, captured), first))
+    count, states, rows = int(p.static(p.constant(length))), list(first), []
+    if count > MAX_SEQUENCE_TRIPS:
+        raise ModelError(f"its body's shapes depend on data, so it is unrolled: at most {MAX_SEQUENCE_TRIPS} times")
+    for i in range(count):
+        results = step(outer, p.constant(i), *states)
+        states = results[: len(first)]
+        rows.append(results[len(first) :])
+    return states + [shapes.stack(column) for column in zip(*rows)]
+
+
+def _shaped_like(x: Value, state: Value) -> Value:
+    """The next value of a state, which cannot change shape, though its sizes may go by other names."""
+    assume_shape(x.shape, state.shape, f"a state of {state.type} cannot become {x.type}")
+    return p.reshape(x, state.shape)
+
+
+def _with_captured_sizes(outer: Sequence[Value], compile: Callable[[Sequence[Value]], list[Value]]) -> list[Value]:
+    """`compile(outer)`. If its loop cannot find some shape as it runs, what may be shapes is read before it starts."""
+    context = current().context
+    names, guards = context.names, dict(context.guards)
+    with suppress(p.NeedsCut):
+        return compile(outer)
+    # Pinning a symbol may change which way is taken, so no two must share the name of an unknown.
+    context.names, context.guards = names + NAMES_WHEN_COMPILED, dict(guards)
+    if any(map(_may_be_shape, outer)):
+        with suppress(p.NeedsCut):
+            return compile([_as_sizes(x) if _may_be_shape(x) else x for x in outer])
+    context.names, context.guards = names + 2 * NAMES_WHEN_COMPILED + len(outer), guards
+    raise p.NeedsCut
+
+
+def _may_be_shape(x: Value) -> bool:
+    is_small = x.type.ranked and x.rank <= 1 and isinstance(x.size, int) and x.size <= FEW
+    return is_small and x.dtype == np.int64 and p.known(x) is None
+
+
+def _as_sizes(x: Value) -> Value:
+    return p.reshape(p.constant(p.static_dims(x), np.int64), x.shape)
 
 
 def _common_length(values: Sequence[Value]) -> Dim:
