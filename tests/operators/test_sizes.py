@@ -10,7 +10,10 @@ from onnx_models import parse
 from runtime.models import count_compilations, whole_numbers
 
 import strop
+from strop.codegen.generate import generate
+from strop.ir.dims import symbols_of
 from strop.passes.decompose import decompose
+from strop.simd.targets import find_target
 
 LENGTHS = [1, 2, 3, 6, 7, 8, 9, 16, 31, 64, 100, 513]
 
@@ -74,7 +77,7 @@ class Arithmetic:
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_arithmetic_needs_one_more_variant_at_most(seed):
+def test_any_arithmetic_needs_one_more_plan_at_most(seed):
     graph = Arithmetic(seed)
     sizes, test = [graph.integer(3) for _ in range(3)], graph.truth(2)
     ends = [
@@ -250,3 +253,61 @@ def test_shapes_pass_through_other_operators(sizes, monkeypatch):
     for shape in [(1, 1), (2, 7), (5, 3)]:
         agree(model, peer, whole_numbers(*shape))
     assert not compilations and (len(model.plans[0].stages) == 1 or "table" in sizes)
+
+
+NUMBERS = (
+    "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, int64[1] rest = {-1}, "
+    "int64[1] end = {9999}, int64[1] eight = {8}>"
+)
+ONE_PLAN = {
+    "a divisor that is a quotient": """half = Div(t, eight)
+        kept = Mul(half, eight)
+        even = Slice(x, zero, kept)
+        shape = Concat <axis = 0> (half, two, rest)
+        y = Reshape(even, shape)""",
+    "the last row broadcasts": "last = Slice(cut, rest, end)\n y = Sub(x, last)",
+    "the last row expands": "last = Slice(cut, rest, end)\n all = Shape(x)\n y = Expand(last, all)",
+    "a -1 that is 1 broadcasts": """rows = Slice(x, zero, end)
+        shape = Concat <axis = 0> (rest, t, three)
+        alone = Reshape(rows, shape)
+        both = Concat <axis = 0> (alone, alone)
+        turned = Transpose <perm = [0, 2, 1]> (alone)
+        y = MatMul(both, turned)""",
+    "branches on remainders": """a = Mod(t, two)
+        b = Mod(t, three)
+        odd = Greater(a, zero)
+        whole = Equal(b, zero)
+        u = If(odd) <then_branch = g () => (p) { p = Concat <axis = 0> (x, cut) },
+            else_branch = h () => (q) { q = Neg(x) }>
+        y = If(whole) <then_branch = i () => (r) { r = Abs(u) },
+            else_branch = j () => (s) { s = Slice(u, one, end) }>""",
+}
+
+
+@pytest.mark.parametrize("name", ONE_PLAN)
+def test_one_plan_serves_every_length(name):
+    start = "t = Shape <end = 1> (x)\n cut = Slice(x, three, end)"
+    model, peer = both(f"(float[t, 3] x) => (y) {NUMBERS} {{ {start}\n {ONE_PLAN[name]} }}")
+    for t in range(8, 30):
+        agree(model, peer, whole_numbers(t, 3))
+    assert len(model.plans) == 1
+
+
+def test_a_size_that_is_seldom_1_is_pinned_as_an_expression():
+    body = "t = Shape(x)\n n = Mod(t, eight)\n few = Slice(x, zero, n)\n y = Add(few, z)"
+    model, peer = both(f"(float[t] x, float[u] z) => (float[k] y) {NUMBERS} {{ {body} }}")
+    for t, u in [(11, 3), (9, 5), (17, 6), (25, 2), (12, 4), (33, 9)]:
+        agree(model, peer, whole_numbers(t), whole_numbers(u))
+    assert len(model.plans) == 2
+
+
+def test_many_open_lengths_join():
+    """Each part's code must take a few sizes, not those of all the parts."""
+    names = [f"x{i}" for i in range(30)]
+    inputs = ", ".join(f"float[rows, n{name}] {name}" for name in names)
+    body = f"all = Concat <axis = 1> ({', '.join(names)})\n y = Relu(all)\n z = Concat <axis = 0> (y, all)"
+    model, peer = both(f"({inputs}) => (float[a, b] z) {{ {body} }}")
+    for seed in range(3):
+        agree(model, peer, *[whole_numbers(2, 1 + (i * 7 + seed) % 5, seed=i) for i in range(30)])
+    items = generate(decompose(model.graph).graph, find_target("host")).items
+    assert max(len(symbols_of([*step.space, *step.views[0].strides, step.views[0].offset])) for step in items) <= 12

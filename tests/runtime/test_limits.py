@@ -94,3 +94,29 @@ def test_ctrl_c_stops_an_endless_loop():
                 print(model.run(-2.0)[0])
     """
     assert python(script).split() == ["-2.0"] * 3
+
+
+@pytest.mark.linux
+def test_running_out_of_memory_is_an_input_error():
+    """On each way in: a first call, a bound one, a new size, converted inputs, `out=` and inner tensors."""
+    script = """
+    import resource
+    from runtime.models import load, p
+
+    model = load(lambda x: p.scan(p.broadcast_to(x[:, None], (x.shape[0], 1 << 16)), "sum", 1), (("n",), "f4"))
+    small, large = np.ones(2, "f4"), np.ones(1000, "f4")
+    inner = {"tensors": ["output0"]}
+    for options in ({}, inner):
+        model.run(small, **options)
+    used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), -1))
+    calls = [(large, {}), (large, {}), (large[1:], {}), (large.tolist(), {}), (large, {"out": [None]}), (large, inner)]
+    for x, options in [*calls, (np.broadcast_to(1.0, 10**9), {})]:
+        for each in (model, model.copy()):
+            try:
+                each.run(x, **options)
+            except strop.InputError as error:
+                print("memory" in str(error))
+    print(model.run(small)[0][1, -1] == 1 << 16)
+    """
+    assert python(script).split() == ["True"] * 15

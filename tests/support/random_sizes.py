@@ -215,10 +215,10 @@ class Builder:
         return self.op("Scan", first, x, body=body, num_scan_inputs=1, outputs=2, **layout)[1]
 
 
-PLAIN = (
-    "crop stride less_the_last downsample pair_rows positions other_input join tile transpose dense mix convolve "
-    "rotate accumulate select"
-).split()
+PLAIN = [
+    *["crop", "stride", "less_the_last", "downsample", "pair_rows", "positions", "other_input", "join", "tile"],
+    *["transpose", "dense", "mix", "convolve", "rotate", "accumulate", "select"],
+]
 CONTROL = ["branch", "branch", "loop", "loop", "scan"]
 
 

@@ -120,3 +120,27 @@ def test_loop_that_builds_a_sequence():
         y = ConcatFromSequence<axis = 1, new_axis = 1>(all)
     }""")
     assert_agrees(model, [2, floats(3)], [4, floats(2)])
+
+
+SCANS = {
+    "a state under another name": "next = Identity(row)\n out = Neg(state)",
+    "a captured shape": "next = Add(state, row)\n out = Reshape(next, shape)",
+    "a captured sequence": "item = SequenceAt(items, zero)\n next = Add(row, item)\n out = Neg(next)",
+    "an axis from the data": """next = Add(state, row)
+        least = ArgMin <keepdims = 0> (shape)
+        axes = Unsqueeze(least, axis)
+        total = ReduceSum(next, axes)
+        out = Add(total, row)""",
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_scan_states_and_captures(name):
+    model = parse(f"""(float[2, 4] first, float[time, batch, 4] rows, int64[2] given) => (last, y)
+        <int64 zero = {{0}}, int64[1] axis = {{0}}> {{
+        shape = Abs(given)
+        items = SequenceConstruct(first, first)
+        last, y = Scan(first, rows) <num_scan_inputs = 1, body = step (state, row) => (next, out) {{ {SCANS[name]} }}>
+    }}""")
+    calls = [[floats(2, 4), floats(time, 2, 4), shape] for time, shape in [(5, [4, 2]), (3, [-1, 8]), (1, [8, 1])]]
+    assert_agrees(model, *calls)
