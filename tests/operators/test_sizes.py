@@ -215,8 +215,8 @@ def test_a_shape_that_is_partly_data_keeps_what_is_known():
 
 
 def test_a_branch_on_a_size_compiles_once_for_each_way():
-    body = """t = Shape(x)\n two = Constant <value_ints = [2]> ()\n r = Mod(t, two)\n odd = Cast <to = 9> (r)
-        y = If (odd) <then_branch = a () => (float[k] p) { p = Concat <axis = 0> (x, x) },
+    body = """t = Shape(x)\n two = Constant <value_ints = [2]> ()\n long = Greater(t, two)
+        y = If (long) <then_branch = a () => (float[k] p) { p = Concat <axis = 0> (x, x) },
                       else_branch = b () => (float[k] q) { q = Neg(x) }>"""
     model, peer = both(f"(float[t] x) => (float[n] y) {{ {body} }}")
     for t in LENGTHS * 2:

@@ -40,7 +40,7 @@ def test_a_check_inside_a_loop_stops_it(device):
     ("count", "message"), [(-1, "negative"), (10**10, "strop.limits"), (2**63 - 1, "strop.limits")]
 )
 def test_a_size_from_data_is_held_to_the_limits(device, count, message):
-    model = load(lambda n: p.scan(p.iota(p.size_from(n)), "sum", 0), COUNT, device=device)
+    model = load(lambda n: p.scan(p.iota(p.size_from(n), np.int64), "sum", 0), COUNT, device=device)
     with pytest.raises(InputError, match=message):
         model.run(count)
     assert model.run(4)[0].tolist() == [0, 1, 3, 6]

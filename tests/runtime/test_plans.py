@@ -190,18 +190,26 @@ def test_costs_are_reported():
     assert strop.load(tflite.write(counter()), device="reference").arena_bytes is None
 
 
-def test_the_log_names_what_makes_a_call_compile(caplog):
+@pytest.fixture
+def reports(caplog):
+    """The log of compilations for calls, without the notes of progress."""
+    caplog.set_level("INFO", "strop")
+    caplog.handler.addFilter(only_reports := lambda record: "for a call" in record.msg or "keeps" in record.msg)
+    yield caplog
+    caplog.handler.removeFilter(only_reports)
+
+
+def test_the_log_names_what_makes_a_call_compile(reports):
     text = """(float[n] x, int64[1] step, float[m] z) => (float[k] y) {
         zero = Constant <value_ints = [0]> ()
         end = Shape(z)
         [every] y = Slice(x, zero, end, zero, step) }"""
-    caplog.set_level("INFO", "strop")
     model, x = onnx(text, device="reference"), whole_numbers(30)
-    assert not caplog.records
+    assert not reports.records
     for step in [*range(1, 9), 1, 2]:
         assert_array_equal(model.run(x, [step], x[: step + 9])[0], x[: step + 9 : step])
-    assert [record.levelname for record in caplog.records] == ["INFO"] * 5 + ["WARNING"] + ["INFO"] * 3
-    assert "input 'step' at node 'every': the code depends on the value [5]" in caplog.messages[5]
+    assert [record.levelname for record in reports.records] == ["INFO"] * 5 + ["WARNING"] + ["INFO"] * 3
+    assert "input 'step' at node 'every': the code depends on the value [5]" in reports.messages[5]
 
 
 @pytest.mark.parametrize(
@@ -216,10 +224,9 @@ def test_the_log_names_what_makes_a_call_compile(caplog):
         ),
     ],
 )
-def test_the_log_follows_a_fact_to_its_input(caplog, body, sizes, cause):
-    caplog.set_level("INFO", "strop")
+def test_the_log_follows_a_fact_to_its_input(reports, body, sizes, cause):
     onnx(f"(float[n] a, float[m] b) => (float[] y) {{ {body} }}", device="reference").run(*map(whole_numbers, sizes))
-    assert caplog.messages == [f"The model was compiled for a call, because of {cause}"]
+    assert reports.messages == [f"The model was compiled for a call, because of {cause}"]
 
 
 def test_a_declared_image_of_one_pixel_is_only_a_placeholder(monkeypatch):

@@ -140,7 +140,8 @@ def test_scan_states_and_captures(name):
         <int64 zero = {{0}}, int64[1] axis = {{0}}> {{
         shape = Abs(given)
         items = SequenceConstruct(first, first)
-        last, y = Scan(first, rows) <num_scan_inputs = 1, body = step (state, row) => (next, out) {{ {SCANS[name]} }}>
+        last, y = Scan(first, rows) <num_scan_inputs = 1, body =
+            step (state, row) => (float[a, b] next, float[c, d] out) {{ {SCANS[name]} }}>
     }}""")
     calls = [[floats(2, 4), floats(time, 2, 4), shape] for time, shape in [(5, [4, 2]), (3, [-1, 8]), (1, [8, 1])]]
     assert_agrees(model, *calls)
