@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx.defs
 
+from strop.formats.onnx import refusals
 from strop.formats.tflite.operators.registry import TYPES as TFLITE_TYPES
 from strop.operators import primitives as p
 from strop.operators.registry import DECOMPOSITIONS
@@ -28,6 +29,13 @@ INTRODUCTION = """# Operators
 A native operator compiles to machine code on every target. One marked "may use Python" has at least one case that runs
 as a NumPy step between compiled regions, such as complex128, a loop whose tensors change shape, or decoding an image.
 `Model.native` tells whether a given model has such a step.
+"""
+REFUSED = """### What ONNX Runtime has and strop refuses
+
+These are in the `com.microsoft` domain, and [ONNX](onnx.md#operators) lists a few corners of standard operators.
+Everything else that ONNX Runtime has for the CPU is supported, with each attribute and optional input;
+`pytest suites/test_onnxruntime_registry.py` checks that. After `install()`, a model with one of these
+[falls back](drop-ins.md#falling-back) to ONNX Runtime.
 """
 NOTES = {
     "strop.ops": """[Building graphs](graphs.md) explains their use. "float" is float16, float32 and float64.""",
@@ -47,6 +55,7 @@ def page() -> str:
             section("strop.ops", ops, "Arguments", "Meaning"),
             section("TFLite and Circle", list(TFLITE_TYPES.items())),
             section("ONNX", [(name, onnx_types(name)) for name in DECOMPOSITIONS if name.startswith("onnx.")]),
+            refused(),
             section("TOSA", [(name, "as specified") for name in DECOMPOSITIONS if name.startswith("tosa.")]),
         ]
     )
@@ -61,6 +70,16 @@ def section(title: str, rows: list[tuple[str, ...]], *more: str) -> str:
     lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in table]
     summary = f"{len(rows)} operators, {sum(native.values())} native. {NOTES[title]}"
     return "\n".join([f"## {title}", "", summary, "", *lines, ""])
+
+
+def refused() -> str:
+    rows = [(f"`{name}`", "All of it", reason) for name, reason in refusals.OPERATORS.items()]
+    for name, features in refusals.FEATURES.items():
+        for feature in features:
+            parts = ", ".join(f"`{part}`" for part in [*feature.attributes, *feature.inputs.values()])
+            rows.append((f"`{name}`", parts, feature.reason))
+    lines = [f"| {name} | {parts} | {reason[0].upper()}{reason[1:]} |" for name, parts, reason in sorted(rows)]
+    return "\n".join([REFUSED, "| Operator | What is refused | Why |", "| --- | --- | --- |", *lines, ""])
 
 
 def library_types(name: str) -> str:

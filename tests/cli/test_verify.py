@@ -138,6 +138,38 @@ def test_onnxruntime_as_an_oracle_does_not_saturate(tmp_path, external):
     assert verify(path, [[x]]).message == "agrees with onnxruntime exactly in each of 1 layers"
 
 
+NOISY = """<ir_version: 9, opset_import: ["": 19, "local": 1]>
+net (float[n, 8] x) => (float[n, 8] y) <bool yes = {1}, float half = {0.5}> { %s  sum = Add(x, noise)  y = Tanh(sum) }
+<domain: "local", opset_import: ["": 19]> draw (x) => (y) { z = RandomNormalLike(x)  y = Neg(z) }
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "oracle"),
+    [
+        ("a = RandomNormalLike(x)  b = RandomUniform<shape = [8], seed = 1.0>()  noise = Mul(a, b)", "onnxruntime"),
+        ("noise = Dropout(x, half, yes)", "the reference device"),
+        ("noise = local.draw(x)", "the reference device"),
+    ],
+)
+def test_a_random_model_is_checked_on_the_same_noise(spoil, tmp_path, body, oracle):
+    onnx.save(onnx.parser.parse_model(NOISY % body), path := tmp_path / "a.onnx")
+    calls = [[np.ones((rows, 8), np.float32)] for rows in (2, 5, 2)]
+    verdict = verify(path, calls, all_layers=True)
+    assert verdict.passed and f"agrees with {oracle}" in verdict.message
+    if oracle == "onnxruntime":
+        spoil("onnx.Tanh", lambda y: y * 1.001, "y")
+        assert "depart from onnxruntime is onnx.Tanh 'y'" in verify(path, calls, device="reference").message
+
+
+def test_a_sequence_of_tensors_is_compared_item_by_item(spoil, tmp_path):
+    text = "g (float[5] x) => (seq(float[]) y) <int64[2] s = {2, 3}> { t = Tanh(x)  y = SplitToSequence(t, s) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> {text}'), path := tmp_path / "a.onnx")
+    assert verify(path, device="reference").passed
+    spoil("onnx.Tanh", lambda y: y * 1.01, "t")
+    assert "onnx.Tanh 't'" in verify(path).message
+
+
 SATURATING = {
     "no zero points": "y = MatMulInteger(x, w)",
     "computed weights": "t = Transpose(w) y = MatMulInteger(x, t, u)",

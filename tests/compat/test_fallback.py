@@ -124,6 +124,19 @@ def test_without_fallback_strop_refuses(spoil):
     assert not hasattr(importlib.import_module("onnxruntime"), "LoraAdapter")
 
 
+@pytest.mark.parametrize(("cache", "entry", "expected"), [(None, None, None), (False, None, False), (False, "1", True)])
+def test_the_cache_option_comes_from_the_session_or_else_from_install(tmp_path, cache, entry, expected):
+    strop.compat.onnxruntime.install(cache=cache)
+    strop.compat.litert.install(cache=expected)
+    options = strop.compat.onnxruntime.SessionOptions()
+    if entry:
+        options.add_session_config_entry("strop.cache", entry)
+    session = strop.compat.onnxruntime.InferenceSession(NEGATE.SerializeToString(), options)
+    interpreter = strop.compat.litert.Interpreter(model_content=negation())
+    assert session.model.options.cache is interpreter._model.options.cache is expected
+    assert any(path.is_file() for path in tmp_path.rglob("*")) == (expected is not False)
+
+
 def test_a_name_that_strop_lacks_is_the_originals():
     assert importlib.import_module("onnxruntime").LoraAdapter.__module__.startswith("onnxruntime")
     assert importlib.import_module("ai_edge_litert.interpreter").InterpreterWithCustomOps

@@ -15,7 +15,7 @@ from strop.files import whole_file
 from strop.ir import Expr
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
-from strop.tools.inputs import without_objects
+from strop.tools.inputs import holds_arrays, without_objects
 from strop.tools.outputs import real_values
 from strop.tools.text import table
 
@@ -89,8 +89,10 @@ def save_outputs(path: Path, model: Model, outputs: Sequence[np.ndarray]) -> Non
         names = [f"out{i}" for i in range(len(names))]
     with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in zip(names, outputs):  # np.savez would take an output called "file" for its argument
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, without_objects(array))
+            parts = {f"{name}[{i}]": x for i, x in enumerate(array.flat)} if holds_arrays(array) else {name: array}
+            for key, part in parts.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, without_objects(part))
 
 
 def _real_numbers(array: np.ndarray, spec: Spec) -> np.ndarray:
@@ -99,6 +101,8 @@ def _real_numbers(array: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 def _contents(real: np.ndarray) -> Summary:
+    if holds_arrays(real):
+        return {"values": [item.tolist() for item in real]}
     if real.size <= MOST_VALUES or real.dtype.hasobject:
         return {"values": real.tolist()}
     with np.errstate(all="ignore"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,22 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 import strop
-from strop.errors import InputError, ModelError
-from strop.formats.onnx.reader import NEWEST_OPSET, read_model
-from strop.ir import UNKNOWN, Graph, Node, TensorType, Value
-from strop.operators import primitives as p
-from strop.operators.replay import unknown_operators
+from strop.compat.onnxruntime.description import BOXED
+from strop.errors import InputError
+from strop.formats.onnx.reader import NEWEST_OPSET
 
 
 class Prepared(BackendRep):
     """A model ready to run. A sequence is a list of arrays, and an empty optional is `None`."""
 
     def __init__(self, model: onnx.ModelProto, **options: Any) -> None:
-        self.data, self.options = model.SerializeToString(), options
-        graph = read_model(self.data)
-        if missing := unknown_operators(graph):
-            raise ModelError(f"unsupported operators: {', '.join(missing)}")
-        self.inputs, self.outputs = graph.metadata["inputs"], graph.metadata["outputs"]
-        plain = all(each["type"].startswith(("tensor", "map", "seq(map")) for each in self.inputs + self.outputs)
-        self.model = strop.load(self.data, **options) if plain else None
-        self.flattened_native = True
+        self.model = strop.load(model.SerializeToString(), **options)
+        self.inputs, self.outputs = self.model.metadata["inputs"], self.model.metadata["outputs"]
 
     @property
     def native(self) -> bool:
-        """Whether no run so far has fallen back to NumPy."""
-        return self.model.native if self.model else self.flattened_native
+        """Whether no step so far has run in Python."""
+        return self.model.native
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or the only input."""
@@ -45,53 +37,10 @@ class Prepared(BackendRep):
         inputs = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         if len(inputs) != len(names):
             raise InputError(f"expected {len(names)} input(s) {names}, got {len(inputs)}")
-        if self.model:
-            results = self.model.run(*[_as_array(item) for item in inputs])
-            results = [y.tolist() if "map" in each["type"] else y for y, each in zip(results, self.outputs)]
-        else:
-            flattened = _Flattened(read_model(self.data), inputs, self.options)
-            results = flattened.results()
-            self.flattened_native &= flattened.native
+        arrays = [_as_array(item) if isinstance(item, onnx.TensorProto) else item for item in inputs]
+        results = self.model.run(*arrays)
+        results = [y.tolist() if each["type"].startswith(BOXED) else y for y, each in zip(results, self.outputs)]
         return namedtupledict("Outputs", [each["name"] for each in self.outputs])(*results)
-
-
-class _Flattened:
-    """One call of a model with sequences or optionals, as models of the tensors inside them."""
-
-    def __init__(self, graph: Graph, given: Sequence[Any], options: dict[str, Any]) -> None:
-        self.graph, self.options = graph, options
-        self.native = True
-        self.arrays: dict[Value, np.ndarray] = {}
-        for value, declared, item in zip(graph.inputs, graph.metadata["inputs"], given):
-            if item is None and not declared["type"].startswith("optional"):
-                raise InputError(f"input {value.name!r}: expected {declared['type']}, got None")
-            op = "SequenceConstruct" if "seq" in declared["type"] and item is not None else "Optional"
-            arrays = [_as_array(x) for x in (item if op != "Optional" else [] if item is None else [item])]
-            parts = {Value(TensorType(x.dtype, x.shape), f"{value.name}[{i}]"): x for i, x in enumerate(arrays)}
-            graph.nodes.insert(0, Node(f"onnx.{op}", list(parts), [value]))
-            self.arrays |= parts
-
-    def results(self) -> list[Any]:
-        return [
-            self.fetch(x, declared["type"]) for x, declared in zip(self.graph.outputs, self.graph.metadata["outputs"])
-        ]
-
-    def fetch(self, value: Value, type: str) -> Any:
-        if type.startswith("optional") and not self.ask("OptionalHasElement", [value])[0]:
-            return None
-        if "seq" not in type:
-            return self.ask("Identity", [value])[0]
-        length = int(self.ask("SequenceLength", [value])[0])
-        return self.ask("SequenceAt", *[[value, p.constant(i)] for i in range(length)]) if length else []
-
-    def ask(self, op: str, *operands: list[Value]) -> list[np.ndarray]:
-        """The result of `op` on each list of operands."""
-        nodes = [Node(f"onnx.{op}", inputs, [Value(UNKNOWN)]) for inputs in operands]
-        graph = Graph(list(self.arrays), [node.output for node in nodes], self.graph.nodes + nodes)
-        model = strop.load(graph, **self.options)
-        results = model.run(*self.arrays.values())
-        self.native &= model.native
-        return results
 
 
 class StropBackend(Backend):

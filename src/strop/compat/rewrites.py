@@ -34,13 +34,12 @@ class Overridden:
     names: tuple[str, ...]
 
     def __call__(self, graph: Graph) -> Graph:
-        from strop.formats.onnx.tensors import TYPES, dtype_of
+        from strop.formats.onnx.tensors import dtype_named
 
-        numbers = {f"tensor({name})": number for number, (name, _) in TYPES.items()}
         stored, declared = _initializers(graph), {each["name"]: each for each in graph.metadata["overridable"]}
         for position, name in enumerate(self.names, len(graph.inputs)):
             shape = declared[name]["shape"]
-            unread = Value(TensorType(dtype_of(numbers[declared[name]["type"]]), ()), name)
+            unread = Value(TensorType(dtype_named(declared[name]["type"]), ()), name)
             value = stored.get(name, unread)
             dims = [dim if isinstance(dim, int) else f"input{position}_{axis}" for axis, dim in enumerate(shape)]
             value.data, value.type = None, TensorType(value.dtype, dims or value.shape)

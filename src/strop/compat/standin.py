@@ -14,6 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from strop.runtime.options import Options
+from strop.settings import Settings
+
 OWN = ("__name__", "__package__", "__loader__", "__path__", "__cached__")  # what a module must not take from another
 
 
@@ -116,9 +119,10 @@ class StandIn:
                 vars(sys.modules[parent])[child] = module
 
 
-def file_bytes(source: Any) -> bytes:
-    """The file of a `Source` as it was loaded. Its path may lead elsewhere by the time that a run falls back."""
-    return source.file_bytes()
+def load_defaults(precision: int, cache: bool | None) -> dict[str, Any]:
+    """The options of `strop.load` that `install` was given, checked now rather than at the first model."""
+    options = Options(1, "fast", "host", "native", settings=Settings(precision), cache=cache)
+    return {"precision": options.settings.precision, "cache": options.cache}
 
 
 def warn_of_fallback(runtime: str, cause: Exception) -> None:

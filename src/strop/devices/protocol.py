@@ -11,6 +11,7 @@ import numpy as np
 
 from strop import system
 from strop.codegen.interface import Interface, state_offsets
+from strop.devices.entropy import first_value
 from strop.ir import Graph, Variable
 from strop.ir.inner import Retry
 
@@ -30,7 +31,7 @@ class State:
     def array(self, variable: Variable) -> np.ndarray:
         if variable not in self.arrays or self.arrays[variable].shape != variable.initial.shape:
             self.arrays.pop(variable, None)  # or the key would stay, with an initial value of the old shape
-            self.arrays[variable] = variable.initial.copy()
+            self.arrays[variable] = first_value(variable).copy()
             self._layout, self.memory = (), np.empty(0, np.uint8)
         return self.arrays[variable]
 
@@ -53,7 +54,7 @@ class State:
     def restore(self, snapshot: Mapping[Variable, np.ndarray]) -> None:
         """Set every variable to its value in `snapshot`, or else to its initial value."""
         for variable in {**snapshot, **self.arrays}:
-            self.array(variable)[...] = snapshot.get(variable, variable.initial)
+            self.array(variable)[...] = snapshot[variable] if variable in snapshot else first_value(variable)
 
 
 _STREAMS: weakref.WeakSet[State] = weakref.WeakSet()

@@ -25,6 +25,7 @@ class Spec:
     dtype: np.dtype
     quantization: Quantization | None = None
     ranked: bool = True
+    container: bool = False  # one object stands for a sequence of arrays or an optional
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Arrays made with a pickled dtype would miss the fast call, which knows a type by identity."""
@@ -108,6 +109,9 @@ def _objects(spec: Spec, array: np.ndarray) -> np.ndarray:
 
 
 def _clean(spec: Spec, item: Any) -> np.ndarray:
+    if spec.container:
+        is_boxed = isinstance(item, np.ndarray) and item.dtype.hasobject and not item.shape
+        return item if is_boxed else np.fromiter([item], object).reshape(())
     try:
         array = np.from_dlpack(item) if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray) else item
         array = np.asarray(array)

@@ -104,7 +104,8 @@ class Compiler:
 
 
 def _spec(value: Value) -> Spec:
-    return Spec(value.name, value.shape, value.dtype, value.quantization, value.type.ranked)
+    container = "container" in (value.dtype.metadata or ())
+    return Spec(value.name, value.shape, value.dtype, value.quantization, value.type.ranked, container)
 
 
 def _find(graph: Graph, wanted: tuple[str | int, ...]) -> list[Value]:

@@ -82,6 +82,8 @@ def read_lines(path: Path) -> list[str]:
 
 
 def seeded_inputs(model: Model, seed: int = 0) -> list[np.ndarray]:
+    if names := [spec.name for spec in model.inputs if spec.container]:
+        raise InputError(f"the inputs {names} are sequences or optionals, which can be given only from Python")
     rng = np.random.default_rng(seed)
     return [noise(spec.dtype, typical_shape(model, spec), rng) for spec in model.inputs]
 
@@ -122,6 +124,11 @@ def _packed_scaling(model: Model, spec: Spec) -> Scaling | None:
 def is_quantized_type(dtype: np.dtype) -> bool:
     """Whether a type is one that quantised activations have."""
     return dtype.kind in "iu" and dtype.itemsize <= 2
+
+
+def holds_arrays(array: np.ndarray) -> bool:
+    """Whether an output is a sequence of tensors, or an optional that is not empty."""
+    return array.dtype.hasobject and array.size > 0 and isinstance(array.flat[0], np.ndarray)
 
 
 def without_objects(array: np.ndarray) -> np.ndarray:

@@ -86,8 +86,7 @@ def schemas():
 
 
 def function_of(decomposition):
-    inner = inspect.getclosurevars(decomposition).nonlocals
-    return function_of(inner["otherwise"]) if "otherwise" in inner else inner["function"]
+    return inspect.getclosurevars(decomposition).nonlocals["function"]
 
 
 def reads(function):
@@ -117,8 +116,8 @@ def test_every_other_attribute_is_refused_by_name():
         parameters = inspect.signature(function_of(DECOMPOSITIONS[op])).parameters
         if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
             for name in attributes - parameters.keys() | {"unheard_of"}:
-                with pytest.raises(strop.ModelError, match=f"attribute '{name}' is not supported"):
-                    DECOMPOSITIONS[op](Node(op, [], [], {name: 1}))
+                with pytest.raises(strop.ModelError, match=f"attribute '?{name}('|=7) is not supported"):
+                    DECOMPOSITIONS[op](Node(op, [], [], {name: 7}))
                 refused += name in attributes
     assert refused > 50
 

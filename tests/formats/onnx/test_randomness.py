@@ -1,5 +1,8 @@
 """Random operators, against SciPy's distributions. The streams are fixed, so the outcomes are too."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -8,9 +11,17 @@ from ort_oracle import Net, on_each_device
 from scipy import special, stats
 
 import strop
+from strop.devices.entropy import set_seed
 
 COUNT = 20_001
 UNLIKELY = 1e-3
+
+
+@pytest.fixture(autouse=True)
+def fixed_streams():
+    set_seed(0)
+    yield
+    set_seed()
 
 
 def load(model, device):
@@ -75,6 +86,18 @@ def test_multinomial(dtype, attrs, device):
         counts, possible = np.bincount(row, minlength=4), chances > 0
         assert counts[possible].sum() == COUNT
         assert stats.chisquare(counts[possible], chances[possible] * COUNT).pvalue > UNLIKELY
+
+
+def test_only_a_seed_makes_processes_draw_alike(tmp_path):
+    net = Net()
+    x = net.input(np.ones(64, np.float32))
+    kept = net.Dropout(x, np.float32(0.5), np.array(True))
+    (path := tmp_path / "a.onnx").write_bytes(
+        net.model([net.RandomNormalLike(x, seed=1.0), net.RandomNormalLike(x), kept]).SerializeToString()
+    )
+    script = "import strop, sys; print(*[y.tobytes().hex() for y in strop.load(sys.argv[1]).run([1.0] * 64)])"
+    first, second = (subprocess.check_output([sys.executable, "-c", script, path]).split() for _ in range(2))
+    assert [a == b for a, b in zip(first, second)] == [True, False, False]  # the second found its code in the cache
 
 
 def sampling_loop(seed, step):

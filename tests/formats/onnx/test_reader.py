@@ -131,7 +131,7 @@ def test_bad_graphs_are_refused(body, options, problem):
 
 
 @pytest.mark.parametrize(
-    ("declared", "problem"), [("sparse_tensor(float[2])", "sparse_tensor"), ("seq(float[2])", "onnx_backend")]
+    ("declared", "problem"), [("sparse_tensor(float[2])", "sparse_tensor"), ("seq(seq(float[2]))", "seq.seq")]
 )
 def test_unsupported_input_types(declared, problem):
     with pytest.raises(ModelError, match=problem):

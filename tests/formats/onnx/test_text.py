@@ -58,7 +58,10 @@ def test_normalizer(action, exact):
 
 @pytest.mark.parametrize(("mark", "least"), [(0, 1), (1, 2)])
 @pytest.mark.parametrize(
-    "attrs", [{"tokenexp": r"\b\w+\b"}, {"tokenexp": "[a-z]+"}, {"separators": [" ", "(,|;)"]}], ids=str
+    "attrs",
+    [{"tokenexp": each} for each in (r"\b\w+\b", r"\p{Ll}+", "t|th|the|.a", "a*")]
+    + [{"separators": each} for each in ([" ", "(,|;)"], [",|, ", " +"], ["x*"])],
+    ids=str,
 )
 def test_words_are_counted(attrs, mark, least):
     net = Net()
@@ -72,6 +75,30 @@ def test_words_are_counted(attrs, mark, least):
     net.check([words, *counts], "native")
 
 
+def test_characters_are_tokens():
+    net, attrs = Net(), {"mark": 1, "mincharnum": 1, "pad_value": "#"}
+    x = net.input(np.array([*TEXTS, "two\nlines"], object))
+    ways = {"separators": [""]}, {"tokenexp": "."}
+    net.check([net.microsoft("Tokenizer", x, **attrs, **way) for way in ways], "native")
+
+
+def test_patterns_are_re2s():
+    net = Net()
+    x = net.input(np.array(["ÉCOLE", "a\n", "a\v", "aa", "a{,2}", "a", "a.b", "é", "aB", "", "日本"], object))
+    patterns = ["(?i)école", r"a$\n", r"a\s", "a{,2}", r"a\z", r"\Qa.b\E", r"\x{e9}", "(?<n>a)", "a(?i)b", "."]
+    patterns += ["[[:alpha:]]+", r"\p{Han}*", "(a*)*b"]
+    results = [net.RegexFullMatch(x, pattern=pattern) for pattern in patterns]
+    data = net.model(results).SerializeToString()
+    np.testing.assert_array_equal(strop.load(data).run(net.feed), session(data).run(None, net.feed))
+
+
+@pytest.mark.parametrize("action", ["LOWER", "UPPER"])
+def test_letters_change_case_as_in_c(action):
+    net, letters = Net(), [*range(0xA0, 0x180), *range(0x391, 0x3CA), *range(0x400, 0x500), *range(0x1F80, 0x1FB4)]
+    x = net.input(np.array([f"a{chr(letter)}" for letter in letters], object))
+    net.check([net.StringNormalizer(x, case_change_action=action, locale="C.UTF-8")], "native")
+
+
 def encoder():
     """Strings and numbers in turn, as a table's columns come."""
     net = Net()
@@ -82,10 +109,10 @@ def encoder():
 
 
 def test_strings_at_the_edges_leave_one_region_which_the_cache_keeps(monkeypatch):
-    model, inputs = strop.load(encoder()), [[["a"]], np.array([[b"a"]]), np.array([["a"]])]
+    model, inputs = strop.load(encoder(), cache=True), [[["a"]], np.array([[b"a"]]), np.array([["a"]])]
     assert len(model.plans[0].interfaces) == 1 and not model.native
     monkeypatch.setattr(planner, "make_plan", None)
-    for each in (model, pickle.loads(pickle.dumps(model)), strop.load(encoder())):
+    for each in (model, pickle.loads(pickle.dumps(model)), strop.load(encoder(), cache=True)):
         assert [y.tolist() for y in each.run(*inputs)] == [[["two"]], [[1]]]
 
 
@@ -99,7 +126,7 @@ def test_other_objects_count_as_their_text_on_every_call():
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
-        ('y = RegexFullMatch<pattern = "[[:alpha:]]">(x)', "POSIX"),
+        ('y = RegexFullMatch<pattern = "a(?=b)">(x)', "cannot use the pattern"),
         ('y = RegexFullMatch<pattern = "(">(x)', "cannot use the pattern"),
         ("y = Neg(x)", "does not take object"),
         (

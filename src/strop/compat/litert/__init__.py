@@ -16,7 +16,7 @@ from strop.compat.litert.options import (
     Options,
     QualcommOptions,
 )
-from strop.settings import Settings
+from strop.compat.standin import load_defaults
 
 __all__ = [
     "CompiledModel", "CpuKernelMode", "CpuOptions", "Environment", "EnvironmentOptions", "GpuOptions",
@@ -31,14 +31,14 @@ MODULES = {  # by package, those that run models
 }
 
 
-def install(precision: int = 32, *, fallback: bool = True) -> None:
+def install(precision: int = 32, *, cache: bool | None = None, fallback: bool = True) -> None:
     """Make every later import of `ai_edge_litert` or `tflite_runtime` run models on strop.
 
     It is for libraries that you cannot edit. Where LiteRT is installed, its schema and its tools stay its own, and
-    with `fallback` it runs the models that strop cannot, with a warning. `precision` is that of every later
+    with `fallback` it runs the models that strop cannot, with a warning. `precision` and `cache` are for every later
     `Interpreter` and `CompiledModel`.
     """
-    DEFAULTS["precision"] = Settings(precision).precision
+    DEFAULTS.update(load_defaults(precision, cache))
     names = {name: globals()[name] for name in __all__}
     for stand_in, modules in MODULES.items():
         stand_in.install({"": {}} | dict.fromkeys(modules.split(), names), fallback)

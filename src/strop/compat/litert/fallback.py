@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.compat.standin import StandIn, file_bytes, warn_of_fallback
+from strop.compat.standin import StandIn, warn_of_fallback
 from strop.runtime.source import Source
 
 LITERT, TFLITE_RUNTIME = StandIn("ai_edge_litert", "2.4.1"), StandIn("tflite_runtime", "2.14.0")
@@ -31,7 +31,7 @@ def original_interpreter(source: Source, resolver: str, **options: Any) -> Any:
     module = original("interpreter")
     given = {name: option for name, option in options.items() if option}
     return module.Interpreter(
-        model_content=file_bytes(source), experimental_op_resolver_type=module.OpResolverType[resolver], **given
+        model_content=source.file_bytes(), experimental_op_resolver_type=module.OpResolverType[resolver], **given
     )
 
 

@@ -10,6 +10,8 @@ from strop.compat.onnxruntime.values import type_name
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
 
+BOXED = ("seq", "optional")  # a model gives outputs of these types as arrays of objects
+
 
 @dataclass(frozen=True)
 class NodeArg:
@@ -54,7 +56,7 @@ def describe(model: Model, overrides: Mapping[str, int]) -> Description:
 def _argument(declared: Mapping[str, Any], spec: Spec, overrides: Mapping[str, int]) -> NodeArg:
     """What the file declares, with the sizes that the graph or the options fix."""
     shape = declared["shape"] or [None] * len(spec.shape)
-    if declared["type"].startswith(("map", "seq", "optional")):
+    if declared["type"].startswith(("map", *BOXED)):
         shape = declared["shape"]
     elif len(shape) == len(spec.shape):
         shape = [found if isinstance(found, int) else dim for dim, found in zip(shape, spec.shape)]

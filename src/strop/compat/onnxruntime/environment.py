@@ -9,13 +9,14 @@ from typing import Any
 import strop
 from strop.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from strop.compat.onnxruntime.tooling import VERSION
+from strop.devices.entropy import set_seed
 
 __all__ = [
     "OrtAllocatorType", "OrtArenaCfg", "OrtDevice", "OrtMemType", "OrtMemoryInfo", "create_and_register_allocator",
     "create_and_register_allocator_v2", "disable_telemetry_events", "enable_telemetry_events", "get_all_providers",
     "get_available_providers", "get_build_info", "get_device", "get_ep_devices", "get_version_string",
     "has_collective_ops", "preload_dlls", "print_debug_info", "set_default_logger_callback",
-    "set_default_logger_severity", "set_default_logger_verbosity", "set_global_thread_pool_sizes",
+    "set_default_logger_severity", "set_default_logger_verbosity", "set_global_thread_pool_sizes", "set_seed",
 ]  # fmt: skip
 
 PROVIDER = "CPUExecutionProvider"

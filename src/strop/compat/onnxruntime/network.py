@@ -10,15 +10,13 @@ import numpy as np
 
 from strop import limits
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
-from strop.compat.onnxruntime.description import describe
-from strop.compat.onnxruntime.options import DEFAULT_ENTRIES, PRECISION, SessionOptions
+from strop.compat.onnxruntime.description import BOXED, describe
+from strop.compat.onnxruntime.options import DEFAULTS, ENTRIES, SessionOptions
 from strop.compat.rewrites import Overridden, Replaced, Selected
-from strop.compat.standin import file_bytes
 from strop.errors import InputError, ModelError
 from strop.runtime.bounded import BoundedTable
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
-from strop.settings import PRECISIONS
 from strop.storage.external import Folder
 
 Out = Sequence[np.ndarray | None] | None
@@ -26,10 +24,13 @@ Out = Sequence[np.ndarray | None] | None
 
 def load_options(options: SessionOptions) -> dict[str, Any]:
     """The options of `strop.load` that a session's options ask for."""
-    precision = (DEFAULT_ENTRIES | options._entries).get(PRECISION, "32")
-    if precision not in map(str, PRECISIONS):
-        raise errors.InvalidArgument(f"{PRECISION} must be '32', '16' or '8', not {precision!r}")
-    return {"threads": options.intra_op_num_threads or None, "precision": int(precision)}
+    chosen = dict(DEFAULTS)
+    for key, (option, meanings) in ENTRIES.items():
+        if (given := options._entries.get(key)) is not None:
+            if given not in meanings:
+                raise errors.InvalidArgument(f"{key} must be one of {', '.join(map(repr, meanings))}, not {given!r}")
+            chosen[option] = meanings[given]
+    return chosen | {"threads": options.intra_op_num_threads or None}
 
 
 class Network:
@@ -51,20 +52,22 @@ class Network:
         self.description = describe(self.model, options._dimensions)
         self.feeds, self.names = ([spec.name for spec in specs] for specs in (self.model.inputs, self.model.outputs))
         self._rewrites: BoundedTable[Any, tuple[Model, list[int]]] = BoundedTable()
-        self._maps = {each["name"] for each in self.model.metadata["outputs"] if each["type"].startswith("seq(map")}
+        self._boxed = {each.name for each in self.description.outputs if each.type.startswith(BOXED)}
+        self._optional = {each.name for each in self.description.inputs if each.type.startswith("optional")}
 
     def file(self) -> str | bytes:
         """The model for another runtime: as it was loaded, unless it has external data to be found by its path."""
         source = self._source
-        return str(source.path) if source.path and self.model.metadata["files"] else file_bytes(source)
+        return source.path if source.path and self.model.metadata["files"] else source.file_bytes()
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any], out: Out = None) -> list[Any]:
         """`out` has the memory for each of `names`, or `None`."""
         try:
             arrays = [feed[name] for name in self.feeds]  # positional inputs take the model's shortest way in
         except KeyError:
-            missing = [name for name in self.feeds if name not in feed]
-            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feed)})") from None
+            if missing := [name for name in self.feeds if name not in feed and name not in self._optional]:
+                raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feed)})") from None
+            return self.run(names, dict.fromkeys(self._optional) | dict(feed), out)
         try:
             if len(feed) == len(arrays) and (not names or names == self.names):
                 results = self.model.run(*arrays) if out is None else self.model.run(*arrays, out=out)
@@ -72,9 +75,9 @@ class Network:
                 results = self._run_rewritten(tuple(names or self.names), feed, arrays, out)
         except InputError as error:
             raise errors.InvalidArgument(str(error)) from error
-        if self._maps:
+        if self._boxed:
             for i, name in enumerate(names or self.names):
-                if name in self._maps:
+                if name in self._boxed:
                     results[i] = results[i].tolist()
         return results
 

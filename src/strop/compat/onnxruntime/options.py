@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 
 from strop.compat.onnxruntime.environment import PROVIDER
+from strop.settings import PRECISIONS
 
-PRECISION = "strop.precision"
-DEFAULT_ENTRIES: dict[str, str] = {}  # `install` sets them
+DEFAULTS: dict[str, Any] = {}  # options of `strop.load`; `install` sets them
+# strop's session entries: the option of `strop.load` that each sets, and what its values mean.
+ENTRIES: dict[str, tuple[str, Mapping[str, Any]]] = {
+    "strop.precision": ("precision", {str(bits): bits for bits in PRECISIONS}),
+    "strop.cache": ("cache", {"0": False, "1": True}),
+}
 
 
 class GraphOptimizationLevel(IntEnum):

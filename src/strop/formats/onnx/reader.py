@@ -12,6 +12,7 @@ import numpy as np
 
 from strop import limits
 from strop.errors import ModelError
+from strop.formats.onnx import refusals
 from strop.formats.onnx.protobuf import Message, parse
 from strop.formats.onnx.signature import Symbols, cache_lengths, describe, type_name
 from strop.formats.onnx.tensors import Storage
@@ -58,6 +59,8 @@ def read_model(data: bytes, folder: Folder | None = None) -> Graph:
     graph.metadata = {
         "format": "onnx",
         **reader.storage.folder.metadata(),
+        "remedies": refusals.remedies([node.op for node in graph.walk()]),
+        "calls": reader.calls,
         "ir_version": model.ir_version,
         "opsets": scope.opsets,
         "producer_name": model.producer_name,
@@ -113,6 +116,7 @@ class _Reader:
         self.storage = storage
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.sizes: dict[Message, int] = {}
+        self.calls: list[str] = []  # for each function that is inlined, the prefix of its tensors' names
 
     def graph(self, graph: Message, scope: _Scope) -> Graph:
         stored = [(tensor.name, self.storage.dense(tensor)) for tensor in graph.initializer]
@@ -188,6 +192,7 @@ class _Reader:
             attributes=attributes,
             prefix=f"{name}/",
         )
+        self.calls.append(scope.prefix)
         nodes = self.nodes(function.node, scope)
         results = [scope.find(each, what) for each in function.output]
         return nodes + [Node("onnx.Identity", [x], [y], {"opset": 1}, name) for x, y in zip(results, outputs)]

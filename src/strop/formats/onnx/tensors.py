@@ -50,6 +50,12 @@ PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2, 27: 6, 28: 6}
 EXTERNAL = 1
 
 
+def dtype_named(name: str) -> np.dtype:
+    """The element type of a tensor whose type is spelled as in ONNX Runtime, such as "tensor(float)"."""
+    numbers = {f"tensor({spelled})": number for number, (spelled, _) in TYPES.items()}
+    return dtype_of(numbers.get(name, 0))
+
+
 def dtype_of(number: int) -> np.dtype:
     """The NumPy type for one of ONNX's type numbers."""
     if number not in TYPES:

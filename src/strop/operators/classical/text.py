@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from strop.errors import ModelError
 from strop.operators.classical.objects import OBJECT, each
 
 START_MARK, END_MARK = "\x02", "\x03"
 
 
-def matches(x: np.ndarray, pattern: re.Pattern[str]) -> np.ndarray:
-    return each(lambda text: pattern.fullmatch(text) is not None, x, bool)
+@lru_cache(maxsize=256)
+def compiled(pattern: str) -> Any:
+    """A pattern for UTF-8 bytes. It takes the longest match, as ONNX Runtime has RE2 do."""
+    try:
+        import re2
+    except ImportError:
+        raise ModelError("patterns need RE2: pip install 'strop[text]'") from None
+    options = re2.Options()
+    options.longest_match, options.never_capture, options.log_errors = True, True, False
+    try:
+        return re2.compile(_utf8(pattern), options)
+    except re2.error as error:
+        raise ModelError(f"cannot use the pattern {pattern!r}: {error.args[0].decode(errors='replace')}") from None
+
+
+def matches(x: np.ndarray, pattern: str) -> np.ndarray:
+    fullmatch = compiled(pattern).fullmatch
+    return each(lambda text: fullmatch(_utf8(text)) is not None, x, bool)
+
+
+def utf8_words(x: np.ndarray) -> list[np.ndarray]:
+    """A vector of strings as columns of little-endian uint32, padded with zeros; and their lengths in bytes."""
+    encoded = [_utf8(text) for text in x.tolist()]
+    width = max(map(len, encoded), default=0) // 4 + 1
+    words = np.array(encoded, f"S{4 * width}").view("<u4").reshape(len(encoded), width)
+    return [np.ascontiguousarray(words.T), np.fromiter(map(len, encoded), np.uint32, len(encoded))]
 
 
 def split(x: np.ndarray, delimiter: str, most: int) -> list[np.ndarray]:
@@ -27,11 +53,17 @@ def split(x: np.ndarray, delimiter: str, most: int) -> list[np.ndarray]:
 
 
 def with_case(text: str, upper: bool, only_ascii: bool) -> str:
-    """Letter by letter: one whose other case is several letters, such as ß, stays."""
-    change = str.upper if upper else str.lower
+    """Letter by letter, as C's `towupper` and `towlower` go."""
     if text.isascii():
-        return change(text)
-    return "".join(c if len(new := change(c)) > 1 or (only_ascii and not c.isascii()) else new for c in text)
+        return text.upper() if upper else text.lower()
+    return "".join(letter if only_ascii and not letter.isascii() else _other_case(letter, upper) for letter in text)
+
+
+def _other_case(letter: str, upper: bool) -> str:
+    """Where Python gives several letters: İ loses its dot, ᾳ takes its title case, and ß stays."""
+    if not upper:
+        return letter.lower()[0]
+    return next((other for other in (letter.upper(), letter.title()) if len(other) == 1), letter)
 
 
 def normalized(
@@ -46,20 +78,18 @@ def normalized(
     return np.array(words or [""], OBJECT).reshape(*x.shape[:-1], -1)
 
 
-def tokens(
-    x: np.ndarray,
-    token: re.Pattern[str] | None,
-    separators: Sequence[re.Pattern[str]],
-    least: int,
-    mark: bool,
-    pad: str,
-) -> np.ndarray:
-    """What `token` matches, or else what lies between the separators, if it has at least `least` characters."""
+def tokens(x: np.ndarray, token: str | None, separators: Sequence[str], least: int, mark: bool, pad: str) -> np.ndarray:
+    """What `token` matches, or what lies between the separators, if it has at least `least` characters.
+
+    With neither, each character is a token.
+    """
 
     def of(text: str) -> list[str]:
-        found = [text] if token is None else list(_matches(token, text, least))
-        for separator in separators:
-            found = [part for piece in found for part in _between(separator, piece) if len(part) >= least]
+        if token is not None:
+            return list(_matches(compiled(token), _utf8(text), least))
+        found = [text] if separators else list(text)
+        for separator in map(compiled, separators):
+            found = [part for piece in found for part in _between(separator, _utf8(piece)) if len(part) >= least]
         return found
 
     parts = each(of, x)
@@ -81,16 +111,35 @@ def count_grams(
     return counts
 
 
-def _matches(pattern: re.Pattern[str], text: str, least: int) -> Iterator[str]:
-    start = 0
-    while start < len(text) and (found := pattern.search(text, start)):
-        if len(found[0]) >= least:
-            yield found[0]
-        start = found.end() if len(found[0]) >= least else found.start() + 1
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
-def _between(separator: re.Pattern[str], text: str) -> list[str]:
-    return separator.split(text)[:: separator.groups + 1]
+def _matches(pattern: Any, data: bytes, least: int) -> Iterator[str]:
+    position = 0
+    while position < len(data) and (found := pattern.search(data, position)):
+        start, end = found.span()
+        word = data[start:end].decode(errors="replace")
+        if len(word) >= least:
+            yield word
+        position = end if len(word) >= least else _next_character(data, start)
+
+
+def _between(separator: Any, data: bytes) -> Iterator[str]:
+    """As in ONNX Runtime, an empty match takes the character after it for the separator."""
+    position = 0
+    while position <= len(data) and (found := separator.search(data, position)):
+        start, end = found.span()
+        yield data[position:start].decode(errors="replace")
+        position = end if end > start else _next_character(data, start)
+    yield data[position:].decode(errors="replace")
+
+
+def _next_character(data: bytes, position: int) -> int:
+    position += 1
+    while position < len(data) and data[position] & 0xC0 == 0x80:
+        position += 1
+    return position
 
 
 def _padded(parts: np.ndarray, pad: str) -> np.ndarray:

@@ -19,11 +19,15 @@ PHILOX_FACTORS, PHILOX_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85
 
 @dataclass(frozen=True)
 class Generator:
-    """`key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last."""
+    """`key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last.
+
+    Unless it is `seeded`, each process starts it at a position of its own.
+    """
 
     name: str
     key: int
     stream: int = 0
+    seeded: bool = True
 
     def uniform(self, shape: Shape, double: bool = False) -> Value:
         """From 0 up to 1, as float32 or float64."""
@@ -48,7 +52,7 @@ class Generator:
 
     def _words(self, count: Dim, skipped: Dim | None = None) -> Value:
         """`count` uint32. The position then moves past them, or by `skipped` blocks of four."""
-        position = Variable(self.name, np.zeros((), np.uint64))
+        position = Variable(self.name, np.zeros((), np.uint64), random=not self.seeded)
         first, blocks = p.read_state(position), ceil_div(count, 4)
         p.write_state(position, first + (blocks if skipped is None else skipped))
         key, stream = (p.constant(seed, np.uint64) for seed in (self.key, self.stream))

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,9 @@ def _micro(path: Path, inputs: Arrays, threads: int, variant: str | None, tensor
     return run
 
 
-def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value]) -> Runner:
+def _onnxruntime(
+    path: Path, inputs: Arrays, threads: int, variant: str | None, tensors: Sequence[Value], fed: Sequence[Value] = ()
+) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -79,19 +82,26 @@ def _onnxruntime(path: Path, inputs: Arrays, threads: int, variant: str | None, 
     source: str | bytes = str(path)
     if variant:  # an oracle must be exact, also where the optimiser fuses quantised groups
         options.add_session_config_entry("session.x64quantprecision", "1")
-        source = _onnx_for_oracle(path, tensors)
+        source = _onnx_for_oracle(path, tensors, dict(zip(reversed(fed), reversed(inputs))))
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names, wanted = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+    given = [value.name for value in fed]
+    names = [name for name in names if name not in given] + given
     return lambda *arrays: session.run(wanted, dict(zip(names, arrays)))
 
 
-def _onnx_for_oracle(path: Path, tensors: Sequence[Value]) -> bytes:
+def _onnx_for_oracle(path: Path, tensors: Sequence[Value], fed: Mapping[Value, np.ndarray]) -> bytes:
+    """The model with `tensors` as further outputs, and with inputs like the arrays in `fed` for some nodes' results."""
     import onnx
 
     from strop.tools.peers.unsaturated import make_weights_unsigned
 
     proto = onnx.load(path, format="protobuf", load_external_data=False)
     make_weights_unsigned(proto)
+    for value, array in fed.items():
+        proto.graph.node.remove(next(node for node in proto.graph.node if value.name in node.output))
+        type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(value.name, type, [None] * array.ndim))
     proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in tensors)
     return proto.SerializeToString()
 
@@ -120,13 +130,21 @@ class Peer:
     variants: tuple[str, ...] = ()
 
     def open(
-        self, path: Path, inputs: Arrays, threads: int = 1, variant: str | None = None, tensors: Sequence[Value] = ()
+        self,
+        path: Path,
+        inputs: Arrays,
+        threads: int = 1,
+        variant: str | None = None,
+        tensors: Sequence[Value] = (),
+        fed: Sequence[Value] = (),
     ) -> Runner:
+        """The last inputs take the place of the inner tensors `fed`, which only ONNX Runtime as an oracle can do."""
+        opener = partial(self.opener, fed=fed) if fed else self.opener
         if (format := format_of(path)) not in self.formats:
             raise PeerError(f"{self.name} does not read {format} files")
         os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
         with warnings.catch_warnings(action="ignore"):
-            return self.call(self.opener, path, inputs, threads, variant, tensors)
+            return self.call(opener, path, inputs, threads, variant, tensors)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call into the runtime, with whatever it raises as a `PeerError`."""

@@ -18,6 +18,7 @@ from strop.tools.peers import Arrays, PeerError
 from strop.tools.verify.compare import Difference, Tensors, difference, type_mismatch, worst_differences
 from strop.tools.verify.drift import is_dynamic, nudged_results, quantized_input
 from strop.tools.verify.layers import Apart, activations, arithmetic, is_feedable, taken_apart
+from strop.tools.verify.noise import shared_draws
 from strop.tools.verify.oracles import DeviceOracle, Oracle, RuntimeOracle, open_oracle
 from strop.tools.verify.precision import Loss, precision_loss
 
@@ -157,7 +158,8 @@ def _compare_layers(
         recurrent = taken_apart(graph, feeds[0], list(drifting))
         _allow_drift(drifting, recurrent, [list(fed.values()) for fed in feeds], steps, apart.options)
         alone |= drifting
-    return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone]
+    drawn = shared_draws(graph)  # the oracle was given these
+    return [Layer(value.op or "", alone[value], accumulated[value]) for value in alone if value not in drawn]
 
 
 def _recurs(value: Value) -> bool:

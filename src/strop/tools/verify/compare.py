@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.ir import Value
-from strop.tools.inputs import is_quantized_type, without_objects
+from strop.tools.inputs import holds_arrays, is_quantized_type, without_objects
 
 Tensors = dict[Value, np.ndarray]
 
@@ -41,6 +41,11 @@ def difference(
     name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0, op: str | None = None
 ) -> Difference:
     """Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly."""
+    if holds_arrays(actual) or holds_arrays(expected):
+        if mismatch := type_mismatch(name, actual, expected):
+            return mismatch
+        items = [difference(name, *pair, steps) for pair in zip(actual.flat, expected.flat)]
+        return max(items, key=lambda each: (not each.passed, each.error))
     actual, expected = without_objects(actual), without_objects(expected)
     if actual.dtype.kind == expected.dtype.kind == "U" and actual.shape == expected.shape:
         return Difference(name, int(np.count_nonzero(actual != expected)), 0, "strings")

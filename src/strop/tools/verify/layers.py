@@ -12,18 +12,32 @@ from strop.ir import Graph, Node, TensorType, Value
 from strop.operators.registry import QUANTIZED_OPERATORS
 from strop.runtime.model import Model, load
 from strop.tools.inputs import is_quantized_type
+from strop.tools.verify.noise import is_random
+
+# Operators whose result, and those whose first input, is a sequence or an optional.
+MAKERS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceMap", "SplitToSequence", "Optional", "unbox")
+TAKERS = (
+    "SequenceAt",
+    "SequenceLength",
+    "SequenceInsert",
+    "SequenceErase",
+    "SequenceMap",
+    "FromSequence",
+    "Element",
+    ".box",
+)
 
 
 def activations(graph: Graph) -> list[Value]:
-    """The results that depend on the inputs, in order. A dequantise-operate-quantise group counts as one layer."""
+    """The results that vary from run to run, in order. A dequantise-operate-quantise group counts as one layer."""
     users, varying, found = graph.users(), set(graph.inputs), []
     for node in graph.nodes:
-        if varying.isdisjoint(node.inputs):
+        if varying.isdisjoint(node.inputs) and not is_random(node):
             continue
         varying.update(node.outputs)
         for value in node.outputs:
             grouped = node.op.endswith("DequantizeLinear") or _only_quantized(value, users)
-            if value in graph.outputs or (users[value] and not grouped):
+            if value in graph.outputs or (users[value] and not grouped and not _is_container(value, users)):
                 found.append(value)
     return found
 
@@ -71,6 +85,11 @@ class Apart:
 def is_feedable(array: np.ndarray) -> bool:
     """Wide integers are exact, and often shapes, so they stay connected to the node that makes them."""
     return array.dtype.kind in "fc" or is_quantized_type(array.dtype)
+
+
+def _is_container(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    is_taken = any(node.op.endswith(TAKERS) and node.inputs[0] is value for node in users[value])
+    return is_taken or (value.op or "").endswith(MAKERS)
 
 
 def _only_quantized(value: Value, users: Mapping[Value, list[Node]]) -> bool:

@@ -17,6 +17,7 @@ from strop.runtime.model import load
 from strop.tools.inputs import pick, read_arrays
 from strop.tools.peers import PEERS, Arrays, Peer, PeerError, format_of
 from strop.tools.verify.compare import Tensors
+from strop.tools.verify.noise import shared_draws, unshared_draw
 
 
 class Oracle(Protocol):
@@ -36,6 +37,7 @@ class RuntimeOracle(Oracle):
     peer: Peer
     path: Path
     graph: Graph
+    options: dict[str, Any]
 
     def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
         for variant in self.peer.variants[:-1]:  # the plainest path may lack an operator
@@ -51,9 +53,12 @@ class RuntimeOracle(Oracle):
         return found
 
     def _start(self, variant: str, calls: Sequence[Arrays], tensors: Sequence[Value]) -> Iterator[Tensors]:
-        run = self.peer.open(self.path, calls[0], variant=variant, tensors=tensors)
+        if drawn := shared_draws(self.graph):
+            draws = DeviceOracle("strop", self.graph, self.options).results(calls, drawn)
+            calls = [[*inputs, *[found[value] for value in drawn]] for inputs, found in zip(calls, draws)]
+        run = self.peer.open(self.path, calls[0], variant=variant, tensors=tensors, fed=drawn)
         values = [*self.graph.outputs, *tensors]
-        results = (dict(zip(values, map(np.asarray, self.peer.call(run, *inputs)))) for inputs in calls)
+        results = (dict(zip(values, map(_as_array, self.peer.call(run, *inputs)))) for inputs in calls)
         return chain([next(results)], results)
 
 
@@ -87,12 +92,21 @@ class StoredOracle(Oracle):
         return iter([inner | dict(zip(outputs, pick(stored, [value.name for value in outputs], "out", path)))])
 
 
+def _as_array(result: Any) -> np.ndarray:
+    """A runtime's list, of maps or of tensors, is a vector of objects, as in strop."""
+    return np.fromiter(result, object) if isinstance(result, list) else np.asarray(result)
+
+
 def is_stored(against: str | None) -> bool:
     return against is not None and against.lower().endswith(".npz")
 
 
 def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str, Any]) -> Oracle:
-    """By default the format's own runtime, and the reference device for formats that have none."""
+    """By default the format's own runtime, or the reference device if there is none or it draws other numbers."""
+    if (random := unshared_draw(graph)) and against in (None, *PEERS):
+        if against:
+            raise InputError(f"{against} cannot be given the random numbers of {random}; verify against reference")
+        against = "reference"
     tflite = "micro" if options.get("rounding") == "micro" else "litert"
     against = against or {"tflite": tflite, "onnx": "onnxruntime"}.get(format_of(path), "reference")
     runtimes = [name for name, peer in PEERS.items() if peer.variants]
@@ -100,8 +114,10 @@ def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str
         alone = {"device": "reference", "target": "host", "devices": (), "pin": None}  # no device judges itself
         return DeviceOracle("the reference device", graph, options | alone)
     if against in runtimes:
-        return RuntimeOracle(against, PEERS[against], path, graph)
+        return RuntimeOracle(against, PEERS[against], path, graph, options)
     if is_stored(against):
         return StoredOracle(against, graph)
-    hint = "; examples/find_bad_layer.py compares a quantised model with its original" * bool(Path(against).suffix)
-    raise InputError(f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file{hint}")
+    problem = f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file"
+    if Path(against).suffix:
+        problem += "; examples/find_bad_layer.py compares a quantised model with its original"
+    raise InputError(problem)

@@ -9,13 +9,14 @@ from strop.formats.onnx.operators import (
     einsum,
     elementwise,
     indexing,
+    legacy,
     linear,
+    linear_attention,
     microsoft,
     ml,
     normalization,
     packing,
     pooling,
-    qdq_groups,
     quantization,
     randomness,
     recurrent,
@@ -28,5 +29,3 @@ from strop.formats.onnx.operators import (
     text,
     training,
 )
-
-qdq_groups.install()

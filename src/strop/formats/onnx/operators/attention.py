@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.errors import ModelError
-from strop.formats.onnx.operators.define import choice, define, exact_operator, operator
+from strop.formats.onnx.operators.define import define, operator
 from strop.formats.onnx.tensors import dtype_of
 from strop.ir import Graph, Value
 from strop.ir.dims import dim_max
@@ -103,52 +103,6 @@ def FlexAttention(
     return stored_as(a.weigh(modified(softmax(logits), prob_mod, 1), _wide(value, work)), value.dtype)
 
 
-@exact_operator
-def LinearAttention(
-    query: Value,
-    key: Value,
-    value: Value,
-    past: Value | None = None,
-    decay: Value | None = None,
-    beta: Value | None = None,
-    *,
-    outputs: int,
-    q_num_heads: int,
-    kv_num_heads: int,
-    v_num_heads: int = 0,
-    scale: float = 0,
-    update_rule: str = "gated_delta",
-    chunk_size: int = 0,  # only a hint
-) -> list[Value]:
-    rules = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}
-    if choice("update_rule", update_rule, rules) != (decay is not None, beta is not None):
-        raise ModelError(f"the decay and beta inputs do not suit the update rule {update_rule!r}")
-    heads = v_num_heads or kv_num_heads
-    q, k = _by_time(query, q_num_heads, max(heads, q_num_heads)), _by_time(key, kv_num_heads, heads)
-    v = _by_time(value, heads, heads)
-    kept = None if decay is None else p.exp(_by_time(decay, heads, heads))
-    rate = None if beta is None else _by_time(beta, int(beta.shape[-1]), heads)
-
-    def step(time: Value, state: Value) -> list[Value]:
-        row, written = p.take(k, time), p.take(v, time)
-        if kept is not None:
-            state = state * shapes.moveaxis(p.take(kept, time), -1, -2)
-        if rate is not None:
-            written = p.take(rate, time) * (written - p.contract(row, state))
-        state = p.mul_add(shapes.moveaxis(row, -1, -2), written, state)
-        return [state, a.weigh(p.take(q, time), state), *[state] * (outputs > 2)]
-
-    shape = (query.shape[0], heads, k.shape[-1], v.shape[-1])
-    start = p.full(shape, 0, np.float32) if past is None else p.reshape(_wide(past), shape)
-    for x in (key, value, decay, beta):
-        if x is not None:
-            assume_equal(x.shape[1], query.shape[1], "the inputs differ in length")
-    last, read, *states = p.repeat(query.shape[1], step, [start])
-    result = a.merge_heads(shapes.moveaxis(read[:, :, :, 0], 0, 2)) * (scale or int(k.shape[-1]) ** -0.5)
-    states = [last, *[shapes.moveaxis(every, 0, 1) for every in states]]
-    return [stored_as(result, query.dtype), *[stored_as(x, (query if past is None else past).dtype) for x in states]]
-
-
 @operator
 def RotaryEmbedding(
     x: Value,
@@ -172,12 +126,5 @@ def _precise(logits: Value, precision: int) -> Value:
     return p.cast(logits, np.float64) if precision and dtype_of(precision) == np.float64 else logits
 
 
-def _wide(x: Value, dtype: DTypeLike = np.float32) -> Value:
+def _wide(x: Value, dtype: DTypeLike) -> Value:
     return convert(unrounded(x), dtype)
-
-
-def _by_time(x: Value, heads: int, wanted: int) -> Value:
-    """float32 [time, batch, wanted, 1, depth], with each of the `heads` repeated to fill `wanted`."""
-    rows = shapes.moveaxis(a.split_heads(_wide(x), heads), 2, 0)[:, :, :, None]
-    copies = p.broadcast_to(rows, (*rows.shape[:3], wanted // heads, rows.shape[4]))
-    return p.reshape(copies, (*rows.shape[:2], wanted, 1, rows.shape[4]))

@@ -11,8 +11,8 @@ from strop.formats.onnx.operators.define import choice, dims, ints, operator
 from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators.layers import convolution
-from strop.operators.layers.windows import Padding, Steps, per_axis, sliding, spans
-from strop.operators.tensors import shapes, space_depth
+from strop.operators.layers.windows import Padding, Steps, per_axis, sliding
+from strop.operators.tensors import space_depth
 from strop.operators.tensors.shapes import channels_first, channels_last
 
 SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -77,25 +77,6 @@ def ConvTranspose(
         crops = convolution.transposed_pads(extent, unpadded, kernel, strides, dilations, auto_pad != "SAME_UPPER")
     image = convolution.convolve_transposed(channels_last(x), weights, strides, dilations, crops, group, output_padding)
     return biased(image, bias)
-
-
-@operator
-def CausalConvWithState(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    state: Value | None = None,
-    *,
-    activation: str = "none",
-    dilation: int = 1,
-) -> list[Value]:
-    batch, channels, length = x.shape
-    kept = spans([int(weights.shape[2])], per_axis(dilation, 1))[0] - 1
-    past = p.full((batch, channels, kept), 0, x.dtype) if state is None else p.reshape(state, (batch, channels, kept))
-    history = p.concat([past, x], 2)
-    y = Conv(history, weights, bias, dilations=dilation, group=int(channels))
-    gated = choice("activation", activation, {"none": False, "silu": True, "swish": True})
-    return [y * p.sigmoid(y) if gated else y, shapes.slice_axis(history, 2, length, kept)]
 
 
 @operator

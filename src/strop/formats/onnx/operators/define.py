@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from strop.errors import ModelError
+from strop.formats.onnx import refusals
+from strop.formats.onnx.operators import qdq_groups
 from strop.ir import Dim, Node, Value
 from strop.operators import primitives as p
 from strop.operators.numbers.halves import is_half, stored_as, unrounded
@@ -39,15 +41,20 @@ def define(
     quantised tensors.
     """
 
-    def decompose(node: Node, *inputs: Value | None) -> Any:
+    def decompose(node: Node, *given: Value | None) -> Any:
+        attrs, inputs = refusals.accepted(op, node.attrs, given)
         extras = {"opset": node.attrs.get("opset"), "outputs": len(node.outputs)}
         asked = _parameters(function)
-        attrs = {key: attr for key, attr in (node.attrs | extras).items() if key not in extras or key in asked}
+        attrs = {key: attr for key, attr in (attrs | extras).items() if key not in extras or key in asked}
         if "**" not in asked and (unknown := attrs.keys() - asked):
             raise ModelError(f"the attribute {min(unknown)!r} is not supported")
         if not containers and any(x is not None and not x.type.ranked for x in inputs):
             raise ModelError("takes tensors, not sequences or empty optionals")
-        return _in_float32(function, inputs, attrs) if widen else function(*inputs, **attrs)
+
+        def plain(*operands: Value | None) -> Any:
+            return _in_float32(function, operands, attrs) if widen else function(*operands, **attrs)
+
+        return qdq_groups.apply(plain, node, *inputs)
 
     op = ".".join(filter(None, ["onnx", domain, name or function.__name__]))
     DECOMPOSITIONS[op] = decompose

@@ -60,6 +60,14 @@ def GroupedMatMul(x: Value, weights: Value, groups: Value, bias: Value | None = 
     return result if bias is None else result + p.take(p.reshape(bias, (count, width)), groups)
 
 
+def with_pivot(matrices: Value, i: Value) -> tuple[Value, Value]:
+    """Each matrix with row `i` swapped for the one, from there down, that is largest in column `i`; and that row."""
+    rows = p.iota(matrices.shape[1])
+    best = reductions.argmax(p.where(rows >= i, abs(p.take(matrices, i, 2)), -1), 1, keepdims=True)
+    order = p.where(p.equal(rows, i), best, p.where(p.equal(rows, best), i, rows))
+    return indexing.gather(matrices, order, 1, batch_dims=1), best
+
+
 @operator
 def Det(x: Value) -> Value:
     """By Gaussian elimination with partial pivoting."""
@@ -68,9 +76,7 @@ def Det(x: Value) -> Value:
 
     def eliminate(step: Value, matrices: Value, result: Value) -> list[Value]:
         i = p.cast(step, np.int32)
-        best = reductions.argmax(p.where(rows >= i, abs(p.take(matrices, i, 2)), -1), 1, keepdims=True)
-        order = p.where(p.equal(rows, i), best, p.where(p.equal(rows, best), i, rows))
-        matrices = indexing.gather(matrices, order, 1, batch_dims=1)
+        matrices, best = with_pivot(matrices, i)
         row = p.take(matrices, i, 1)
         pivot = p.take(row, i, 1)[:, None]
         factors = p.where((rows > i) & p.not_equal(pivot, 0), p.take(matrices, i, 2) / pivot, 0)

@@ -118,9 +118,19 @@ def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float =
 
 
 @operator
-def MeanVarianceNormalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+def MeanVarianceNormalization(
+    x: Value,
+    *,
+    opset: int,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Value:
+    if opset < 9 and across_channels:
+        axes = ()
     mean, variance = normalization.moments(x, axes or range(x.rank))
-    return (x - mean) / (p.sqrt(variance) + epsilon)
+    return (x - mean) / (p.sqrt(variance) + epsilon) if normalize_variance else x - mean
 
 
 @operator

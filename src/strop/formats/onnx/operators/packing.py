@@ -40,7 +40,7 @@ def Unpack(x: Value, count: Value, *, axis: int = -1, **code: int) -> Value:
 
 
 @quantized_operator
-def DequantizePacked(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
+def DequantizePacked(x: Value, *, format: str, shape: Sequence[Dim], output_dtype: int = 1) -> Value:
     form = choice("format", format, {f"gguf:{name}": each for name, each in FORMATS.items()})
     count, size = form.weights, form.size
     assume_equal(shape[-1] % count, 0, f"rows of {shape[-1]} do not divide into blocks of {count}")

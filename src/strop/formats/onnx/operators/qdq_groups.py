@@ -8,7 +8,6 @@ from typing import Any
 from strop.formats.onnx import qdq
 from strop.ir import Node, Value
 from strop.operators import primitives as p
-from strop.operators.registry import DECOMPOSITIONS
 from strop.operators.tensors import shapes
 
 Plain = Callable[..., Any]  # the operator's own meaning, with the node's attributes applied
@@ -26,19 +25,13 @@ def shortcut(*names: str) -> Callable[[Plain], Plain]:
     return register
 
 
-def install() -> None:
-    """Put each shortcut in front of its operator, which must be defined by now."""
-    DECOMPOSITIONS.update({op: _trying(function, DECOMPOSITIONS[op]) for op, function in SHORTCUTS.items()})
-
-
-def _trying(function: Plain, otherwise: Plain) -> Plain:
-    def decompose(node: Node, *inputs: Value | None) -> Any:
-        result = None
-        if inputs and qdq.recall(inputs[0]):
-            result = function(lambda *operands: otherwise(node, *operands), node, *inputs)
-        return otherwise(node, *inputs) if result is None else result
-
-    return decompose
+def apply(plain: Plain, node: Node, *inputs: Value | None) -> Any:
+    """The results of `node`: by its operator's shortcut if that accepts these inputs, else by `plain`."""
+    if node.op in SHORTCUTS and inputs and qdq.recall(inputs[0]):
+        result = SHORTCUTS[node.op](plain, node, *inputs)
+        if result is not None:
+            return result
+    return plain(*inputs)
 
 
 @shortcut("Conv", "ConvTranspose")

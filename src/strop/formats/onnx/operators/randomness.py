@@ -66,9 +66,9 @@ def _result_type(x: Value, dtype: int | None) -> np.dtype:
 
 
 def _generator(seed: float | None) -> Generator:
-    """Named after the node, so that all the trips of an unrolled loop draw from one stream."""
+    """The generator is named after the node, so that all the trips of an unrolled loop draw from one stream."""
     name = current().context.layer
-    return Generator(f"random:{name}", zlib.crc32(repr(name if seed is None else seed).encode()))
+    return Generator(f"random:{name}", zlib.crc32(repr(seed).encode()), seeded=seed is not None)
 
 
 @exact_operator
@@ -77,10 +77,13 @@ def Dropout(
 ) -> list[Value]:
     if training is None or not p.static(training) or not (rate := 0.5 if ratio is None else float(p.static(ratio))):
         return [x, p.full(x.shape, 1, bool if opset >= 10 else x.dtype)]
-    (kept,) = p.host(partial(_dropout_mask, rate, seed), [x], [TensorType(bool, x.shape)])
+    if seed is None:
+        kept = _generator(None).uniform(x.shape) >= rate
+    else:
+        (kept,) = p.host(partial(_dropout_mask, rate, seed), [x], [TensorType(bool, x.shape)])
     return [convert(p.where(kept, widen(x) * (1 / (1 - rate)), 0), x.dtype), kept]
 
 
-def _dropout_mask(rate: float, seed: int | None, x: np.ndarray) -> np.ndarray:
+def _dropout_mask(rate: float, seed: int, x: np.ndarray) -> np.ndarray:
     """NumPy's generator, seeded afresh for each run, as in ONNX's reference."""
-    return np.random.RandomState(None if seed is None else seed % 2**32).uniform(size=x.shape) >= rate
+    return np.random.RandomState(seed % 2**32).uniform(size=x.shape) >= rate

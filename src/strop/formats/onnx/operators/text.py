@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +23,7 @@ def StringConcat(a: Value, b: Value) -> Value:
 
 @operator
 def RegexFullMatch(x: Value, *, pattern: str) -> list[Value]:
-    return in_python(text.matches, [_strings(x)], TensorType(bool, x.shape), pattern=_compiled(pattern))
+    return in_python(text.matches, [_strings(x)], TensorType(bool, x.shape), pattern=_checked(pattern))
 
 
 @operator
@@ -66,12 +65,13 @@ def Tokenizer(
 ) -> list[Value]:
     if bool(separators) == bool(tokenexp) or mincharnum < 1:
         raise ModelError("needs separators or tokenexp but not both, and a positive mincharnum")
+    by_character = tuple(separators) == ("",) or tokenexp == "."
     return in_python(
         text.tokens,
         [_strings(x)],
         TensorType(OBJECT, (*x.shape, p.unknown_size())),
-        token=_compiled("(?s)." if tokenexp == "." else tokenexp) if tokenexp else None,
-        separators=[_compiled(each) for each in separators],
+        token=_checked(tokenexp) if tokenexp and not by_character else None,
+        separators=[] if by_character else [_checked(each) for each in separators],
         least=mincharnum,
         mark=bool(mark),
         pad=pad_value,
@@ -140,11 +140,6 @@ def _strings(x: Value) -> Value:
     return x
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """ONNX's patterns are RE2's, whose `\\w`, `\\d` and `\\b` know only ASCII."""
-    try:
-        if re.search(r"\[:\^?[a-z]+:\]", pattern):
-            raise re.error("POSIX classes are not supported")
-        return re.compile(pattern, re.ASCII)
-    except (re.error, ValueError) as error:
-        raise ModelError(f"cannot use the pattern {pattern!r}: {error}") from error
+def _checked(pattern: str) -> str:
+    text.compiled(pattern)
+    return pattern

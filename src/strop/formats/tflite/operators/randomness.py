@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from strop.errors import ModelError
@@ -39,10 +37,12 @@ GENERATORS = SideTable(dict[Node, Generator])
 def _generator(node: Node) -> Generator:
     # LiteRT keeps 32 bits of each seed.
     seeds = np.array([node.attrs["seed"], node.attrs["seed2"]], np.int64).astype(np.int32).astype(np.uint64)
-    key, stream = (seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64)).tolist()
+    key, stream = seeds.tolist()
     # An unrolled loop meets the node again, and must go on with the same generator.
     context = current().context
-    return GENERATORS.get().setdefault(node, Generator(f"{node.name}{context.fresh_name()}", key, stream))
+    return GENERATORS.get().setdefault(
+        node, Generator(f"{node.name}{context.fresh_name()}", key, stream, bool(seeds.any()))
+    )
 
 
 @builtin("RANDOM_UNIFORM", types="float32")

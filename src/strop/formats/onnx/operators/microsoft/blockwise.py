@@ -6,6 +6,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import microsoft_operator, quantized_microsoft_operator
+from strop.formats.onnx.operators.packing import DequantizePacked
 from strop.formats.onnx.operators.quantization import compact_blocks, spread
 from strop.ir import Value
 from strop.ir.dims import ceil_div
@@ -18,6 +19,7 @@ from strop.operators.tensors import shapes
 from strop.operators.tensors.indexing import gather
 
 INT8_ACTIVATIONS = 4  # the accuracy level; the others permit less precision than they get
+PACKED_TYPES = {2: "q4_0", 6: "q5_0", 8: "q8_0", 13: "q5_k", 14: "q6_k", 20: "iq4_nl"}  # by GGUF's numbers
 # What bitsandbytes' two kinds of 4-bit code mean: a small float, and quantiles of the normal distribution.
 FP4 = np.outer([1, -1], np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12).ravel()
 NF4 = [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0]
@@ -38,10 +40,7 @@ def MatMulNBits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
-    weight_prepacked: int = 0,
 ) -> Value:
-    if weight_prepacked:
-        raise ModelError("its weights are packed for a GPU")
     blocks = ceil_div(K, block_size)
     packed, scales = p.reshape(packed, (N, -1)), p.reshape(scales, (N, blocks))
     if zeros is None:
@@ -114,8 +113,19 @@ def GatherBlockQuantized(
             return gather(spread(parameter, table, blocked, block_size), indices, axis, negative=True)
         return spread(gather(parameter, indices, axis, negative=True), codes, new_axis, block_size)
 
-    codes, new_axis = gather(table, indices, axis, negative=True), blocked + (indices.rank - 1) * (blocked > axis)
+    codes = gather(table, indices, axis, negative=True)
+    new_axis = blocked + indices.rank - 1 if blocked > axis else blocked
     return (p.cast(widen(codes), scales.dtype) - picked(zeros)) * picked(scales)
+
+
+@quantized_microsoft_operator
+def GatherPacked(table: Value, indices: Value, *, packed_type: int, K: int, output_dtype: int = 16) -> Value:
+    """Rows of a table in one of GGUF's formats. An index out of range gives the first."""
+    if packed_type not in PACKED_TYPES:
+        raise ModelError(f"packed_type {packed_type} is not supported, but only {', '.join(PACKED_TYPES.values())}")
+    rows = p.take(table, p.where((indices >= 0) & (indices < table.shape[0]), indices, 0))
+    format = f"gguf:{PACKED_TYPES[packed_type]}"
+    return DequantizePacked(rows, format=format, shape=(*indices.shape, K), output_dtype=output_dtype)
 
 
 def _compact_table(table: Value, scales: Value, zeros: Value | None, block: int, bits: int) -> Value | None:

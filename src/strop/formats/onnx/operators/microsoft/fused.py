@@ -60,9 +60,19 @@ def FusedConv(
 
 
 @microsoft_operator
-def FusedGemm(a: Value, b: Value, bias: Value | None = None, *, activation: str = "", **attrs: Any) -> Value:
-    given = [attrs.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")]
-    firsts, seconds = (iter([x for x in part if x is not None]) for part in (given[:1], given[1:]))
+def FusedGemm(
+    a: Value,
+    b: Value,
+    bias: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attrs: Any,
+) -> Value:
+    given = [activation_alpha], [activation_beta, activation_gamma]
+    firsts, seconds = (iter([x for x in part if x is not None]) for part in given)
     result = Gemm(a, b, bias, **attrs)
     return named(activation, firsts, seconds)(result) if activation else result
 

@@ -16,8 +16,6 @@ from strop.ir import Dim, Value
 from strop.operators import primitives as p
 from strop.operators.layers import attention as a
 from strop.operators.layers.normalization import affine, softmax
-from strop.operators.sizes.arithmetic import larger
-from strop.operators.tape import assume_shape
 from strop.operators.tensors import shapes
 from strop.operators.tensors.indexing import gather
 
@@ -84,80 +82,41 @@ def MultiHeadAttention(
 
 
 @microsoft_operator
-def GroupQueryAttention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_places: Value,
-    total: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    places: Value | None = None,
-    attention_bias: Value | None = None,
-    sink: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0,
-    softcap: float = 0,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    local_window_size: int = -1,
-    smooth_softmax: int = 0,
-    **attrs: Any,
-) -> list[Value]:
-    _only_defaults(attrs, causal=1, qk_output=0, sliding_window_cache=0, k_quant_type="NONE", v_quant_type="NONE")
-    if key is None or value is None:
-        packed = a.split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = shapes.split(packed, [num_heads, kv_num_heads, kv_num_heads], 1)
-    else:
-        query, key, value = map(a.split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
-    count, ends = query.shape[2], shapes.along(last_places, 0, 4) + 1
-    keys = larger(p.size_from(total), 0 if past_key is None else past_key.shape[2])
-    first = p.equal(p.reshape(total, ()), count)
-    starts = p.where(first, 0, ends - count)  # a first prompt is padded at its end
-    p.check((starts >= 0) & (ends <= keys), "the sequence lengths do not fit the cache")
-    if do_rotary and cos is not None and sin is not None:
-        if places is None:
-            places = starts[:, 0, 0] + p.iota(count)
-        else:  # a first prompt counts on from the very first position
-            places = p.where(first, places[0, 0] + p.iota(count, places.dtype), places)
-        angles = [gather(table, places)[:, None] for table in (cos, sin)]
-        query, key = (a.rotary(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (query, key))
-    key, value = (_written(past, new, starts, keys) for past, new in ((past_key, key), (past_value, value)))
-    stops = starts + p.iota(count)[:, None] + 1
-    firsts, stops = (stops - local_window_size if local_window_size >= 0 else None), p.minimum(stops, ends)
-    logits = a.capped(a.scores(query, key, scale or None), softcap)
-    if attention_bias is not None:
-        logits = a.biased(logits, shapes.pad_axis(attention_bias, -1, 0, keys - attention_bias.shape[-1]))
-    seen = p.iota(keys) < stops if firsts is None else (p.iota(keys) < stops) & (p.iota(keys) >= firsts)
-    logits = a.biased(logits, a.as_bias(seen, logits))
-    if sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
-        extra = p.constant(0, logits.dtype) if sink is None else shapes.along(sink, 1, 4)
-        logits = p.concat([logits, p.broadcast_to(extra, (*logits.shape[:3], 1))], -1)
-    result = a.weigh(shapes.slice_axis(softmax(logits), -1, 0, keys), value)
-    blind = stops <= (0 if firsts is None else p.maximum(firsts, 0))
-    return [p.where(blind[:, 0], 0, a.merge_heads(result)), key, value]
-
-
-@microsoft_operator
 def RotaryEmbedding(
     x: Value, places: Value, cos: Value, sin: Value, *, num_heads: int = 0, scale: float = 1, **attrs: int
 ) -> Value:
-    if attrs.pop("is_packed_batching", 0):
-        raise ModelError("the attribute is_packed_batching is not supported")
     if places.rank < 2:  # only the first position
         places = (p.reshape(places, ()) + p.iota(x.shape[-2], places.dtype))[None]
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
     return standard.RotaryEmbedding(x, cos, sin, places, num_heads=int(heads), **attrs)
 
 
-def _only_defaults(attrs: dict[str, Any], **defaults: Any) -> None:
-    for name, value in attrs.items():
-        if name not in defaults or value != defaults[name]:
-            raise ModelError(f"the attribute {name}={value!r} is not supported")
+@microsoft_operator
+def MRotaryEmbedding(
+    x: Value,
+    places: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    scale: float = 1,
+    **attrs: int,
+) -> Value:
+    """A token has a position in time, height and width, and each pair of features turns by one of the three."""
+    streams = np.repeat([0, 1, 2], mrope_section)
+    if mrope_layout:
+        streams[:] = 0
+        for stream in (1, 2):
+            streams[stream : 3 * mrope_section[stream] : 3] = stream
+
+    def angles(table: Value) -> Value:
+        time, height, width = shapes.unstack(gather(table, places))
+        return p.where(streams == 0, time, p.where(streams == 1, height, width)) * scale
+
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
+    return standard.RotaryEmbedding(x, angles(cos), angles(sin), None, num_heads=int(heads), **attrs)
 
 
 def _self_attention(
@@ -188,10 +147,8 @@ def _attend(
     unidirectional: int = 0,
     scale: float = 0,
     mask_filter_value: float = -10000,
-    **attrs: Any,
 ) -> tuple[Value, Value]:
     """The result, with its heads merged, and the scores. `before` keys come from earlier calls."""
-    _only_defaults(attrs, do_rotary=0, rotary_embedding_dim=0, past_present_share_buffer=0)
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     biases = [] if bias is None else [bias]
@@ -216,14 +173,3 @@ def _visible(mask: Value, batch: Dim, keys: Dim) -> Value:
         return p.iota(keys) < shapes.along(mask, 0, 4)
     ends, starts = (shapes.along(part, 0, 4) for part in shapes.split(mask, [batch, batch]))
     return (p.iota(keys) < ends) & (p.iota(keys) >= starts)
-
-
-def _written(past: Value | None, new: Value, starts: Value, length: Dim) -> Value:
-    """A cache of `length`, with `new` from each row's start. It is `past` itself, if that is long enough."""
-    batch, heads, count, depth = new.shape
-    shape = (batch, heads, length, depth)
-    cache = p.full(shape, 0, new.dtype) if past is None else shapes.pad_axis(past, 2, 0, length - past.shape[2])
-    assume_shape(cache.shape, shape, f"a cache of {list(cache.shape)} does not suit {new.type}")
-    places = starts[..., 0] + p.iota(count)
-    rows = p.where(places < length, p.reshape(p.iota(batch * heads), (batch, heads, 1)) * length + places, -1)
-    return p.reshape(p.put(shapes.flatten(cache, 3), shapes.ravel(rows), shapes.flatten(new, 3)), shape)

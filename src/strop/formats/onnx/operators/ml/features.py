@@ -43,7 +43,8 @@ def Scaler(x: Value, *, offset: Any = (0,), scale: Any = (1,)) -> Value:
 @ml_operator
 def Normalizer(x: Value, *, norm: str = "MAX") -> Value:
     x = p.cast(x, np.float32)
-    kind, terms = choice("norm", norm, {"MAX": ("max", x), "L1": ("sum", abs(x)), "L2": ("sum", x * x)})
+    numbers = p.where(p.equal(x, x), x, -np.inf)  # as in ONNX Runtime, the maximum passes over a NaN
+    kind, terms = choice("norm", norm, {"MAX": ("max", numbers), "L1": ("sum", abs(x)), "L2": ("sum", x * x)})
     size = p.reduce(terms, kind, [-1])
     return p.where(p.equal(size, 0), x, x / (p.sqrt(size) if norm == "L2" else size))
 
