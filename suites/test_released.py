@@ -1,6 +1,8 @@
 """What the last release stored still opens, and the examples in its manual still run."""
 
 import ast
+import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import strop as command
+from numpy.testing import assert_allclose
 from test_docs import GIVEN, ROOT, blocks, commands, folder  # noqa: F401
 
 RELEASE = "a9a4af8"
@@ -33,6 +36,29 @@ def release(tmp_path_factory):
 def test_stored_files(shared):
     done = subprocess.run([sys.executable, shared / "released/check.py"], capture_output=True, text=True)
     assert done.returncode == 0 and "failing: none" in done.stdout, done.stdout + done.stderr
+
+
+PICKLING = """
+import pickle, sys, numpy as np, strop
+from strop import ops
+
+def total(x):
+    return ops.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 2), np.int32(0), x)[1]
+
+functions = [lambda x: ops.softmax(ops.reshape(x, (x.shape[0] * 2, 2))[1:]), total]
+functions += [lambda x: ops.dequantize(ops.quantize(x, strop.Quantization(0.1)))]
+x = np.linspace(-1, 1, 12, dtype="f4").reshape(3, 4)
+models = [strop.load(strop.trace(function, (("n", 4), "f4"))) for function in functions]
+sys.stdout.buffer.write(pickle.dumps([(model, x, model.run(x)[0]) for model in models]))
+"""
+
+
+@pytest.mark.parametrize("commit", ["a9a4af8", "c0a2803"])
+def test_pickled_graphs(commit, tmp_path):
+    subprocess.run(["tar", "-xC", tmp_path], input=git("archive", commit, "src"), check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "src"), "STROP_CACHE_DIR": str(tmp_path / "cache")}
+    for model, x, expected in pickle.loads(subprocess.check_output([sys.executable, "-c", PICKLING], env=environment)):
+        assert_allclose(pickle.loads(pickle.dumps(model)).run(x)[0], expected, atol=1e-6)
 
 
 @pytest.mark.usefixtures("folder")

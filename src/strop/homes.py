@@ -18,8 +18,8 @@ OPERATORS = {
     "tosa": "strop.formats.tosa",
 }
 
-# The classes whose objects a pickled model holds as plain data. A dataclass is stored as its fields, so a field that
-# is added later needs a default.
+# The classes whose objects a pickled model holds as plain data. An object is stored as the attributes that its class
+# takes as arguments, so an argument that is added later needs a default.
 STORED = {
     "Options": "strop.runtime.options",
     "Settings": "strop.settings",
@@ -35,6 +35,9 @@ STORED = {
     "Quantization": "strop.ir.types",
     "Expr": "strop.ir.dims",
     "Atom": "strop.ir.dims",
+    "DataName": "strop.ir.names",
+    "InnerName": "strop.ir.names",
+    "TosaType": "strop.formats.tosa.types",
     "FileGraph": "strop.formats.tflite.records",
     "FileNode": "strop.formats.tflite.records",
     "FileTensor": "strop.formats.tflite.records",

@@ -102,6 +102,29 @@ def test_a_fork_while_other_threads_run_and_compile():
         forked.set()
 
 
+@pytest.mark.linux
+def test_a_fork_waits_for_a_compilation_before_it_takes_the_locks_that_one_needs():
+    script = """
+    import faulthandler, threading, time
+    from strop.runtime import compiler
+    import concurrent.futures.thread, logging
+
+    def compile():
+        with compiler.COMPILING:
+            held.set()
+            time.sleep(0.2)
+            logging.getLogger("a new one")
+            concurrent.futures.ThreadPoolExecutor(1).submit(int).result()
+
+    faulthandler.dump_traceback_later(60, exit=True)
+    held = threading.Event()
+    threading.Thread(target=compile).start()
+    held.wait()
+    print(os.fork() > 0 or os._exit(0))
+    """
+    assert python(script) == "True"
+
+
 def test_models_share_one_pool():
     strop.load(dense(), threads=3)
     workers = bridge().pool.workers

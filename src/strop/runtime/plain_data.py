@@ -10,13 +10,14 @@ own class, such as a device, is left as it is for `pickle`.
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import inspect
 from typing import Any
 
 import numpy as np
 
 from strop import homes
-from strop.ir import Expr, Quantization, Value
+from strop.ir import Value
 
 ATOMS = (type(None), bool, int, float, str, bytes)
 COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -52,7 +53,10 @@ class Encoder:
             return "scalar type", self.encode(np.dtype(item))
         if isinstance(item, np.generic):
             return "scalar", self.encode(np.asarray(item))
-        if isinstance(item, np.ndarray) or homes.STORED.get(kind.__name__) == kind.__module__:
+        is_stored = homes.STORED.get(kind.__name__) == kind.__module__
+        if is_stored and isinstance(item, str):
+            return "text", kind.__name__, str(item)
+        if is_stored or isinstance(item, np.ndarray):
             return self._numbered(item)
         return "foreign", item
 
@@ -64,7 +68,8 @@ class Encoder:
             data = self.encode(list(item.flat)) if item.dtype.hasobject else item.tobytes()
             encoded = "array", self.encode(item.dtype), list(item.shape), data
         else:
-            encoded = "object", type(item).__name__, self.encode(_fields(item))
+            fields = {name: getattr(item, name) for name in _field_names(type(item))}  # type: ignore[arg-type]
+            encoded = "object", type(item).__name__, self.encode(fields)
         self._numbers[id(item)] = len(self._numbers), item
         return encoded
 
@@ -91,18 +96,13 @@ class Decoder:
         return result
 
 
-def _fields(item: Any) -> dict[str, Any]:
-    if isinstance(item, Value):  # without its producer, which the node restores: so a long graph does not nest
-        names = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()) if name != "producer"]
-    elif isinstance(item, Quantization):
-        names = ["scale", "zero_point", "axis", "block_size"]
-    elif isinstance(item, Expr):
-        names = ["terms"]
-    elif isinstance(item, tuple):
-        names = list(item._fields)  # type: ignore[attr-defined]
-    else:
-        names = [field.name for field in dataclasses.fields(item) if field.init]
-    return {name: getattr(item, name) for name in names}
+@functools.cache
+def _field_names(kind: type) -> list[str]:
+    """The attributes that stand for an object: those that its class takes as arguments."""
+    if not issubclass(kind, Value):
+        return list(inspect.signature(kind).parameters)
+    # A value goes without its producer, which the node restores, so that a long graph does not nest.
+    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name != "producer"]
 
 
 def _build(tag: str, *parts: Any) -> Any:
@@ -116,6 +116,7 @@ def _build(tag: str, *parts: Any) -> Any:
         "dtype": _dtype,
         "scalar type": lambda dtype: dtype.type,
         "scalar": lambda array: array[()],
+        "text": lambda name, text: homes.stored_class(name)(text),
         "array": _array,
         "object": _object,
     }
