@@ -75,10 +75,15 @@ def randomize(model):
         weights.data = noise / weights.shape[1:].numel() ** 0.5 if weights.dim() > 1 else weights + noise / 4
 
 
-def export(name, exporter, path):
+def build(name):
     torch.manual_seed(0)
     model = torch_models.MODELS.get(name, partial(Wrapper, name, transformers_models.MODELS.get(name)))().eval()
     randomize(model)
+    return model
+
+
+def export(name, exporter, path):
+    model = build(name)
     example, calls = tuple(model.inputs(*EXAMPLE)), [model.inputs(*size) for size in SIZES]
     axes = {
         f"x{i}": [axis for axis in range(x.dim()) if any(call[i].shape[axis] != x.shape[axis] for call in calls)]

@@ -16,6 +16,7 @@ OPERATORS = {
     "circle": "strop.formats.tflite",
     "onnx": "strop.formats.onnx",
     "tosa": "strop.formats.tosa",
+    "aten": "strop.formats.aten",
 }
 
 # The classes whose objects a pickled model holds as plain data. An object is stored as the attributes that its class
@@ -41,9 +42,10 @@ STORED = {
     "FileGraph": "strop.formats.tflite.records",
     "FileNode": "strop.formats.tflite.records",
     "FileTensor": "strop.formats.tflite.records",
+    "Operand": "strop.formats.aten.arguments",
+    "Token": "strop.formats.aten.arguments",
     # Readers and rewrites of a `Source`
     "Checkpoint": "strop.generation.checkpoints",
-    "Frozen": "strop.compat.rewrites",
     "Overridden": "strop.compat.rewrites",
     "Replaced": "strop.compat.rewrites",
     "Selected": "strop.compat.rewrites",

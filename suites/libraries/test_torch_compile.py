@@ -1,24 +1,27 @@
-"""`torch.compile(backend="strop")` and `strop.load` of PyTorch's programs, against eager PyTorch."""
+"""`torch.compile(backend="strop")` against eager PyTorch."""
 
 import copy
+import threading
 
 import numpy as np
 import pytest
 import torch
-import transformers
+import torch.nn.functional as F
 from torch import nn
+from torch_networks import TRANSFORMERS, agree, small
+from torch_operators import Reports
 
 import strop
 
-pytestmark = pytest.mark.filterwarnings("error:strop leaves")
-
 
 @pytest.fixture(autouse=True)
-def inference():
+def reports():
+    """Nothing may be left to PyTorch, unless a test takes it off this list."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+    with torch.no_grad(), Reports() as seen:
+        yield seen
+    assert not seen.left
 
 
 @pytest.fixture
@@ -34,148 +37,244 @@ def calls(monkeypatch):
     return seen
 
 
-def agree(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * float(expected.max() - expected.min()))
+def compiled(function, dynamic=None, **options):
+    return torch.compile(function, backend="strop", dynamic=dynamic, options=options or None)
 
 
-def small():
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
-
-
-def resnet():
-    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
-    return transformers.ResNetForImageClassification(config), {"pixel_values": torch.randn(2, 3, 40, 40)}
-
-
-SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-
-
-def vit():
-    config = transformers.ViTConfig(image_size=32, patch_size=8, **SIZES)
-    return transformers.ViTForImageClassification(config), {"pixel_values": torch.randn(2, 3, 32, 32)}
-
-
-def bert():
-    mask = (torch.arange(9) < torch.tensor([[9], [5]])).long()
-    inputs = {"input_ids": torch.randint(99, (2, 9)), "attention_mask": mask}
-    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **SIZES)), inputs
-
-
-@pytest.mark.parametrize("make", [resnet, vit, bert])
-def test_a_model_agrees_with_eager(make, calls):
+@pytest.mark.parametrize("make", TRANSFORMERS)
+def test_a_model_is_one_native_region(make, calls):
     model, inputs = make()
-    agree(torch.compile(model.eval(), backend="strop")(**inputs).logits, model(**inputs).logits)
+    agree(compiled(model)(**inputs).logits, model(**inputs).logits)
     assert len(calls) == 1 and calls[0][0].native
 
 
-def test_shapes_change_and_tensors_are_not_copied(calls):
-    model = small()
-    compiled = torch.compile(model, backend="strop", dynamic=True)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_shapes_change_and_tensors_are_not_copied(layout, calls):
+    model = small()[:3].to(memory_format=layout)
+    function = compiled(model, dynamic=True)
     for shape in [(2, 3, 9, 11), (4, 3, 20, 7), (5, 3, 8, 8)]:
-        x = torch.randn(shape)
-        agree(y := compiled(x), model(x))
+        x = torch.randn(shape).contiguous(memory_format=layout)
+        torch.testing.assert_close(y := function(x), model(x), check_stride=True)
         _, (given,), (returned,) = calls[-1]
         assert (given.ctypes.data, returned.ctypes.data) == (x.data_ptr(), y.data_ptr())
     assert len({id(model) for model, _, _ in calls}) == 1
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.AdaptiveAvgPool2d(7),
+        nn.AdaptiveMaxPool2d(2, return_indices=True),
+        lambda x: x[..., : -(-x.shape[-1] // 4)] * (-x.shape[-1] // 3),
+        lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True).roll(x.shape[-1] % 5, -1),
+    ],
+)
+def test_one_graph_serves_many_sizes(function):
+    ours = compiled(function)
+    for size in (7, 14, 10, 16, 13, 4, 30):
+        x = torch.randn(2, 3, size, size + 1)
+        torch.testing.assert_close(ours(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "given"),
+    [
+        (
+            lambda x, i: torch.zeros(3).scatter_reduce(0, i, x, "mean", include_self=False),
+            [[1.0, 2, 4, 8, 16], [0, 0, 1, 1, 1]],
+        ),
+        (lambda x: F.avg_pool2d(x, 2, divisor_override=1), [[[[1.0, 2], [3, 4]]]]),
+        (lambda n: torch.div(n, 3, rounding_mode="trunc"), [[370370367, -7]]),
+        (torch.atan2, [[0.0, -0.0], [-1.0, -1.0]]),
+        (torch.logaddexp, [[100.0], [1.0]]),
+        (lambda x: torch.expm1(x) * 1e9, [[1e-9]]),
+        (lambda a, b: a // b, [[1.0, -1.0, 0.0], [0.1, 0.1, -3.0]]),
+        (lambda x: x.t().as_strided((2, 2), (1, 1), 1) * 1, [[[1.0, 2], [3, 4]]]),
+        (lambda x: (x + 1).as_strided((2, 2), (1, 1), 1) * 1, [[[1.0, 2], [3, 4]]]),
+        (lambda x: x.sort().indices + x.argmax(), [[2.0, float("nan"), float("inf"), -0.0, 0.0]]),
+        (lambda x: x.to(torch.uint8) + 200, [[100.0, -3.0]]),
+    ],
+)
+def test_corners(function, given):
+    tensors = [torch.tensor(each) for each in given]
+    torch.testing.assert_close(compiled(function)(*tensors), function(*tensors))
+
+
 def test_changed_weights_are_never_stale(calls):
     model, x = small(), torch.randn(2, 3, 9, 9)
     weight, shared = model[0].weight, model[0].bias.detach().numpy()
-    compiled, other = torch.compile(model, backend="strop"), torch.compile(lambda x: x * weight.sum(), backend="strop")
+    raw = np.from_dlpack(weight.detach())
+    ours, other = compiled(model), compiled(lambda x: x * weight.sum())
     changes = [
         lambda: None,
         lambda: weight.data.mul_(-2),
         lambda: np.add(shared, 1, out=shared),
+        lambda: np.copyto(raw, raw[::-1].copy()),
         lambda: model[1].running_mean.data.add_(0.5),
         lambda: setattr(weight, "data", weight.data.flip(0)),
         lambda: model.load_state_dict(small().state_dict()),
-        lambda: weight.detach().numpy().fill(0.1),
     ]
     for change in changes:
         change()
-        agree(compiled(x), model(x))
+        agree(ours(x), model(x))
         agree(other(x), x * weight.sum())
     twin = copy.deepcopy(model)
     twin[0].weight.neg_()
-    agree(torch.compile(twin, backend="strop")(x), twin(x))
+    agree(compiled(twin)(x), twin(x))
     assert len(calls) == 2 * len(changes) + 1
+    assert len({id(model) for model, _, _ in calls}) == 4, "weights that keep changing cost one compilation"
 
 
-def test_weights_that_dynamo_freezes_are_never_stale(calls):
+def test_weights_that_last_are_compiled_in_again(calls):
     model, x = small(), torch.randn(2, 3, 9, 9)
-    compiled = torch.compile(model, backend="strop")
+    ours = compiled(model)
+    ours(x), model[0].weight.neg_()
+    for _ in range(6):
+        agree(ours(x), model(x))
+    assert [len(inputs) == 1 for _, inputs, _ in calls] == [True, *[False] * 4, True, True]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_any_byte_of_a_large_weight_counts(threads):
+    model, x = nn.Linear(1024, 6500), torch.ones(2, 1024)
+    ours = compiled(model, threads=threads)
+    ours(x)
+    for place in [(0, 0), (2166, 682), (2166, 683), (6499, 1023)]:
+        before = float(model.weight[place])
+        model.weight[place] = 50
+        agree(ours(x), model(x))
+        model.weight[place] = before
+
+
+def test_weights_stay_as_they_were():
+    model, x = small(), torch.randn(2, 3, 9, 9)
+    ours, weight = compiled(model), model[0].weight
+    ours(x), ours(x)
+    saved, size = weight.clone(), weight.untyped_storage().size()
+    weight.untyped_storage().resize_(0), weight.untyped_storage().resize_(size), weight.copy_(saved * 2)
+    agree(ours(x), model(x))
+    x.resize_(1000)
+
+
+def test_frozen_weights_are_read_once_for_each_module():
+    first, second, x = small(), small(), torch.randn(2, 3, 9, 9)
+    expected = first(x)
+    ours = compiled(first, freeze=True)
+    ours(x), first[0].weight.neg_()
+    agree(ours(x), expected)
+    agree(compiled(second, freeze=True)(x), second(x))
+
+
+def test_weights_are_not_stale_under_inductors_freezing():
+    model, x = small(), torch.randn(2, 3, 9, 9)
+    ours = compiled(model)
     with torch._inductor.config.patch(freezing=True):
         for _ in range(2):
-            agree(compiled(x), model(x))
+            agree(ours(x), model(x))
             model[0].weight.data.neg_()
-    assert [len(inputs) for _, inputs, _ in calls] == [1, 1]
+
+
+def test_threads_share_graphs_and_weights():
+    models, x = [nn.Linear(256, 64) for _ in range(5)], torch.randn(8, 256)
+    pairs, errors = [(compiled(model), model(x)) for model in models], []
+    pairs[0][0](x)
+
+    @torch.no_grad()
+    def work():
+        for ours, expected in pairs * 20:
+            errors.append(float((ours(x) - expected).abs().max()))
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    [each.start() for each in threads], [each.join() for each in threads]
+    assert len(errors) == 400 and max(errors) < 1e-4
 
 
 def test_numbers_layouts_and_narrow_floats(calls):
     def function(x, count, scale):
         return (x.t() * scale + count).relu(), x.to(torch.bfloat16) * 2
 
-    compiled = torch.compile(function, backend="strop")
+    ours = compiled(function)
     for count, scale in [(1, 0.5), (2, 0.25), (7, 3.0)]:
         x = torch.randn(3, 5)
-        torch.testing.assert_close(compiled(x, count, scale), function(x, count, scale), check_stride=True)
+        torch.testing.assert_close(ours(x, count, scale), function(x, count, scale), check_stride=True)
     assert len(calls) == 3
+
+
+def test_autocast_is_followed():
+    model, x = small(), torch.randn(2, 3, 9, 9)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(compiled(model)(x), model(x), atol=0.01, rtol=0.02)
 
 
 def test_options_reach_the_model(calls):
     model, x = small(), torch.randn(2, 3, 9, 9)
-    torch.compile(model, backend="strop", options={"precision": 16, "threads": 2})(x)
+    compiled(model, precision=16, threads=2)(x)
     assert (calls[0][0].options.settings.precision, calls[0][0].options.threads) == (16, 2)
-    with pytest.raises(Exception, match="precision must be"):
-        torch.compile(model, backend="strop", options={"precision": 4})(x)
+    for options, problem in [
+        ({"precision": 4}, "precision must"),
+        ({"freeze": "no"}, "freeze must"),
+        ({"x": 1}, "'x'"),
+    ]:
+        with pytest.raises(Exception, match=problem):
+            compiled(model, **options)(x)
 
 
-def test_training_stays_with_pytorch():
+def test_gradients_stay_with_pytorch():
     model, x = small().train(), torch.randn(2, 3, 9, 9)
     twin = copy.deepcopy(model)
     with torch.enable_grad(), pytest.warns(UserWarning, match="no_grad"):
-        torch.compile(model, backend="strop")(x).sum().backward()
+        compiled(model)(x).sum().backward()
         twin(x).sum().backward()
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x.add_(1) * 2, "in place"),
-        (lambda x: x + torch.rand(3, 3), "random"),
-        (lambda x: x[0], "view"),
-        (lambda x: torch.linalg.matrix_exp(x) + 1, "export"),
-    ],
-)
-def test_what_strop_cannot_take_stays_with_pytorch(function, reason, calls):
+def test_buffers_change():
+    model = small().train()
+    twin, ours = copy.deepcopy(model), compiled(model)
+    for x in torch.randn(3, 2, 3, 9, 9):
+        agree(ours(x), twin(x))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_inputs_change_and_views_share_memory():
+    def function(x):
+        x[1:].mul_(2)
+        y = x + 1
+        return x[0], y, y.t()[1], y.expand(2, 3, 3), x + 1
+
     seen = []
-    with pytest.warns(UserWarning, match=reason):
-        for each in (function, torch.compile(function, backend="strop")):
-            torch.manual_seed(0)
-            x = torch.randn(3, 3)
-            seen.append([each(x), each(x), x])
-    torch.testing.assert_close(*seen)
-    assert not calls
+    for each in (function, compiled(function)):
+        x = torch.arange(9.0).view(3, 3)
+        results = each(x)
+        results[0].neg_(), results[2].zero_()
+        seen.append([x, *results])
+    torch.testing.assert_close(*seen, check_stride=True)
 
 
-def test_a_bad_index_raises_pytorchs_error_and_changes_nothing(calls):
-    table = nn.Embedding(5, 4)
-    compiled = torch.compile(lambda ids: table(ids) * 2, backend="strop")
-    compiled(torch.tensor([1, 2]))
-    with pytest.raises(IndexError):
-        compiled(torch.tensor([1, 9]))
-    agree(compiled(torch.tensor([4, 0])), table.weight[[4, 0]] * 2)
+def test_what_strop_lacks_runs_in_pytorch_between_regions(reports, calls):
+    def function(x):
+        noise = torch.rand(x.shape[0], 3)
+        return (torch.linalg.matrix_exp((x * 2).t()) + noise).tanh()[1:], torch.rand(2)
+
+    ours = compiled(function)
+    for x in torch.randn(2, 3, 3):
+        torch.testing.assert_close(*[(torch.manual_seed(0), each(x))[1] for each in (ours, function)])
+    assert reports.regions == [2] and len(calls) == 4
+    assert "linalg_matrix_exp" in reports.messages[0]
+    reports.left.clear()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [F.embedding, lambda i, x: x[i], lambda i, x: x.gather(0, i[None]), lambda i, x: x.index_add(0, i, x[:2])],
+)
+def test_a_bad_index_raises_pytorchs_error_and_changes_nothing(function, calls):
+    x, ours = torch.randn(5, 4), compiled(lambda i, x: function(i, x) * 2)
+    ours(torch.tensor([1, 2]), x)
+    for bad in (5, -6, 2**32):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            ours(torch.tensor([1, bad]), x)
+    agree(ours(torch.tensor([4, 0]), x), function(torch.tensor([4, 0]), x) * 2)
     assert len(calls) == 2
-
-
-def test_load_takes_programs():
-    model, x = small(), torch.randn(2, 3, 9, 9)
-    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    program, more = torch.onnx.export(exported, verbose=False), torch.randn(3, 3, 9, 9)
-    for each in (exported, program, program.model_proto):
-        agree(torch.from_numpy(strop.load(each).run(more)[0]), model(more))
-    with pytest.raises(strop.ModelError, match="running_mean"):
-        strop.load(torch.export.export(model.train(), (x,)))

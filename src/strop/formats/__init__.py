@@ -17,6 +17,10 @@ from strop.storage.external import Folder
 IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
 # The tags of a ModelProto's fields. Nearly every writer starts with ir_version, but the order is free.
 ONNX_START = re.compile(rb"[\x08\x12\x1a\x22\x28\x32\x3a\x42\x72]|[\xa2\xca\xd2]\x01")
+# A zip archive whose first member is one that `torch.export.save` writes, and `torch.save` does not.
+PT2_START = re.compile(
+    rb"(?s)PK\x03\x04.{26}[^/\x00]{0,255}/(data/(weights|constants|aotinductor|sample_inputs)/|models/|extra/|archive_)"
+)
 BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 MISTAKES = {
     rb"\s*\Z": "it is empty",
@@ -56,9 +60,11 @@ def checked(graph: Graph, any_operators: bool = False) -> Graph:
 
 
 def detect(data: bytes | memoryview) -> str:
-    """The package that reads these bytes: "tflite" (for Circle too), "onnx" or "tosa"."""
+    """The package that reads these bytes: "tflite" (for Circle too), "onnx", "tosa" or "aten" (for .pt2)."""
     if name := IDENTIFIERS.get(bytes(data[4:8])):
         return name
+    if PT2_START.match(data):
+        return "aten"
     for pattern, mistake in MISTAKES.items():
         if re.match(pattern, data):
             raise ModelError(f"not a model: {mistake}")
@@ -66,7 +72,7 @@ def detect(data: bytes | memoryview) -> str:
         return "onnx"
     if re.search(rb'\bfunc(\s+(\w+\s+)?@|")', data):
         return "tosa"
-    raise ModelError("not a TFLite, Circle, ONNX or TOSA model")
+    raise ModelError("not a TFLite, Circle, ONNX, TOSA or .pt2 model")
 
 
 def save(model: Any, path: str | os.PathLike[str], rounding: str = "reference") -> None:

@@ -60,9 +60,9 @@ class Source:
         if isinstance(model, bytes | bytearray | memoryview):
             return Source(File(partial(blobs.from_bytes, _immutable(model))))
         if not isinstance(model, str | os.PathLike):
-            from strop.formats.objects import onnx_bytes
+            from strop.formats.objects import content_of
 
-            return Source.open(onnx_bytes(model))
+            return Source.open(content_of(model))
         if os.path.isdir(model):
             raise ModelError(
                 f"{model}: this is a folder; give a model file, or use `strop generate` for a language model"

@@ -1,98 +1,131 @@
-"""One of Dynamo's graphs: compiled at its first call, or left to PyTorch."""
+"""A run of native operators, called with PyTorch's tensors."""
 
 from __future__ import annotations
 
-import threading
-import warnings
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from strop.compat.torch.exporting import Exportable, example
-from strop.compat.torch.program import Program
+from strop.compat.torch.weights import WeightSets
 from strop.errors import InputError, ModelError
+from strop.formats.aten import fx
+from strop.formats.aten.builder import Builder, Declared, Tensor
+from strop.ir import Graph, TensorType
+from strop.runtime.model import Model, load
+
+EMBEDDING = torch.ops.aten.embedding.default
 
 
 class Region:
-    """Dynamo may pass a Python float, such as a norm's epsilon, as a tensor. It is a constant until it changes."""
+    """Tensors cross in the order of their memory, so one that is channels-last, say, is not copied."""
 
-    def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self.graph, self.options, self.lock, self.left = graph, options, threading.Lock(), False
-        places = enumerate(graph.graph.find_nodes(op="placeholder"))
-        self.floats = [i for i, node in places if node.users and all(user.target == "item" for user in node.users)]
-        self.compiled: tuple[dict[int, float], Program] | None = None
-        if reason := _obstacle(graph, examples):
-            self._leave(reason)
+    def __init__(
+        self, module: torch.fx.GraphModule, weights: Sequence[int], freeze: bool, options: Mapping[str, Any]
+    ) -> None:
+        """`weights` are the positions of the parameters and buffers among the module's inputs."""
+        self.module, self.options, self.failed = module, options, False
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.inputs = [fx.declare(node.name, node.meta["val"]) for node in inputs]
+        self.input_orders = [_unusual_order(node.meta["val"]) for node in inputs]
+        outputs = [node.meta["val"] for node in module.graph.output_node().args[0]]
+        self.output_orders = [_unusual_order(each) for each in outputs]
+        self.output_kinds = [_result_maker(each, order) for each, order in zip(outputs, self.output_orders)]
+        self.sizes = _sizes_shown(inputs)
+        compiled_in = [i for i in weights if _is_worth_compiling_in(inputs[i], freeze)]
+        self.models = WeightSets(compiled_in, self._compile, freeze, options["threads"])
 
-    def run(self, *arguments: Any) -> Any:
-        if not self.left and (program := self._program(arguments)) is None:
-            with self.lock:
-                if not self.left and (program := self._program(arguments)) is None:
-                    return self._first_run(arguments)
-        if self.left or program is None:
-            return self.graph(*arguments)
+    def as_function(self) -> Callable[..., Any]:
+        """A graph can call only what has a name."""
+
+        def native_region(*arguments: Any) -> Any:
+            return self.module(*arguments) if self.failed else self._run(arguments)
+
+        return native_region
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
         try:
-            return program.run(arguments)
+            model, fed = self.models.find(arguments)
+            results = model.run(*[self._as_array(arguments[i], self.input_orders[i]) for i in fed])
         except (InputError, ModelError) as error:
-            results = self.graph(*arguments)  # which raises PyTorch's own error, if the inputs are at fault
-            self._leave(str(error))
-            return results
+            problem = error
+        else:
+            return [make(result) for make, result in zip(self.output_kinds, results)]
+        expected = self.module(*arguments)  # raises PyTorch's own error, if the inputs are at fault
+        self.failed = True
+        logging.getLogger("strop").warning("A region is left to PyTorch: %s", problem, extra={"left": ["a region"]})
+        return list(expected)
 
-    def _program(self, arguments: Sequence[Any]) -> Program | None:
-        floats, program = self.compiled or ({}, None)
-        return program if all(arguments[i].item() == value for i, value in floats.items()) else None
+    def _as_array(self, argument: Any, order: Sequence[int] | None) -> np.ndarray:
+        if not isinstance(argument, torch.Tensor):
+            return np.array(argument)
+        return fx.to_array(argument if order is None else argument.permute(order))
 
-    def _first_run(self, arguments: Sequence[Any]) -> Any:
-        """PyTorch runs it too, which shows what an ONNX model cannot say: effects, shared memory and layouts."""
-        floats = self.compiled[0] if self.compiled else {i: arguments[i].item() for i in self.floats}
-        floats = {i: value for i, value in floats.items() if arguments[i].item() == value}
-        before = _modes()
-        expected = self.graph(*arguments)
-        try:
-            if _modes() != before:
-                raise ModelError("it draws random numbers, or changes a mode of PyTorch's")
-            _check_outputs(expected, arguments)
-            program = Program(Exportable(self.graph, floats), arguments, expected, self.options)
-            results = program.run(arguments)
-            if [(each.dtype, each.shape) for each in results] != [(each.dtype, each.shape) for each in expected]:
-                raise ModelError("the exported model gives other types or shapes")
-        except Exception as error:  # the exporter raises errors of every kind
-            self._leave(str(error).strip().partition("\n")[0])
-            return expected
-        self.compiled = floats, program
-        return results
+    def _compile(self, constants: Mapping[int, np.ndarray]) -> tuple[Model, list[int]]:
+        """A model with these inputs as constants, and the positions of those that it takes."""
+        fed = [i for i in range(len(self.inputs)) if i not in constants and i not in self.sizes]
+        return load(self._graph(constants, fed), **self.options), fed
 
-    def _leave(self, reason: str) -> None:
-        self.left, self.compiled = True, None
-        warnings.warn(f"strop leaves a graph to PyTorch: {reason}", stacklevel=2)
-
-
-def _obstacle(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> str | None:
-    outputs = [example(node) for node in graph.graph.output_node().all_input_nodes]
-    if any(isinstance(each, torch.Tensor) and each.requires_grad for each in outputs):
-        return "it needs gradients; for inference, call it under torch.no_grad()"
-    if graph.graph.find_nodes(op="call_module"):
-        return "it calls a module that Dynamo did not trace, whose weights could change unseen"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on; for fewer bits, pass options={'precision': 16}"
-    for each in examples:
-        plain = type(each) in (torch.Tensor, torch.nn.Parameter)
-        if isinstance(each, torch.Tensor) and not (plain and each.is_cpu and each.layout == torch.strided):
-            return "it takes a tensor that is not a plain one on the CPU"
-    return None
+    def _graph(self, constants: Mapping[int, np.ndarray], fed: Sequence[int]) -> Graph:
+        builder = Builder(composites=False)
+        operands = {i: builder.constant(self.inputs[i], array) for i, array in constants.items()}
+        for i in fed:
+            declared, order = self.inputs[i], self.input_orders[i]
+            stored = builder.input(_permuted(declared, order))
+            operands[i] = stored if order is None else _permute(builder, stored, np.argsort(order).tolist(), declared)
+        for i, (owner, axis) in self.sizes.items():
+            (operands[i],) = builder.call("aten.sym_size.int", [operands[owner], axis], {}, [self.inputs[i]])
+        results = fx.body_of(self.module).build(builder, [operands[i] for i in range(len(operands))])
+        for i, order in enumerate(self.output_orders):
+            if order is not None:
+                results[i] = _permute(builder, results[i], order, _permuted(results[i].declared, order))
+        return builder.finish(results)
 
 
-def _modes() -> tuple[Any, ...]:
-    state = torch.get_rng_state().numpy().tobytes()
-    return state, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+def _unusual_order(example: Any) -> list[int] | None:
+    """The order of a tensor's axes in memory, unless it is the plain one."""
+    order = fx.dense_order(example) if isinstance(example, torch.Tensor) else None
+    return None if order is None or order == sorted(order) else order
 
 
-def _check_outputs(outputs: Sequence[Any], arguments: Sequence[Any]) -> None:
-    if not all(isinstance(each, torch.Tensor) and each.is_cpu for each in outputs):
-        raise ModelError("it returns something other than tensors on the CPU")
-    seen = {id(each.untyped_storage()) for each in arguments if isinstance(each, torch.Tensor)}
-    for each in outputs:
-        if id(each.untyped_storage()) in seen:
-            raise ModelError("it returns a view of an input or of another output")
-        seen.add(id(each.untyped_storage()))
+def _permuted(declared: Declared, order: Sequence[int] | None) -> Declared:
+    if order is None:
+        return declared
+    shape = [declared.type.shape[axis] for axis in order]
+    return Declared(declared.name, TensorType(declared.type.dtype, shape))
+
+
+def _permute(builder: Builder, tensor: Tensor, order: Sequence[int], result: Declared) -> Tensor:
+    return builder.call("aten.permute.default", [tensor, order], {}, [result])[0]
+
+
+def _result_maker(example: Any, order: Sequence[int] | None) -> Callable[[np.ndarray], Any]:
+    if not isinstance(example, torch.Tensor):
+        return np.ndarray.item
+    if order is None:
+        return fx.to_tensor
+    back = np.argsort(order)
+    return lambda array: fx.to_tensor(array.transpose(back))
+
+
+def _sizes_shown(inputs: Sequence[torch.fx.Node]) -> dict[int, tuple[int, int]]:
+    """Dynamo passes each size that varies as an argument. For each that a tensor has too: that input, and its axis."""
+    examples = list(enumerate(node.meta["val"] for node in inputs))
+    axes = {
+        fx.size_name(size): (i, axis)
+        for i, each in examples
+        if isinstance(each, torch.Tensor)
+        for axis, size in enumerate(each.shape)
+    }
+    sizes = {i: fx.size_name(each) for i, each in examples if isinstance(each, torch.SymInt)}
+    return {i: axes[name] for i, name in sizes.items() if name in axes}
+
+
+def _is_worth_compiling_in(node: torch.fx.Node, freeze: bool) -> bool:
+    """An embedding table is as quick to read where it lies, and would be slow to hash."""
+    example = node.meta["val"]
+    if not isinstance(example, torch.Tensor) or not all(isinstance(size, int) for size in example.shape):
+        return False
+    return freeze or (fx.dense_order(example) is not None and any(user.target is not EMBEDDING for user in node.users))

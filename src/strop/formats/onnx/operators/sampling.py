@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from math import prod
 from typing import Any
 
@@ -12,16 +11,14 @@ import numpy as np
 from strop.formats.onnx.operators.convolution import biased, check_kernel
 from strop.formats.onnx.operators.define import choice, dims, operator
 from strop.formats.onnx.operators.pooling import window_of
-from strop.ir import Dim, Value
+from strop.ir import Value
 from strop.ir.dims import dim_max, product
 from strop.operators import primitives as p
-from strop.operators.layers.resize import cubic_weight
-from strop.operators.tape import assume_equal
+from strop.operators.layers.sampling import sample, sample_grid
 from strop.operators.tensors import shapes
 from strop.operators.tensors.shapes import channels_first, channels_last
 
 TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
-FAR = 2**30  # coordinates are held within this, so that their neighbours fit in int32
 
 
 @operator
@@ -29,13 +26,8 @@ def GridSample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     borders = {"zeros": "zeros", "border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
-    assume_equal(grid.shape[0], x.shape[0], f"{x.type} and {grid.type} differ in batch")
-    coordinates = [
-        (unit + 1) / 2 * (dim - 1) if align_corners else ((unit + 1) * dim - 1) / 2
-        for unit, dim in zip(shapes.unstack(grid, -1)[::-1], x.shape[2:], strict=True)
-    ]
     taps, border = choice("mode", mode, TAPS), choice("padding_mode", padding_mode, borders)
-    return channels_first(_sample(channels_last(x), coordinates, taps, border))
+    return channels_first(sample_grid(channels_last(x), grid, taps, border, bool(align_corners)))
 
 
 @operator
@@ -72,37 +64,10 @@ def DeformConv(
         starts = p.iota(window.output[axis], x.dtype) * window.strides[axis] - window.pads[axis][0]
         reach = shapes.along(p.constant(tap * window.dilations[axis], x.dtype), 0, rank + 1)
         shifted.append(offsets[:, :, axis] + (shapes.along(starts, axis, rank) + reach))
-    cells = _sample(channels_last(p.reshape(x, (images, channels // offset_group, *extent))), shifted, 2, "zeros")
+    cells = sample(channels_last(p.reshape(x, (images, channels // offset_group, *extent))), shifted, 2, "zeros")
     cells = cells if mask is None else cells * p.reshape(mask, (*cells.shape[:-1], 1))
     pixels = product(window.output)
     cells = p.transpose(p.reshape(cells, (batch, offset_group, taps, pixels, cells.shape[-1])), (0, 3, 2, 1, 4))
     kernel = p.reshape(channels_last(weights), (weights.shape[0], 1, taps, weights.shape[1]))
     result = p.convolve(p.reshape(cells, (batch, pixels, taps, channels)), kernel, groups=group)
     return biased(p.reshape(result, (batch, *window.output, weights.shape[0])), bias)
-
-
-def _sample(x: Value, coordinates: Sequence[Value], taps: int, border: str) -> Value:
-    """[N, ..., C]: channels-last images at [N, ...] coordinates, one for each axis, from `taps` pixels along each."""
-    rank, count = coordinates[0].rank, len(coordinates)
-    places, weights, inside = shapes.along(p.iota(x.shape[0]), 0, rank + count), [], p.constant(True)
-    for axis, (at, dim) in enumerate(zip(coordinates, x.shape[1:-1])):
-        at = p.reshape(p.clamp(at, -FAR, FAR), at.shape + (1,) * count)
-        pixels = p.round_even(at)
-        if taps > 1:
-            pixels = p.floor(at) + shapes.along(p.iota(taps, at.dtype) - (taps // 2 - 1), axis, count)
-            weights.append(1 - abs(at - pixels) if taps == 2 else cubic_weight(abs(at - pixels), -0.75))
-        pixels = p.cast(pixels, np.int32)
-        inside = inside & (pixels >= 0) & (pixels < dim)
-        places = places * dim + _fold(pixels, dim, border)
-    terms = p.take(shapes.flatten(x, x.rank - 1), places)
-    terms = terms * p.cast(reduce(p.mul, weights), x.dtype)[..., None] if weights else terms
-    terms = p.where(inside[..., None], terms, 0) if border == "zeros" else terms
-    return p.reduce(terms, "sum", range(rank, rank + count), keepdims=False)
-
-
-def _fold(pixels: Value, dim: Dim, border: str) -> Value:
-    """Positions brought inside the image."""
-    if border in ("zeros", "edge"):
-        return p.clamp(pixels, 0, dim - 1)
-    period = 2 * dim if border == "symmetric" else dim_max(2 * dim - 2, 1)
-    return p.minimum(pixels % period, period - (border == "symmetric") - pixels % period)

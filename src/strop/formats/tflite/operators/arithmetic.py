@@ -9,7 +9,6 @@ from functools import partial, reduce
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.conversion import join_complex, split_complex
 from strop.formats.tflite.operators.layers import activate, fused, refuse_fused
 from strop.formats.tflite.operators.registry import FLOATS, INTEGERS, QUANTIZED, typed
 from strop.formats.tflite.operators.scaling import (
@@ -24,6 +23,7 @@ from strop.formats.tflite.operators.scaling import (
 from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.numbers import fixed_functions
+from strop.operators.numbers.complex_numbers import complex_product
 from strop.operators.numbers.fixed_point import divide_by_power, high_mul, quantize_multiplier, rescale
 from strop.operators.overloads import floor_divide, floor_mod
 from strop.operators.tape import rounding
@@ -69,18 +69,13 @@ def _power_of_two_shifts(node: Node, a: Value, b: Value) -> list[int]:
 def multiply(node: Node, a: Value, b: Value) -> Value:
     if a.dtype.kind == "c":
         refuse_fused(node)
-        return _complex_product(a, b)
+        return complex_product(a, b)
     if not is_quantized(a):
         return activate(a * b, fused(node))
     total = steps_of(a) * steps_of(b)
     if node.output.dtype.itemsize < a.dtype.itemsize:  # Q0.15 operands and a Q0.7 result, whatever the scales say
         return store(divide_by_power((total + 2**14) >> 15, 8), node.output, fused(node))
     return requantize(total, product_scale(a, b, node.output), node.output, fused(node))
-
-
-def _complex_product(a: Value, b: Value) -> Value:
-    (ar, ai), (br, bi) = split_complex(a), split_complex(b)
-    return join_complex(ar * br - ai * bi, ar * bi + ai * br)
 
 
 @typed("DIV", FLOATS, QUANTIZED, INTEGERS)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.conversion import reinterpret
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.operators import primitives as p
+from strop.operators.numbers.reinterpret import reinterpret
 from strop.operators.tensors import shapes
 
 K0, K1, K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F

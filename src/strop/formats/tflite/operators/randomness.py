@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from strop.errors import ModelError
-from strop.formats.tflite.operators.conversion import reinterpret
 from strop.formats.tflite.operators.registry import builtin
 from strop.ir import Node, Value
 from strop.ir.dims import ceil_div
 from strop.operators import primitives as p
+from strop.operators.numbers.reinterpret import reinterpret
 from strop.operators.tape import SideTable, current
 from strop.operators.tensors import shapes
 from strop.operators.tensors.randomness import Generator, philox, words_of
