@@ -123,3 +123,12 @@ def test_an_error_in_a_job_or_in_the_block_leaves_no_helper(monkeypatch):
         raise KeyboardInterrupt
     assert len(done) < 1000
     assert threading.active_count() == threads
+
+
+def test_learned_scalars_are_not_in_the_code(compiled):
+    x = numbers(0, 8, 40)
+    for gain, offset in np.random.default_rng(0).normal(size=(2, 2)).astype(np.float32):
+        compiled.clear()
+        (result,) = strop.load(strop.trace(lambda x, a=gain, b=offset: p.absolute(x * a) + b, x)).run(x)
+        np.testing.assert_array_equal(result, np.abs(x * gain) + offset)
+    assert not compiled

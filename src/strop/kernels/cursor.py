@@ -92,6 +92,8 @@ class Cursor:
             args = [self.evaluate(arg, lanes, known) for arg in term.args]
             if term.op == "constant":
                 known[term] = self.fn.constant(term.detail, term.dtype)
+            elif term.op == "scalar":
+                known[term] = (self.places[term.detail[0]] + term.detail[1]).load_unchanging()
             elif term.op == "load":
                 known[term] = lanes.ordered(self.load(term.detail, lanes))
             elif term.op == "gather":

@@ -16,6 +16,7 @@ COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "max": Vec.max,
     "min": Vec.min,
 }
+_MATHS = frozenset(vars(maths))
 
 
 def compute(term: Term, args: list[Vec]) -> Vec:
@@ -47,7 +48,7 @@ def compute(term: Term, args: list[Vec]) -> Vec:
 
 def cost(term: Term) -> int:
     """Roughly how many instructions a vector of this term takes."""
-    return sum(15 if hasattr(maths, each.op) else each.op != "constant" for each in term.walk())
+    return sum(15 if each.op in _MATHS else 1 for each in term.walk() if each.op not in ("constant", "scalar"))
 
 
 def _extreme(kind: str, term: Term, a: Vec, b: Vec) -> Vec:

@@ -34,7 +34,8 @@ class Span(NamedTuple):
 @dataclass(eq=False)
 class Term:
     """`op` is an elementwise primitive, a conversion named below, or a leaf: "constant" (`detail` is the number),
-    "load" (the position of a view), "gather" (a view and its length), or "total" (what the kernel accumulated)."""
+    "scalar" (a constant in memory: a view and a position in it), "load" (the position of a view), "gather" (a view and
+    its length), or "total" (what the kernel accumulated)."""
 
     op: str
     dtype: np.dtype

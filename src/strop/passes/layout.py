@@ -50,10 +50,17 @@ def _rule(node: Node, inputs: list[Value]) -> Value | None:
     if node.op == "reshape":
         return _reshape_under_transpose(inputs[0], node.attrs["shape"])
     if is_elementwise(node):
-        return _elementwise(node, inputs, node.output.shape)
+        return None if _stays(node, inputs) else _elementwise(node, inputs, node.output.shape)
     if node.op in ("slice", "pad", "broadcast_to", "reduce", "concat", "gather") and inputs[0].rank == node.output.rank:
         return _by_axis(node, inputs)
     return None
+
+
+def _stays(node: Node, inputs: list[Value]) -> bool:
+    """A quick test that an elementwise node has no move to pass, no mark to lose, and nothing to fold."""
+    if node.output.quantization or all(x.data is not None or x.op == "dims" for x in inputs):
+        return False
+    return not any(x.op in ("transpose", "reshape") for x in inputs)
 
 
 def _reshape(x: Value, shape: Sequence[Dim]) -> Value:

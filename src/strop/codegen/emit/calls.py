@@ -11,8 +11,8 @@ import numpy as np
 from strop.codegen.bands.chain import Chain, Link
 from strop.codegen.emit.sharing import ALONE, Sharing, is_one
 from strop.codegen.schedule.steps import copy_step
-from strop.ir import Dim, symbol
-from strop.ir.dims import at_least, ceil_div, product, round_up, symbols_of
+from strop.ir import Dim, Expr, symbol
+from strop.ir.dims import at_least, ceil_div, product, round_up
 from strop.kernels.cursor import Cursor
 from strop.kernels.step import Buffer, Step, View
 from strop.kernels.terms import Term
@@ -93,7 +93,9 @@ class Caller:
 
     def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
         fn, step = self.fn, step.merged()
-        names = sorted(symbols_of([*step.extents, *[stride for view in step.views for stride in view.strides]]))
+        dims = [*step.extents, *[stride for view in step.views for stride in view.strides]]
+        # In the order of their use, so that kernels which differ only in the sizes' names have the same text.
+        names = list({name: None for dim in dims if isinstance(dim, Expr) for name in sorted(dim.symbols)})
         kernel, size = self.kernels.symbol(step, names), product(step.space)
         with fn.when(at_least(size, 1) or fn.index(fn.size(size, sizes)) > 0):
             values = [sizes[name] if sizes and name in sizes else fn.sizes[name] for name in names]

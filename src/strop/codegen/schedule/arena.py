@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -19,6 +20,7 @@ from strop.storage.memory import ALIGNMENT, aligned_bytes
 SLACK = 64  # a product's last group may read a few bytes past its tensor
 APART = 16 << 10  # bytes from which a constant is worth sharing among programs
 ADDRESS = 8
+PERIOD = 64  # moments, by which lives are sorted to find those that overlap
 
 
 @dataclass
@@ -107,25 +109,30 @@ def _place_fixed(lives: dict[Buffer, tuple[int, int]]) -> int:
     """Largest first; or, if it needs less, outwards in time from the largest, which suits a plain chain of layers."""
     by_size = sorted(lives, key=lambda buffer: -int(buffer.nbytes))
     by_time = sorted(by_size, key=lambda buffer: abs(lives[buffer][0] - lives[by_size[0]][0]))
-    other, top = _place_in_order(by_time, lives), _place_in_order(by_size, lives)
-    return _place_in_order(by_time, lives) if other < top else top
+    top, offsets = min(_offsets(by_size, lives), _offsets(by_time, lives), key=lambda placed: placed[0])
+    for buffer, offset in offsets.items():
+        buffer.position = offset
+    return top
 
 
-def _place_in_order(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, int]]) -> int:
-    """Each at the lowest offset that is free for its whole life."""
-    alive: dict[int, list[tuple[int, int]]] = {}  # for each moment, the ranges in use
-    top = 0
+def _offsets(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, int]]) -> tuple[int, dict[Buffer, int]]:
+    """The bytes needed if each buffer in turn takes the lowest offset that is free for its whole life, and those."""
+    alive = defaultdict[int, list[tuple[int, int, int, int]]](list)  # by period: bytes from and to, moments from and to
+    top, offsets = 0, {}
     for buffer in buffers:
-        size, moments = int(round_up(buffer.nbytes, ALIGNMENT)), range(lives[buffer][0], lives[buffer][1] + 1)
-        offset = 0
-        for start, stop in sorted({taken for moment in moments for taken in alive.get(moment, ())}):
+        size, (first, last), offset = int(round_up(buffer.nbytes, ALIGNMENT)), lives[buffer], 0
+        periods = [alive[period] for period in range(first // PERIOD, last // PERIOD + 1)]
+        taken = {
+            (start, stop) for each in periods for start, stop, born, dies in each if born <= last and first <= dies
+        }
+        for start, stop in sorted(taken):
             if start >= offset + size:
                 break
             offset = max(offset, stop)
-        for moment in moments:
-            alive.setdefault(moment, []).append((offset, offset + size))
-        buffer.position, top = offset, max(top, offset + size)
-    return top
+        for each in periods:
+            each.append((offset, offset + size, first, last))
+        offsets[buffer], top = offset, max(top, offset + size)
+    return top, offsets
 
 
 def _place_varying(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from strop.codegen.schedule import control, in_place
 from strop.codegen.schedule.fuse import COUNTERS, is_per_element, kernel_of
 from strop.codegen.schedule.items import Assign, Check, number
 from strop.codegen.schedule.places import Places, Schedule, is_same
+from strop.codegen.schedule.scalars import learned_scalars, reading_scalars
 from strop.codegen.schedule.steps import StepBuilder
 from strop.ir import Dim, Graph, Node, Shape, Value
 from strop.ir.dims import product
@@ -20,6 +22,7 @@ from strop.kernels.loops.general import Loops
 from strop.kernels.loops.serial import Scan, Scatter, Sort
 from strop.kernels.step import Buffer, Step, View, dense_strides
 from strop.kernels.views import aliased, dense_view, is_dense, unaliased
+from strop.operators.registry import constant
 from strop.passes.layout import ALIASES
 from strop.passes.rewrite import made_by
 from strop.simd.target import Target
@@ -92,9 +95,16 @@ class Scheduler(Places):
         elif kernel_of(node) or is_per_element(node):
             self.views[node.output] = self.home(node.output)
             if node.output.size != 0:
-                self.add(StepBuilder(self, node.output, self.home(node.output)).build())
+                self.add(self.with_scalars_in_memory(StepBuilder(self, node.output, self.home(node.output)).build()))
         else:
             _HANDLERS[node.op](self, node, *node.inputs)
+
+    def with_scalars_in_memory(self, step: Step) -> Step:
+        if self.schedule.target.small_memory or not (scalars := learned_scalars(step)):
+            return step
+        view = self.view(constant([term.detail for term in scalars], np.float32))
+        views = (*step.views, view.with_strides([0] * len(step.extents)))
+        return replace(reading_scalars(step, scalars, len(step.views)), views=views)
 
     def result(self, node: Node) -> View:
         self.views[node.output] = self.home(node.output)
@@ -228,8 +238,9 @@ def _is_placeable(node: Node) -> bool:
 
 
 def _joined_sizes(node: Node) -> list[Dim]:
-    """Those that decide where the parts lie. Any of them being inner leaves the place to `in_place.to_join`."""
-    return [dim for value in (node.output, *node.inputs * (node.op == "concat")) for dim in value.shape]
+    """The sizes that decide where the parts lie. If any is inner, `in_place.to_join` chooses the place."""
+    values = [node.output, *node.inputs] if node.op == "concat" else [node.output]
+    return [dim for value in values for dim in value.shape]
 
 
 def _is_private(value: Value, uses: Counter[Value]) -> bool:

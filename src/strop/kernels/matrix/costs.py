@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from strop.ir.dims import Dim, estimate
@@ -45,12 +46,18 @@ def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
     )
 
 
+@lru_cache(maxsize=4096)
 def cover_cycles(kind: Product, pixels: int, rows: int, vectors: int) -> float:
     return sum(count * _tile_cycles(kind, size, vectors) for size, count in tile_sizes(pixels, rows))
 
 
 def best_rows(target: Target, kind: Product, vectors: int, pixels: int | None) -> int:
-    sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or fits(target, kind, rows, vectors)]
+    return _best_rows(target.registers, kind, vectors, pixels)
+
+
+@lru_cache(maxsize=4096)
+def _best_rows(registers: int, kind: Product, vectors: int, pixels: int | None) -> int:
+    sizes = [rows for rows in range(1, MOST_ROWS + 1) if rows == 1 or kind.registers(rows, vectors) <= registers]
     if pixels is None:
         return max(size for size in sizes if size in (1, 2, 3, 4, 6, 8))  # others would waste more of the last tile
     return tile_sizes(pixels, min(sizes, key=lambda rows: cover_cycles(kind, pixels, rows, vectors)))[0][0]
