@@ -8,7 +8,7 @@ OWN = ("native", "reference", "prepared")  # strop's own devices, whose priority
 
 
 def __getattr__(name: str) -> Any:
-    """The registry brings in the compiler, which a load from the cache can do without."""
+    """Import the registry only when it is used: it brings in the compiler, which a cached load does without."""
     if name not in ("CustomDevice", "register", "unregister"):
         raise AttributeError(f"module 'strop.devices' has no attribute {name!r}")
     return getattr(importlib.import_module("strop.devices.registry"), name)

@@ -54,7 +54,10 @@ def emulator_for(target: Target) -> Emulator:
 
 @dataclass(eq=False)
 class EmulatedProgram(Program):
-    """Each run lays out an image, as `codegen.emit.harness` describes it, and starts the code afresh."""
+    """A region's code for an emulator.
+
+    Each run lays out an image, as `codegen.emit.harness` describes it, and starts the code afresh.
+    """
 
     code: bytes
     interface: Interface = field()  # with no default, unlike `Program`

@@ -61,7 +61,7 @@ _STREAMS: weakref.WeakSet[State] = weakref.WeakSet()
 
 
 def _unlock_streams() -> None:
-    """A thread that a fork left behind may have been in a call."""
+    """Give each stream of a forked child a new lock. A thread that a fork left behind may have been in a call."""
     for state in _STREAMS:
         state.lock = threading.RLock()
 

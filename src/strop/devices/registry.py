@@ -21,7 +21,10 @@ STATE_OPERATORS = ("tflite.VAR_HANDLE", "tflite.READ_VARIABLE", "tflite.HASHTABL
 
 
 class CustomDevice(Protocol):
-    """A node goes to the device of highest `priority` that takes it. strop's own has priority 0, and wins ties."""
+    """What a user's device must have.
+
+    A node goes to the device of highest `priority` that takes it. strop's own has priority 0, and wins ties.
+    """
 
     name: str
     priority: int

@@ -57,7 +57,7 @@ def _keep(table: dict[Hashable, T], key: Hashable, value: T) -> T:
 
 
 def _remembered(operation: F) -> F:
-    """For a function of two dimensions. A result is kept with its operands, so that their ids stay theirs."""
+    """Cache a function of two dimensions. A result is kept with its operands, so that their ids stay theirs."""
 
     @wraps(operation)
     def remembering(a: Any, b: Any) -> Any:
@@ -169,7 +169,7 @@ class Expr:
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        """What the terms allow one by one, or less where they cancel, as those of a remainder do."""
+        """The least and greatest values: what the terms allow one by one, or less where they cancel."""
         low, high = self._term_bounds()
         if low < 0 < high and 1 < len(self.terms) <= FEW_TERMS and all(len(term) < 2 for term in self.terms):
             least, most = _linear_bounds(self)
@@ -286,7 +286,10 @@ def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | N
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
-    """As in generated code, a divisor of 0 counts as 1. Only an empty tensor, or a guess at a size, gives one."""
+    """`a // b`.
+
+    As in generated code, a divisor of 0 counts as 1. Only an empty tensor, or a guess at a size, gives one.
+    """
     return a if b == 0 else a // b
 
 

@@ -55,7 +55,10 @@ def _signs_differ(rest: Value, divisor: Value) -> Value:
 
 
 def power(base: Any, exponent: Any) -> Value:
-    """Floats or integers. A negative integer exponent truncates, so it gives 0 unless the base is 1 or -1."""
+    """`base ** exponent`, for floats or integers.
+
+    A negative integer exponent truncates, so it gives 0 unless the base is 1 or -1.
+    """
     base, exponent = p.as_values(base, exponent)
     fixed = exponent.data.item() if exponent.data is not None and exponent.size == 1 else None
     if fixed in (1, 2, 3, 4):
@@ -64,7 +67,7 @@ def power(base: Any, exponent: Any) -> Value:
     if base.dtype.kind == "f":
         return p.power(base, exponent)
     result, square = p.constant(1, base.dtype), base
-    for bit in range(8 * base.dtype.itemsize - (base.dtype.kind == "i")):
+    for bit in range(int(np.iinfo(base.dtype).max).bit_length()):
         result = p.where(p.equal((exponent >> bit) & 1, 1), result * square, result)
         square = square * square
     return p.where((exponent < 0) & p.not_equal(abs(base), 1), 0, result)
@@ -132,7 +135,7 @@ def subscript(x: Value, key: Any) -> Value:
 
 
 def _for_users(function: Callable[..., Value]) -> Callable[..., Value]:
-    """In a traced function, operands are dequantised and promoted to one type first."""
+    """`function` as an overload. In a traced function, its operands are dequantised and promoted to one type first."""
     return lambda *operands: function(*(promote(*operands) if is_user_code() else operands))
 
 

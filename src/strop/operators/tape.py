@@ -85,7 +85,7 @@ class Tape:
         return Graph(list(inputs), list(outputs), live_nodes(self.nodes, outputs))
 
     def variables(self) -> list[Variable]:
-        """Those that the recorded nodes read or write."""
+        """The variables that the recorded nodes read or write."""
         nodes = Graph([], [], self.nodes).walk()
         return list(dict.fromkeys(node.attrs["variable"] for node in nodes if node.op in ("read_state", "write_state")))
 

@@ -187,5 +187,7 @@ def matmul(
         a, b = (shapes.moveaxis(x, -1, -2) if swap else x for x, swap in ((a, transpose_a), (b, transpose_b)))
         return matrix_product(a, b, narrow=False)
 
-    axis = b.rank - 1 - transpose_b if b.rank > 1 else None
+    axis = None
+    if b.rank > 1:
+        axis = b.rank - 2 if transpose_b else b.rank - 1
     return _Layer(product, axis, LINEAR, output_quantization, output_dtype)(a, b, None)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from operator import itemgetter
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from strop.operators.numbers.quantized import quantize
 from strop.operators.replay import substitute
 from strop.operators.tape import current
 from strop.operators.tracing import as_list
-from strop.ops.tensors import ANY
+from strop.ops.tensors import ANY, Role
 
 # computes: on real numbers, in float32 at least. Quantised operands give float32 unless told otherwise.
 # bounded:  the same, but results lie in the range of the first operand, so they keep its quantisation.
@@ -27,12 +27,13 @@ from strop.ops.tensors import ANY
 # raw:      the body takes operands as they are.
 Style = Literal["computes", "bounded", "moves", "raw"]
 
-ROLES = re.compile(r"\b(Tensor|Indices|Mask)\b")
-
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`body` is a function of values. Its annotations tell tensors, which are a node's inputs, from attributes."""
+    """One public operator.
+
+    `body` is a function of values. Its annotations tell tensors, which are a node's inputs, from attributes.
+    """
 
     name: str
     body: Callable[..., Any]
@@ -45,15 +46,22 @@ class Operator:
         return inspect.signature(self.body)
 
     @cached_property
-    def tensors(self) -> dict[str, str]:
+    def hints(self) -> dict[str, Any]:
+        """The type of each parameter, and of the result."""
+        return inspect.get_annotations(self.body, eval_str=True)
+
+    @cached_property
+    def tensors(self) -> dict[str, Role]:
         """The role of each tensor parameter."""
-        found = {name: ROLES.search(each.annotation) for name, each in self.signature.parameters.items()}
-        return {name: match[1] for name, match in found.items() if match}
+        return {name: roles[0] for name in self.signature.parameters if (roles := _roles(self.hints[name]))}
 
     @cached_property
     def variadic(self) -> bool:
         """Whether the one tensor parameter is a sequence."""
-        return any(self.signature.parameters[name].annotation.startswith("Sequence") for name in self.tensors)
+        return any(get_origin(self.hints[name]) is Sequence for name in self.tensors)
+
+    def is_optional(self, name: str) -> bool:
+        return type(None) in get_args(self.hints[name])
 
     @cached_property
     def stateful(self) -> bool:
@@ -62,13 +70,13 @@ class Operator:
     @cached_property
     def pack(self) -> Callable[[list[Any]], Any]:
         """Results as the signature has them: a tuple, a list, or just one."""
-        containers: dict[str, Callable[..., Any]] = {"tuple": tuple, "list": list}
-        return containers.get(self.signature.return_annotation.partition("[")[0], lambda results: results[0])
+        container: Any = get_origin(self.hints["return"])
+        return container if container in (tuple, list) else itemgetter(0)
 
     def data(self, operands: Sequence[Any]) -> list[int]:
         """The positions of the operands that are data."""
         roles = [*self.tensors.values()] * (len(operands) if self.variadic else 1)
-        return [i for i, x in enumerate(operands) if roles[i] == "Tensor" and x is not None]
+        return [i for i, x in enumerate(operands) if roles[i] is Role.DATA and x is not None]
 
     def decompose(self, node: Node, *inputs: Any) -> list[Value]:
         attrs = {name: substitute(attr, current().context.facts.sizes) for name, attr in node.attrs.items()}
@@ -77,15 +85,15 @@ class Operator:
         operands = [numbers.get(i, x) for i, x in enumerate(inputs)]
         own = {name: attr for name, attr in attrs.items() if name in self.signature.parameters}
         results = as_list(self.body(**dict(zip(self.tensors, [operands] if self.variadic else operands)), **own))
-        roles = ROLES.findall(self.signature.return_annotation) * len(results)
+        roles = _roles(self.hints["return"]) * len(results)  # one role may stand for a whole list
         values = list(data.values())
         wanted = attrs.get("output_quantization") or self._kept(values)
         if wanted is None and attrs.get("output_dtype"):
             raise ModelError("output_dtype is the type of a quantised result, so it needs output_quantization")
         dtype = attrs.get("output_dtype") or stored_type(values)
         if self.style == "moves" and (kept := self._kept(values)):
-            results = [p.annotate(x, kept) if role == "Tensor" else x for x, role in zip(results, roles)]
-        return [_deliver(x, wanted, dtype, narrow) if role == "Tensor" else x for x, role in zip(results, roles)]
+            results = [p.annotate(x, kept) if role is Role.DATA else x for x, role in zip(results, roles)]
+        return [_deliver(x, wanted, dtype, narrow) if role is Role.DATA else x for x, role in zip(results, roles)]
 
     def _kept(self, data: Sequence[Value]) -> Quantization | None:
         """The quantisation that results inherit."""
@@ -105,6 +113,11 @@ class Operator:
         if self.style == "moves" or dtype != np.float16:
             return {i: p.cast(x, dtype) for i, x in reals.items()}, False
         return {i: p.cast(x, np.float32) for i, x in reals.items()}, True
+
+
+def _roles(hint: Any) -> list[Role]:
+    """The roles of the tensors in a type, such as `Tensor | None` or `tuple[Tensor, Indices]`."""
+    return [hint] if isinstance(hint, Role) else [role for part in get_args(hint) for role in _roles(part)]
 
 
 def stored_type(operands: Sequence[Value]) -> np.dtype:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import GenericAlias
 from typing import Any
 
 from strop.ir import Dim, Value
@@ -39,8 +40,8 @@ def _average(name: str, axes: int, doc: str) -> Public[..., Tensor]:
     return operator(style="bounded", name=name, doc=doc)(body)
 
 
-def _peaks(name: str, axes: int, doc: str, *results: str) -> Public[..., Any]:
-    """An operator that gives each window's maximum ("Tensor"), its position ("Indices"), or both."""
+def _peaks(name: str, axes: int, doc: str, *results: Any) -> Public[..., Any]:
+    """An operator that gives each window's maximum (`Tensor`), its position (`Indices`), or both."""
 
     def body(
         x: Tensor,
@@ -51,19 +52,19 @@ def _peaks(name: str, axes: int, doc: str, *results: str) -> Public[..., Any]:
         layout: Layout = "NCHW",
     ) -> Any:
         x, window = _over(x, axes, size, stride, padding, ceil_mode, layout)
-        pools = {"Tensor": pooling.max_pool, "Indices": pooling.argmax_pool}
+        pools = {Tensor: pooling.max_pool, Indices: pooling.argmax_pool}
         return [laid_out(pools[result](x, window), layout) for result in results]
 
-    body.__annotations__["return"] = results[0] if len(results) == 1 else f"tuple[{', '.join(results)}]"
+    body.__annotations__["return"] = results[0] if len(results) == 1 else GenericAlias(tuple, results)
     return operator(NUMBER, "moves", name=name, doc=doc)(body)
 
 
 avgpool2d = _average("avgpool2d", 2, "The mean of each window of an image.")
 avgpool3d = _average("avgpool3d", 3, "The mean of each window of a volume.")
-maxpool2d = _peaks("maxpool2d", 2, "The maximum of each window of an image.", "Tensor")
-maxpool3d = _peaks("maxpool3d", 3, "The maximum of each window of a volume.", "Tensor")
-maxpool2d_locat = _peaks("maxpool2d_locat", 2, "Where each window's first maximum is, as int32 `y * W + x`.", "Indices")
-pool_with_argmax = _peaks("pool_with_argmax", 2, "Both `maxpool2d` and `maxpool2d_locat`.", "Tensor", "Indices")
+maxpool2d = _peaks("maxpool2d", 2, "The maximum of each window of an image.", Tensor)
+maxpool3d = _peaks("maxpool3d", 3, "The maximum of each window of a volume.", Tensor)
+maxpool2d_locat = _peaks("maxpool2d_locat", 2, "Where each window's first maximum is, as int32 `y * W + x`.", Indices)
+pool_with_argmax = _peaks("pool_with_argmax", 2, "Both `maxpool2d` and `maxpool2d_locat`.", Tensor, Indices)
 
 
 @operator(style="bounded")

@@ -23,8 +23,8 @@ def add_node(operator: Operator, operands: Sequence[Any], attrs: dict[str, Any])
     tape, data = current(), operator.data(operands)
     peer = peer_type(sorted((operands[i] for i in data), key=lambda x: not isinstance(x, Value)))
     parameters = operator.signature.parameters.items()
-    for (name, each), x in zip(parameters, operands):
-        if x is None and "None" not in each.annotation:
+    for name, x in zip(operator.signature.parameters, operands):
+        if x is None and not operator.is_optional(name):
             raise ModelError(f"ops.{operator.name}: `{name}` must be a tensor, not None")
     defaults = {name: each.default for name, each in parameters if name not in operator.tensors}
     attrs = {name: frozen(attr) for name, attr in (defaults | attrs).items()}

@@ -73,7 +73,7 @@ def any(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Mask:
 def _position(find: Reducer, x: Value, axis: int | None, keepdims: bool) -> Value:
     if axis is not None:
         return find(x, axis, keepdims)
-    return p.reshape(find(shapes.ravel(x), 0), (1,) * x.rank * keepdims)
+    return p.reshape(find(shapes.ravel(x), 0), (1,) * x.rank if keepdims else ())
 
 
 @operator(NUMBER, "moves")

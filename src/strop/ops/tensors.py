@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
 from strop.ir import Quantization
 
-# Each of these is a graph value, an array or Python numbers. The wrapper reads the names in signatures.
-Tensor: TypeAlias = Any  # data, which may be quantised
-Indices: TypeAlias = Any  # integers that say where
-Mask: TypeAlias = Any  # truth values
+
+class Role(enum.Enum):
+    """What an operator's tensor is for."""
+
+    DATA = enum.auto()  # numbers, which may be quantised
+    INDICES = enum.auto()  # integers that say where
+    MASK = enum.auto()  # truth values
+
+
+# Each of these is a graph value, an array or Python numbers. A parameter with any other annotation is an attribute.
+Tensor: TypeAlias = Annotated[Any, Role.DATA]
+Indices: TypeAlias = Annotated[Any, Role.INDICES]
+Mask: TypeAlias = Annotated[Any, Role.MASK]
 
 Layout: TypeAlias = Literal["NCHW", "NHWC"]
 

@@ -16,7 +16,10 @@ HIDDEN = 1e30  # a bias this far below another swallows any score, and leaves it
 
 @dataclass
 class Masks:
-    """`shape` is that of the scores. Ranges are int32, and broadcast against them with a last axis of 1."""
+    """The masks of one attention, as a bias and a range of keys for each query.
+
+    `shape` is that of the scores. Ranges are int32, and broadcast against them with a last axis of 1.
+    """
 
     shape: Shape
     biases: list[Value] = field(default_factory=list)
@@ -30,11 +33,11 @@ class Masks:
 
     @property
     def is_closed(self) -> bool:
-        """Whether it has a moderate filler, which any further bias would disguise."""
+        """Whether a mask has a moderate filler, which any further bias would disguise."""
         return self.fills is not None and self.fills > -HIDDEN
 
     def add(self, bias: Value) -> bool:
-        """False if it cannot be had."""
+        """Take in a bias that is added to the scores, and tell whether that was possible."""
         choice = made_by(bias, "where")
         if choice and [number_in(x) for x in choice.inputs[1:]] == [0, -np.inf]:
             self._show(choice.inputs[0])
@@ -43,7 +46,7 @@ class Masks:
         return not self.is_closed
 
     def fill(self, mask: Value, filler: Value, shows: bool) -> bool:
-        """`where(mask, scores, filler)` if it `shows`, and else `where(mask, filler, scores)`."""
+        """Take in `where(mask, scores, filler)` if it `shows`, and else `where(mask, filler, scores)`."""
         number = number_in(filler)
         if number is None or not number < 0 or self.is_closed or (number > -HIDDEN and self.biases):
             return False
@@ -56,7 +59,7 @@ class Masks:
         return True
 
     def _show(self, mask: Value) -> None:
-        """Comparisons with the key's position need no bias."""
+        """Take in a mask that is true for the keys to be seen. Comparisons with the key's position need no bias."""
         if both := made_by(mask, "bit_and"):
             for each in both.inputs:
                 self._show(each)
@@ -68,9 +71,9 @@ class Masks:
             return False
         (low, high), strict = test.inputs, test.op == "less"
         if _counts_keys(low) and high.shape[-1:] in ((), (1,)):
-            self.ends.append(self._position(high) + (not strict))
+            self.ends.append(self._position(high) + (0 if strict else 1))
         elif _counts_keys(high) and low.shape[-1:] in ((), (1,)):
-            self.firsts.append(self._position(low) + strict)
+            self.firsts.append(self._position(low) + (1 if strict else 0))
         else:
             return False
         return True
@@ -103,7 +106,7 @@ def number_in(x: Value) -> float | None:
 
 
 def _counts_keys(x: Value) -> bool:
-    """Whether it is 0, 1, 2, ... along its last axis, and has no other."""
+    """Whether `x` is 0, 1, 2, ... along its last axis, and has no other."""
     if x.rank == 0 or x.size != x.shape[-1] or x.dtype not in (np.int32, np.int64):
         return False
     while (node := made_by(x, "reshape", "cast")) and node.inputs[0].dtype in (np.int32, np.int64):

@@ -37,7 +37,11 @@ def decompose(
     presumes: bool = False,
     measures: bool = False,
 ) -> Lowered:
-    """With `measures` it may use inner sizes, which need no unrolling and no cut."""
+    """The graph in primitives, under these facts.
+
+    With `presumes` it may add optional guards, which the caller must test. With `measures` it may use inner sizes,
+    which need no unrolling and no cut.
+    """
     context = Context(rounding, facts, presumes=presumes, measures=measures)
     inputs = [Value(_input_type(value, i, facts), value.name) for i, value in enumerate(graph.inputs)]
     if unranked := [InputShape(i) for i, value in enumerate(inputs) if not value.type.ranked]:

@@ -20,8 +20,9 @@ POLES = {"div": (1, 0.5), "sqrt": (0, 0.5), "log": (0, 0.5), "power": (0, 0.5), 
 
 
 def values_needing_exact_sums(graph: Graph) -> set[Value]:
-    """Those that go on to a comparison, a floor, a cast to integers, a root, a logarithm or a divisor, with no long
-    sum between that would bury their rounding under its own."""
+    """The values that go on to a comparison, a floor, a cast to integers, a root, a logarithm or a divisor, with no
+    long sum between that would bury their rounding under its own.
+    """
     exact: set[Value] = set()
     users = graph.users()
     for node in reversed(graph.nodes):
@@ -36,14 +37,14 @@ def values_needing_exact_sums(graph: Graph) -> set[Value]:
 
 
 def sum_exactly(weights: np.ndarray) -> bool:
-    """Whether sums over them may be counts, or hold terms of one sign."""
+    """Whether sums over these weights may be counts, or hold terms of one sign."""
     if not weights.size or weights.min() >= 0 or weights.max() <= 0:
         return True
     return all(np.array_equal(part, np.round(part)) for part in (weights.flat[:64], weights))
 
 
 def any_channel_sums_exactly(by_channel: np.ndarray) -> bool:
-    """The same for each channel of [channels, depth] that training has not left dead."""
+    """Whether `sum_exactly` holds for any channel of [channels, depth] that training has not left dead."""
     low, high = by_channel.min(1), by_channel.max(1)
     live = is_live(np.maximum(-low, high))
     ends_whole = by_channel[live & (low == np.round(low)) & (high == np.round(high))]

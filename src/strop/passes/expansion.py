@@ -15,7 +15,7 @@ def expand_tails(graph: Graph) -> Graph:
 
 
 def expand_all(graph: Graph) -> Graph:
-    """For when the kernels have been chosen."""
+    """Spell out every named quantised step. This comes after the kernels have been chosen."""
     return _expand(graph, ())
 
 

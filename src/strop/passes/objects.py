@@ -65,7 +65,10 @@ def objects_in_python(graph: Graph) -> Graph:
 
 
 def _split_off_first(nodes: list[Node], known: set[str]) -> tuple[list[Node], list[Node]]:
-    """Those that need nothing from generated code. The sizes that they find are added to `known`."""
+    """The nodes on objects that need nothing from generated code, and the rest.
+
+    The sizes that they find are added to `known`.
+    """
     first: dict[Node | None, None] = {None: None}
     elsewhere = {node.attrs["name"] for node in nodes if node.op == "bind"}
     for node in nodes:
@@ -79,7 +82,7 @@ def _split_off_first(nodes: list[Node], known: set[str]) -> tuple[list[Node], li
 
 
 def _split_off_last(nodes: list[Node], known: set[str]) -> tuple[list[Node], list[Node]]:
-    """Those that generated code needs nothing from."""
+    """The rest, and the nodes on objects that generated code needs nothing from."""
     last: dict[Node, None] = {}
     needed: set[Value] = set()
     for node in reversed(nodes):

@@ -57,7 +57,7 @@ def _check_pins(graph: Graph, devices: Mapping[str, Predicate], pins: Mapping[st
 
 
 def _keys(node: Node) -> tuple[str, ...]:
-    """What a pin may call the node, most specific first."""
+    """The names by which a pin may call the node, most specific first."""
     return node.name, node.op, node.op.partition(".")[2]
 
 
@@ -77,7 +77,7 @@ def _choose(node: Node, devices: Mapping[str, Predicate], pins: Mapping[str, str
 
 
 def _sources(nodes: Sequence[Node], is_stateful: Predicate) -> list[set[int]]:
-    """For each node, the positions of those that must run before it."""
+    """For each node, the positions of the nodes that must run before it."""
     writers = {value: i for i, node in enumerate(nodes) for value in node.outputs}
     sources = [{writers[value] for value in node.inputs if value in writers} for node in nodes]
     stateful = [i for i, node in enumerate(nodes) if is_stateful(node)]
@@ -94,7 +94,10 @@ class _Group:
 
 
 def _rounds(assigned: Sequence[str], sources: Sequence[set[int]], devices: Sequence[str]) -> list[_Group]:
-    """The devices take turns, each running every node that it can. This leaves few merges to look for."""
+    """The nodes in groups, each for one device.
+
+    The devices take turns, each running every node that it can. This leaves few merges to look for.
+    """
     users: list[list[int]] = [[] for _ in sources]
     ready: dict[str, list[int]] = {device: [] for device in devices}
     for i, before in enumerate(sources):
@@ -116,7 +119,8 @@ def _rounds(assigned: Sequence[str], sources: Sequence[set[int]], devices: Seque
                 if not waiting[user]:
                     ready[assigned[user]].append(user)
         ready[device] = []
-        groups += [group] * bool(group.members)
+        if group.members:
+            groups.append(group)
     return groups
 
 

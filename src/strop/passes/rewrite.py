@@ -60,7 +60,7 @@ def _keep(node: Node, inputs: list[Value], make_rule: Callable[[Graph], Rule]) -
 
 
 def symbols_in(node: Node) -> set[str]:
-    """Those in the attributes and results of a primitive."""
+    """The symbols in the attributes and results of a primitive."""
 
     def within(item: Any) -> set[str]:
         return set().union(*map(within, item)) if type(item) is tuple else symbols_of([item])

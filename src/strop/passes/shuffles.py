@@ -58,7 +58,7 @@ class _Follower:
         return None
 
     def by_channel(self, node: Node, x: Value, order: np.ndarray, constants: list[Value]) -> None:
-        """An operator that keeps channels apart can take them in any order."""
+        """The node on unshuffled channels, since an operator that keeps them apart can take them in any order."""
         if node.op == "convolve" and node.attrs["groups"] == len(order) == node.output.shape[3]:
             constants = [p.take(constants[0], order, 0)]
         elif node.op == "window" or (is_elementwise(node) and node.output.shape == x.shape):

@@ -54,7 +54,7 @@ def memory_rate(size: int, stores: bool) -> float:
                     total.set(total.get() + vector)
     for i, total in enumerate(totals):
         (destination + i * lanes).store(total.get())
-    return (1 + stores) * size * turns / _seconds(fn, 2 * size + 4096)
+    return (2 if stores else 1) * size * turns / _seconds(fn, 2 * size + 4096)
 
 
 def _mac_rate(target: Target, product: Product) -> float:

@@ -1,4 +1,14 @@
-"""A plan: a model compiled under one set of facts, as programs with the steps that Python must take between them."""
+"""A plan: a model compiled under one set of facts, as programs with the steps that Python must take between them.
+
+Take `w * Compress(x, x > 0)`, for the inputs `x[n]` and `w[m]`, which are the slots 0 and 1.
+
+    stage    its program                     guards      afterwards
+    0        compares and counts             n, m >= 1   the count is bound to a symbol, k
+    1        gathers k elements, multiplies  k == m      its result is the output
+
+If a call finds k = 1 and m = 7, the guard of stage 1 fails, and `Plan.run` answers that k = 1 must be pinned. The
+dispatcher then runs the plan for that fact. Whatever a lowering assumes is a guard, made in `operators/tape.py`.
+"""
 
 from __future__ import annotations
 
@@ -104,7 +114,7 @@ class Plan:
 
     @property
     def programs(self) -> list[Program]:
-        """Those that have work."""
+        """The stages' programs that have work."""
         return [stage.program for stage in self.stages if not isinstance(stage.program, Nothing)]
 
     @property
@@ -113,7 +123,7 @@ class Plan:
 
     @property
     def interfaces(self) -> list[Interface]:
-        """Those of the regions that are generated code."""
+        """The interfaces of the programs that are generated code."""
         return [program.interface for program in self.programs if program.interface]
 
     @cached_property

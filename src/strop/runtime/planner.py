@@ -92,7 +92,7 @@ class _Planner:
         return stage
 
     def compile_regions(self) -> None:
-        """The smallest first: LLVM takes longer than generating, so it should start soon."""
+        """Compile the regions, smallest first: LLVM takes longer than generating, so it should start soon."""
         self.regions.sort(key=lambda region: len(region[1].nodes))
         programs = self.device.compile_all([graph for _, graph in self.regions])
         for (stage, _), program in zip(self.regions, programs):

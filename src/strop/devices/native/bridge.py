@@ -44,7 +44,7 @@ class Bridge:
         self.relay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + WORDS))(self.library["relay"])
 
     def calls(self, dtypes: Sequence[np.dtype], interface: Interface) -> builtin.Builtins | ForeignCalls:
-        """What makes the calls of a program whose inputs and outputs have these types."""
+        """The maker of bound calls for a program whose inputs and outputs have these types."""
         return (builtin.Builtins if builtin.layouts_hold() else ForeignCalls)(self.library, dtypes, interface)
 
 
@@ -74,7 +74,7 @@ def bridge_code() -> bytes:
 
 
 def _compile() -> bytes:
-    """For the least CPU of this architecture, so that one entry of the cache serves them all."""
+    """The bridge's code, for the least CPU of this architecture, so that one entry of the cache serves them all."""
     from strop.simd.targets import find_target
 
     module = Module(find_target({"x86_64": "sse2", "aarch64": "neon"}.get(host.architecture(), "scalar")))

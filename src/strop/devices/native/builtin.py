@@ -187,7 +187,7 @@ class _Call:
             self.fn.ret("ptr null")
 
     def tensor(self, i: Index) -> tuple[Pointer, Vec, Pointer]:
-        """Its dtype, rank and shape."""
+        """The dtype, rank and shape of the input or output at `i`. The arena comes after the outputs."""
         starts = self.words + (self.words + BUILTIN.axes).load() + i
         start = starts.load()
         return (self.program + i).load_pointer(len(PROGRAM)), (starts + 1).load() - start, self.words + start
@@ -240,7 +240,7 @@ class _Call:
         return self.python("new_array", ndarray, dtype, rank.to(I32), shape, null, null, "i32 0", null, returns="ptr")
 
     def output(self, i: Index) -> Pointer:
-        """A reference to the array that was given for it, or to a new one."""
+        """A reference to the array that was given for the output at `i`, or to a new one."""
         fn, found = self.fn, self.fn.stack(WORD, 1)
         found.store_pointer(0, self.none)
         with fn.when(self.given > i):
@@ -262,7 +262,7 @@ class _Call:
             yield self.program.load_pointer(PROGRAM.arenas, WORD) + (home + step & ARENAS - 1)
 
     def take_arena(self, stack: Pointer) -> Pointer:
-        """A spare one if it is large enough, else a new one."""
+        """A spare arena if it is large enough, else a new one."""
         fn, found = self.fn, self.fn.stack(WORD, 1)
         found.store(0)
         with fn.forever() as done:
@@ -281,7 +281,7 @@ class _Call:
         return found.load_pointer()
 
     def give_arena(self, arena: Pointer, stack: Pointer) -> None:
-        """Keep it as a spare one, by the rule of `memory.RecentSizes`, or free it."""
+        """Keep the arena as a spare one, by the rule of `memory.RecentSizes`, or free it."""
         fn, peak = self.fn, self.program + PROGRAM.peak
         held, needed = _field(arena, SHAPE).load_pointer(0, WORD).load(), self.tensor(self.tensors)[2].load()
         keeps = fn.var(fn.constant(1, WORD))

@@ -20,7 +20,7 @@ DIMS = len(CALL) + len(PACE)
 
 @dataclass
 class Binding:
-    """What a call has of its own. `words` are its record, which points into `keeps`."""
+    """The sizes and addresses that one bound call has of its own. `words` are its record, which points into `keeps`."""
 
     words: list[int]
     keeps: object

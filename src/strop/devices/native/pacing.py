@@ -28,7 +28,7 @@ def first_pace(threads: int) -> list[int]:
 
 
 def note_call(pace: Pointer, time: Vec) -> None:
-    """Callers may race on the record, which at worst loses a call's time."""
+    """Record how long a call took. Callers may race on the record, which at worst loses a call's time."""
     fn, (_, alone, calls, least, single, credit, rest) = pace.fn, ((pace + field).load() for field in PACE)
     least, calls, judged = least.min(time.max(1)), calls - 1, alone.equals(0) & (single > 0)
 

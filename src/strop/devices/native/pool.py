@@ -72,7 +72,7 @@ class Pool:
         return self.first + 8 * POOL_WORDS * (min(threads, MOST_THREADS) - 1)
 
     def start_workers(self, count: int) -> None:
-        """Have at least so many. They sleep when there is nothing to do."""
+        """Have at least `count` workers. They sleep when there is nothing to do."""
         with self.lock:
             if count and not self.headers[0, POOL.period]:
                 self.headers[:, POOL.period] = clock_period(ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"]))
@@ -87,7 +87,7 @@ class Pool:
                 self.headers[thread:, POOL.workers] = self.workers = thread
 
     def _restart(self) -> None:
-        """A forked child has none of its parent's threads."""
+        """Start afresh in a forked child, which has none of its parent's threads."""
         workers, self.lock = self.workers, threading.Lock()
         self.headers[:, POOL.workers] = self.slots[:] = self.workers = 0
         self.start_workers(workers)
@@ -162,7 +162,7 @@ def _share(pool: Pointer, task: Pointer, context: Pointer, parts: Vec, threads: 
 
 
 def write_work(fn: Function) -> None:
-    """A worker's life."""
+    """Write the loop that each worker thread runs."""
     slot = fn.pointer_parameter(WORD)
     pool, worked, offered = slot.load_pointer(SLOT.pool, WORD), *(fn.var(fn.target.clock(fn)) for _ in range(2))
     with fn.forever():
@@ -207,7 +207,7 @@ def _slot(pool: Pointer, thread: Index) -> Pointer:
 
 
 def _has_passed(pool: Pointer, since: Var, duration: Index) -> Vec:
-    """The clock of another core may be behind, which counts as a long time."""
+    """Whether so much time has passed. The clock of another core may be behind, which counts as a long time."""
     return abs(nanoseconds(pool, pool.fn.target.clock(pool.fn) - since.get())) > duration
 
 

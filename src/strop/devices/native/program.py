@@ -39,7 +39,10 @@ class NativeDevice:
         return self.compile_all([graph])[0]
 
     def compile_all(self, graphs: Sequence[Graph]) -> list[NativeProgram]:
-        """The regions share their kernels. LLVM works on some while Python generates others and packs the weights."""
+        """A program for each region.
+
+        They share their kernels. LLVM works on some while Python generates others and packs the weights.
+        """
         from strop.codegen.generate import generate
         from strop.simd.jobs import Jobs
         from strop.simd.split import SplitModule
@@ -75,7 +78,7 @@ class NativeProgram(Program):
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
-        """Code that was made for any number of threads runs on any other."""
+        """Run on so many threads from now on. Code that was made for any number of threads runs on any other."""
         threads = min(threads, self.interface.threads)
         self._pace, self._pool = first_pace(threads), bridge().pool.header(threads)
         bridge().pool.start_workers(threads - 1)

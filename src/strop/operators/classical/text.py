@@ -60,7 +60,10 @@ def with_case(text: str, upper: bool, only_ascii: bool) -> str:
 
 
 def _other_case(letter: str, upper: bool) -> str:
-    """Where Python gives several letters: İ loses its dot, ᾳ takes its title case, and ß stays."""
+    """A letter in the other case.
+
+    Where Python gives several letters: İ loses its dot, ᾳ takes its title case, and ß stays.
+    """
     if not upper:
         return letter.lower()[0]
     return next((other for other in (letter.upper(), letter.title()) if len(other) == 1), letter)
@@ -69,7 +72,7 @@ def _other_case(letter: str, upper: bool) -> str:
 def normalized(
     x: np.ndarray, stopwords: frozenset[str], exact: bool, upper: bool | None, only_ascii: bool
 ) -> np.ndarray:
-    """Unless `exact`, the stop words are in lower case and match any."""
+    """The strings without the stop words. Unless `exact`, the stop words are in lower case and match any."""
     words = x.ravel().tolist()
     if stopwords:
         words = [word for word in words if (word if exact else with_case(word, False, only_ascii)) not in stopwords]
@@ -126,7 +129,10 @@ def _matches(pattern: Any, data: bytes, least: int) -> Iterator[str]:
 
 
 def _between(separator: Any, data: bytes) -> Iterator[str]:
-    """As in ONNX Runtime, an empty match takes the character after it for the separator."""
+    """The parts of a text between separators.
+
+    As in ONNX Runtime, an empty match takes the character after it for the separator.
+    """
     position = 0
     while position <= len(data) and (found := separator.search(data, position)):
         start, end = found.span()

@@ -71,7 +71,10 @@ class Ensemble:
         self.owners = np.concatenate([np.arange(len(self.roots)), self.trees.repeat(2)])[links < 0]  # of those leaves
 
     def total(self, scores: Scores, kind: Aggregate = "sum") -> Value:
-        """[rows, width]. A result that no leaf of a row has a weight for is the identity of `kind`."""
+        """The combined scores of the leaves that each row reaches, [rows, width].
+
+        A result that no leaf of a row has a weight for is the identity of `kind`.
+        """
         tests = self.roots, self.trees, self.columns, self.thresholds, self.children
         return descend(self.keys, Forest(*tests, *self._values(scores, kind), scores.width, kind))
 

@@ -17,7 +17,10 @@ def relu(x: Value) -> Value:
 
 
 def leaky_relu(x: Value, slope: Any) -> Value:
-    """With a tensor of slopes, which broadcasts, this is PReLU."""
+    """`x`, with its negative elements multiplied by the slope.
+
+    With a tensor of slopes, which broadcasts, this is PReLU.
+    """
     return p.where(x < 0, x * slope, x)
 
 
@@ -31,7 +34,7 @@ def elu(x: Value, alpha: Any = 1) -> Value:
 
 
 def gelu(x: Value, approximate: bool = False) -> Value:
-    """With the error function, or approximated with tanh."""
+    """GELU, with the error function, or approximated with tanh."""
     wide = promote_half(x)
     if approximate:  # (1 + tanh(y)) / 2 is sigmoid(2y)
         gain = 2 * math.sqrt(2 / math.pi)

@@ -16,7 +16,10 @@ from strop.operators.tensors import shapes
 
 
 def scores(query: Value, key: Value, scale: float | None = None) -> Value:
-    """[batch, heads, queries, keys]. The scale is by default one over the root of the depth."""
+    """The scaled products of queries and keys, [batch, heads, queries, keys].
+
+    The scale is by default one over the root of the depth.
+    """
     return weigh(query, p.transpose(key, (0, 1, 3, 2))) * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
 
 
@@ -59,7 +62,7 @@ def band_mask(queries: Dim, keys: Dim, offset: Any = 0, back: int | None = None,
 
 
 def split_heads(x: Value, heads: Dim) -> Value:
-    """From [batch, positions, heads * depth]."""
+    """[batch, positions, heads * depth] as [batch, heads, positions, depth]."""
     batch, positions, width = x.shape
     return p.transpose(p.reshape(x, (batch, positions, heads, width // heads)), (0, 2, 1, 3))
 
@@ -77,7 +80,8 @@ def rotary(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value
     pairs = cos.shape[-1]
     if 2 * pairs > x.shape[-1]:
         raise ModelError(f"cannot turn {pairs} pairs among the features of {x.type}")
-    a, b = (shapes.slice_axis(x, -1, i if interleaved else i * pairs, pairs, 1 + interleaved) for i in (0, 1))
+    second, step = (1, 2) if interleaved else (pairs, 1)
+    a, b = (shapes.slice_axis(x, -1, start, pairs, step) for start in (0, second))
     turned = shapes.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
     turned = p.reshape(turned, (*x.shape[:-1], 2 * pairs))
     return turned if 2 * pairs == x.shape[-1] else p.concat([turned, x[..., 2 * pairs :]], -1)

@@ -125,7 +125,7 @@ def roi_align(
     """
     _check_rows(regions, images)
     batch, height, width, _ = x.shape
-    x1, y1, x2, y2 = shapes.unstack(promote_half(regions) * scale - 0.5 * aligned, 1)
+    x1, y1, x2, y2 = shapes.unstack(promote_half(regions) * scale - (0.5 if aligned else 0.0), 1)
     rows, row_weights, rows_used = _samples(y1, y2, size[0], height, ratio, aligned)
     columns, column_weights, columns_used = _samples(x1, x2, size[1], width, ratio, aligned)
     rows = (checked(images, batch)[:, None, None] * height + rows) * width
@@ -141,7 +141,7 @@ def roi_align(
 
 
 def _stacked(one_region: Callable[[Value], list[Value]], count: Dim, size: Sequence[int], x: Value) -> Value:
-    """One region at a time, which bounds the memory that their cells take."""
+    """The results of all regions, computed one at a time, which bounds the memory that their cells take."""
     if count == 0:
         return p.full((0, *size, x.shape[-1]), 0, x.dtype)
     return p.cast(p.repeat(count, one_region, [])[0], x.dtype)

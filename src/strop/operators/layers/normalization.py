@@ -54,7 +54,7 @@ def rms_norm(x: Value, scale: Value | None, axes: Axes = -1, epsilon: Any = 1e-5
 
 
 def group_norm(x: Value, scale: Value | None, bias: Value | None, groups: int, epsilon: Any = 1e-5) -> Value:
-    """`scale` and `bias` are per channel."""
+    """Normalise each group of channels. `scale` and `bias` are per channel."""
     grouped = p.reshape(promote_half(x), (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups))
     return p.cast(affine(p.reshape(layer_norm(grouped, None, None, (1, 3), epsilon), x.shape), scale, bias), x.dtype)
 
@@ -62,7 +62,7 @@ def group_norm(x: Value, scale: Value | None, bias: Value | None, groups: int, e
 def batch_norm(
     x: Value, center: Value, variance: Value, scale: Value | None, bias: Value | None, epsilon: Any = 1e-5
 ) -> Value:
-    """The inference form: one multiply-add when the statistics are constants."""
+    """Batch normalisation in its inference form: one multiply-add when the statistics are constants."""
     wide = promote_half(x)
     gain = affine(rsqrt(p.cast(variance, wide.dtype) + epsilon), scale, None)
     return p.cast(affine(wide, gain, affine(-gain, center, bias)), x.dtype)

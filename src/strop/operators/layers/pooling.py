@@ -53,7 +53,10 @@ def max_pool(x: Value, window: Window) -> Value:
 
 
 def average_pool(x: Value, window: Window, include_pad: bool = False) -> Value:
-    """On floats. Quantised callers round `pool(x, "sum", window)` over `counts(window)` in their own way."""
+    """The mean of each window, of floats.
+
+    Quantised callers round `pool(x, "sum", window)` over `counts(window)` in their own way.
+    """
     total = pool(promote_half(x), "sum", window)
     return p.cast(total * (1 / p.cast(counts(window, include_pad), total.dtype)), x.dtype)
 

@@ -52,7 +52,7 @@ def rnn_cell(recur: Function, activation: Function = p.tanh) -> Cell:
 def gru_cell(
     recur: Function, candidate: Function | None = None, gate: Function = p.sigmoid, activation: Function = p.tanh
 ) -> Cell:
-    """The gates are update, reset and candidate, in that order.
+    """One step of a GRU. The gates are update, reset and candidate, in that order.
 
     `recur` gives all three, and the reset applies after it. Or it gives two, and `candidate` takes the reset state.
     """
@@ -68,7 +68,7 @@ def gru_cell(
 
 @dataclass(frozen=True)
 class LstmCell:
-    """The state is (hidden, memory).
+    """One step of an LSTM. The state is (hidden, memory).
 
     `gates` spells the order of the input, forget, candidate and output gates in the products. If "i" or "f" is left
     out, it is one minus the other. `peepholes` and `norms` go by the same letters; a norm comes before the activation.

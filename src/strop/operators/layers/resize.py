@@ -80,7 +80,7 @@ def resize(x: Value, sizes: Mapping[int, Dim | Target], sampling: Sampling) -> V
 
 
 def tensorflow_sampling(method: str, align_corners: bool, half_pixel: bool) -> Sampling:
-    """What TensorFlow's and TFLite's two flags mean."""
+    """The sampling that TensorFlow's and TFLite's two flags mean."""
     if align_corners:
         return Sampling(method, "align_corners", "round_prefer_ceil")
     centred = "tf_half_pixel_for_nn" if method == "nearest" else "half_pixel"
@@ -148,7 +148,7 @@ def _nearest(position: Value, sampling: Sampling) -> Value:
 
 
 def _repeated(x: Value, repeats: Mapping[int, int]) -> Value:
-    """Along all the axes at once, which is then a single copy."""
+    """`x` with its elements repeated along all the axes at once, which is then a single copy."""
     parts = [(dim, repeats[axis]) if axis in repeats else (dim,) for axis, dim in enumerate(x.shape)]
     single = p.reshape(x, [dim for part in parts for dim in (part[0], 1)[: len(part)]])
     return p.reshape(p.broadcast_to(single, [dim for part in parts for dim in part]), [product(part) for part in parts])

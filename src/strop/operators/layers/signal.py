@@ -37,7 +37,7 @@ def fft(real: Value, imaginary: Value | None = None, inverse: bool = False, coun
 
 
 def fft2(real: Value, imaginary: Value | None = None, count: int | None = None) -> Complex:
-    """Along the last two axes, with no rounding in between. `count` is for the last."""
+    """The Fourier transform along the last two axes, with no rounding in between. `count` is for the last."""
     if real.shape[-2] == 1:
         return fft(real, imaginary, count=count)
     rows = fft(p.cast(real, _wide(real.dtype)), imaginary, count=count)
@@ -70,7 +70,10 @@ def _wide(dtype: np.dtype) -> np.dtype:
 
 
 def _transform(parts: list[Value], sign: int, count: int, dtype: DTypeLike | None = None) -> Complex:
-    """`parts` is the real part and perhaps the imaginary one. Results become `dtype` before they are put in order."""
+    """The Fourier transform along the last axis.
+
+    `parts` is the real part and perhaps the imaginary one. Results become `dtype` before they are put in order.
+    """
     *batch, length = parts[0].shape
     length, dtype = int(length), dtype or parts[0].dtype
     first = _factor(length)

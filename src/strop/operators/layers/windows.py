@@ -18,7 +18,10 @@ Padding = Literal["valid", "same", "same_lower"] | int | Iterable[Any]
 
 @dataclass(frozen=True)
 class Window:
-    """`extent` is the image's size. `overhang` is how far ceil mode lets the last window pass the padding."""
+    """A window that slides over an image.
+
+    `extent` is the image's size. `overhang` is how far ceil mode lets the last window pass the padding.
+    """
 
     extent: Shape
     size: tuple[int, ...]
@@ -77,7 +80,7 @@ def spans(size: Iterable[int], dilations: Iterable[int]) -> list[int]:
 
 
 def split_padding(total: Dim, more_before: bool = False) -> tuple[Dim, Dim]:
-    before = (total + more_before) // 2
+    before = (total + 1) // 2 if more_before else total // 2
     return before, total - before
 
 

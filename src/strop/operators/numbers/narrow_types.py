@@ -84,7 +84,7 @@ def _info(dtype: np.dtype) -> Any:
 
 
 def _to_float32(x: Value) -> Value:
-    """float64 rounds to odd, so that rounding again gives what one rounding would."""
+    """`x` as float32. float64 rounds to odd, so that rounding again gives what one rounding would."""
     single = p.cast(x, np.float32)
     if x.dtype != np.float64:
         return single

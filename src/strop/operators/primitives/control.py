@@ -88,7 +88,7 @@ def _types(values: Sequence[Value], sizes: Varying) -> list[TensorType]:
 
 
 def _differences(first: Sequence[Value], second: Sequence[Value], allowed: bool) -> list[tuple[int, int]]:
-    """The (value, axis) pairs at which their shapes differ."""
+    """The (value, axis) pairs at which two lists of values differ in shape."""
     pairs = enumerate(zip(first, second))
     found = [(i, axis) for i, (x, y) in pairs for axis, (a, b) in enumerate(zip(x.shape, y.shape)) if a != b]
     if [(x.dtype, x.rank) for x in first] != [(y.dtype, y.rank) for y in second] or (found and not allowed):
@@ -105,7 +105,7 @@ def _branch(condition: Value, if_true: Body, if_false: Body) -> list[Value]:
 
 
 def _branch_on_sizes(condition: Value, truth: Dim, if_true: Body, if_false: Body) -> list[Value]:
-    """Sizes in which the branches differ are expressions of the truth."""
+    """A real branch on a condition of sizes. Sizes in which the branches differ are expressions of the truth."""
     context = current().context
     earlier, inner = set(context.guards), len(context.inner_sizes)
     branches = [_trace(function, []) for function in (if_true, if_false)]
@@ -149,7 +149,10 @@ def _loop(count: Value, running: Value, body: Body, carried: Sequence[Value], st
 
 
 def _loop_body(body: Body, carried: Sequence[Value]) -> tuple[Graph, Varying]:
-    """Each axis that a turn changes becomes an inner size, until the body suits every turn."""
+    """A loop's body as a graph, and its inner sizes.
+
+    Each axis that a turn changes becomes an inner size, until the body suits every turn.
+    """
 
     def step(*values: Value) -> list[Value]:
         again, *results = body(*values)
@@ -182,7 +185,7 @@ def _steady_growth(body: Graph, carried: Sequence[Value], sizes: Varying, trips:
 
 
 def _has_empty_axes() -> bool:
-    """Whether an input has one, or a size from data has been pinned to 0."""
+    """Whether an input has an empty axis, or a size from data has been pinned to 0."""
     context = current().context
     return 0 in context.facts.sizes.values() or any(0 in x.shape for x in context.inputs)
 

@@ -93,7 +93,10 @@ def size_from(count: Value) -> Dim:
 
 
 def _measured(x: Value, name: str, least: int) -> list[Dim]:
-    """Elements that differ by a known amount share a symbol, so that sizes which are equal look equal."""
+    """The elements of `x` as sizes that a run finds.
+
+    Elements that differ by a known amount share a symbol, so that sizes which are equal look equal.
+    """
     tape, items = current(), sources(x).ravel().tolist()
     unknown = {(item.value, item.index): i for i, item in enumerate(items) if isinstance(item, Element)}
     # All are computed before the first is bound, which makes one cut of them.
@@ -109,7 +112,7 @@ def _element(x: Value, index: int) -> Value:
 
 
 def _symbol_for(scalar: Value, name: str, least: int) -> Dim:
-    """A name for an int64 scalar."""
+    """A symbol for an int64 scalar."""
     if current().context.looping:
         return measure(scalar, least)
     if name in current().context.facts.sizes:

@@ -98,7 +98,7 @@ def _each(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _precise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Computed in float64 and rounded once, so that the reference is as good as the type allows."""
+    """`function` computed in float64 and rounded once, so that the reference is as good as the type allows."""
     return lambda *arrays: np.asarray(function(*[a.astype(np.float64) for a in arrays])).astype(arrays[0].dtype)
 
 
@@ -182,7 +182,10 @@ def clamp(x: Value, low: Any, high: Any) -> Value:
 
 
 def round_half_away(x: Value) -> Value:
-    """Just under a half is added, so that the sum never rounds up to a whole number that `x` should not reach."""
+    """Round to the nearest whole number, with ties going away from zero.
+
+    Just under a half is added, so that the sum never rounds up to a whole number that `x` should not reach.
+    """
     half = constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
     return trunc(x + where(x < 0, -half, half))
 
@@ -198,7 +201,10 @@ def _where_type(condition: TensorType, a: TensorType, b: TensorType) -> TensorTy
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    """Integers wrap. A float becomes an integer by truncation, saturating, with NaN as 0. Nonzero is true."""
+    """`x` as another type.
+
+    Integers wrap. A float becomes an integer by truncation, saturating, with NaN as 0. Nonzero is true.
+    """
     return x if x.dtype == dtype else apply("cast", x, dtype=np.dtype(dtype))
 
 

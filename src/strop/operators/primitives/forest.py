@@ -17,7 +17,9 @@ Aggregate = Literal["sum", "min", "max"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forest:
-    """Node `n` goes on to `children[n, int(row[columns[n]] > thresholds[n])]`. A root or child `~i` is leaf `i`.
+    """Decision trees as tables.
+
+    Node `n` goes on to `children[n, int(row[columns[n]] > thresholds[n])]`. A root or child `~i` is leaf `i`.
 
     Each node is of one tree, `trees[n]`. Nodes are in the order of their trees, and come before their children.
     The leaf that tree `t` reaches adds its row of `values` to the results from `targets[t]` on.
@@ -42,7 +44,8 @@ class Forest:
             places = np.full(len(keys), root)
             while len(rows := np.flatnonzero(places >= 0)):
                 nodes = places[rows]
-                places[rows] = self.children[nodes, (keys[rows, self.columns[nodes]] > self.thresholds[nodes]) * 1]
+                goes_right = keys[rows, self.columns[nodes]] > self.thresholds[nodes]
+                places[rows] = self.children[nodes, goes_right.astype(int)]
             part = result[:, target : target + self.values.shape[1]]
             COMBINE[self.kind](part, self.values[~places], out=part)
         return result

@@ -37,7 +37,7 @@ def annotate(x: Value, quantization: Quantization | None) -> Value:
 
 
 def reshape(x: Value, shape: Iterable[Any]) -> Value:
-    """One dimension may be -1."""
+    """The elements of `x` in another shape. One dimension may be -1."""
     dims = as_shape(shape)
     if dims.count(-1) == 1:
         rest = product(dim for dim in dims if dim != -1)
@@ -163,7 +163,7 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
 
 
 def _sum(dims: Sequence[Dim]) -> Dim:
-    """By halves, since each partial sum of expressions costs as much as it has terms."""
+    """The sum of the sizes, taken by halves, since each partial sum of expressions costs as much as it has terms."""
     half = len(dims) // 2
     return _sum(dims[:half]) + _sum(dims[half:]) if half else dims[0]
 

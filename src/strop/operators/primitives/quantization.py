@@ -61,7 +61,10 @@ def requantize(total: Value, scale: Value, zero: Value, *, dtype: np.dtype, low:
 
 @_late
 def rescale(x: Value, multiplier: Value, first: Value, second: Value, *, ties: Ties) -> Value:
-    """The first rounding takes ties up. `ties` is for the second."""
+    """An integer total times a multiplier, shifted right with two roundings.
+
+    The first rounding takes ties up. `ties` is for the second.
+    """
     return divide_by_power(e.mul_shift(x, multiplier, first), second, ties == "up")
 
 

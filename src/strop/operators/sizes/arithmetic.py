@@ -39,7 +39,7 @@ def quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def remainder(a: Dim, b: Dim) -> Dim | None:
-    """With the dividend's sign."""
+    """The remainder of `quotient`, with the dividend's sign."""
     whole = quotient(a, b)
     return 0 if b == 0 else None if whole is None else a - whole * b
 

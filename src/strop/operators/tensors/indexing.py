@@ -24,7 +24,7 @@ Combine = Literal["set", "sum", "prod", "max", "min"]
 
 
 def checked(indices: Value, size: Dim, negative: bool = False) -> Value:
-    """Positions in [0, size)."""
+    """The indices as positions in [0, size). Any other is an error when the model runs."""
     indices, dtype, problem = _signed(indices), p.index_type(size), f"an index is out of range for an axis of {size}"
     indices = p.cast(indices, np.promote_types(indices.dtype, dtype))
     if indices.data is not None and not isinstance(size, int):
@@ -102,7 +102,10 @@ def slice_at_run_time(x: Value, axis: int, item: slice) -> Value:
 
 
 def _slice_in_loop(x: Value, axis: int, item: slice) -> Value:
-    """A view. `x[i : i + 1]` is taken to lie inside, so that it keeps a fixed shape."""
+    """`slice_at_run_time` as a view, for a loop's body.
+
+    `x[i : i + 1]` is taken to lie inside, so that it keeps a fixed shape.
+    """
     start, stop = (p.static_dims(end)[0] if isinstance(end, Value) else end for end in (item.start, item.stop))
     if item.step == 1 and None not in (start, stop) and stop - start == 1:
         return shapes.slice_axis(x, axis, start, 1)
@@ -110,7 +113,10 @@ def _slice_in_loop(x: Value, axis: int, item: slice) -> Value:
 
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0, negative: bool = False) -> Value:
-    """The last axis of `indices` holds coordinates in the leading axes of `x`, after its batch axes."""
+    """The slices of `x` at some coordinates.
+
+    The last axis of `indices` holds coordinates in the leading axes of `x`, after its batch axes.
+    """
     rows, end = _rows(x, indices, batch_dims, negative)
     return p.reshape(p.take(shapes.flatten(x, end), rows), (*rows.shape, *x.shape[end:]))
 
@@ -202,7 +208,7 @@ def true_positions(mask: Value) -> Value:
 
 
 def first_positions(flat: Value, count: Dim) -> Value:
-    """Those of the first `count` truths in a vector, and then zeros."""
+    """The positions of the first `count` truths in a vector, and then zeros."""
     ones = p.cast(flat, p.index_type(flat.size))
     slots = p.where(flat, p.scan(ones, "sum", 0) - 1, -1)
     return p.put(p.full([count], 0, ones.dtype), slots, p.iota(flat.size, ones.dtype))

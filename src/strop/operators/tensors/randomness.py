@@ -19,7 +19,9 @@ PHILOX_FACTORS, PHILOX_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85
 
 @dataclass(frozen=True)
 class Generator:
-    """`key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last.
+    """A stream of random numbers.
+
+    `key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last.
 
     Unless it is `seeded`, each process starts it at a position of its own.
     """
@@ -30,12 +32,12 @@ class Generator:
     seeded: bool = True
 
     def uniform(self, shape: Shape, double: bool = False) -> Value:
-        """From 0 up to 1, as float32 or float64."""
+        """Uniform numbers from 0 up to 1, as float32 or float64."""
         size = product(shape)
         return p.reshape(_doubles(self._words(2 * size)) if double else _singles(self._words(size)), shape)
 
     def normal(self, shape: Shape) -> Value:
-        """float32, by Box and Muller's method."""
+        """Normal numbers in float32, by Box and Muller's method."""
         size = product(shape)
         u, v = shapes.unstack(self.uniform((ceil_div(size, 2), 2)), 1)
         radius, angle = p.sqrt(-2 * p.log(p.maximum(u, 1e-7))), v * math.tau

@@ -25,7 +25,7 @@ def reduce(x: Value, kind: Kind, axes: Axes | None = None, keepdims: bool = True
 
 
 def mean(x: Value, axes: Axes | None = None, keepdims: bool = True, zero_if_empty: bool = False) -> Value:
-    """On integers it truncates."""
+    """The mean over these axes. On integers it truncates."""
     count = product(x.shape[axis] for axis in shapes.axes_of(axes, x.rank))
     count = dim_max(count, 1) if zero_if_empty else count
     wide = promote_half(x) if x.dtype.kind == "f" else p.cast(x, np.int32 if x.dtype.itemsize == 1 else np.int64)

@@ -104,7 +104,7 @@ def unstack(x: Value, axis: int = 0) -> list[Value]:
 
 
 def split(x: Value, sizes: int | Iterable[Any], axis: int = 0) -> list[Value]:
-    """Into this many equal parts, or into parts of these sizes, of which one may be -1."""
+    """`x` split into this many equal parts, or into parts of these sizes, of which one may be -1."""
     dim = x.shape[p.axis_of(axis, x.rank)]
     lengths = [as_dim(size) for size in sizes] if isinstance(sizes, Iterable) else [dim // sizes] * sizes
     if lengths.count(-1) == 1:
@@ -162,7 +162,8 @@ def _border(x: Value, axis: int, start: Dim, count: Dim, mode: str) -> list[Valu
     if mode != "edge":  # `take` clamps
         period = {"wrap": dim, "symmetric": 2 * dim, "reflect": dim_max(2 * dim - 2, 1)}[mode]
         index = p.rem(index + period * count, period) if not isinstance(period, int) else index % period
-        index = index if mode == "wrap" else p.minimum(index, period - (mode == "symmetric") - index)
+        if mode != "wrap":
+            index = p.minimum(index, (period - 1 if mode == "symmetric" else period) - index)
     return [p.take(x, index, axis)]
 
 

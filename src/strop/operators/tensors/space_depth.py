@@ -36,7 +36,10 @@ def depth_to_space(x: Value, blocks: Steps, order: Order = "DCR") -> Value:
 
 
 def space_to_batch(x: Value, blocks: Sequence[int], pads: Iterable[Any], fill: Any = 0) -> Value:
-    """Axes after those in `blocks` stay whole. The batch is the position in the block times N, plus n."""
+    """`x` with each place in a block moved to the batch axis.
+
+    Axes after those in `blocks` stay whole. The batch is the position in the block times N, plus n.
+    """
     sizes = per_axis(blocks, len(blocks))
     rest = x.shape[1 + len(sizes) :]
     padded = p.pad(x, [(0, 0), *pad_pairs(pads, len(sizes)), *[(0, 0)] * len(rest)], fill)
