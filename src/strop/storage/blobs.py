@@ -26,10 +26,11 @@ import numpy as np
 from strop import system
 from strop.files import whole_file
 from strop.storage import cache, catalog
-from strop.storage.memory import aligned_bytes, mapped
+from strop.storage.memory import aligned_bytes, mapped, release_pages
 
 MAPPED = 8 << 20  # bytes from which a blob is a file; each mapping takes a descriptor
 CHUNK = 4 << 20
+MOST_HASHERS = 8
 SEAL = 10**18  # a time of change, in nanoseconds
 TRAILER = 4
 
@@ -47,7 +48,7 @@ class Blob:
 
 
 def from_bytes(data: bytes) -> Blob:
-    digest = hashlib.sha256(data).hexdigest()
+    digest = digest_of(data)
     if len(data) < MAPPED:
         return _in_memory(partial(_whole, data, digest), len(data))
     with contextlib.suppress(OSError):
@@ -96,18 +97,36 @@ def has_one_of(size: int) -> bool:
         return True
 
 
+def digest_of(data: bytes | np.ndarray) -> str:
+    """A digest of the digests of its chunks, so that several cores can share the work."""
+    view = memoryview(data).cast("B")  # type: ignore[arg-type]
+    pieces = [view[start : start + CHUNK] for start in range(0, len(view), CHUNK)]
+    if len(pieces) > 1 and (cores := min(system.usable_cores(), MOST_HASHERS)) > 1:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(cores) as threads:  # none starts as Python exits
+            digests: list[bytes] = []
+            for start in range(0, len(pieces), 2 * MOST_HASHERS):
+                digests += threads.map(_sha256, pieces[start : start + 2 * MOST_HASHERS])
+                release_pages()
+            return _sha256(b"".join(digests)).hex()
+    return hashed(pieces, lambda _: release_pages())
+
+
 def hashed(pieces: Iterable[Any], write: Callable[[Any], object]) -> str:
-    """The digest of the pieces, each of which is also written."""
-    digest = hashlib.sha256()
+    """As `digest_of`, for data that comes chunk by chunk. Each chunk is also written."""
+    digests = []
     for piece in pieces:
         write(piece)
-        digest.update(piece)
-    return digest.hexdigest()
+        digests.append(_sha256(piece))
+    return _sha256(b"".join(digests)).hex()
 
 
 def chunks(file: IO[bytes], size: int) -> Iterator[bytes]:
     file.seek(0)
     return (file.read(min(CHUNK, size - start)) for start in range(0, size, CHUNK))
+
+
+def _sha256(data: Any) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 def _whole(data: Any, digest: str, write: Callable[[Any], object]) -> str:

@@ -31,8 +31,9 @@ SAMPLES = 64
 class HeldFile(blobs.Blob):
     """The bytes of a file that is mapped where it lies."""
 
-    def __init__(self, digest: str, file: IO[bytes], status: os.stat_result) -> None:
-        super().__init__(digest, mapped(file, compile_only=True))
+    def __init__(self, digest: str | None, file: IO[bytes], status: os.stat_result) -> None:
+        data = mapped(file, compile_only=True)
+        super().__init__(digest or blobs.digest_of(data), data)
         self.path, self.descriptor, self._status = file.name, os.dup(file.fileno()), status
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
@@ -61,7 +62,7 @@ def read(path: Path, copied: bool = True) -> blobs.Blob:
 
         known = cache.find(stamp := _stamp(file, status))
         remember = not known and cache.scope().weights and _has_settled(status) and system.watch_writes(file.fileno())
-        blob = _copy(known, fill, status.st_size) if copied else HeldFile(known or fill(len), file, status)
+        blob = _copy(known, fill, status.st_size) if copied else HeldFile(known, file, status)
         if remember and _identity(os.fstat(file.fileno())) == _identity(status):
             cache.store(stamp, blob.digest, quiet=True)
         return blob

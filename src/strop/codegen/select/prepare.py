@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from strop.codegen.select import families
 from strop.codegen.select.chooser import Choice, Chooser
+from strop.codegen.select.embeddings import shrink_embeddings
 from strop.codegen.select.order import pack_early
 from strop.codegen.select.workload import workload_of
 from strop.ir import Graph, check_graph
@@ -25,6 +26,6 @@ def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple
     graph = simplify(graph, settings)
     for family in families.AFTER_PASSES:
         graph = family.select(graph, chooser)
-    prepared = pack_early(expand_all(graph))
+    prepared = pack_early(expand_all(shrink_embeddings(graph, target)))
     check_graph(prepared)
     return prepared, chooser.choices

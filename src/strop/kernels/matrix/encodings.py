@@ -26,6 +26,10 @@ class Encoding:
     def decode(self, table: np.ndarray) -> np.ndarray:
         return table
 
+    def decoded(self, numbers: Value) -> Value:
+        """Stored float weights as float32 again, in the graph."""
+        return p.cast(numbers, np.float32)
+
     def load(self, place: Pointer, product: Product, lanes: int) -> Vec:
         """The weights for one vector of sums."""
         return product.as_b(self.widen(place.load(product.columns(lanes) * product.depth)))
@@ -43,6 +47,9 @@ class HighHalves(Encoding):
 
     def decode(self, table: np.ndarray) -> np.ndarray:
         return (table.astype(np.uint32) << 16).view(np.float32)
+
+    def decoded(self, numbers: Value) -> Value:
+        return p.bitcast(p.cast(numbers, np.uint32) << 16, np.float32)
 
     def widen(self, weights: Vec) -> Vec:
         return (weights.to(np.uint32) << 16).bits(np.float32)
