@@ -56,7 +56,7 @@ def generate(
     """
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
     (prepared, choices), typical = prepare(graph, target, settings), workload_of(graph, settings.workload).typical
-    schedule = make_schedule(prepared, target, typical)
+    schedule = make_schedule(prepared, target, typical, loads_scalars=not target.small_memory)
     long = workload_of(graph, settings.workload, LONG_SEQUENCE).typical
     items = chain_steps(schedule.items, BandCosts(target, threads, long, settings))
     arena = plan_arena(items, threads, typical)

@@ -24,6 +24,7 @@ FEW_SYMBOLS = 8
 class Schedule:
     target: Target
     typical: dict[str, int]
+    loads_scalars: bool  # see `scalars`
     items: list[Item] = field(default_factory=list)
     constants: dict[Value, Buffer] = field(default_factory=dict)
     variables: dict[Variable, Buffer] = field(default_factory=dict)

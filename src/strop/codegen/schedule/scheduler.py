@@ -28,8 +28,10 @@ from strop.passes.rewrite import made_by
 from strop.simd.target import Target
 
 
-def make_schedule(graph: Graph, target: Target, typical: Mapping[str, int] | None = None) -> Schedule:
-    schedule = Schedule(target, dict(typical or {}))
+def make_schedule(
+    graph: Graph, target: Target, typical: Mapping[str, int] | None = None, loads_scalars: bool = False
+) -> Schedule:
+    schedule = Schedule(target, dict(typical or {}), loads_scalars)
     io = [dense_view(Buffer("io", v.type.nbytes, i), v) for i, v in enumerate([*graph.inputs, *graph.outputs])]
     inputs, outputs = io[: len(graph.inputs)], io[len(graph.inputs) :]
     scheduler = Scheduler(schedule, graph, inputs)
@@ -100,7 +102,7 @@ class Scheduler(Places):
             _HANDLERS[node.op](self, node, *node.inputs)
 
     def with_scalars_in_memory(self, step: Step) -> Step:
-        if self.schedule.target.small_memory or not (scalars := learned_scalars(step)):
+        if not self.schedule.loads_scalars or not (scalars := learned_scalars(step)):
             return step
         view = self.view(constant([term.detail for term in scalars], np.float32))
         views = (*step.views, view.with_strides([0] * len(step.extents)))
