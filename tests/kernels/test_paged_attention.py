@@ -26,8 +26,7 @@ class Batch:
         self.queries = 3 * rng.standard_normal((len(ends), heads, depth), np.float32)
         self.bias = rng.standard_normal((len(ends), heads, max(counts) * PAGE), np.float32)
         self.dtype = np.float16 if half else np.float32
-        empty = np.full(paged.pool_shape(sum(counts), shared, depth), np.nan, self.dtype)
-        self.pool = empty.view(np.uint16) if half else empty
+        self.pool = np.full(paged.pool_shape(sum(counts), shared, depth), np.nan, self.dtype)
 
     def inputs(self):
         new = [np.concatenate(each) for each in (self.keys, self.values)]

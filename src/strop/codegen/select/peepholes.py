@@ -15,7 +15,8 @@ from strop.passes.rewrite import is_elementwise, made_by
 
 
 def peephole(node: Node, inputs: list[Value]) -> Value | None:
-    if node.op in ("window", "scan", "sort", "scatter") and inputs[0].dtype == np.float16:
+    computes = node.op in ("window", "scan", "sort") or (node.op == "scatter" and node.attrs["kind"] != "set")
+    if computes and inputs[0].dtype == np.float16:
         return _in_float32(node, inputs)
     if is_elementwise(node) and (fused := before_crop(node, inputs)) is not None:
         return fused

@@ -51,10 +51,12 @@ def open_engine(path: str | os.PathLike[str], bits: int | None = None, **options
         raise InputError(f"bits must be 8 or 4, not {bits!r}")
     if not (names := file_names(path := Path(path))):
         raise ModelError(f"{path}: it is not a GGUF file, nor a folder with safetensors")
-    half_cache = bits is not None or options.get("precision", 32) != 32
+    precision = options.get("precision", 32)
 
     def loaded(side: str | None) -> Model:
-        reader = Checkpoint(tuple(names), side, bits, half_cache)
+        # A decoder waits for memory, so at 8 bits every weight should be a byte; blocks make that accurate enough.
+        own_bits = bits or (8 if precision == 8 and side != "encoder" else None)
+        reader = Checkpoint(tuple(names), side, own_bits, half_cache=bits is not None or precision != 32)
         source = Source.of_files(reader, path.parent if path.is_file() else path, names)
         return load(source, **{"workload": WORKLOADS[side], **options})
 

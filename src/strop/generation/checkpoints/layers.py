@@ -51,7 +51,7 @@ def activation_called(name: Any) -> Callable[[Value], Value]:
 
 
 def pool_specs(layers: int, heads: int, depth: int, half: bool) -> list[Any]:
-    return [(paged_attention.pool_shape("pages", heads, depth), np.uint16 if half else np.float32)] * layers
+    return [(paged_attention.pool_shape("pages", heads, depth), np.float16 if half else np.float32)] * layers
 
 
 def causal_spans(tokens: Value, window: int | None = None) -> Value:

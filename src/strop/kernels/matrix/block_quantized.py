@@ -23,6 +23,7 @@ from strop.kernels.accumulate import SOURCE, WEIGHTS, Tail
 from strop.kernels.cursor import Cursor
 from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.matrix.block_layout import WORD, BlockLayout
+from strop.kernels.matrix.prefetch import AHEAD, LINE
 from strop.kernels.matrix.tiled import BYTE_CYCLES
 from strop.kernels.step import Step, View
 from strop.kernels.tiling import vector_pieces
@@ -36,7 +37,6 @@ from strop.simd.vector import F32, I32
 SOURCE_SCALES, SOURCE_STARTS, SOURCE_SUMS = 3, 4, 5  # the further views of an integer product; the last is for offsets
 STEPS = 8  # that are written out in the inner loop
 CHAINS = 4  # of float sums, which keep the multipliers as busy as the unpacking lets them be
-LINE, AHEAD = 64, 4096  # bytes: of the cache's line, and by which a panel's only tile fetches ahead
 TWO_23 = 0x4B000000  # the float32 whose lowest bit counts ones
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from strop.ir.dims import product
 from strop.kernels.accumulate import WEIGHTS
 from strop.kernels.cursor import Cursor
 
 MOST_TILES = 48  # weights that serve more tiles than this are not worth prefetching
+LINE, AHEAD = 64, 4096  # bytes: of the cache's line, and by which weights that serve one tile are fetched early
 
 
 class Prefetch:
@@ -26,3 +29,16 @@ class Prefetch:
         if self.wanted:
             self.start.fn.target.prefetch(self.start + self.done.get())
             self.done.set(self.done.get() + -(-weights // self.tiles))
+
+
+class Stream(Prefetch):
+    """For weights that serve one tile and come from memory: fetches all of them, a little before they are read."""
+
+    def __init__(self, at: Cursor) -> None:
+        self.start, self.done = at.places[WEIGHTS], at.fn.var(0)
+
+    def advance(self, weights: int) -> None:
+        ahead = (self.start + self.done.get()).to(np.uint8) + AHEAD
+        for offset in range(0, weights * self.start.dtype.itemsize, LINE):
+            self.start.fn.target.prefetch(ahead + offset)
+        self.done.set(self.done.get() + weights)

@@ -24,7 +24,7 @@ from strop.kernels.kernel import Builder, Kernel, Strides
 from strop.kernels.long_sums import LONG_SUM, Blocks
 from strop.kernels.matrix.costs import Size, best_rows, cover_cycles, fits
 from strop.kernels.matrix.encodings import PLAIN, Encoding
-from strop.kernels.matrix.prefetch import Prefetch
+from strop.kernels.matrix.prefetch import Prefetch, Stream
 from strop.kernels.step import Step, View, dense_strides
 from strop.kernels.tiling import next_power, tiles, vector_pieces
 from strop.kernels.views import broadcast_strides, is_dense, windows
@@ -38,6 +38,7 @@ from strop.simd.target import Target
 
 MOST_VECTORS = 8
 FEW_ROWS = 4  # of the tile for a varying number of pixels that turns out small
+USUAL_BEAMS = 5  # rows of the smaller tile for a decoder's batch
 MOST_PAIRED = 3  # vectors of a paired tile, each of which keeps two of weights in registers
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
 FOLD_CYCLES = 1.0  # to add up the lanes of one folded vector
@@ -204,15 +205,21 @@ class Matrix(Kernel):
         last, pixels = len(step.space) - 1, pixel_axis(step)
         shared = [axis for axis in range(last) if step.views[WEIGHTS].strides[axis] == 0 and axis != pixels]
         for batch in at.nest(axis for axis in range(last) if axis not in shared and axis != pixels):
-            if pixels is None or not (self.has_single_form and self.often_one_pixel and _may_be_single(step, pixels)):
+            if pixels is None or not self._has_short_forms(step, pixels):
                 self._by_spans(batch, shared, pixels)
                 continue
-            single = fn.index(fn.size(step.space[pixels])).equals(1)
-            with fn.when(single):
-                for image in batch.nest(shared):
-                    self._one_pixel(image, pixels)
-            with fn.when(~single):
+            length, size, least = fn.index(fn.size(step.space[pixels])), self._rows(step, fn.target), 1
+            for count in sorted({1, min(USUAL_BEAMS, size), size}):
+                with fn.when((length >= least) & (length <= count)):
+                    for image in batch.nest(shared):
+                        self._few_pixels(image, pixels, count)
+                least = count + 1
+            with fn.when(length > size):
                 self._by_spans(batch, shared, pixels)
+
+    def _has_short_forms(self, step: Step, pixels: int) -> bool:
+        """Whether it has code of its own for pixels that fill at most one tile."""
+        return self.has_single_form and self.often_one_pixel and _may_be_single(step, pixels)
 
     def _by_spans(self, at: Cursor, shared: Sequence[int], pixels: int | None) -> None:
         """Blocks of weights that fit the second-level cache stay there while all pixels pass."""
@@ -231,6 +238,19 @@ class Matrix(Kernel):
                     if not even:
                         with fn.when(first + span > whole), fn.when(whole < channels):
                             self.tile([row.moved(last, whole) for row in rows], pixels, channels - whole, prefetch)
+
+    def _few_pixels(self, at: Cursor, pixels: int, count: int) -> None:
+        """One tile, in which the last pixel repeats, so that the weights pass through the core once."""
+        if count == 1:
+            return self._one_pixel(at, pixels)
+        last, length = len(at.step.space) - 1, at.fn.size(at.step.space[pixels])
+        rows = [at.moved(pixels, index_min(i, length - 1)) for i in range(count)]
+        whole, rest = divmod(int(at.step.space[last]), self.block)
+        for start in at.fn.loop(whole * self.block, step=self.block):
+            self.tile([row.moved(last, start) for row in rows], pixels, self.block, Stream(at.moved(last, start)))
+        if rest:
+            rows = [row.moved(last, whole * self.block) for row in rows]
+            self.tile(rows, pixels, rest, Stream(rows[0]))
 
     def _one_pixel(self, at: Cursor, pixels: int) -> None:
         """Several blocks at once, since one has too few sums to keep the multipliers busy."""
@@ -255,7 +275,11 @@ class Matrix(Kernel):
         extent, size = at.step.space[axis], self._rows(at.step, at.fn.target)
         for start, count in tiles(at.fn, extent, size, short=False):
             yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
-        if not isinstance(extent, int) and size > 1 and not at_least(extent, size):
+        if (
+            not isinstance(extent, int)
+            and size > 1
+            and not (at_least(extent, size) or self._has_short_forms(at.step, axis))
+        ):
             # With fewer pixels than a tile, the last repeats.
             length, few = at.fn.index(at.fn.size(extent)), min(size - 1, FEW_ROWS)
             with at.fn.when(length < size):

@@ -1,7 +1,7 @@
 """Attention over keys and values that lie in pages, so that sequences of any lengths share one call and one pool.
 
 A pool is [pages, heads, 2, PAGE * depth]. A page holds `PAGE` neighbouring positions of a sequence: first their keys as
-[depth, PAGE], and then their values as [PAGE, depth]. It is float32, or uint16 that holds float16.
+[depth, PAGE], and then their values as [PAGE, depth]. It is float32 or float16.
 
 Row `s` of the table lists the pages of sequence `s`, and each query has a span: its sequence, and the first and the end
 of the positions that it sees. Here two sequences share their first page, and each has one query:
@@ -72,7 +72,7 @@ def expanded(
 ) -> Value:
     """`attend` in other primitives, which copy each query's keys and values."""
     (count, _, depth), shared, pages = queries.shape, pool.shape[1], table.shape[1]
-    own = _decoded(p.take(pool, p.take(table, spans[:, 0])))
+    own = p.cast(p.take(pool, p.take(table, spans[:, 0])), np.float32)
     keys = p.transpose(p.reshape(own[:, :, :, 0], (count, pages, shared, depth, PAGE)), (0, 2, 1, 4, 3))
     values = p.transpose(p.reshape(own[:, :, :, 1], (count, pages, shared, PAGE, depth)), (0, 2, 1, 3, 4))
     keys, values = (p.reshape(x, (count, shared, pages * PAGE, depth)) for x in (keys, values))
@@ -84,20 +84,14 @@ def expanded(
 
 
 def _encoded(x: Value, dtype: np.dtype) -> Value:
-    if dtype == np.float32:
-        return x
-    return p.bitcast(p.cast(p.clamp(x, -LARGEST_HALF, LARGEST_HALF), np.float16), np.uint16)
-
-
-def _decoded(x: Value) -> Value:
-    return x if x.dtype == np.float32 else p.cast(p.bitcast(x, np.float16), np.float32)
+    return x if dtype == np.float32 else p.cast(p.clamp(x, -LARGEST_HALF, LARGEST_HALF), dtype)
 
 
 def _type(
     queries: TensorType, pool: TensorType, table: TensorType, spans: TensorType, *bias: TensorType, **_: float
 ) -> TensorType:
     count, heads, depth = queries.shape
-    fits = pool.shape[2:] == (2, PAGE * depth) and heads % pool.shape[1] == 0 and pool.dtype in (np.float32, np.uint16)
+    fits = pool.shape[2:] == (2, PAGE * depth) and heads % pool.shape[1] == 0 and pool.dtype in (np.float32, np.float16)
     if not fits or (queries.dtype, table.dtype, spans.dtype) != (np.float32, np.int32, np.int32):
         raise ModelError(f"queries {queries} cannot read the pool {pool} through {table} and {spans}")
     wanted = [(spans, (count, 3)), *[(each, (count, heads, table.shape[1] * PAGE)) for each in bias]]
