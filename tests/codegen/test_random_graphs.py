@@ -1,9 +1,15 @@
 """Whole networks, compiled as a user's would be, against float64."""
 
 import pytest
+import random_attention
 from random_graphs import check
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(170))
 def test_a_random_graph_meets_the_float_contract(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_attention_meets_the_float_contract(seed):
+    random_attention.check(seed)

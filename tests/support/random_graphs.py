@@ -1,6 +1,7 @@
 """Seeded float networks in ONNX and TFLite, large enough for bands, Winograd and threads, held to the float contract.
 
-Run it for more than the tests take: `python tests/support/random_graphs.py FIRST COUNT`.
+For more seeds than the tests take, of these and of the other kinds of random graph:
+`python tests/support/random_graphs.py FIRST COUNT`.
 """
 
 import math
@@ -11,6 +12,8 @@ from functools import partial
 
 import contract
 import numpy as np
+import random_attention
+import random_sizes
 import tflite_models as tfl
 from contract import Bounded
 from guarded import KERNEL_TARGETS, Guarded
@@ -18,10 +21,12 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 import strop
 from strop import formats
+from strop.settings import Settings
 
 CHANNELS = [(1, 2, 3, 6, 16), (1, 2, 3, 5, 7, 12, 19), (16, 24, 33, 48, 64)]  # each network draws from one
 ELEMENTS = (2_000, 8_000, 30_000, 160_000)
 LAYERS = ["convolve"] * 5 + ["pointwise", "pointwise", "depthwise", "dense", "transposed", "pool", "norm", "join"]
+WEIGHTS = ("positive", "whole", "pruned", "blocks", "unread", "spikes", "tap", "first-axis", "last-axis", "heavy-tails")
 NARROWER = "avx2" if "avx2" in KERNEL_TARGETS else "host"
 ACTIVATIONS = {"Relu": ("RELU", 0.0), "LeakyRelu": ("LEAKY_RELU", 0.01)}
 
@@ -130,6 +135,32 @@ class Tflite:
         return function(x)
 
 
+def shaped(rng, weights, kind, depth):
+    """Normal weights made into one of the `WEIGHTS`. Their first and last axes are channels, and the others taps."""
+    size, corner = np.float32(10 ** rng.uniform(0, 5)), (0,) * (weights.ndim - 2)
+    if kind == "positive":
+        return np.abs(weights)
+    if kind == "whole":
+        return np.round(3 * weights * depth**0.5)
+    if kind == "pruned":
+        weights[..., : weights.shape[-1] * 2 // 3] = 0
+    elif kind == "blocks":
+        weights[: len(weights) // 2][..., : weights.shape[-1] // 2] = 0
+    elif kind == "unread":
+        weights[rng.integers(len(weights))] = weights[..., rng.integers(weights.shape[-1])] = 0
+    elif kind == "spikes":
+        weights.flat[rng.integers(weights.size, size=rng.integers(1, 4))] *= size
+    elif kind == "tap":
+        weights[(slice(rng.integers(len(weights)) + 1), *corner)] *= size
+    elif kind == "first-axis":
+        weights.T[...] *= size ** rng.uniform(-0.5, 0.5, len(weights))
+    elif kind == "last-axis":
+        weights *= size ** rng.uniform(-0.5, 0.5, weights.shape[-1])
+    elif kind == "heavy-tails":
+        weights *= np.exp(rng.standard_normal(weights.shape) * rng.uniform(0, 2))
+    return weights
+
+
 @dataclass
 class Network:
     """A network as it grows, with the float64 value and the allowed error of each tensor."""
@@ -139,6 +170,7 @@ class Network:
     widths: tuple
     tensor: object
     expected: Bounded
+    precision: int
     earlier: list = field(default_factory=list)
     names: list = field(default_factory=list)
 
@@ -155,16 +187,9 @@ class Network:
 
     def weights(self, *shape, depth):
         weights = self.rng.standard_normal(shape, np.float32) / np.float32(math.sqrt(depth))
-        kind = self.pick(*["plain"] * 7, "positive", "whole", "pruned")
-        if kind == "pruned":
-            weights[..., : shape[-1] * 2 // 3] = 0
-        return (
-            np.abs(weights)
-            if kind == "positive"
-            else np.round(3 * weights * depth**0.5)
-            if kind == "whole"
-            else weights
-        )
+        kind = self.pick(*["plain"] * 9, *WEIGHTS)
+        self.names.append(kind)
+        return weights if kind == "plain" else shaped(self.rng, weights, kind, depth)
 
     def add(self, name):
         self.earlier.append((self.tensor, self.expected))
@@ -194,7 +219,7 @@ class Network:
         weights, bias = self.weights(outs, *taps, ins, depth=math.prod(taps) * ins), self.weights(outs, depth=1)
         window = {"strides": strides, "dilations": dilations, "pads": pads, "groups": groups}
         self.tensor = self.format.convolve(self.tensor, weights, bias, **window)
-        total = contract.summed(partial(contract.convolve, **window), self.expected, weights)
+        total = contract.summed(partial(contract.convolve, **window), self.expected, weights, self.precision)
         self.expected = contract.mapped(np.add, total, contract.exact(bias))
 
     def pointwise(self):
@@ -206,14 +231,14 @@ class Network:
     def dense(self):
         weights = self.weights(self.channels, self.pick(*self.widths, 4 * self.widths[-1]), depth=self.channels)
         self.tensor = self.format.dense(self.tensor, weights)
-        self.expected = contract.summed(np.matmul, self.expected, weights)
+        self.expected = contract.summed(np.matmul, self.expected, weights, self.precision)
 
     def transposed(self):
         taps = [self.pick(2, 3, 4) if side > 1 else 1 for side in self.sides]
         strides = [min(k, 1 + (len(taps) < 3 or i == 0)) for i, k in enumerate(taps)]
         weights = self.weights(self.pick(*self.widths[:3]), *taps, self.channels, depth=self.channels)
         linear = partial(contract.convolve_transposed, strides=strides, dilations=[1] * len(taps))
-        self.expected = contract.summed(linear, self.expected, weights)
+        self.expected = contract.summed(linear, self.expected, weights, self.precision)
         self.tensor = self.format.transposed(self.tensor, weights, strides, self.expected.value.shape)
 
     def pool(self):
@@ -258,10 +283,12 @@ def draw(seed):
     kind = contract.KINDS[rng.integers(len(contract.KINDS))]
     x = contract.awkward(rng, (batch, *sides, channels), kind)
     format = family(x.shape, varies=seed % 4 == 1)
-    network = Network(rng, format, widths, format.first, contract.exact(x), names=[family.__name__, kind, *x.shape])
-    for _ in range(rng.choice([2, 2, 3])):
+    precision, names = int(rng.choice([32, 32, 16])), [family.__name__, kind, *x.shape]
+    network = Network(rng, format, widths, format.first, contract.exact(x), precision, names=names)
+    for _ in range(rng.choice([2, 2, 3] if precision == 32 else [1, 1, 2])):
         network.add(network.pick(*LAYERS))
     options = {"threads": network.pick(1, 1, 2, 3), "target": network.pick("host", "host", "host", NARROWER)}
+    options |= {"precision": precision, "force": network.pick((), ("dynamic-quantized",))}  # small layers too
     return format.file(network.tensor), x, network, options
 
 
@@ -270,7 +297,8 @@ def check(seed):
     with all bits set, on a target with so small a cache that it is sure to need bands."""
     data, x, network, options = draw(seed)
     if seed % 4 == 3:
-        guarded = Guarded(formats.read(data), None, "wide-adders", options["threads"], l2_bytes=48 << 10)
+        settings = Settings(options["precision"], options["force"])
+        guarded = Guarded(formats.read(data), None, "wide-adders", options["threads"], settings, l2_bytes=48 << 10)
         got = network.format.run(lambda x: guarded.run([x], seed % 8 == 3)[0], x)
     else:
         model = strop.load(data, **options)
@@ -278,15 +306,21 @@ def check(seed):
     contract.assert_meets(got, network.expected, f"seed {seed}, {network.names}, {options}")
 
 
-if __name__ == "__main__":
-    os.environ["STROP_CACHE_DIR"] = os.devnull
-    first, count = map(int, sys.argv[1:])
+def main(first, count):
+    """Each seed goes to one kind of graph. Their number is odd, so that each kind meets seeds of all remainders."""
+    os.environ["STROP_NO_CACHE"] = "1"
+    kinds = [check, check, check, random_attention.check, random_sizes.check]
     failures = 0
     for seed in range(first, first + count):
+        kind = kinds[seed % len(kinds)]
         try:
-            check(seed)
+            kind(seed)
         except Exception as error:
             failures += 1
-            print(f"{seed}: {type(error).__name__}: {error}", flush=True)
+            print(f"{kind.__module__}.check({seed}): {type(error).__name__}: {error}", flush=True)
     print(f"{failures} of {count} graphs failed")
-    sys.exit(failures > 0)
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])) > 0)

@@ -28,7 +28,7 @@ NAMES = ["attention/float32", "attention/int16"]
 CONVERSION_CYCLES = 6.5  # to bring a vector of a query, a key or a value to int16
 ROW_OVERHEAD = 32  # finding a row's scale costs as much as so many more features
 LARGEST_SCORE = 150  # that a query's and a key's lengths may allow, in a head that runs on int16
-FEWEST_STEPS = 32  # in the mean size of any key's values, likewise
+FEWEST_STEPS = 640  # in the mean size of any key's values, likewise
 
 
 def select(graph: Graph, chooser: Chooser) -> Graph:

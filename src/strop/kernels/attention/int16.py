@@ -1,7 +1,7 @@
 """Attention for many queries in 16-bit integers, two to a lane.
 
 Queries and keys come from `QuantizeRows`, each with its scale. A value is a whole number up to `VALUE_PEAK`, beside
-that of the next key. Weights are rounded against the largest in their block, so a block's sum cannot overflow.
+that of the next key. A block's weights are scaled so that their sum, times that peak, cannot overflow.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
 WHOLE = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-WEIGHT_BITS = 13
-VALUE_PEAK = (2**31 - 1) // (BLOCK << WEIGHT_BITS)
+VALUE_PEAK = WEIGHT_PEAK = 32_700
+WEIGHT_SUM = 2**31 // VALUE_PEAK - BLOCK  # with room for each weight to be rounded up
 
 
 def int16_product(target: Target) -> Product | None:
@@ -51,18 +51,28 @@ class Int16Tile(Tile):
         return [x.to(F32) * (own * scale) for x, own in zip(self.load(self.stack.scores.to(I32), key), self.scales)]
 
     def weigh(self, count: Index, own_peaks: Sequence[Vec], peaks: Sequence[Vec]) -> list[Vec]:
-        """A pair of rows of scores becomes one row of int16 pairs."""
         scores, sums = self.stack.scores, self.variables(0.0)
-        self.store(scores, count, [self.fn.constant(-np.inf, F32, self.lanes)] * len(sums))
+        for key in self.fn.loop(count, runs=True):
+            row = [*map(weight, self.load(scores, key), own_peaks)]
+            self.store(scores, key, row)
+            for total, each in zip(sums, row):
+                total.set(total.get() + each)
+        factors = [(WEIGHT_SUM / total.get()).min(WEIGHT_PEAK) for total in sums]
+        self.gains = [weight(own, peak) / factor for own, peak, factor in zip(own_peaks, peaks, factors)]
+        return self.real_sums(self.round_weights(count, factors))
+
+    def round_weights(self, count: Index, factors: Sequence[Vec]) -> list[Vec]:
+        """Each two rows of weights become one row of pairs of int16. Returns their sums, as they were rounded."""
+        scores, sums, ones = self.stack.scores, self.variables(0, I32), self.fn.constant(0x10001, I32, self.lanes)
+        self.store(scores, count, [self.fn.constant(0, F32, self.lanes)] * len(sums))
         for pair in self.fn.loop((count + 1) >> 1, runs=True):
-            packed = []
-            for total, peak, *two in zip(sums, own_peaks, self.load(scores, pair * 2), self.load(scores, pair * 2 + 1)):
-                even, odd = (weight(score, peak, -WEIGHT_BITS) for score in two)
-                total.set(total.get() + (even + odd))
-                packed.append((even + WHOLE).bits(I32) & 0xFFFF | (odd + WHOLE).bits(I32) << 16)
-            self.store(scores.to(I32), pair, packed)
-        self.gains = [*map(weight, own_peaks, peaks)]
-        return [total.get() * gain for total, gain in zip(sums, self.gains)]
+            row = []
+            for total, factor, *two in zip(sums, factors, self.load(scores, pair * 2), self.load(scores, pair * 2 + 1)):
+                even, odd = (each.mul_add(factor, WHOLE).bits(I32) for each in two)
+                row.append(even & 0xFFFF | odd << 16)
+                total.set(self.multiply_add(total.get(), row[-1], ones))
+            self.store(scores.to(I32), pair, row)
+        return [total.get() for total in sums]
 
     def real_sums(self, sums: list[Vec]) -> list[Vec]:
         return [total.to(F32) * gain for total, gain in zip(sums, self.gains)]
