@@ -37,7 +37,8 @@ class Generated:
     items: list[Item | Chain]
     kernels: list[list[str]]  # for each item, the functions that it calls
     choices: list[Choice] = field(default_factory=list)
-    apart: dict[int, np.ndarray] = field(default_factory=dict)  # by the place in `weights` that wants their address
+    # The large tensors, by the place in `weights` that wants their address.
+    external_weights: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 def generate(
@@ -47,12 +48,13 @@ def generate(
     name: str = "entry",
     timed: bool = False,
     settings: Settings = DEFAULT,
-    apart: bool = False,
+    external_weights: bool = False,
     module: Module | None = None,
 ) -> Generated:
-    """Code whose one public function is `name`; `emit.entry` describes it. `apart` is for `storage.weights`.
+    """Code whose one public function is `name`; `emit.entry` describes it.
 
-    Graphs that are given one `module` share its kernels.
+    With `external_weights`, large constants stay out of the block, for `storage.weights` to share. Graphs that are
+    given one `module` share its kernels.
     """
     inputs, outputs = (tuple(value.type for value in values) for values in (graph.inputs, graph.outputs))
     (prepared, choices), typical = prepare(graph, target, settings), workload_of(graph, settings.workload).typical
@@ -68,7 +70,8 @@ def generate(
     steps = [item for item in nested if isinstance(item, Step)]
     # A kernel prefetches the weights that follow its own, so those that are seldom read go last.
     rare = {step.views[view].buffer for step in steps for view in step.kernel.rare_views}
-    weights, large = pack_weights(sorted(schedule.constants.values(), key=lambda buffer: buffer in rare), apart)
+    constants = sorted(schedule.constants.values(), key=lambda buffer: buffer in rare)
+    weights, large = pack_weights(constants, external_weights)
     dims = [dim for step in steps for dim in step.extents] + list(arena.derived.values())
     dims += [dim for item in nested for view in views_of(item) for dim in (view.offset, *view.strides)]
     symbols = tuple(sorted(each for each in symbols_of(dims) if not isinstance(each, InnerName | LocalName)))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import importlib.util
 import os
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from strop import system
 from strop.codegen.emit import harness
 from strop.codegen.emit.harness import LENGTH, OFFSETS, PAGE, STATUS, SYSTEM_CALLS, link_harness
 from strop.codegen.generate import generate
@@ -106,15 +106,11 @@ class Qemu:
         bits = os.environ.get("STROP_RVV_BITS", VECTOR_BITS[0])
         if bits not in VECTOR_BITS:
             raise InputError(f"STROP_RVV_BITS must be one of {', '.join(VECTOR_BITS)}, not {bits!r}")
-        with tempfile.TemporaryDirectory() as folder, open(Path(folder, "image"), "w+b", buffering=0) as file:
-            program = Path(folder, "program")
-            program.write_bytes(code)
-            program.chmod(0o700)
-            image.tofile(file)
-            file.seek(0)
+        with _in_memory(code) as program, _in_memory(image.data) as file:
             cpu = ["-cpu", self.cpu.format(bits=bits)] if self.cpu else []
-            _emulate([self.program, *cpu, *self.options, str(program)], folder, file)
-            image[...] = np.fromfile(file.name, np.uint8)
+            _emulate([self.program, *cpu, *self.options, _path(program)], [program], file)
+            file.seek(0)
+            image[...] = np.fromfile(file, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -133,20 +129,35 @@ class Board:
         self.check()
         if len(code) > harness.BOARD_IMAGE or image.size > harness.BOARD_IMAGE:
             raise InputError(f"the board has {harness.BOARD_IMAGE >> 20} MB for weights, and as much for tensors")
-        with tempfile.TemporaryDirectory() as folder, open(Path(folder, "memory"), "w+b", buffering=0) as file:
-            Path(folder, "program").write_bytes(code)
+        with _in_memory(code) as program, _in_memory(b"") as file:
             file.truncate(harness.BOARD_BYTES)
             file.seek(harness.BOARD_IMAGE)
             image.tofile(file)
-            memory = f"memory-backend-file,id=memory,mem-path=memory,size={harness.BOARD_BYTES},share=on"
+            memory = f"memory-backend-file,id=memory,mem-path={_path(file)},size={harness.BOARD_BYTES},share=on"
             command = [self.program, "-machine", f"{self.machine},memory-backend=memory", "-object", memory]
-            command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel", "program"]
-            _emulate([*command, *self.options], folder, subprocess.DEVNULL)
-            image[...] = np.fromfile(file.name, np.uint8, image.size, offset=harness.BOARD_IMAGE)
+            command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel", _path(program)]
+            _emulate([*command, *self.options], [program, file], subprocess.DEVNULL)
+            file.seek(harness.BOARD_IMAGE)
+            image[...] = np.fromfile(file, np.uint8, image.size)
 
 
-def _emulate(command: Sequence[str], folder: str, stdin: Any) -> None:
-    done = subprocess.run(command, stdin=stdin, cwd=folder, capture_output=True, text=True)
+@contextlib.contextmanager
+def _in_memory(data: bytes | memoryview) -> Iterator[IO[bytes]]:
+    """A file that touches no disk, since a program holds its model's weights."""
+    with open(system.memory_file(), "w+b") as file:
+        file.write(data)
+        file.flush()
+        file.seek(0)
+        yield file
+
+
+def _path(file: IO[bytes]) -> str:
+    return f"/proc/self/fd/{file.fileno()}"
+
+
+def _emulate(command: Sequence[str], files: Sequence[IO[bytes]], stdin: Any) -> None:
+    descriptors = [file.fileno() for file in files]
+    done = subprocess.run(command, stdin=stdin, pass_fds=descriptors, cwd="/", capture_output=True, text=True)
     if done.returncode:
         raise StropError(f"{command[0]} ended with status {done.returncode}: {done.stderr.strip()}")
 

@@ -18,7 +18,7 @@ from strop.kernels.step import Buffer
 from strop.storage.memory import ALIGNMENT, aligned_bytes
 
 SLACK = 64  # a product's last group may read a few bytes past its tensor
-APART = 16 << 10  # bytes from which a constant is worth sharing among programs
+SHARED = 16 << 10  # bytes from which a constant is worth sharing among programs
 ADDRESS = 8
 PERIOD = 64  # moments, by which lives are sorted to find those that overlap
 
@@ -62,13 +62,13 @@ def side_by_side(buffers: Iterable[Buffer], alignment: int = ALIGNMENT) -> Dim:
     return end
 
 
-def pack_weights(buffers: Sequence[Buffer], apart: bool) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+def pack_weights(buffers: Sequence[Buffer], external_weights: bool) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """One block with the constants in it, in the order of use.
 
-    With `apart`, the block has only room for the address of a large one, which keeps its `data` and is returned by
-    that place.
+    With `external_weights`, the block has only room for the address of a large one, which keeps its `data` and is
+    returned by that place.
     """
-    large = {buffer for buffer in buffers if apart and int(buffer.nbytes) >= APART}
+    large = {buffer for buffer in buffers if external_weights and int(buffer.nbytes) >= SHARED}
     end = int(side_by_side(buffer for buffer in buffers if buffer not in large))
     block = aligned_bytes(end + ADDRESS * len(large), zeroed=True)
     for buffer in buffers:

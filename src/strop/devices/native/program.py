@@ -54,10 +54,10 @@ class NativeDevice:
             if not has_bridge():
                 jobs.add(bridge)
             module = SplitModule(self.target, jobs)
-            write = partial(generate, settings=self.settings, apart=True, module=module)
+            write = partial(generate, settings=self.settings, external_weights=True, module=module)
             made = [write(graph, self.target, self.threads, name) for graph, name in zip(graphs, names)]
             module.flush()
-            blocks = [shared_weights(each.weights, each.apart) for each in made]
+            blocks = [shared_weights(each.weights, each.external_weights) for each in made]
         library, parts = llvm.Library(module.objects(), names), zip(blocks, made, names)
         return [NativeProgram(library, block, each.interface, self.threads, name) for block, each, name in parts]
 
