@@ -154,9 +154,10 @@ class Graph:
         while pending:
             for node in pending.pop().nodes:
                 yield node
-                fresh = [graph for graph in dict.fromkeys(node.subgraphs) if graph not in seen]
-                seen.update(fresh)
-                pending += fresh
+                for attr in node.attrs.values():
+                    if isinstance(attr, Graph) and attr not in seen:
+                        seen.add(attr)
+                        pending.append(attr)
 
     def values(self) -> list[Value]:
         """Inputs, constants and results of this graph, once each, in order of appearance."""

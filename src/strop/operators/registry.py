@@ -118,6 +118,18 @@ def record(op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs:
     return known
 
 
+def record_again(node: Node, inputs: Sequence[Value]) -> Value:
+    """A primitive's result on these inputs. If they are its own, the node itself serves: graphs may share nodes."""
+    tape, key = current(), (node.op, *inputs, *node.attrs.values())
+    if key in tape.known:
+        return record(node.op, inputs, [node.output.type], node.attrs)[0]
+    if inputs != node.inputs:
+        node = Node(node.op, list(inputs), [Value(node.output.type)], node.attrs, tape.context.layer)
+    tape.append(node)
+    tape.known[key] = node.outputs
+    return node.outputs[0]
+
+
 def _append(
     tape: Tape, op: str, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]
 ) -> list[Value]:

@@ -102,6 +102,16 @@ def test_label_encoder(keys, values):
     net.check(net.ml("LabelEncoder", net.input(net.rng.choice(KINDS[keys], (6, 7))), **attrs), "native")
 
 
+@pytest.mark.parametrize("largest", [9, 253, 254, 255, 4095, 4096])
+def test_label_encoder_of_small_keys(largest):
+    net, keys = Net(), [largest, 0, 5]
+    x = np.int64([*keys, 1, -1, -2, largest - 1, largest + 1, largest + 2, 2**32, 2**63 - 1, -(2**63)])
+    net.check(
+        net.ml("LabelEncoder", net.input(x), keys_int64s=keys, values_floats=[1.5, 2.5, 3.5], default_float=9.0),
+        "native",
+    )
+
+
 def test_other_encoders():
     net, names = Net(), KINDS["strings"][:4].tolist()
     words, places = net.input(KINDS["strings"]), net.input(np.int64([0, 3, 9, -1]))

@@ -33,9 +33,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Any] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
-            if dim != 1 and dim != result[axis]:
+            if result[axis] == 1:
+                result[axis] = dim
+            elif dim is not result[axis] and dim != 1 and dim != result[axis]:
                 problem = f"shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast"
-                result[axis] = dim if result[axis] == 1 else broadcast_size(result[axis], dim, problem)
+                result[axis] = broadcast_size(result[axis], dim, problem)
     return tuple(result)
 
 

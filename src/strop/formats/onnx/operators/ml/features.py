@@ -16,6 +16,8 @@ from strop.operators.classical import objects
 from strop.operators.classical.objects import OBJECT
 from strop.operators.tensors import indexing, shapes
 
+SMALL_KEY = 4096  # integer keys under this index a table, with no search
+
 
 @ml_operator
 def ArrayFeatureExtractor(x: Value, indices: Value) -> Value:
@@ -137,6 +139,11 @@ def _mapped(x: Value, keys: np.ndarray, values: np.ndarray, default: Any) -> Val
     if len(keys) != len(values):
         raise ModelError(f"has {len(keys)} keys and {len(values)} values")
     table = np.append(values, np.array([default], values.dtype))
+    if x.dtype == keys.dtype == np.int64 and len(keys) and keys.min() >= 0 and keys.max() < SMALL_KEY:
+        # Looked up directly. Indices are clamped to the table, both of whose ends hold the default.
+        places = np.full(max(256, 1 << int(keys.max() + 2).bit_length()), len(keys))
+        places[keys + 1] = np.arange(len(keys))
+        return p.take(p.constant(table[places], table.dtype), p.minimum(x, len(places)) + 1)
     return p.take(p.constant(table, table.dtype), positions_in(keys, x))
 
 
