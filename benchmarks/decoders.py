@@ -56,10 +56,10 @@ def contestants(part: str, model: str, form: str) -> dict:
 def sentence(model: str, form: str) -> list[int]:
     """Tokens that a prompt repeats, so that every runtime of a trained model should go on alike."""
     from strop.generation.folder import DecoderFolder
-    from strop.generation.text import Text
+    from strop.generation.text.from_folder import read_tokenizer
 
     text = " The keeper climbed the stairs every evening, lit the lamp, and watched the ships go by until dawn."
-    return Text(DecoderFolder(decoder_folder(form, source(model)))).encode(text, add_special_tokens=False)
+    return read_tokenizer(DecoderFolder(decoder_folder(form, source(model)))).encode(text, framed=False)
 
 
 def turn(runtime, words: list[int], length: int, steps: int) -> tuple[float, float, list[int]]:

@@ -13,10 +13,6 @@ from onnx_models import floats
 
 import strop
 from strop.codegen.select.prepare import prepare
-from strop.generation.folder import DecoderFolder
-from strop.generation.sampling import Sampler
-from strop.generation.stream import Generation
-from strop.generation.text import Text
 from strop.ir.dims import evaluate
 from strop.passes.decompose import decompose
 from strop.simd.targets import find_target
@@ -81,33 +77,6 @@ def test_an_answer_ends_at_a_stop_token_or_with_the_context(folder, decoder, tmp
     assert (len(late.tokens), late.reason) == (3, "context")
 
 
-@pytest.mark.parametrize(
-    ("stop", "expected"), [((), "añ中 ab 😀 abc!"), (["abc", "zz"], "añ中 ab 😀 "), (["!?"], "añ中 ab 😀 abc!")]
-)
-def test_pieces_are_whole_characters_and_end_before_a_stop_string(stop, expected, folder, decoder):
-    script = iter([*"añ中 ab 😀 abc!".encode(), END])
-    pieces = list(Generation(decoder.context(), Text(DecoderFolder(folder)), [65], lambda _: next(script), None, stop))
-    assert "".join(pieces) == expected and len(pieces) > 5
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ((1, None, None), [0.1, 0.4, 0.2, 0.3, 0]),
-        ((0.5, None, None), [1, 16, 4, 9, 0]),
-        ((None, 2, None), [0, 4, 0, 3, 0]),
-        ((None, None, 0.75), [0, 4, 2, 3, 0]),
-        ((None, 3, 0.75), [0, 4, 0, 3, 0]),
-        ((0, 3, None), [0, 1, 0, 0, 0]),
-    ],
-)
-def test_samples_follow_the_distribution(options, expected):
-    sampler, logits = Sampler(*options, seed=0), np.float32([*np.log([0.1, 0.4, 0.2, 0.3]) + 5, -np.inf])
-    counts = np.bincount([sampler(logits) for _ in range(3000)], minlength=5)
-    np.testing.assert_allclose(counts / 3000, np.divide(expected, sum(expected)), atol=0.025)
-    np.testing.assert_equal(counts == 0, np.equal(expected, 0))
-
-
 def test_a_seed_repeats_an_answer(decoder):
     texts = [decoder.generate("a", top_k=40, top_p=0.9, seed=seed, max_tokens=20).text for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
@@ -140,7 +109,8 @@ def test_a_bad_prompt_is_refused(prompt, options, problem, decoder):
         ("tokenizer.json", None, "no tokenizer.json"),
         ("tokenizer.json", "{}", "tokenizer.json"),
         ("config.json", "[", "config.json: not JSON"),
-        ("config.json", '{"is_encoder_decoder": true}', "optimum"),
+        ("config.json", '{"model_type": "whisper"}', "strop transcribe"),
+        ("generation_config.json", '{"suppress_tokens": [999]}', "suppress_tokens"),
         ("genai_config.json", '{"model": {"decoder": {"filename": "../model.onnx"}}}', "outside"),
         ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "template failed.*unsafe"),
     ],

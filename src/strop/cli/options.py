@@ -105,7 +105,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     parameters: list[inspect.Parameter] = []
     groups = {}
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        if parameter.annotation in (LoadOptions, Reader):
+        if any(map(inspect.isfunction, get_args(parameter.annotation))):
             groups[name] = get_args(parameter.annotation)[1]
             parameters += inspect.signature(groups[name]).parameters.values()
         else:

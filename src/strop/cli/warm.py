@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def warm(
-    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, or folders for `strop generate`.")],
+    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, or those of `strop generate`.")],
     targets: Annotated[
         list[str] | None,
         Option("--target", metavar="NAME", help="An instruction set; repeat it. Default: host, and avx2 or neon."),
@@ -47,7 +47,7 @@ def warm(
     with warmed.warm(targets or (), threads or ()) as folder:
         for path in paths:
             with console.working(f"Compiling {path.name}"):
-                if path.is_dir():
+                if path.is_dir() or path.suffix == ".gguf":
                     _load_decoder(path, options)
                 else:
                     _load_all(path, options, samples or [], reader)
@@ -59,11 +59,12 @@ def warm(
 
 
 def _load_decoder(folder: Path, options: dict[str, Any]) -> None:
-    if not (folder / "tokenizer.json").is_file():
+    if folder.is_dir() and not (folder / "tokenizer.json").is_file():
         raise ModelError(f"{folder} is not a language model's, having no tokenizer.json; name the model files in it")
     from strop.generation import Decoder
 
-    context = Decoder(folder, **options).context()
+    decoder = Decoder(folder, **options)
+    context = decoder.context([0, 0] if decoder.has_encoder else None)
     for tokens in ([0, 0], [0]):  # a prompt and a step, which some exports run differently
         context.extend(tokens)
 

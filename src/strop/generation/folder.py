@@ -16,19 +16,18 @@ CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max
 class DecoderFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """`path` is the folder, or one of the models in it or in its `onnx` folder."""
-        path = Path(path)
-        if not path.exists():
-            raise ModelError(f"{path}: there is no such folder")
+        self._given = path = Path(path)
         places = [path] if path.is_dir() else [path.parent, path.parent.parent]
         self.path = next((place for place in places if (place / "tokenizer.json").is_file()), places[0])
         genai = _table(self.read("genai_config.json"), "model")
         self.decoder = _table(genai, "decoder")
         self.config = self.read("config.json") | genai
-        if self.config.get("is_encoder_decoder") or "encoder" in genai:
-            raise ModelError(f"{self.path} holds an encoder and a decoder; run it with optimum, after `install()`")
-        self.model = self._find_model() if path.is_dir() else path
+        self.generation = self.read("generation_config.json") or self.config  # older folders have only the one file
+        if "encoder" in genai:
+            raise ModelError(f"{self.path} is onnxruntime-genai's encoder-decoder; give the original, or optimum's")
+        self.has_encoder = bool(self.config.get("is_encoder_decoder"))
         self.context = next((size for key in CONTEXT_KEYS if isinstance(size := self.config.get(key), int)), None)
-        ends = [each.get("eos_token_id") for each in (self.config, self.read("generation_config.json"))]
+        ends = [each.get("eos_token_id") for each in (self.config, self.generation)]
         self.stop_tokens = {i for each in ends for i in (each if isinstance(each, list) else [each]) if type(i) is int}
 
     def text(self, name: str) -> str | None:
@@ -50,19 +49,31 @@ class DecoderFolder:
             raise ModelError(f"{self.path / name}: expected a JSON object")
         return content
 
-    def _find_model(self) -> Path:
+    @property
+    def graphs(self) -> list[Path]:
+        return [*sorted(self.path.glob("*.onnx")), *sorted(self.path.glob("onnx/*.onnx"))]
+
+    @property
+    def model(self) -> Path:
+        """The exported graph."""
+        if self._given.is_file():
+            return self._given
         if isinstance(name := self.decoder.get("filename"), str):
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise ModelError(f"{self.path / 'genai_config.json'}: the model {name!r} lies outside the folder")
             return self.path / name
-        found = [*sorted(self.path.glob("*.onnx")), *sorted(self.path.glob("onnx/*.onnx"))]
+        found = self.graphs
         if usual := [file for name in USUAL_FILES for file in found if file.name == name]:
             return usual[0]
         if not found:
-            raise ModelError(f"{self.path} has no .onnx file; `optimum-cli export onnx` writes one")
+            raise ModelError(f"{self.path} has no model.safetensors and no .onnx file; strop does not unpickle weights")
         if len(found) > 1:
             raise ModelError(f"{self.path} has several models; give the path of one: {', '.join(map(str, found))}")
         return found[0]
+
+
+def is_speech_model(path: Path) -> bool:
+    return path.is_dir() and DecoderFolder(path).config.get("model_type") == "whisper"
 
 
 def _table(content: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,0 +1,104 @@
+"""Finds a model: on the disk, or on the Hugging Face hub, from which only the files that are needed are fetched.
+
+A repository's code and its pickled weights are never among those.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import json
+import os
+import re
+from pathlib import Path
+
+from strop.errors import ModelError, StropError
+
+NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<choice>[\w./-]+))?", re.ASCII)
+SETTINGS = (
+    "config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "additional_chat_templates/*.jinja", "model.safetensors.index.json",
+)  # fmt: skip
+USUAL_QUANTIZATION = "Q4_K_M"
+SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def locate(model: str | os.PathLike[str]) -> Path:
+    """The folder or file of `model`: a path, or a name such as `owner/name`, `owner/name:Q8_0` or `owner/name:file`."""
+    if os.path.exists(model):
+        return Path(model)
+    name = NAME.fullmatch(model) if isinstance(model, str) else None
+    if name is None or os.path.isdir(name["owner"]):  # a mistyped path is not for the hub to see
+        raise ModelError(f"{model}: there is no such folder or file; a name on the hub has the form owner/name")
+    try:
+        from huggingface_hub import errors
+    except ImportError:
+        raise StropError(f"fetching {model} needs huggingface_hub: install strop's `generate` extra") from None
+    try:
+        return _fetch(name["repository"], name["choice"])
+    except (errors.HfHubHTTPError, OSError, ValueError) as error:
+        lines = " ".join(str(error).split("\n\n")[-1].splitlines())
+        raise ModelError(f"{model}: there is no such folder, and fetching it from the hub failed: {lines}") from None
+
+
+def _fetch(repository: str, choice: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    files, is_online = _listing(repository)
+
+    def download(names: list[str]) -> Path:
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=not is_online))
+
+    has_checkpoint = "model.safetensors" in files or "model.safetensors.index.json" in files
+    settings = [name for pattern in SETTINGS for name in fnmatch.filter(files, pattern)]
+    if has_checkpoint and not choice:
+        folder = download(settings)
+        return download(_shards(folder))
+    if chosen := _choose_gguf(files, choice):
+        return download(chosen) / chosen[0]
+    graphs = [name for name in files if name.endswith(".onnx") and choice in (None, name)]
+    usual = [name for name in graphs if Path(name).name in ("model.onnx", "decoder_model_merged.onnx")]
+    if len(graphs) == 1 or len(usual) == 1:
+        graph = (usual or graphs)[0]
+        return download(settings + [name for name in files if name.startswith(graph)]) / graph
+    if choices := [name for name in files if name.endswith((".gguf", ".onnx"))]:
+        raise ModelError(f"{repository}: choose a file, as {repository}:FILE, from {', '.join(choices)}")
+    raise ModelError(f"{repository} has no safetensors, GGUF or ONNX file; strop does not unpickle weights")
+
+
+def _listing(repository: str) -> tuple[list[str], bool]:
+    """The files of a repository, and whether the hub answered. If not, they are those that were fetched before."""
+    from huggingface_hub import HfApi, errors, snapshot_download
+
+    try:
+        info = HfApi().model_info(repository, timeout=10)
+        return [file.rfilename for file in info.siblings or ()], True
+    except Exception as error:  # the type of a failed connection depends on the library's version
+        try:
+            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+        except errors.LocalEntryNotFoundError:
+            raise OSError(str(error)) from None
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()], False
+
+
+def _shards(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return ["model.safetensors"]
+    names = json.loads(index.read_bytes()).get("weight_map", {}).values()
+    return sorted({name for name in names if str(name).endswith(".safetensors")})
+
+
+def _choose_gguf(files: list[str], choice: str | None) -> list[str]:
+    """The parts of the one GGUF model that `choice` names, by its file or its quantisation; else nothing."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(files):
+        if name.endswith(".gguf") and "mmproj" not in name:
+            models.setdefault(SHARD.sub(".gguf", name), []).append(name)
+    if len(models) == 1 and choice is None:
+        return next(iter(models.values()))
+    ending = re.compile(rf"(^|[-._/]){re.escape(choice or USUAL_QUANTIZATION)}(\.gguf)?$", re.IGNORECASE)
+    found = [parts for name, parts in models.items() if ending.search(name) or choice == parts[0]]
+    return found[0] if len(found) == 1 else []

@@ -1,0 +1,77 @@
+"""What a model's generation_config.json forces and suppresses, and how it scores beams, as in transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from strop.errors import ModelError
+from strop.generation.sampling import Rule
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()  # as the answer's first
+    forced_bos_token_id: int | None = None  # the second token of the sequence
+    forced_eos_token_id: int | Sequence[int] | None = None  # the last token that there is room for
+    min_length: int = 0  # of the whole sequence, before it may end
+    min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+
+    @staticmethod
+    def read(settings: Mapping[str, Any], vocabulary: int) -> GenerationConfig:
+        given = {each.name: settings[each.name] for each in fields(GenerationConfig) if settings.get(each.name)}
+        given |= {name: 0 for name in ("forced_bos_token_id", "length_penalty") if settings.get(name) == 0}
+        for name, value in given.items():
+            if "token_id" in name or "suppress" in name:
+                tokens = value if isinstance(value, list) else [value]
+                is_valid = all(type(token) is int and 0 <= token < vocabulary for token in tokens)
+            else:
+                is_valid = isinstance(value, int) or name == "early_stopping"
+                is_valid |= name == "length_penalty" and isinstance(value, float)
+            if not is_valid:
+                raise ModelError(f"the generation setting {name}={value!r:.60} does not suit the model")
+        return GenerationConfig(**given)
+
+    def rules(self, prompt: Sequence[int], most: int | None, ends: Sequence[int]) -> list[Rule]:
+        """The rules for an answer of at most `most` tokens, which any of `ends` ends."""
+        shortest = self.min_new_tokens or self.min_length - len(prompt)
+        suppressed, suppressed_first = (
+            np.array(self.suppress_tokens, np.intp),
+            np.array(self.begin_suppress_tokens, np.intp),
+        )
+        forces_first = self.forced_bos_token_id is not None and len(prompt) == 1
+
+        def apply(scores: np.ndarray, answer: Sequence[int]) -> None:
+            if self.no_repeat_ngram_size:
+                scores[_repeating([*prompt, *answer], self.no_repeat_ngram_size)] = -np.inf
+            if len(answer) < shortest:
+                scores[list(ends)] = -np.inf
+            if forces_first and not answer:
+                _force(scores, self.forced_bos_token_id)
+            if self.forced_eos_token_id is not None and len(answer) + 1 == most:
+                _force(scores, self.forced_eos_token_id)
+            scores[suppressed] = -np.inf
+            if len(answer) == (1 if forces_first else 0):
+                scores[suppressed_first] = -np.inf
+
+        return [] if self == GenerationConfig() else [apply]
+
+
+def _force(scores: np.ndarray, tokens: Any) -> None:
+    scores[:] = -np.inf
+    scores[tokens] = 0
+
+
+def _repeating(tokens: list[int], size: int) -> np.ndarray:
+    """The tokens that would make the last `size` the same as some earlier run."""
+    if len(tokens) < size:
+        return np.empty(0, np.intp)
+    runs = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
+    return runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1]
