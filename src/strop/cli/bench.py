@@ -55,7 +55,8 @@ def _in_words(ratios: dict[str, float]) -> dict[str, str]:
 
 
 def _show(result: Result) -> None:
-    console.say(f"{result.model}, {result.threads} thread(s): {'FAILED: ' * (result.agrees is False)}{result.check}")
+    verdict = f"FAILED: {result.check}" if result.agrees is False else result.check
+    console.say(f"{result.model}, {result.threads} thread(s): {verdict}")
     ratios = _in_words(result.ratios)
     rows = [[name, duration(seconds), ratios.get(name, "")] for name, seconds in result.seconds.items()]
     console.say_table(rows + [[name, "-", reason] for name, reason in result.passed_over.items()], "<>", indent="  ")

@@ -60,7 +60,7 @@ def compile(
 
 
 def _shape(text: str) -> tuple[str, list[int] | list[int | str]]:
-    """As for other commands, but a size between commas may be a name."""
+    """Parse `--shape` as other commands do, but let a size between commas be a name."""
     name, _, listed = text.rpartition("=")
     dims = [dim.strip() for dim in listed.strip("[]() ").split(",")]
     if not name or not any(dim.isidentifier() for dim in dims):

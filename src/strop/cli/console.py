@@ -27,7 +27,7 @@ def say(*lines: str) -> None:
 
 
 def say_as_it_comes(pieces: Iterable[str]) -> None:
-    """Text that a model writes. Only control characters are escaped, and of those not its lines and tabs."""
+    """Print a model's text piece by piece. Control characters are escaped, except for newlines and tabs."""
     for piece in pieces:
         _write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), piece))
     _write("\n")

@@ -24,7 +24,10 @@ SUFFIXES = {"", ".npy", ".npz", ".wav", ".heic"}
 
 @dataclass
 class FolderJob:
-    """Each file under `folder` is one input. Its outputs go to the same place under `output`, with `.npz` added."""
+    """A run of one model over a folder.
+
+    Each file under `folder` is one input. Its outputs go to the same place under `output`, with `.npz` added.
+    """
 
     model_path: Path
     folder: Path
@@ -55,7 +58,7 @@ class FolderJob:
         return sorted(map(str, inputs))
 
     def run(self, name: str) -> dict[str, Any]:
-        """`file` and either `outputs`, as `summarize` gives them, or `error`. Every file starts from a fresh state."""
+        """Run one file from a fresh state. The result has `file`, and either `outputs` from `summarize` or `error`."""
         model = self.model
         model.reset()
         try:
@@ -91,7 +94,7 @@ class FolderJob:
         return (json.loads(row["result"]) for row in results.iter_rows())
 
     def _visible_files(self) -> list[Path]:
-        """All but hidden files and this job's own results."""
+        """The folder's files, without hidden ones and this job's own results."""
         results = self.output and self.output.resolve()
         if results == self.folder.resolve():
             raise InputError("the results need a folder of their own, apart from the inputs")
@@ -100,7 +103,7 @@ class FolderJob:
         return [name for name in names if own not in name.parents and not any(part[0] == "." for part in name.parts)]
 
     def _check_scaling(self, image: Path) -> None:
-        """Stop at once for a mistake that every image would repeat. This one's own faults come up in its turn."""
+        """Try one image, to stop at once for a scaling mistake that all would repeat. Other faults wait their turn."""
         try:
             self.reader.read(self.model, [self.folder / image])
         except ScalingError:

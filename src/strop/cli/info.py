@@ -41,7 +41,7 @@ def _facts() -> dict[str, Any]:
 
     versions = {
         "strop": strop.__version__,
-        "python": platform.python_version() + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+        "python": platform.python_version() + ("t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""),
         "numpy": np.__version__,
     }
     try:

@@ -31,7 +31,7 @@ def _class_names(lines: tuple[str, ...], count: int) -> Sequence[str]:
 
 
 def _by_number(lines: Sequence[str], count: int) -> list[str]:
-    """Lines such as "16 cat", each in the place that it names."""
+    """Class names from lines such as "16 cat", each at the index that its line gives."""
     found = [match for line in lines if (match := NUMBERED.fullmatch(line))]
     names = {int(match[1]): match[2] for match in found}
     if not names or len(names) != len(lines) or max(names) > count:
@@ -40,7 +40,7 @@ def _by_number(lines: Sequence[str], count: int) -> list[str]:
 
 
 def _from_table(lines: Sequence[str]) -> list[str]:
-    """Numbered lines, if the first line is a header with a column of numbers and one of names."""
+    """A table's rows as numbered lines, if its header has a column of numbers and one of names."""
     if not lines or not (mark := re.search(r"[,;\t]", lines[0])) or max(map(len, lines)) > csv.field_size_limit():
         return []
     header, *rows = (next(csv.reader([line], delimiter=mark[0], skipinitialspace=True)) for line in lines)

@@ -50,7 +50,7 @@ def profile(
     console.say_table([["time", "share", "GMAC/s", "of peak", "limit", "kernel", "layer"], *map(_row, shown)], ">>>>")
     for choice in (choice for layer in shown for choice in layer["choices"] if candidates):
         rows = [
-            [f"{cycles:.0f}", name + " (chosen)" * (name == choice["chosen"])]
+            [f"{cycles:.0f}", f"{name} (chosen)" if name == choice["chosen"] else name]
             for name, cycles in choice["cycles"].items()
         ]
         console.say_table([["cycles", _short(choice["layer"])], *rows], ">")
@@ -75,11 +75,11 @@ def _row(layer: dict[str, Any]) -> list[str]:
 
 
 def _joined(names: list[str], width: int) -> str:
-    """All the names if they fit, else the first and a count of the rest."""
+    """The names on one line if they fit, else the first and a count of the rest."""
     text = " + ".join(names)
     return text if len(text) <= width or len(names) == 1 else f"{names[0]} (+{len(names) - 1})"
 
 
 def _short(name: str) -> str:
-    """TensorFlow's converter names a node after all that it merged into it, with semicolons between."""
+    """A long node name, cut to its first part. TensorFlow's converter joins merged nodes' names with semicolons."""
     return name.partition(";")[0] if len(name) > 100 else name

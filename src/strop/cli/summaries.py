@@ -26,7 +26,10 @@ Summary = dict[str, Any]
 
 
 class Detector(NamedTuple):
-    """`places` says which outputs hold the boxes, classes, scores and count: converters order them as they please."""
+    """The layout of a detection model's outputs.
+
+    `places` says which outputs hold the boxes, classes, scores and count: converters order them as they please.
+    """
 
     places: list[int]
     classes: int
@@ -78,7 +81,7 @@ def summary_lines(summaries: Sequence[Summary]) -> list[str]:
 
 
 def gist(summaries: Sequence[Summary]) -> str:
-    """One line: the classes or objects found, or else each output's numbers."""
+    """One line about the outputs: the classes or objects found, or else each output's numbers."""
     return "; ".join(map(_gist, [summary for summary in summaries if "top" in summary] or summaries))
 
 
@@ -110,7 +113,10 @@ def _contents(real: np.ndarray) -> Summary:
 
 
 def _could_be_scores(row: np.ndarray, alone: bool) -> bool:
-    """Beside other outputs, a row is more often landmarks or state, so it must look like probabilities."""
+    """Whether a row may hold a classifier's scores.
+
+    Beside other outputs, a row is more often landmarks or state, so it must look like probabilities.
+    """
     return row.ndim <= 2 and (alone or bool((row >= 0).all() and abs(row.sum(dtype=float) - 1) < 0.1))
 
 
@@ -149,7 +155,8 @@ def _gist(summary: Summary) -> str:
         shown = [found for i, found in enumerate(summary["top"]) if i == 0 or "box" in found]
         return ", ".join(f"{_name(found)} ({found['score']:.4g})" for found in shown) or "nothing found"
     if "values" in summary:
-        return " ".join(map(_shown, summary["values"][:MOST_VALUES])) + " ..." * (len(summary["values"]) > MOST_VALUES)
+        text = " ".join(map(_shown, summary["values"][:MOST_VALUES]))
+        return f"{text} ..." if len(summary["values"]) > MOST_VALUES else text
     return ", ".join(f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max"))
 
 

@@ -70,7 +70,7 @@ def _load_decoder(folder: Path, options: dict[str, Any]) -> None:
 
 
 def _load_all(path: Path, options: dict[str, Any], samples: list[Path], reader: InputReader) -> None:
-    """Each signature, for the sizes that the file suggests and for all others, and what the samples need."""
+    """Compile each signature, for the sizes that the file suggests and for all others, and run the samples."""
     from strop.runtime.model import load
 
     model = load(path, **options)

@@ -116,7 +116,7 @@ def _contract(prefix: str, graph: Graph, generated: Generated, guards: Sequence[
 
 
 def _files(code: bytes, path: Path, target: Target, contract: Contract) -> dict[Path, bytes]:
-    """The code, its header or loader, and any others."""
+    """The contents of each file to write: the code, its header or loader, and any others."""
     if path.suffix == ".wasm":
         return {
             path: link.wasm_module(code, contract.functions),

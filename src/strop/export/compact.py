@@ -24,7 +24,7 @@ HEADER = ALIGNMENT  # before the weights; its first byte says whether they are w
 
 @dataclass(frozen=True)
 class Run:
-    """Elements of type `wide`: `stored + offset` for bytes, and float16 for 16 bits."""
+    """A run of weights of type `wide`, stored narrower: as bytes to which `offset` is added, or as float16."""
 
     stored: np.ndarray
     wide: np.dtype
@@ -32,7 +32,7 @@ class Run:
 
 
 def embed_compactly(generated: Generated, name: str) -> tuple[str, str | None]:
-    """The weights' address, and the function that must be called before they are read, if any."""
+    """Embed the weights in narrow forms. Gives their address, and any function to call before they are read."""
     module, weights, runs = generated.module, generated.weights, list(_runs(generated))
     if all(run.wide == U8 for run in runs):
         return link.embed(module, name, weights), None
@@ -81,7 +81,7 @@ def _narrowest(data: np.ndarray) -> Run:
 
 
 def _widener(module: Module, stored: np.dtype, wide: np.dtype) -> str:
-    """`void widen(source, destination, count, offset)`, from the last vector to the first."""
+    """Write `void widen(source, destination, count, offset)`, which works from the last vector to the first."""
     fn = Function(module.target)
     source, destination = fn.pointer_parameter(stored), fn.pointer_parameter(wide)
     count, offset, lanes = fn.parameter(), fn.parameter(I32), 16 if wide == U8 else 8

@@ -24,5 +24,11 @@ class Contract:
     @property
     def functions(self) -> list[str]:
         """The public symbols."""
-        names = ["run", *["run_parallel"] * (self.threads > 1), *["reset"] * bool(self.state_bytes)]
-        return [f"{self.prefix}_{name}" for name in names + ["arena_bytes", "tensor_bytes"] * bool(self.sizes)]
+        names = ["run"]
+        if self.threads > 1:
+            names.append("run_parallel")
+        if self.state_bytes:
+            names.append("reset")
+        if self.sizes:
+            names += ["arena_bytes", "tensor_bytes"]
+        return [f"{self.prefix}_{name}" for name in names]

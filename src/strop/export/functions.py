@@ -23,7 +23,7 @@ MOST_POSITIONS = 1 << 26  # the product of all open sizes; beyond it, formulas o
 
 
 def size_problems(guards: Sequence[Expr]) -> list[str]:
-    """The last of a contract's problems, in the order of the checks below."""
+    """The messages for bad sizes, which end a contract's problems, in the order in which they are checked."""
     limits = [f"open sizes must be at least 1, and their product at most {MOST_POSITIONS}"]
     needs = [f"the sizes do not suit the model, which needs {guard} >= 0" for guard in guards]
     return [*limits, *needs, "at these sizes the tensors do not fit this machine's addresses"]
@@ -36,7 +36,10 @@ class Functions:
         self.tensors = [*contract.inputs, *contract.outputs]
 
     def add(self, compact: bool) -> None:
-        """With `compact`, the first run widens weights that are stored narrow."""
+        """Add the weights and every public function to the module.
+
+        With `compact`, the first run widens weights that are stored narrow.
+        """
         name = f"{self.prefix}_weights"
         if compact:
             weights, widen = embed_compactly(self.generated, name)
@@ -63,7 +66,7 @@ class Functions:
         if widen:
             fn.call(widen)
         fn.ret(fn.call(f"@{self.prefix}_entry", f"ptr {weights}", arena, state, io, dims, pool, returns=np.int32))
-        self.module.add(fn, f"{self.prefix}_run{'_parallel' * parallel}", public=True)
+        self.module.add(fn, f"{self.prefix}_run_parallel" if parallel else f"{self.prefix}_run", public=True)
 
     def _pool(self, fn: Function) -> Pointer:
         """A pool as the entry point takes it, followed by the caller's function and its argument."""
@@ -78,7 +81,7 @@ class Functions:
         return pool
 
     def _pool_run(self) -> Function:
-        """The caller's parallel-for gets one task for each thread."""
+        """The pool's `run` function, which gives the caller's parallel-for one task for each thread."""
         fn = Function(self.module.target)
         pool, task, context = (fn.pointer_parameter() for _ in range(3))
         parts, threads, job = fn.parameter(), fn.parameter(), fn.stack(fn.target.index, 4)
@@ -110,7 +113,7 @@ class Functions:
         return dims
 
     def _measuring(self) -> tuple[Function, Pointer]:
-        """A function whose first parameter is the sizes."""
+        """Start a function whose first parameter points to the open sizes."""
         fn = Function(self.module.target, "i64")
         sizes = fn.pointer_parameter(I64)
         fn.sizes = {name: (sizes + i).load() for i, name in enumerate(self.contract.sizes)}

@@ -30,7 +30,7 @@ def c_header(contract: Contract) -> str:
         "#include <stdint.h>",
         "",
         "/* The arena keeps nothing between runs, so models may share one. The state lasts from run to run. */",
-        *[f"#define {upper}_ARENA_BYTES {contract.arena_bytes}"] * (not contract.sizes),
+        *([] if contract.sizes else [f"#define {upper}_ARENA_BYTES {contract.arena_bytes}"]),
         f"#define {upper}_STATE_BYTES {contract.state_bytes}",
         f"#define {upper}_ALIGNMENT {ALIGNMENT} /* of both */",
         f"#define {upper}_THREADS {contract.threads}",
@@ -66,9 +66,12 @@ def _sizes(upper: str, names: Sequence[str]) -> Iterator[str]:
 
 def _functions(contract: Contract) -> Iterator[str]:
     name, sizes = contract.prefix, "const int64_t *sizes"
-    parameters = [*[sizes] * bool(contract.sizes), "void *arena", *["void *state"] * bool(contract.state_bytes)]
+    parameters = [sizes, "void *arena"] if contract.sizes else ["void *arena"]
+    if contract.state_bytes:
+        parameters.append("void *state")
     for label, spec in _labelled(contract).items():
-        parameters.append(f"{'const ' * label.startswith('input')}{_c_type(spec.dtype)} *{label}")
+        pointer = f"{_c_type(spec.dtype)} *{label}"
+        parameters.append(f"const {pointer}" if label.startswith("input") else pointer)
     if contract.sizes:
         yield "/* Each returns bytes, or a negated status if the model cannot run at these sizes. `tensor` is a"
         yield "   tensor's NUMBER, and `shape`, unless it is NULL, gets its RANK dimensions. */"
@@ -105,10 +108,10 @@ def _describe(macro: str, spec: Spec, number: int | None) -> Iterator[str]:
 
 
 def _c_type(dtype: np.dtype) -> str:
-    """A type that C lacks is passed as its bits."""
+    """The C type of an element. A type that C lacks is passed as its bits."""
     if dtype.name in ("float32", "float64"):
         return "float" if dtype.itemsize == 4 else "double"
-    return f"{'u' * (dtype.kind != 'i')}int{8 * dtype.itemsize}_t"
+    return f"{'int' if dtype.kind == 'i' else 'uint'}{8 * dtype.itemsize}_t"
 
 
 def _string(text: str) -> str:

@@ -156,10 +156,7 @@ def javascript_loader(contract: Contract, file: str) -> str:
 
 def typescript_declarations(contract: Contract) -> str:
     arrays = [_array(spec).replace("Uint8Array", "Uint8Array | Uint8ClampedArray") for spec in contract.inputs]
-    inputs, outputs = (
-        ", ".join("Quantized" * bool(spec.quantization and spec.quantization.per_tensor) + "Tensor" for spec in specs)
-        for specs in (contract.inputs, contract.outputs)
-    )
+    inputs, outputs = (", ".join(map(_tensor_type, specs)) for specs in (contract.inputs, contract.outputs))
     return DECLARATIONS.substitute(
         inputs=inputs,
         outputs=outputs,
@@ -172,10 +169,16 @@ def typescript_declarations(contract: Contract) -> str:
 
 
 def _array(spec: Spec) -> str:
-    """A type that JavaScript lacks is passed as its bits."""
+    """The name of a tensor's typed array. A type that JavaScript lacks is passed as its bits."""
     bits = 8 * spec.dtype.itemsize
-    integer = "Big" * (bits == 64) + ("Int" if spec.dtype.kind == "i" else "Uint")
-    return f"{'Float' if spec.dtype.name in ('float32', 'float64') else integer}{bits}Array"
+    if spec.dtype.name in ("float32", "float64"):
+        return f"Float{bits}Array"
+    name = f"{'Int' if spec.dtype.kind == 'i' else 'Uint'}{bits}Array"
+    return f"Big{name}" if bits == 64 else name
+
+
+def _tensor_type(spec: Spec) -> str:
+    return "QuantizedTensor" if spec.quantization and spec.quantization.per_tensor else "Tensor"
 
 
 def _describe(spec: Spec) -> dict[str, Any]:

@@ -16,7 +16,10 @@ REASONS = {"bind": "a shape there depends on the data", "host": "it runs in Pyth
 
 
 def lower_whole(graph: Graph, rounding: Rounding, shapes: Mapping[str, Shape]) -> Lowered:
-    """A dimension that `shapes` does not give takes the size that the file declares for it, if there is one."""
+    """Lower the graph to one region of primitives.
+
+    A dimension that `shapes` does not give takes the size that the file declares for it, if there is one.
+    """
     given = {i: shapes[value.name] for i, value in enumerate(graph.inputs) if value.name in shapes}
     named = symbols_of(dim for shape in shapes.values() for dim in shape)
     usual = {name: size for name, size in graph.usual.items() if name not in named}
@@ -50,5 +53,5 @@ def must_be_fixed(names: Iterable[Fact]) -> InputError:
 
 
 def open_sizes(shapes: Sequence[Shape]) -> list[str]:
-    """In the order in which they first occur."""
+    """The names of the open sizes in the shapes, in the order in which they first occur."""
     return list(dict.fromkeys(name for shape in shapes for dim in shape for name in sorted(symbols_of([dim]))))

@@ -81,7 +81,7 @@ def _best_for(plain: Target) -> Target:
 
 
 def _for_file(target: Target, path: Path) -> Target:
-    """The system that the file's name implies; else this one, for this architecture, and Linux for others."""
+    """The target on the system that the file's name implies; else on this one, or on Linux if the CPU differs."""
     if target.architecture not in SIGNS or target.needs_helpers:
         return target
     here = llvm.host_triple()

@@ -72,7 +72,7 @@ def make(fill: Fill, most: int, compile_only: bool = False) -> Blob:
 
 
 def find(digest: str, size: int, compile_only: bool = False) -> Blob:
-    """Raises `OSError` unless the cache has it whole."""
+    """The cache's blob with this digest. Raises `OSError` unless it is there and whole."""
     for folder in cache.readable_folders():
         with contextlib.suppress(OSError, ValueError):
             return _open(folder / f"{digest}.blob", size, compile_only)
@@ -80,7 +80,7 @@ def find(digest: str, size: int, compile_only: bool = False) -> Blob:
 
 
 def keep(blob: Blob) -> None:
-    """Have `find` give it to the scope's model, although the cache may have lost it since it was made."""
+    """See that the cache has the blob, for the scope's model. It may have lost it since it was made."""
     try:
         find(blob.digest, blob.data.size)
     except OSError:
@@ -148,7 +148,7 @@ def _in_memory(fill: Fill, most: int) -> Blob:
 
 
 def _fill_file(fill: Fill, file: IO[bytes]) -> str:
-    """A second thread sums and writes one batch of pieces while `fill` makes the next."""
+    """Write the bytes and their checksum, and give their digest. A second thread writes while `fill` goes on."""
     checksum, batch, size = 0, list[Any](), 0
     writing: Future[None] | None = None
 
@@ -184,7 +184,7 @@ def _fill_file(fill: Fill, file: IO[bytes]) -> str:
 
 
 def _write(fill: Fill, most: int) -> tuple[Path, int]:
-    """Where it lies, and its size."""
+    """Put a blob in the cache, and give its path and size."""
     folder = cache.writable_folder()
     cache.check_room(folder, most)
     seal = SEAL if cache.is_warming() else _seal_of_this_boot()  # an image is used on other machines
@@ -238,7 +238,7 @@ def _seal_of_this_boot() -> int:
 
 
 def _seal(path: Path, seal: int) -> None:
-    """Also note the use, and make it read-only: a copy over a mapped file would kill the processes that run from it.
+    """Seal a blob, note its use and make it read-only: a copy over it would kill the processes that have it mapped.
 
     Windows refuses such a copy anyway, and could not delete a read-only file.
     """

@@ -92,7 +92,10 @@ def find(key: Any, model: str = "") -> Any:
 
 
 def store(key: Any, value: Any, model: str = "", quiet: bool = False) -> None:
-    """A cache that cannot be written is an error while warming. Otherwise it earns one warning, unless `quiet`."""
+    """Store an entry, if the scope allows it.
+
+    A cache that cannot be written is an error while warming. Otherwise it earns one warning, unless `quiet`.
+    """
     if not scope().enabled:
         return
     try:
@@ -146,7 +149,7 @@ def readable_folders() -> list[Path]:
 
 
 def writable_folder() -> Path:
-    """Raises `OSError` if there is none."""
+    """The folder that entries are written to, which is made if need be. Raises `OSError` if it cannot be used."""
     if not scope().enabled:
         raise PermissionError("the cache is switched off by STROP_NO_CACHE")
     folder = _own_folder()

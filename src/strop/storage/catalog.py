@@ -155,5 +155,5 @@ def _blob_of(marker: str) -> str:
 
 
 def _last_use(status: os.stat_result) -> float:
-    """A blob's time of change is its seal, so its use shows in the time of access."""
+    """When a file was last used. A blob's time of change is its seal, so its use shows in the time of access."""
     return max(status.st_atime, status.st_mtime)

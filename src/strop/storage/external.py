@@ -13,7 +13,9 @@ from strop.storage import blobs, originals
 
 
 class Folder:
-    """Each file is read once and kept, so a model has the same weights whenever, and wherever, it is parsed again.
+    """The files that a model refers to by name.
+
+    Each file is read once and kept, so a model has the same weights whenever, and wherever, it is parsed again.
 
     Names are relative to `path`, which is `None` for a model that was given as bytes. Once links are followed, a file
     must lie inside `path` or one of `others`. Large files are `copied`, or else held open: see `originals`.
@@ -27,7 +29,7 @@ class Folder:
 
     @staticmethod
     def beside(model: Path, copied: bool = True) -> Folder:
-        """In Hugging Face's cache, a model and its data are links into one other folder."""
+        """The folder of this model. In Hugging Face's cache, a model and its data are links into one other folder."""
         return Folder(model.parent, Path(os.path.realpath(model)).parent, copied=copied)
 
     @staticmethod

@@ -39,7 +39,7 @@ class RecentSizes:
         self._peak = 0
 
     def keeps(self, held: int, needed: int) -> bool:
-        """For a call that needs `needed` bytes and has a block of `held`."""
+        """Whether to keep a block of `held` bytes after a call that needs `needed` of them."""
         if held < HUGE:
             return True
         earlier, self._peak = self._peak, max(needed, self._peak - (self._peak >> FORGETTING))

@@ -99,7 +99,10 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _stamp(file: IO[bytes], status: os.stat_result) -> tuple[Any, ...]:
-    """With samples, since two images of a read-only file system may give two files one number and the same times."""
+    """The key under which a file's digest is remembered.
+
+    It has samples, since two images of a read-only file system may give two files one number and the same times.
+    """
     checksum = 0
     for start in range(0, status.st_size, status.st_size // SAMPLES):
         file.seek(start)

@@ -69,7 +69,10 @@ class Weights(np.ndarray):
 
 
 def shared_weights(block: np.ndarray, external_weights: Mapping[int, np.ndarray]) -> np.ndarray:
-    """`external_weights` has the large tensors, by the place in `block` that is to hold their address."""
+    """The block, linked to its large tensors in packs.
+
+    `external_weights` has the large tensors, by the place in `block` that is to hold their address.
+    """
     if not external_weights:
         return block
     scope, digests = cache.scope(), dict[int, str]()
@@ -133,7 +136,7 @@ def _linked(block: np.ndarray, tensors: dict[int, tuple[Pack, int]]) -> Weights:
 
 
 def _stored_pack(digest: str, data: np.ndarray | int, spans: Spans, is_own: bool) -> Pack:
-    """`data` is its bytes, or their number if they lie in a file."""
+    """The pack that a cache entry names. `data` is its bytes, or their number if they lie in a file."""
     if (pack := _packs.get(digest)) is None:
         blob = blobs.find(digest, data) if isinstance(data, int) else blobs.Blob(digest, data)
         pack = _packs[digest] = Pack(blob, spans)
@@ -150,7 +153,7 @@ def _digest(array: np.ndarray) -> str:
 
 
 def _pieces(array: np.ndarray) -> Iterator[memoryview]:
-    """Its bytes in order, with no copy of the whole."""
+    """An array's bytes in order, with no copy of the whole."""
     if array.nbytes <= PIECE:
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         release_pages()

@@ -36,7 +36,10 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies below any that is in use, unless it is asked."""
+    """Give freed memory back to the system.
+
+    glibc keeps freed memory that lies below any that is in use, unless it is asked.
+    """
     if sys.platform == "linux" and hasattr(_base.libc, "malloc_trim"):
         _base.libc.malloc_trim(0)
 

@@ -11,7 +11,7 @@ ARM_FEATURES = {"dotprod": "FEAT_DotProd", "fullfp16": "FEAT_FP16", "i8mm": "FEA
 
 
 def usable_cores() -> int:
-    """All of them: macOS has no affinity masks."""
+    """The number of cores. All are usable, since macOS has no affinity masks."""
     return os.cpu_count() or 1
 
 
@@ -27,12 +27,12 @@ def cache_sizes() -> dict[int, int]:
 
 
 def boot_id() -> str:
-    """Unknown."""
+    """Empty, since no name for this boot is read here."""
     return ""
 
 
 def watch_writes(descriptor: int) -> bool:
-    """A write through a mapping moves a file's times only when it reaches the disk."""
+    """False: a write through a mapping moves a file's times only when it reaches the disk."""
     return False
 
 

@@ -18,7 +18,7 @@ def user_tag() -> str:
 
 
 def make_private_folder(path: Path, readable: bool = False) -> None:
-    """One that others cannot write to, and cannot read unless it is `readable`."""
+    """Make a folder that others cannot write to, and cannot read unless it is `readable`."""
     path.mkdir(0o755 if readable else 0o700, parents=True, exist_ok=True)
 
 

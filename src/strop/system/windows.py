@@ -37,7 +37,7 @@ def _check(result: Any) -> Any:
 
 
 def usable_cores() -> int:
-    """Those in the affinity mask. It is empty for a process that runs in several groups of 64 cores."""
+    """The cores in the affinity mask. That is empty for a process that runs in several groups of 64 cores."""
     own, whole = c_size_t(), c_size_t()
     _check(kernel.GetProcessAffinityMask(THIS_PROCESS, byref(own), byref(whole)))
     return own.value.bit_count() or os.cpu_count() or 1
@@ -61,12 +61,12 @@ def cache_sizes() -> dict[int, int]:
 
 
 def boot_id() -> str:
-    """Unknown."""
+    """Empty, since no name for this boot is read here."""
     return ""
 
 
 def watch_writes(descriptor: int) -> bool:
-    """Windows has no time of change that a program cannot set."""
+    """False: Windows has no time of change that a program cannot set."""
     return False
 
 
@@ -104,7 +104,7 @@ def user_tag() -> str:
 
 
 def make_private_folder(path: Path, readable: bool = False) -> None:
-    """It inherits no rights from its parent, and passes its own on."""
+    """Make a folder that inherits no rights from its parent, and passes its own on."""
     if path.is_dir():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,10 @@ def make_private_folder(path: Path, readable: bool = False) -> None:
 
 
 def is_private(file: Path | int) -> bool:
-    """Administrators count as the user: they own what an elevated process makes, and can take any file."""
+    """Whether this user alone can have written the folder or the open file.
+
+    Administrators count as the user: they own what an elevated process makes, and can take any file.
+    """
     if not isinstance(file, int) and os.lstat(file).st_reparse_tag & 0x20000000:  # a link or a junction
         return False
     owner, rights, descriptor = c_void_p(), c_void_p(), c_void_p()
@@ -146,7 +149,7 @@ is_trusted = is_private
 
 
 def _writers(rights: int) -> set[str]:
-    """Those whom an access control list lets write. An entry of an unknown kind might let anyone."""
+    """The users whom an access control list lets write. An entry of an unknown kind might let anyone."""
     writers, entry = set(), rights + 8
     for _ in range(ctypes.c_uint16.from_address(rights + 4).value):
         kind, flags, size, mask = struct.unpack("<BBHI", ctypes.string_at(entry, 8))

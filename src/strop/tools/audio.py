@@ -70,17 +70,20 @@ def _chunks(data: bytes) -> dict[bytes, memoryview]:
 
 
 def _mono(raw: np.ndarray, encoding: int) -> np.ndarray:
-    """`raw` is bytes, by frame and channel."""
+    """Float samples averaged over the channels, from bytes of [frame, channel, byte]."""
     width = raw.shape[-1]
     if width == 3:  # NumPy has no 24-bit integers
         return _mono(np.pad(raw, [(0, 0), (0, 0), (1, 0)]), encoding)
     kind = "f" if encoding == FLOAT else "u" if width == 1 else "i"
     mono = raw.view(f"<{kind}{width}").mean(axis=(1, 2), dtype=np.float32)
-    return mono if kind == "f" else mono / 2 ** (8 * width - 1) - (kind == "u")
+    if kind == "f":
+        return mono
+    scaled = mono / 2 ** (8 * width - 1)
+    return scaled - 1 if kind == "u" else scaled
 
 
 def _resample(samples: np.ndarray, old_rate: int, rate: int) -> np.ndarray:
-    """By FFT, in blocks with a second's margin: one transform of a long recording would take gigabytes."""
+    """Resample by FFT, in blocks with a second's margin: one transform of a long recording would take gigabytes."""
     window = np.arange(-old_rate, (BLOCK_SECONDS + 1) * old_rate)
     blocks = []
     for start in range(0, samples.size, BLOCK_SECONDS * old_rate):

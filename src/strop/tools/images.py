@@ -23,7 +23,10 @@ WIDENED = ("PNG", "PPM")  # formats whose 16-bit pixels Pillow may hold in 32 bi
 
 
 class Scaling(NamedTuple):
-    """`real = (pixel - mean) / std` for pixels from 0 to 255, with one value or one for each channel."""
+    """How pixels become a model's input.
+
+    `real = (pixel - mean) / std` for pixels from 0 to 255, with one value or one for each channel.
+    """
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -90,7 +93,7 @@ def _convert(image: Image, mode: str) -> Image:
 
 
 def _size(have: tuple[int, int], wanted: Shape) -> tuple[int, int]:
-    """A free side keeps the image's proportions."""
+    """The width and height to resize an image to. An open side keeps the image's proportions."""
     zoom = next((side / old for side, old in zip(wanted, have) if not isinstance(side, Expr)), 1)
     width, height = (max(1, round(old * zoom)) if isinstance(side, Expr) else side for side, old in zip(wanted, have))
     return width, height
@@ -102,7 +105,8 @@ def _scale(pixels: np.ndarray, spec: Spec, scaling: Scaling | None) -> np.ndarra
         mean, std = (np.asarray(numbers, np.float32) for numbers in scaling)
         return stored_values((pixels - mean) / std, spec)
     if spec.dtype.kind in "iu":
-        return (pixels.astype(np.int32) - 128 * (spec.dtype == np.int8)).astype(spec.dtype)
+        middle = 128 if spec.dtype == np.int8 else 0
+        return (pixels.astype(np.int32) - middle).astype(spec.dtype)
     raise ScalingError(
         f"input {spec.name!r} takes {spec.dtype.name}, and the model does not say how pixels are scaled: "
         "pass --mean and --std, as in --mean 127.5 --std 127.5 for values from -1 to 1"

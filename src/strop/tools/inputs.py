@@ -27,7 +27,7 @@ class InputReader:
     sample_rate: int | None = None
 
     def read(self, model: Model, files: Sequence[str | Path]) -> list[np.ndarray]:
-        """One file for each input, or one `.npz` with them all."""
+        """The model's inputs, from one file for each or one `.npz` with them all."""
         paths = list(map(Path, files))
         names = [spec.name for spec in model.inputs]
         if len(paths) == 1 and _magic(paths[0]).startswith(b"PK"):
@@ -89,7 +89,10 @@ def seeded_inputs(model: Model, seed: int = 0) -> list[np.ndarray]:
 
 
 def noise(dtype: np.dtype, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
-    """Floats from -1 to 1, narrow integers over their range, and 0 or 1 for wide ones: those are mostly indices."""
+    """Random data for an input.
+
+    Floats from -1 to 1, narrow integers over their range, and 0 or 1 for wide ones: those are mostly indices.
+    """
     if dtype.hasobject:
         return rng.integers(0, 2, shape).astype(str).astype(object)
     if is_quantized_type(dtype):

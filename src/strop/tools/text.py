@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
 
 
 def amount(count: float, unit: str) -> str:
-    """As in `1.5 MB`."""
+    """A count with its unit and a metric prefix, as in `1.5 MB`."""
     return _scaled(count, [prefix + unit for prefix in ("", "k", "M", "G", "T")])
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def profile_page(report: dict[str, Any], assembly: Sequence[str]) -> str:
-    """`report` is from `describe_profile`, and `assembly` has each layer's kernel."""
+    """The HTML page of a profile. `report` is from `describe_profile`, and `assembly` has each layer's kernel."""
     numbers = {text: i for i, text in enumerate(dict.fromkeys(assembly))}
     data = report | {"listings": list(numbers), "listing_of": [numbers[text] for text in assembly]}
     return _page(f"strop profile: {report['model']}", "profile.js", data)

@@ -13,7 +13,7 @@ LAYER_FIELDS = ("name", "fused", "kernel", "seconds", "macs", "bytes", "integer"
 
 
 def describe_profile(name: str, profile: Profile, peaks: Peaks, threads: int = 1) -> dict[str, Any]:
-    """`profile` is what `Model.profile` gives; `peaks` are one core's."""
+    """A profile as plain data. `profile` is what `Model.profile` gives; `peaks` are one core's."""
     limits = {field: rate * threads for field, rate in vars(peaks).items()}
     total = sum(layer.seconds for layer in profile.layers)
     return {
@@ -39,7 +39,10 @@ def chrome_trace(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(layer: Layer, peaks: dict[str, float], total: float) -> dict[str, Any]:
-    """A layer's limit is whichever of arithmetic and memory traffic would take longer at the peak rate."""
+    """One layer's row of the report.
+
+    A layer's limit is whichever of arithmetic and memory traffic would take longer at the peak rate.
+    """
     seconds = layer.seconds or 1e-9
     floors = {
         "compute": layer.macs / peaks["integer_macs" if layer.integer else "float_macs"],

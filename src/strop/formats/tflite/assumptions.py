@@ -41,7 +41,10 @@ RECURRENT = ("LSTM", "RNN", "SVDF")  # how the names end of operators that updat
 
 
 class Breach(NamedTuple):
-    """`in_tflite` is what is done about it in a TFLite file."""
+    """A scale or zero point that breaks what an integer kernel assumes.
+
+    `in_tflite` is what is done about it in a TFLite file.
+    """
 
     tensor: Value
     field: str

@@ -25,7 +25,10 @@ def _numbers(node: Node, position: int) -> list[int]:
 
 
 def _needs_one(node: Node, declared_open: bool) -> bool:
-    """Where the file says that the first axis may vary, only a node that would fail counts."""
+    """Whether the node needs a batch of 1.
+
+    Where the file says that the first axis may vary, only a node that would fail counts.
+    """
     match node.op.removeprefix("tflite."):
         case "RESHAPE":
             computed = len(node.inputs) > 1 and node.inputs[1] is not None and node.inputs[1].data is None

@@ -28,7 +28,10 @@ class Buffers:
         return self.inline_or_past(buffer["data"], buffer["offset"], buffer["size"])
 
     def inline_or_past(self, inline: memoryview | None, offset: int, size: int) -> memoryview:
-        """Large files keep bytes after the flatbuffer. An offset of 1 is a placeholder."""
+        """A buffer's bytes, wherever they lie.
+
+        Large files keep bytes after the flatbuffer. An offset of 1 is a placeholder.
+        """
         if offset <= 1:
             return inline or memoryview(b"")
         if (end := offset + size) > len(self.data):

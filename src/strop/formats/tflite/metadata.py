@@ -44,7 +44,7 @@ def find_archive(data: bytes) -> memoryview:
 
 
 def describe_use(stored: Any, archive: memoryview, inputs: Sequence[str]) -> dict[str, Any]:
-    """ "labels" and "normalization", where the file has them. A model runs without them, so damage only loses them."""
+    """The file's "labels" and "normalization", if it has them. Damage only loses them: a model runs without."""
     try:
         subgraphs = SCHEMA.read(stored, "ModelMetadata")["subgraph_metadata"] if stored else None
     except ModelError:

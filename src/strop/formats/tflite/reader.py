@@ -84,14 +84,15 @@ class _File:
         return f"{CUSTOM}{code['custom_code']}" if name == "tflite.CUSTOM" else name
 
     def check_support(self) -> list[str]:
-        """What to do about the operators that are missing. If a type is missing too, name all of them now."""
+        """The remedies for the file's unsupported operators. An unsupported type raises, naming those operators too."""
         used = {self.name_of(operator) for graph in self.subgraphs for operator in graph["operators"] or ()}
         missing = sorted(used - DECOMPOSITIONS.keys())
         remedies = {next((text for start, text in REMEDIES.items() if op.startswith(start)), "") for op in missing}
         tensors = [tensor for graph in self.subgraphs for tensor in graph["tensors"] or ()]
         if odd := [f"{t['name']!r} ({t['type']})" for t in tensors if t["type"] in storage.UNSUPPORTED]:
             problems = [f"unsupported operators: {', '.join(missing)}"] if missing else []
-            problems.append(f"tensors of unsupported types: {', '.join(odd[:4] + ['...'] * bool(odd[4:]))}")
+            shown = [*odd[:4], "..."] if len(odd) > 4 else odd
+            problems.append(f"tensors of unsupported types: {', '.join(shown)}")
             raise ModelError("; ".join(problems + sorted(remedies - {""})))
         return sorted(remedies - {""})
 
@@ -262,7 +263,7 @@ class _Subgraph:
         return FileNode(op, inputs, outputs, attrs, outputs[0].name if outputs else "", version, intermediates)
 
     def intermediate(self, index: int) -> TensorType:
-        """Its quantisation counts even where it is declared as float."""
+        """The type of an intermediate tensor. Its quantisation counts even where it is declared as float."""
         value = pick(self.tensors, index, "tensor")
         table = value.table["quantization"]
         return TensorType(value.dtype, value.shape, table and self.quantization(table, value.table["shape"] or ()))

@@ -19,7 +19,10 @@ VARIABLE = "tflite.VARIABLE"
 
 
 class FileTensor(Value):
-    """`table` is the file's own record of the tensor. `stored` are the bytes that `original` was decoded from."""
+    """A tensor that was read from a file.
+
+    `table` is the file's own record of the tensor. `stored` are the bytes that `original` was decoded from.
+    """
 
     __slots__ = ("original", "stored", "table")
 
@@ -38,7 +41,10 @@ class FileNode(Node):
 
 @dataclass(eq=False)
 class FileGraph(Graph):
-    """`tensors` are in the file's order. `attachments` are its named metadata, and `archive` the zip that ends it."""
+    """A graph that was read from a file.
+
+    `tensors` are in the file's order. `attachments` are its named metadata, and `archive` the zip that ends it.
+    """
 
     tensors: list[FileTensor] = field(default_factory=list)
     attachments: dict[str, Any] = field(default_factory=dict)

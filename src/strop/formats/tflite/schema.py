@@ -231,7 +231,10 @@ CIRCLE_ENUMS = {"RoPEMode": "i32 GPT_NEOX GPT_J", "CompressionType": "i8 NONE HU
 
 @dataclass(frozen=True)
 class Dialect:
-    """`operators` names each builtin code. `options` gives an operator's field of `Operator` and its table."""
+    """The schema of TFLite or of Circle.
+
+    `operators` names each builtin code. `options` gives an operator's field of `Operator` and its table.
+    """
 
     name: str
     schema: Schema

@@ -23,7 +23,10 @@ LEAST_VERSIONS = {"tflite.BROADCAST_TO": 2}
 
 
 def write(graph: Graph, circle: bool = False, rounding: Rounding = "reference") -> bytes:
-    """`rounding` says which integer results quantised layers are to give where they become other operators."""
+    """The graph as a TFLite or Circle file.
+
+    `rounding` says which integer results quantised layers are to give where they become other operators.
+    """
     file = _File("circle" if circle else "tflite")
     nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
     if not all(node.op in file.numbers or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):

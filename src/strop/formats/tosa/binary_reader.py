@@ -65,7 +65,10 @@ class _Reader:
 
 
 class _Block:
-    """A variable is a tensor that any operator may read or write; in the graph those become nodes of their own."""
+    """Reads one basic block.
+
+    A variable is a tensor that any operator may read or write; in the graph those become nodes of their own.
+    """
 
     def __init__(self, reader: _Reader, block: Table, depth: int) -> None:
         self.reader, self.block, self.depth = reader, block, depth

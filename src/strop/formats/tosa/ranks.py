@@ -21,7 +21,7 @@ OPERANDS = {f"tosa.{name}": 2 for name in BINARY.split()} | {"tosa.select": 3}  
 
 @dataclass(frozen=True)
 class Broadcasting:
-    """Of one operator: how many operands broadcast (`None`: all), and `reshape(x, result)` in its own format."""
+    """How an operator broadcasts: over how many operands (`None`: all), with `reshape(x, result)` in its format."""
 
     count: int | None
     reshape: Callable[[Value, Value], Node]

@@ -104,7 +104,10 @@ class Scanner:
         """The text within the brackets that open here."""
         start, depth = self.position, 0
         for found in BRACKET.finditer(self.text, start):
-            depth += (found.group() in "(<[{") - (found.group() in ")>]}")
+            if found.group() in "(<[{":
+                depth += 1
+            elif found.group() in ")>]}":
+                depth -= 1
             if depth == 0:
                 self.advance(found.end())
                 return self.text[start + 1 : found.start()]

@@ -57,7 +57,7 @@ class Operation:
 
 
 class Parser(Scanner):
-    """Custom forms are brought to the generic one: the same attributes, under the same names."""
+    """Parses MLIR text. Custom forms are brought to the generic one: the same attributes, under the same names."""
 
     def program(self) -> Block:
         block = Block()
@@ -157,7 +157,10 @@ class Parser(Scanner):
         self.signature(op)
 
     def custom(self, op: Operation) -> None:
-        """`%a, %b {name = value} : (types) -> types`, or with `name(value)` and `name<CASE>` for the braces."""
+        """Parse an operation in its custom form.
+
+        `%a, %b {name = value} : (types) -> types`, or with `name(value)` and `name<CASE>` for the braces.
+        """
         op.operands = self.separated(self.use) if self.sees("%") else []
         while keyword := self.match(KEYWORD):
             values = self.enclosed("()" if self.sees("(") else "<>", self.attribute)
@@ -195,7 +198,10 @@ class Parser(Scanner):
             op.operand_types = self.separated(self.written)
 
     def bindings(self, op: Operation) -> list[str]:
-        """`(%inner = %outer, ...)`: the outer values become operands, and the inner names are returned."""
+        """Parse the bindings of a region.
+
+        `(%inner = %outer, ...)`: the outer values become operands, and the inner names are returned.
+        """
 
         def binding() -> str:
             name = self.use().name

@@ -119,7 +119,8 @@ def _attribute(node: Node, name: str, attr: Any) -> str:
     elif name in ("min_val", "max_val"):
         text = f"{_number(attr, node.output.type)} : {element_of(node.output.type)}"
     elif isinstance(attr, list | tuple):
-        text = f"array<{'i32' if name == 'perms' else 'i64'}{': ' * bool(attr)}{', '.join(map(str, attr))}>"
+        element = "i32" if name == "perms" else "i64"
+        text = f"array<{element}: {', '.join(map(str, attr))}>" if attr else f"array<{element}>"
     elif isinstance(attr, str):
         text = attr if name == "acc_type" else _string(attr)
     else:

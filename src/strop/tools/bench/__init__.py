@@ -23,7 +23,10 @@ FASTEST = "fastest peer"
 
 @dataclass
 class Result:
-    """`seconds` a call by runtime, and why peers were `passed_over`. `agrees` is `None` if outputs went unchecked."""
+    """One model's timings.
+
+    `seconds` a call by runtime, and why peers were `passed_over`. `agrees` is `None` if outputs went unchecked.
+    """
 
     model: str
     threads: int

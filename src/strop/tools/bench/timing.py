@@ -38,7 +38,10 @@ def _turn(timer: Timer, seconds: float) -> float:
 
 
 def _wait_for_idle_threads(pause: float = 0.005, most: int = 200) -> None:
-    """Thread pools spin for a while after a call, and would take cores from the next contestant."""
+    """Wait until this process's other threads rest.
+
+    Thread pools spin for a while after a call, and would take cores from the next contestant.
+    """
     for _ in range(most):
         before = time.process_time()
         time.sleep(pause)

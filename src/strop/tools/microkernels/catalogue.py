@@ -14,7 +14,10 @@ from strop.tools.microkernels.kernel import REGISTER_GROUPS, Microkernel, plain_
 
 
 def find_kernels(*wanted: str | Path) -> list[Microkernel]:
-    """Each is a kernel's name, a family (`f32-rmax`), a family on one target (`f32-rmax-avx2`), or a YAML file."""
+    """The kernels that these names stand for.
+
+    Each is a kernel's name, a family (`f32-rmax`), a family on one target (`f32-rmax-avx2`), or a YAML file.
+    """
     return [Microkernel(name) for name in dict.fromkeys(name for each in wanted for name in _names(str(each)))]
 
 

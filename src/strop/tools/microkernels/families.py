@@ -17,7 +17,10 @@ from strop.operators.layers import activations
 
 @dataclass(frozen=True)
 class Family:
-    """`operator` and `oracle` take `arrays` operands of one length, then a number if there are `numbers` to try."""
+    """One operation that microkernels compute.
+
+    `operator` and `oracle` take `arrays` operands of one length, then a number if there are `numbers` to try.
+    """
 
     summary: str
     operator: Callable[..., Any]

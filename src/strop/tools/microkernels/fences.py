@@ -48,7 +48,7 @@ def fenced(data: np.ndarray, at_end: bool) -> np.ndarray:
 
 
 def run_fenced(kernel: Microkernel, calls: Sequence[Call], emulator: Emulator | None) -> list[np.ndarray]:
-    """Each slab after its call. A fault raises `StropError`."""
+    """Make the calls between guard pages, and give each one's memory afterwards. A fault raises `StropError`."""
     starts = np.cumsum([0, *[call.slab.size for call in calls]])
     rows = [[call.length, call.at_end, start, call.slab.size, *call.offsets] for call, start in zip(calls, starts)]
     table, before = np.array(rows, np.int64), np.concatenate([call.slab for call in calls])

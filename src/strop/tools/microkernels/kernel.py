@@ -85,7 +85,8 @@ class Microkernel:
     def generate(self, name: str = "entry") -> Generated:
         """The family's operator, compiled as a model is but for the parameters of its one step."""
         types = [TensorType(F32, (symbol("n", least=0),))] * self.family.arrays
-        types += [TensorType(F32, ())] * bool(self.family.numbers)
+        if self.family.numbers:
+            types.append(TensorType(F32, ()))
         graph = trace(lambda *operands: self.family.operator(*operands), *types)
         (step,) = make_schedule(prepare(graph, self.target)[0], self.target).items
         assert isinstance(step, Step)
@@ -118,13 +119,13 @@ class Microkernel:
 
     def bind(self, *operands: Any) -> Callable[[], Any]:
         """The call on these operands, with nothing left to check."""
-        count, numbers = self.family.arrays, int(bool(self.family.numbers))
-        wanted = f"{self.name} takes {count} real array(s) of one shape{' and a number' * numbers}"
+        count, scalars = self.family.arrays, [()] if self.family.numbers else []
+        wanted = f"{self.name} takes {count} real array(s) of one shape{' and a number' if scalars else ''}"
         try:
             given = [np.asarray(x).astype(F32, "C", "same_kind", copy=False) for x in operands]
         except (TypeError, ValueError) as error:
             raise InputError(f"{wanted}: {error}") from error
-        if not given or [x.shape for x in given] != [given[0].shape] * count + [()] * numbers:
+        if not given or [x.shape for x in given] != [given[0].shape] * count + scalars:
             raise InputError(f"{wanted}, not shapes {[x.shape for x in given]}")
         flat, sizes = [x.reshape(-1) for x in given[:count]] + given[count:], {"n": given[0].size}
         if isinstance(self._program, NativeProgram):

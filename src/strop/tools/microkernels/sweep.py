@@ -74,12 +74,13 @@ def _runners(kernel: Microkernel) -> dict[str, tuple[Emulator | None, int]]:
 
 
 def _check_assembly(kernel: Microkernel) -> Outcome:
-    """The main loop must move as many whole vectors as the name says."""
+    """Check a kernel that cannot run here: its main loop must move as many whole vectors as its name says."""
     register = {32: "%ymm", 64: "%zmm"}[kernel.target.vector_bytes]
     loop = re.split(r"\n\tj", kernel.assembly.partition("Inner Loop Header")[2])[0]
     lines = [line for line in loop.splitlines() if register in line and not re.search("%rip|%rsp", line)]
     found = len({address for line in lines for address in re.findall(r"-?\d*\(%.*\)", line)})
-    wanted = kernel.loops.vectors * (kernel.family.arrays + (not kernel.family.reduction))
+    arrays = kernel.family.arrays if kernel.family.reduction else kernel.family.arrays + 1  # with the output
+    wanted = kernel.loops.vectors * arrays
     if found != wanted:
         return Outcome(kernel.name, "failed", 0, f"its main loop moves {found} vectors, not {wanted}")
     return Outcome(kernel.name, "not run", 0, f"neither this CPU nor qemu has {kernel.target.name}; assembly checked")
@@ -88,7 +89,7 @@ def _check_assembly(kernel: Microkernel) -> Outcome:
 def _calls(kernel: Microkernel, lanes: int) -> Iterator[Call]:
     family, rng, tile = kernel.family, np.random.default_rng(0), lanes * kernel.loops.vectors
     edges = [tiles * tile + extra for tiles in (2, 3, 5) for extra in (-1, 0, 1, lanes + 1)]
-    output = family.arrays + bool(family.numbers)
+    output = family.arrays + 1 if family.numbers else family.arrays
     # The operand that is nearest the guard page, at which end, how many elements away, and whether in place.
     layouts = [(first, at_end, 0, False) for first in (*range(family.arrays), output) for at_end in (False, True)]
     layouts += [(0, False, 1, False), *[(0, at_end, 0, True) for at_end in (False, True) if not family.reduction]]

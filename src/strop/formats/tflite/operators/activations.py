@@ -60,7 +60,7 @@ def absolute(node: Node, x: Value) -> Value:
 
 @typed("NEG", FLOATS, "int8 int16", INTEGERS)
 def negate(node: Node, x: Value) -> Value:
-    """Of the stored values, whatever their quantisation."""
+    """Negate the stored values, whatever their quantisation."""
     return -x
 
 
@@ -132,7 +132,7 @@ def hard_swish(node: Node, x: Value) -> Value:
 
 
 def _hard_swish(output: Value, x: Value) -> Value:
-    """In 16-bit fixed point: the input on the output's scale, times a gate that is the input over 3, saturated."""
+    """Hard swish in 16-bit fixed point: the input on the output's scale, times the input over 3, saturated."""
     fine, scale = steps_of(x) << 7, scale_of(x) / 128
     multiplier, shift = map(int, short_multiplier(scale / scale_of(output)))
     gain, exponent = map(int, short_multiplier(scale / np.float32(3 / 32768)))
@@ -148,7 +148,7 @@ def gelu(node: Node, x: Value) -> Value:
 
 
 def _stepwise_gelu(x: Value, approximate: bool) -> Value:
-    """Rounded where LiteRT rounds as it fills its table."""
+    """GELU, rounded at the steps where LiteRT rounds as it fills its table."""
     if approximate:
         return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * p.cast(1 + p.erf(p.cast(x * math.sqrt(0.5), np.float64)), np.float32)

@@ -31,7 +31,10 @@ def byte_layer(node: Node, weights: Weights, x: Value, hidden: Value, memory: Va
 
 
 def _shares(node: Node, x: Value, matrices: dict[str, Value], position: int) -> Value:
-    """Each of the four gates has three intermediate tensors: its sum, then the input's product and the state's."""
+    """One product's share of the gates' sums.
+
+    Each of the four gates has three intermediate tensors: its sum, then the input's product and the state's.
+    """
     inner = [Value(TensorType(np.int8, (), type.quantization)) for type in node.attrs["intermediates"][3:]]
     sums, products = inner[::3], inner[position::3]
     totals = split(gate_sums(x, matrices, None, dict(zip(matrices, map(scale_of, products)))), 3, -1)
@@ -41,7 +44,7 @@ def _shares(node: Node, x: Value, matrices: dict[str, Value], position: int) -> 
 
 @dataclass(frozen=True)
 class _Cell:
-    """`state` stands for the type of the hidden state."""
+    """One time step of the 8-bit LSTM. `state` stands for the type of the hidden state."""
 
     node: Node
     weights: Weights
@@ -70,7 +73,7 @@ class _Cell:
 
 
 def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
-    """From any scale to Q3.12. The sums are of integers, so that their order cannot change the result."""
+    """Layer normalisation from any scale to Q3.12. It sums integers, so their order cannot change the result."""
     wide, scale = p.cast(x, np.int64), scale_of(gains)
     mean, square = (p.cast(p.reduce(terms, "sum", [-1]), np.float32) / x.shape[-1] for terms in (wide, wide * wide))
     variance = square - mean * mean

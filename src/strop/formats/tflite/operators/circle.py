@@ -18,14 +18,17 @@ TYPES = "float32 int8 uint8 int16"
 
 
 def _stored(x: Value, node: Node) -> Value:
-    """Circle defines no integer arithmetic for these operators, so quantised ones compute in float32."""
+    """A float32 result, activated and in the output's type.
+
+    Circle defines no integer arithmetic for these operators, so quantised ones compute in float32.
+    """
     x, output = activate(x, fused(node)), node.output
     return quantized.quantize(x, output.quantization, output.dtype) if output.quantization else x
 
 
 @builtin("circle.INSTANCE_NORM", types=TYPES)
 def instance_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
-    """Rank 4 is channels-last, and rank 3 is [batch, channels, width]."""
+    """Instance normalisation. Rank 4 is channels-last, and rank 3 is [batch, channels, width]."""
     axis = 1 if x.rank == 3 else x.rank - 1
     scale, bias = (shapes.along(real(vector), axis, x.rank) for vector in (scale, bias))
     others = [i for i in range(1, x.rank) if i != axis]
@@ -39,7 +42,7 @@ def rms_norm(node: Node, x: Value, scale: Value) -> Value:
 
 @builtin("circle.ROPE", types=TYPES)
 def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
-    """The tables have an entry for each feature, not each pair."""
+    """Rotary position embedding. The tables have an entry for each feature, not each pair."""
     x = real(x)
     neox = node.attrs["mode"] == "GPT_NEOX"
     a, b = shapes.split(x, 2, -1) if neox else (x[..., ::2], x[..., 1::2])
@@ -51,7 +54,10 @@ def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
 def gru(
     node: Node, x: Value, feed: Value, feed_bias: Value | None, recur: Value, bias: Value | None, state: Value
 ) -> Value:
-    """`x` is [time, batch, features]. As in ONE's interpreter, the weights that it calls hidden_hidden take `x`."""
+    """A GRU over a sequence.
+
+    `x` is [time, batch, features]. As in ONE's interpreter, the weights that it calls hidden_hidden take `x`.
+    """
     refuse_fused(node, "TANH")
     projected = recurrent.linear(real(feed), feed_bias)(x)
     first = p.broadcast_to(p.reshape(state, (-1, recur.shape[1])), (x.shape[1], recur.shape[1]))
@@ -63,7 +69,7 @@ def gru(
 def bcq_fully_connected(
     node: Node, x: Value, scales: Value, codes: Value, bias: Value | None, clusters: Value
 ) -> Value:
-    """`x` is [features, batch], and the result [outputs, batch]."""
+    """A fully connected layer with binary-coded weights. `x` is [features, batch], and the result [outputs, batch]."""
     total = p.contract(_binary_coded(scales, codes, clusters, node.attrs["weights_hidden_size"]), x)
     return _stored(total if bias is None else total + shapes.along(bias, 0, 2), node)
 

@@ -26,7 +26,7 @@ def if_(node: Node, condition: Value, *inputs: Value) -> list[Value]:
 
 @builtin("STABLEHLO_CASE")
 def case(node: Node, index: Value, *inputs: Value) -> list[Value]:
-    """An index out of range takes the last branch."""
+    """Run the branch that `index` names. An index out of range takes the last branch."""
     branches, index = node.subgraphs, p.reshape(index, ())
     index = p.where(index < 0, len(branches) - 1, index)
 
@@ -81,7 +81,7 @@ class _Resources:
         return self.names[handle.data.item()]
 
     def variable(self, handle: Value, like: Value) -> Variable:
-        """One that nothing initialises starts as zeros."""
+        """The variable that a handle names. One that nothing initialises starts as zeros."""
         name = self.name(handle)
         if name not in self.variables:
             self.variables[name] = Variable(name, np.zeros([int(dim) for dim in like.shape], like.dtype))
@@ -118,7 +118,10 @@ def assign_variable(node: Node, handle: Value, x: Value) -> None:
 
 @builtin("CALL_ONCE")
 def call_once(node: Node) -> None:
-    """What the subgraph assigns becomes the variables' first values, so a run has nothing to test."""
+    """Run an initialising subgraph at compile time.
+
+    What the subgraph assigns becomes the variables' first values, so a run has nothing to test.
+    """
     resources, context, graph = RESOURCES.get(), current().context, node.attrs["init_subgraph"]
     if graph not in resources.initialisers:
         resources.initialisers.add(graph)

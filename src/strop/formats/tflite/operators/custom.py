@@ -48,7 +48,10 @@ def transposed_convolution(node: Node, x: Value, weights: Value, bias: Value) ->
 
 @builtin("custom.MaxPoolingWithArgmax2D", types="float32")
 def max_pool_with_argmax(node: Node, x: Value) -> list[Value]:
-    """A position within the window is a float, with 0.1 added so that it survives truncation."""
+    """Each window's maximum, and its position.
+
+    A position within the window is a float, with 0.1 added so that it survives truncation.
+    """
     padding, stride_w, stride_h, width, height, activation = _integers(node, 6)
     window = windows.sliding(x.shape[1:3], (height, width), (stride_h, stride_w), pads=PADDINGS[padding])
     places = p.cast(argmax(im2col(x, window, -np.inf), -2), node.outputs[1].dtype)

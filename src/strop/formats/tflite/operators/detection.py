@@ -27,7 +27,7 @@ def suppression(node: Node, boxes: Value, scores: Value, most: Value, *settings:
 
 @builtin("custom.TFLite_Detection_PostProcess", types="float32 uint8 int8")
 def post_process(node: Node, encodings: Value, scores: Value, anchors: Value) -> list[Value]:
-    """Boxes, classes, scores and their number. Rows past that number are zero."""
+    """A detector's boxes, classes, scores and their number. Rows past that number are zero."""
     options = flex_options(node)
     if encodings.rank != 3 or scores.rank != 3 or encodings.shape[0] != 1:
         raise ModelError(f"expected one image's boxes and scores, not {encodings.type} and {scores.type}")
@@ -52,7 +52,7 @@ def _real(x: Value, like: Value | None = None) -> Value:
 
 
 def _decode(encodings: Value, anchors: Value, options: dict[str, Any]) -> Value:
-    """Offsets from anchors, both (y, x, height, width), as corners."""
+    """Boxes as corners, from their offsets to anchors. Both are given as (y, x, height, width)."""
     lows, highs = [], []
     for axis, (place, size) in enumerate((("y_scale", "h_scale"), ("x_scale", "w_scale"))):
         center = encodings[:, axis] / float(options[place]) * anchors[:, axis + 2] + anchors[:, axis]
@@ -70,7 +70,10 @@ def _suppress(boxes: Value, scores: Value, most: int, options: dict[str, Any]) -
 
 
 def _best_classes(boxes: Value, scores: Value, options: dict[str, Any]) -> list[Value]:
-    """Boxes compete by their best score, so only the winners' classes need ranking or dequantising."""
+    """Non-maximum suppression over all classes at once.
+
+    Boxes compete by their best score, so only the winners' classes need ranking or dequantising.
+    """
     peaks = _real(p.reduce(scores, "max", [1], keepdims=False), scores)
     kept = _suppress(boxes, peaks, options["max_detections"], options)
     count = min(options["max_classes_per_detection"], options["num_classes"])

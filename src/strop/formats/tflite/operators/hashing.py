@@ -20,7 +20,10 @@ BYTE = np.dtype(np.uint8)
 
 @builtin("LSH_PROJECTION")
 def lsh_projection(node: Node, seeds: Value, x: Value, weights: Value | None = None) -> Value:
-    """Each seed gives one bit: the sign of the weighted sum of the fingerprints of (seed, row)."""
+    """Locality-sensitive hashing.
+
+    Each seed gives one bit: the sign of the weighted sum of the fingerprints of (seed, row).
+    """
     functions, width = seeds.shape
     if seeds.dtype != np.float32 or width > 32 or node.attrs["type"] == "UNKNOWN":
         raise ModelError(f"cannot make a {node.attrs['type']} projection from the seeds {seeds.type}")
@@ -49,7 +52,7 @@ def _pair(a: Value, b: Value, factor: Any) -> Value:
 
 
 def _fingerprint(keys: Value) -> Value:
-    """Of the four or more bytes along the last axis."""
+    """The fingerprint of the four or more bytes along the last axis."""
     length = int(keys.shape[-1])
     factor = K2 + 2 * length
 

@@ -71,7 +71,10 @@ def gate_sums(x: Value, matrices: dict[str, Value], bias: Value | None, scales: 
 
 @dataclass(frozen=True)
 class _Cell:
-    """`state` and `product` stand for the types of the hidden state and of the output before any projection."""
+    """One time step of the integer LSTM.
+
+    `state` and `product` stand for the types of the hidden state and of the output before any projection.
+    """
 
     node: Node
     weights: Weights
@@ -150,7 +153,7 @@ def _upper_half(name: str, integer_bits: int) -> np.ndarray:
 
 
 def _layer_norm(x: Value, gains: Value, bias: Value) -> Value:
-    """From any scale to Q3.12. The normalised values in between have 10 fraction bits."""
+    """Layer normalisation from any scale to Q3.12. The normalised values in between have 10 fraction bits."""
     count, wide = int(x.shape[-1]), p.cast(x, np.int64)
     mean = p.div(p.reduce(wide, "sum", [-1]) * 1024, count)
     variance = p.cast(p.div(p.reduce(wide * wide, "sum", [-1]) * (2**20 // count) - mean * mean, 2**20), np.int32)

@@ -20,7 +20,7 @@ def fused(node: Node) -> str:
 
 
 def refuse_fused(node: Node, *implied: str) -> None:
-    """For a kernel with no activation, or only the one that it always applies."""
+    """Refuse a fused activation, for a kernel that has none or only the one that it always applies."""
     if fused(node) not in ("NONE", *implied):
         raise ModelError(f"its fused_activation_function cannot be {fused(node)} on {node.outputs[0].dtype.name}")
 

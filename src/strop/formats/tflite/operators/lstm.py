@@ -87,7 +87,7 @@ def _float_cell(node: Node, weights: Weights) -> Cell:
 
 
 def _basic(node: Node, x: Value, hidden: Value, weights: Value, bias: Value, memory: Value) -> list[Value]:
-    """The older kernel with one matrix. It also gives its two scratch tensors."""
+    """The older LSTM kernel, which has one matrix. It also gives its two scratch tensors."""
     refuse_fused(node, "TANH")
     if node.attrs["cell_clip"] or node.attrs["proj_clip"]:
         raise ModelError("the basic kernel has no cell_clip or proj_clip")

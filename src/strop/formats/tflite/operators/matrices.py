@@ -56,7 +56,7 @@ def _quantized(node: Node, x: Value, weights: Value, bias: Value | None) -> Valu
 
 
 def _unshuffled(weights: Value, layout: str) -> Value:
-    """Weights that are stored in tiles. Those in bytes also have their top bits flipped."""
+    """Weights that are stored in tiles, as a plain matrix. Tiled bytes also have their top bits flipped."""
     if layout == "DEFAULT":
         return weights
     units, depth = weights.shape

@@ -17,7 +17,9 @@ def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
         return p.reshape(x, p.static_dims(shape))
     declared = node.attrs["new_shape"]
     # Old converters wrote a scalar's shape as [0].
-    return p.reshape(x, node.output.shape if declared is None else () if declared == (0,) and x.size == 1 else declared)
+    if declared is None:
+        return p.reshape(x, node.output.shape)
+    return p.reshape(x, () if declared == (0,) and x.size == 1 else declared)
 
 
 @builtin("SQUEEZE")

@@ -30,7 +30,10 @@ SUM_BITS = 12  # integer bits of a sum of exponentials
 
 @typed("SOFTMAX", FLOATS, QUANTIZED)
 def softmax(node: Node, x: Value) -> Value:
-    """For the reference kernels, results span [0, 1) with the whole of their type, whatever their scale says."""
+    """Softmax along the last axis.
+
+    For the reference kernels, results span [0, 1) with the whole of their type, whatever their scale says.
+    """
     beta, dtype = node.attrs["beta"], node.output.dtype
     if x.dtype.kind == "f":
         return normalization.softmax(x, beta=beta)
@@ -39,7 +42,8 @@ def softmax(node: Node, x: Value) -> Value:
     powers, gaps = _exponentials(x, beta)[1], _below_peak(x)
     terms = p.take(_summable(powers), gaps)
     total, lowest = _sum(terms), np.iinfo(dtype).min
-    scale, zero = scale_of(node.output), zero_of(node.output) * (dtype != np.uint8)  # as in LiteRT's default kernel
+    scale = scale_of(node.output)
+    zero = 0 if dtype == np.uint8 else zero_of(node.output)  # as in LiteRT's default kernel
     if rounding() == "fast" and (dtype.itemsize == 1 or (scale, zero) != (2**-16, lowest)):
         return requantize_float(terms, 1 / scale / p.cast(total, np.float32), zero, dtype)
     inverse, shift = fixed_functions.reciprocal(total)
@@ -49,7 +53,7 @@ def softmax(node: Node, x: Value) -> Value:
 
 @typed("LOG_SOFTMAX", FLOATS, "int8 uint8")
 def log_softmax(node: Node, x: Value) -> Value:
-    """Quantised results span (-16, 0]."""
+    """Log-softmax along the last axis. Quantised results span (-16, 0]."""
     if x.dtype.kind == "f":
         return normalization.log_softmax(x)
     (exponents, powers), gaps = _exponentials(x, 1), _below_peak(x)
@@ -82,7 +86,7 @@ def _sum(terms: Value, most: int = 2**SUM_BITS) -> Value:
 
 
 def _softmax16(x: Value, beta: float) -> Value:
-    """Through two interpolated tables: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
+    """The int16 softmax, through two interpolated tables: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
     real = np.float32 if rounding() == "micro" else np.float64
     exp = tables.segment_table(p.exp, real(10 / 65535), 32767, real(2 / 65535))
     inverse = tables.segment_table(lambda x: 1 / (1 + x), real(1 / 65535), -32768, real(2 / 65535))
@@ -97,11 +101,11 @@ def _softmax16(x: Value, beta: float) -> Value:
 
 @typed("L2_NORMALIZATION", FLOATS, "int8 uint8")
 def l2_normalization(node: Node, x: Value) -> Value:
-    """Quantised results span [-1, 1)."""
+    """Scale each row to unit length. Quantised results span [-1, 1)."""
     if x.dtype.kind == "f":
         return activate(normalization.l2_norm(x, floor=1e-6), fused(node))
     refuse_fused(node)
-    steps, zero = steps_of(x), 128 * (x.dtype == np.uint8)
+    steps, zero = steps_of(x), 128 if x.dtype == np.uint8 else 0
     total = p.reduce(steps * steps, "sum", [-1])
     if rounding() == "fast":
         return requantize_float(steps, 128 / p.sqrt(p.cast(p.maximum(total, 1), np.float32)), zero, x.dtype)

@@ -19,7 +19,7 @@ THREEFRY_TURNS, THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BD
 
 
 def _threefry(key: Value, counters: Value) -> list[Value]:
-    """Two uint32 for each uint64 counter."""
+    """The Threefry generator, which gives two uint32 for each uint64 counter."""
     keys = words_of(key)
     keys.append(keys[0] ^ keys[1] ^ THREEFRY_PARITY)
     a, b = (half + part for half, part in zip(words_of(counters), keys))

@@ -56,7 +56,10 @@ def one_way(node: Node, direction: Direction, x: Value) -> Value:
 
 
 def both_ways(node: Node, directions: Sequence[Direction], x: Value, aux: Any, aux_weights: Any) -> list[Value]:
-    """An auxiliary input without weights of its own is the input of the backward direction."""
+    """Run a bidirectional layer.
+
+    An auxiliary input without weights of its own is the input of the backward direction.
+    """
     x, aux = time_first(node, x), time_first(node, None if aux is None or aux.size == 0 else aux)
     inputs = [(x, None), (aux, None)] if aux is not None and aux_weights is None else [(x, aux)] * 2
     outputs = [time_first(node, run(*pair, reverse)) for run, pair, reverse in zip(directions, inputs, (False, True))]
@@ -90,7 +93,10 @@ def bidirectional_rnn(node: Node, *inputs: Any) -> list[Value]:
 
 @typed("SVDF", "float32 int8")
 def svdf(node: Node, x: Value, features: Value, times: Value, bias: Value | None, state: Value) -> Value:
-    """Each filter remembers its last few responses, and `rank` filters, weighted over time, sum to a unit."""
+    """A singular value decomposition filter.
+
+    Each filter remembers its last few responses, and `rank` filters, weighted over time, sum to a unit.
+    """
     (filters, memory), rank, batch = times.shape, node.attrs["rank"], x.shape[0]
     if x.dtype.kind == "f":
         newest = dense(node, [features])(x)

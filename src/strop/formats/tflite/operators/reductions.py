@@ -62,7 +62,10 @@ def _total(node: Node, x: Value, axes: Value) -> tuple[Value, Dim]:
 
 @typed("REDUCE_PROD", FLOATS, QUANTIZED, INTEGERS, "bool")
 def reduce_product(node: Node, x: Value, axes: Value) -> Value:
-    """A quantised product is rescaled after each factor, by an equal share of the whole scale."""
+    """The product along some axes.
+
+    A quantised product is rescaled after each factor, by an equal share of the whole scale.
+    """
     if not is_quantized(x):
         return reduce("min" if x.dtype == bool else "prod", node, x, axes)
     chosen = _axes(x, axes)

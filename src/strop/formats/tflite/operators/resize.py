@@ -64,7 +64,7 @@ def _sampling(node: Node, method: str) -> Sampling:
 
 
 def _fixed_positions(old: Dim, new: Dim, coordinates: str) -> Value:
-    """The step is rounded first, so these drift from the true positions by more than the results' last bit."""
+    """Source positions in fixed point. The step is rounded first, so they drift by more than the results' last bit."""
     length, count = (old - 1, new - 1) if coordinates == "align_corners" and new > 1 else (old, new)
     step = (length * 2**BITS + count // 2) // count
     return p.iota(new) * step + (step // 2 - 2 ** (BITS - 1) if coordinates == "half_pixel" else 0)
@@ -77,7 +77,7 @@ def _blend(x: Value, axis: int, places: Value, dtype: type) -> Value:
 
 
 def _four_corners(x: Value, rows: Value, columns: Value) -> Value:
-    """The float32 kernel, operation for operation."""
+    """Bilinear interpolation as LiteRT's float32 kernel does it, operation for operation."""
     total = p.constant(0, np.float32)
     for column, across in _neighbours(columns, 2):
         for row, down in _neighbours(rows, 1):

@@ -16,7 +16,7 @@ ORDERED = "float32 float16 int8 uint8 int16 int32 int64"
 
 @builtin("SELECT")
 def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
-    """A vector of conditions chooses rows."""
+    """Elements of `a` where the condition holds, else of `b`. A vector of conditions chooses rows."""
     return p.where(shapes.along(condition, 0, a.rank) if condition.rank == 1 and a.rank else condition, a, b)
 
 

@@ -16,7 +16,7 @@ from strop.operators.tensors import indexing, shapes
 
 
 def _elements(vector: Value, count: Dim) -> list[Any]:
-    """Dimensions if they are known, else scalar values."""
+    """A vector's elements: dimensions if they are known, else scalar values."""
     assume_equal(vector.size, count, f"expected {count} numbers for a slice, not {vector.type}")
     if current().context.looping:
         return p.static_dims(vector)
@@ -52,7 +52,8 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
         if ellipsis or new:
             key.append(... if ellipsis else None)
         elif shrink:
-            key.append(start if start is not None else 0 if step > 0 else -1)
+            first = 0 if step > 0 else -1
+            key.append(first if start is None else start)
         else:
             if node.attrs["offset"] and not open_stop:
                 stop = _stop_after(start, stop, x.shape[i], step)

@@ -73,7 +73,7 @@ def _dilated(x: Value, factors: Sequence[int], fill: Value) -> Value:
 
 
 def _padded(x: Value, low: Sequence[int], high: Sequence[int], fill: Value) -> Value:
-    """A negative amount crops, after any padding of the other end."""
+    """Pad both ends of each axis. A negative amount crops, after any padding of the other end."""
     pairs = list(zip(low, high, strict=True))
     padded = p.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], fill)
     return shapes.pad(padded, [(min(before, 0), min(after, 0)) for before, after in pairs], fill=fill)
@@ -95,7 +95,7 @@ def stablehlo_reduce_window(node: Node, x: Value, start: Value) -> Value:
 
 
 def _slide(x: Value, start: Value, kind: Kind, *geometry: Sequence[int]) -> Value:
-    """Each of the four reductions can be taken one axis at a time."""
+    """Reduce over a sliding window, one axis at a time, as each of the four reductions allows."""
     for axis, (dim, size, stride, dilation) in enumerate(zip(x.shape, *geometry, strict=True)):
         assume_at_least(min(size, stride, dilation), 1, "sizes, strides and dilations must be positive")
         if (size, stride) != (1, 1):
@@ -119,7 +119,7 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
 
 @builtin("STABLEHLO_SCATTER", types=f"{NUMBERS} bool")
 def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
-    """Updates that fall outside are skipped."""
+    """StableHLO's scatter. Updates that fall outside are skipped."""
     attrs, body = node.attrs, node.attrs["update_computation_subgraph"]
     window_axes, dropped = attrs["update_window_dims"] or (), attrs["inserted_window_dims"] or ()
     starts, batch = _starts(indices, attrs["index_vector_dim"], attrs["scatter_dims_to_operand_dims"] or ())

@@ -63,7 +63,7 @@ def interpolate(table: np.ndarray, x: Value) -> Value:
 
 
 def stepwise_sigmoid(x: Value) -> Value:
-    """Rounded where LiteRT rounds."""
+    """The logistic function, rounded at the steps where LiteRT rounds."""
     return 1 / (1 + p.exp(-x))
 
 
@@ -74,7 +74,7 @@ def sigmoid16(x: Value) -> Value:
 
 
 def tanh16(x: Value) -> Value:
-    """Like `sigmoid16`, since tanh(x) = 2 * sigmoid(2 * x) - 1."""
+    """tanh in Q0.15, from the table of `sigmoid16`, since tanh(x) = 2 * sigmoid(2 * x) - 1."""
     upper = _upper_half(abs(x), 8, 0xFFFF << 8) - 2**23
     return p.where(x >= 0, upper + 128, 127 - upper) >> 8
 

@@ -37,7 +37,7 @@ def initialiser(primitives: Graph) -> list[Node]:
 
 
 def _as_subgraph(graph: Graph) -> Graph:
-    """An output of a subgraph can be an input only in the same place, and cannot be a constant."""
+    """The graph as builtins, with a copy for each output that is a constant, a repeat or another place's input."""
     graph = as_builtins(graph)
     with recording() as tape:
         own = [x.producer or graph.inputs[i : i + 1] == [x] for i, x in enumerate(graph.outputs)]

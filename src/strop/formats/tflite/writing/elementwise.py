@@ -38,7 +38,7 @@ INVERSES = {
 
 @rule(*ELEMENTWISE)
 def flat(node: Node, *inputs: Value) -> Value | None:
-    """Some kernels broadcast in four dimensions at most."""
+    """An elementwise node of over four dimensions, on flat operands: some kernels broadcast in four at most."""
     if node.output.rank <= 4 or len(inputs) == 1:
         return None
     rows = [shapes.ravel(x if x.size == 1 else p.broadcast_to(x, node.output.shape)) for x in inputs]
@@ -97,7 +97,7 @@ def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
 
 @rule("erf")
 def erf(node: Node, x: Value) -> Value:
-    """From GELU, which is x * (1 + erf(x / sqrt 2)) / 2; near zero, from the series."""
+    """erf from GELU, which is x * (1 + erf(x / sqrt 2)) / 2; near zero, from its series."""
     size = p.clamp(abs(x), 0.1, 9) * math.sqrt(2)
     far = 1 + 2 * emit("GELU", [-size], size.type) / size
     near = x * (1 - x * x * (1 / 3 - x * x * 0.1)) * (2 / math.sqrt(math.pi))
@@ -105,7 +105,7 @@ def erf(node: Node, x: Value) -> Value:
 
 
 def plain_cast(x: Value, dtype: np.dtype) -> Value:
-    """Right for floats only where they are in the integer type's range."""
+    """A bare CAST, which is right for floats only where they are in the integer type's range."""
     types = {"in_data_type": x.dtype.name.upper(), "out_data_type": dtype.name.upper()}
     return emit("CAST", [x], TensorType(dtype, x.shape), **types)
 
@@ -163,7 +163,10 @@ def leading_zeros(node: Node, x: Value) -> Value | None:
 
 @rule("mul_shift")
 def mul_shift(node: Node, x: Value, multiplier: Value, count: Value) -> Value | None:
-    """The product is taken in int64, which no operator shifts, and then split into words."""
+    """Multiply, then shift right.
+
+    The product is taken in int64, which no operator shifts, and then split into words.
+    """
     if x.dtype != np.int32:
         return None
     total = p.cast(x, np.int64) * p.cast(multiplier, np.int64) + p.take(1 << np.arange(63) >> 1, count)

@@ -23,7 +23,7 @@ rule = TFLITE.rules.rule
 
 
 def emit_all(op: str, inputs: Sequence[Any], types: Sequence[TensorType], **options: Any) -> list[Value]:
-    """A list among the inputs becomes an int32 tensor."""
+    """Record a builtin, and give all of its results. A list among the inputs becomes an int32 tensor."""
     circle, name = dialect("circle"), f"tflite.{op}"
     defaults = circle.schema.defaults(circle.options[name][1]) if name in circle.options else {}
     attrs = {key: value for key, value in defaults.items() if "subgraph" not in key} | options

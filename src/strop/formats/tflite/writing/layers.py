@@ -73,7 +73,7 @@ def _between(node: Node, end: Value) -> list[Value]:
 
 
 def _layer(node: Node, x: Value, weights: Value, bias: Value, type: TensorType, activation: str) -> Value:
-    """`weights` have their output channels first."""
+    """A fully connected or convolution builtin. `weights` have their output channels first."""
     if node.op == "contract":
         return emit(
             "FULLY_CONNECTED", [x, weights, bias], type, keep_num_dims=x.rank > 2, fused_activation_function=activation
@@ -104,7 +104,7 @@ def _window_options(node: Node, x: Value, size: Any, fill: Any) -> tuple[Value, 
 
 
 def _quantized(node: Node) -> dict[Value, Value] | None:
-    """Centered bytes, a product with constant weights, a bias, perhaps a ReLU, and a float32 `requantize`."""
+    """Match one quantised layer: centered bytes, a constant product, a bias, perhaps a ReLU, and a `requantize`."""
     under, weights, tail = bytes_under(node.inputs[0]), node.inputs[1].data, _Tail(node.output)
     if under is None or weights is None or (node.op == "contract" and weights.ndim > 2):
         return None
@@ -130,7 +130,10 @@ def _quantized(node: Node) -> dict[Value, Value] | None:
 
 
 def _byte_layer(node: Node, x: Any, weights: Any, bias: Any, type: Any, limits: tuple[int, int]) -> Value:
-    """A builtin's bytes are all signed or all unsigned, so the input and the result may be converted."""
+    """A quantised layer as a builtin.
+
+    A builtin's bytes are all signed or all unsigned, so the input and the result may be converted.
+    """
     span, zero, step = np.iinfo(type.dtype), type.quantization.zero_point.item(), type.quantization.scale.item()
     fits = {"NONE": (span.min, span.max), "RELU": (zero, span.max), "RELU6": (zero, zero + round(6 / step))}
     activation = next((name for name, pair in fits.items() if pair == limits), None)
@@ -158,7 +161,7 @@ def _step(x: Value) -> float:
 
 
 def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Value | None:
-    """int8 weights must be symmetric, and uint8 ones have one scale."""
+    """Weights as a builtin takes them, or `None`: int8 ones must be symmetric, and uint8 ones have one scale."""
     scales, found = scales[:1] if (scales == scales[0]).all() else scales, constant_bytes(weights, dtype)
     if found is None or not (found[1] == 0 if dtype == np.int8 else len(scales) == 1 and 0 <= found[1] <= 255):
         return None
@@ -166,7 +169,10 @@ def _stored_weights(weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) ->
 
 
 def _exactly_in_floats(node: Node, x: Value, weights: Value) -> Value | None:
-    """No builtin gives integer sums, but float32 ones are exact if taken a few bits of each operand at a time."""
+    """An integer product, computed in float32.
+
+    No builtin gives integer sums, but float32 ones are exact if taken a few bits of each operand at a time.
+    """
     terms = math.prod(map(int, weights.shape[1:] if node.op == "convolve" else weights.shape[-2:-1]))
 
     def total(operands: list[Value], bounds: list[int]) -> Value:

@@ -50,7 +50,8 @@ def slice_(node: Node, x: Value) -> Value:
     if set(steps) == {1}:
         return emit("SLICE", [x, starts, [-1 if n == dim else n for n, dim in zip(sizes, x.shape)]], _moved(node, x))
     # Backwards, an end is counted from the end of the axis, since one before the start has no other spelling.
-    ends = [start + size * step - dim * (step < 0) for start, size, step, dim in zip(starts, sizes, steps, x.shape)]
+    ends = [start + size * step for start, size, step in zip(starts, sizes, steps)]
+    ends = [end - dim if step < 0 else end for end, step, dim in zip(ends, steps, x.shape)]
     return emit("STRIDED_SLICE", [x, starts, ends, steps], _moved(node, x))
 
 

@@ -47,7 +47,10 @@ def operator(*names: str, computes: bool = True) -> Callable[[F], F]:
 
 
 def _check_attributes(node: Node) -> None:
-    """MLIR lets a tool add attributes of its own, so only those that have meant something in TOSA are refused."""
+    """Refuse attributes that the operator does not take.
+
+    MLIR lets a tool add attributes of its own, so only those that have meant something in TOSA are refused.
+    """
     op = "tosa.conv2d" if node.op == "tosa.fully_connected" else node.op
     if stray := (node.attrs.keys() & (ATTRIBUTE_NAMES | FORMER_ATTRIBUTES)) - set(attributes_of(op)):
         raise ModelError(f"has no use for the attribute {', '.join(sorted(stray))}")
@@ -56,7 +59,7 @@ def _check_attributes(node: Node) -> None:
 
 
 def refuse_unless_zero(*operands: Value) -> None:
-    """For the zero points and shifts that TOSA allows only on some types."""
+    """Refuse zero points and shifts that are not 0, on types where TOSA allows no others."""
     for x in operands:
         if x.data is not None and x.data.astype(np.float64).any():
             raise ModelError(f"a zero point or a shift must be 0 for these types, not {x.data.ravel()[0]}")

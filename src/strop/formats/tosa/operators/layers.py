@@ -29,7 +29,7 @@ def _factors(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> tu
 
 
 def _rounded(node: Node, x: Value) -> Value:
-    """Float16 operators work in float32, and round once."""
+    """The result in the node's type. Float16 operators work in float32, and round once."""
     return p.cast(x, np.float16) if node.output.dtype == np.float16 else x
 
 

@@ -12,7 +12,10 @@ from strop.operators.registry import record
 
 
 def _variable(node: Node) -> Variable:
-    """TOSA's variables hold neither bool nor 16-bit integers, but float32 holds those exactly."""
+    """The node's variable, in a type that TOSA can store.
+
+    TOSA's variables hold neither bool nor 16-bit integers, but float32 holds those exactly.
+    """
     variable = node.attrs["variable"]
     dtype = stored(variable.initial.dtype)
     return Variable(variable.name, variable.initial.astype(np.float32 if dtype in (bool, np.int16) else dtype))

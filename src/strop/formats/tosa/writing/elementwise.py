@@ -80,7 +80,7 @@ def div(node: Node, a: Value, b: Value) -> Value | None:
 
 @rule("shift_left", "shift_right")
 def shift(node: Node, x: Value, count: Value) -> Value | None:
-    """TOSA takes counts from 0 to 31 only."""
+    """An int32 shift by any count, although TOSA takes counts from 0 to 31 only."""
     if x.dtype != np.int32:
         return None
     inside = (count >= 0) & (count <= 31)
@@ -98,7 +98,7 @@ def sqrt(node: Node, x: Value) -> Value:
 
 @rule("power")
 def power(node: Node, base: Value, exponent: Value) -> Value:
-    """TOSA's `pow` takes no negative base."""
+    """A power of any base, although TOSA's `pow` takes no negative one."""
     whole = p.equal(exponent, p.floor(exponent))
     if uniform(whole) is False:
         return emit_for(node, "pow", base, exponent)
@@ -125,7 +125,7 @@ def cast(node: Node, x: Value) -> Value | None:
 
 
 def _cast_float(node: Node, x: Value, dtype: np.dtype) -> Value | None:
-    """TOSA rounds to nearest-even, where the primitive truncates."""
+    """Cast from a float. TOSA rounds to nearest-even, where the primitive truncates."""
     if dtype == bool:
         return p.not_equal(x, 0)
     if dtype.kind == "u":

@@ -58,7 +58,7 @@ def convolve(node: Node, x: Value, weights: Value, bias: Value | None = None) ->
 
 @rule("contract")
 def contract(node: Node, a: Value, b: Value, bias: Value | None = None) -> Value | None:
-    """With constant weights it is a 1x1 convolution, which is TOSA's fully connected layer."""
+    """A matrix product. With constant weights it is a 1x1 convolution, which is TOSA's fully connected layer."""
     (*batch, rows, columns), dtype = node.output.shape, node.output.dtype
     if (factors := _factors(node, a, b)) is None:
         return None

@@ -70,7 +70,7 @@ def concat(node: Node, *parts: Value) -> Value:
 
 @rule("gather")
 def table(node: Node, entries: Value, indices: Value) -> Value | None:
-    """A constant table of bytes, indexed by a byte."""
+    """A gather from a constant table of bytes, indexed by a byte, as TOSA's `table`."""
     if entries.data is None or entries.rank != 1 or entries.dtype not in (np.int8, np.uint8):
         return None
     source, offset = peel(indices, "add", 0) if indices.dtype.itemsize > 1 else (indices, 0)

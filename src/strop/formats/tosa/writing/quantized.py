@@ -87,7 +87,7 @@ def saturated(node: Node, scaled: Value, zero_point: Value) -> Value | None:
     span, scaling = np.iinfo(dtype), scaling_of(scaled, ties_up=low >= zero)
     if not (scaling and span.min <= low <= high <= span.max and span.min <= zero <= span.max):
         return None
-    offset: Any = 128 * (dtype == np.uint8)
+    offset: Any = 128 if dtype == np.uint8 else 0
     y = _rescale(scaling, np.int8 if offset else dtype, zero - offset)
     if (low, high) != (span.min, span.max):
         y = emit("clamp", [y], y.dtype, y.shape, min_val=low - offset, max_val=high - offset)
@@ -107,7 +107,10 @@ def requantize_double(node: Node, total: Value, factor: Value, zero_point: Value
 
 
 def _round_exactly(total: Value, scale: np.ndarray, low: int, high: int) -> Value:
-    """A 31-bit multiplier nearly always steps at the same totals. Where it does not, a table corrects it."""
+    """Scale and round a total exactly as float64 would.
+
+    A 31-bit multiplier nearly always steps at the same totals. Where it does not, a table corrects it.
+    """
     multiplier, shift = fixed_point.quantize_multiplier(scale)
     levels = np.arange(low, high + 2)[:, None]
     edges = np.ceil((levels - 0.5) / scale).clip(2 - 2**31, 2**31 - 3) - 1  # the least total that gives each level
