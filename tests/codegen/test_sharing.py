@@ -67,7 +67,7 @@ def test_parts_of_steps_cover_them(threads, shape, small_parts, sharings, backwa
         y = convolution(rng, convolution(rng, x, 100, (3, 1)), 100, (3, 3), groups=100)
         return convolution(rng, y, 64), p.scan(p.cast(y, np.int32), "sum", 2), p.transpose(y, (0, 3, 1, 2))
 
-    guarded = Guarded(network, [TensorType("int8", shape)], "narrow-words", threads)
+    guarded = Guarded(network, [TensorType("int8", shape)], "narrow-int16", threads)
     assert any(len(each.cuts) > 1 for _, each in sharings) or threads < 64 or shape[0] == "n"
     assert all(each.threads <= threads for _, each in sharings)
     shapes = [(1, 1, 5, 24), (2, 13, 5, 24), (1, 271, 5, 24)] if shape[0] == "n" else [shape]
@@ -91,7 +91,7 @@ def test_parts_of_chains_cover_them(threads, shape, cuts, small_parts, sharings,
     def network(x):
         return convolution(rng, convolution(rng, convolution(rng, x, 16), 16, (5, 1), groups=16), 2)
 
-    guarded = Guarded(network, [TensorType("int8", shape)], "narrow-words", threads, l2_bytes=12 << 10)
+    guarded = Guarded(network, [TensorType("int8", shape)], "narrow-int16", threads, l2_bytes=12 << 10)
     chain, shared = next(pair for pair in sharings if isinstance(pair[0], Chain))
     assert shared.cuts[0] > 1 if cuts == "images" else shared.cuts[chain.links[-1].axis] != threads
     shapes = [(1, 1, 30, 2), (2, 259, 30, 2), (1, 131, 30, 2), (1, 259, 30, 2)] if shape[0] == "n" else [shape]

@@ -179,7 +179,7 @@ def test_sixteen_bits_leave_uneven_heads_to_floats(trouble):
     else:
         k[:, 0, 60] = np.nan
     settings = Settings(precision=16, force=("attention/int16",))
-    rounded, plain = (Guarded(as_pytorch_exports_it, SPECS, "narrow-words", settings=s) for s in (settings, Settings()))
+    rounded, plain = (Guarded(as_pytorch_exports_it, SPECS, "narrow-int16", settings=s) for s in (settings, Settings()))
     assert rounded.chosen == ["attention/int16"]
     np.testing.assert_allclose(rounded.run([q, k, v, mask], True), plain.run([q, k, v, mask], True), 1e-5, 4e-3)
 

@@ -193,7 +193,7 @@ def test_transposes_under_at_and_over_a_block(target, dtype):
     check(lambda *xs: [p.transpose(x, (1, 0)) for x in xs], *arrays, target=target)
 
 
-@pytest.mark.parametrize("target", ["scalar", "narrow-words"])
+@pytest.mark.parametrize("target", ["scalar", "narrow-int16"])
 def test_fixed_point_multiplies_of_shifted_bytes(target):
     x = np.arange(-128, 128, dtype=np.int8)
     cases = [
@@ -211,7 +211,7 @@ def test_fixed_point_multiplies_of_shifted_bytes(target):
     check(products, x, target=target)
 
 
-@pytest.mark.parametrize("target", ["scalar", "narrow-words"])
+@pytest.mark.parametrize("target", ["scalar", "narrow-int16"])
 def test_a_sum_of_narrowed_bytes_wraps_before_it_widens(target):
     def widened(x):
         return p.cast(p.cast(p.clamp(x >> 1, -100, 100), np.int8) + 100, np.int16)

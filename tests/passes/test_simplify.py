@@ -101,7 +101,8 @@ def largest(nodes, op):
 def test_attention_divides_its_result_and_not_its_scores():
     rng = np.random.default_rng(5)
     arrays = noise(rng, (2, 9, 11), "f"), noise(rng, (2, 11, 3), "f")
-    assert largest(nodes_after(["lighten-operands"], lambda x, v: softmax(x) @ v, *arrays, rtol=1e-6), "mul") == 54
+    nodes = nodes_after(["lighten-operands"], lambda x, v: softmax(x) @ v, *arrays, rtol=1e-6)
+    assert (nodes[-1].op, [x.op for x in nodes[-1].inputs]) == ("mul", ["contract", "div"])
 
 
 def test_repeated_pixels_are_convolved_once():

@@ -21,7 +21,7 @@ from strop.simd import llvm
 from strop.simd.products import FLOATS, integer_product
 from strop.simd.target import Target
 from strop.simd.targets import TARGETS, find_target, runs_here
-from strop.simd.targets.x86 import PAIRED, PAIRED_WORDS
+from strop.simd.targets.x86 import PAIRED, PAIRED_INT16
 from strop.tools.microkernels.fences import fenced
 
 
@@ -33,14 +33,14 @@ def modelled(name, vector_bytes, *products):
     )
 
 
-WORDS = integer_product("int16", "int16", 2)
+INT16_PRODUCT = integer_product("int16", "int16", 2)
 KERNEL_TARGETS = {
     "scalar": find_target("scalar"),
     **{name: find_target(name) for name, target in TARGETS.items() if runs_here(target)},
-    "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), WORDS),
+    "wide-unsigned-dot": modelled("wide", 64, integer_product("uint8", "int8", 4), INT16_PRODUCT),
     "narrow-signed-dot": modelled("narrow", 16, integer_product("int8", "int8", 4)),
-    "wide-adders": replace(modelled("adders", 64, WORDS, PAIRED, PAIRED_WORDS), has_tables=True),
-    "narrow-words": modelled("words", 16, WORDS),
+    "wide-adders": replace(modelled("adders", 64, INT16_PRODUCT, PAIRED, PAIRED_INT16), has_tables=True),
+    "narrow-int16": modelled("int16", 16, INT16_PRODUCT),
 }
 HOST = find_target("host").name
 ALL_TARGETS = {**TARGETS, **KERNEL_TARGETS, "host": find_target("host")}

@@ -120,7 +120,7 @@ def reduces_last_axis(result: Value, kind: str, x: Value) -> bool:
 
 
 def _spans(shape: Shape, whole: Shape) -> bool:
-    """Whether `shape` fills `whole` with no broadcasting. Sizes that are equal may have different names."""
+    """Whether `shape` need not be broadcast to `whole`. Sizes that are equal may have different names."""
     return [dim == 1 for dim in shape] == [dim == 1 for dim in whole]
 
 
@@ -142,10 +142,8 @@ def _place_of_scores(node: Node) -> int | None:
 
 
 def _attention(path: _Path, values: Value) -> Attention | None:
-    """The attention that a matched path spells.
-
-    The scores take the shape with the most axes that any bias meets them in.
-    """
+    """The attention that a path spells. The attention that a matched path spells. The scores take the shape with the
+    most axes that any bias meets them in."""
     first, last = path.nodes[-1].output.shape, path.nodes[0].output.shape
     shapes = [node.output.shape for node, _ in path.changes if node.op in ("add", "where")]
     shape = max([*shapes[::-1], first], key=len) if path.reshapes else first
@@ -161,12 +159,12 @@ def _attention(path: _Path, values: Value) -> Attention | None:
 
 
 def _with_heads(x: Value, scores: Shape) -> Value:
-    """The shape of scores with an axis for heads. Scores of a low rank have one head."""
+    """`x` with an axis of one head, if the scores are of so low a rank that they have none."""
     return x[..., None, :, :] if len(scores) < 4 and x.rank >= min(len(scores), 3) else x
 
 
 def _factor(node: Node, place: int) -> float | None:
-    """The number by which the node multiplies its operand at `place`, if it is a moderate one."""
+    """The moderate number by which the node multiplies that operand, if that is what it does."""
     number = number_in(node.inputs[1 - place]) if node.op == "mul" or (node.op == "div" and place == 0) else None
     if number is None or not 1e-6 < abs(number) < 1e6:
         return None

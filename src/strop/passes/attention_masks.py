@@ -37,7 +37,7 @@ class Masks:
         return self.fills is not None and self.fills > -HIDDEN
 
     def add(self, bias: Value) -> bool:
-        """Take in a bias that is added to the scores, and tell whether that was possible."""
+        """Add a bias to the scores. The result is false if the kernel could not follow."""
         choice = made_by(bias, "where")
         if choice and [number_in(x) for x in choice.inputs[1:]] == [0, -np.inf]:
             self._show(choice.inputs[0])
@@ -59,7 +59,8 @@ class Masks:
         return True
 
     def _show(self, mask: Value) -> None:
-        """Take in a mask that is true for the keys to be seen. Comparisons with the key's position need no bias."""
+        """Hide the keys where a mask is false. Take in a mask that is true for the keys to be seen. Comparisons with
+        the key's position need no bias."""
         if both := made_by(mask, "bit_and"):
             for each in both.inputs:
                 self._show(each)

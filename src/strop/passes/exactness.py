@@ -21,8 +21,7 @@ POLES = {"div": (1, 0.5), "sqrt": (0, 0.5), "log": (0, 0.5), "power": (0, 0.5), 
 
 def values_needing_exact_sums(graph: Graph) -> set[Value]:
     """The values that go on to a comparison, a floor, a cast to integers, a root, a logarithm or a divisor, with no
-    long sum between that would bury their rounding under its own.
-    """
+    long sum between that would bury their rounding under its own."""
     exact: set[Value] = set()
     users = graph.users()
     for node in reversed(graph.nodes):
@@ -31,7 +30,7 @@ def values_needing_exact_sums(graph: Graph) -> set[Value]:
             exact.update(node.inputs)
         if node.op in POLES and _least(x := node.inputs[POLES[node.op][0]]) < POLES[node.op][1]:
             exact.add(x)
-        if not exact.isdisjoint(node.outputs) and not _is_sum(node):
+        if not exact.isdisjoint(node.outputs) and not _is_sum(node) and node.op != "approximate":
             exact.update(x for x in node.inputs if x.dtype.kind == "f")
     return exact
 

@@ -39,9 +39,9 @@ def masked_store(destination: Pointer, value: Vec, count: Index) -> None:
 
 
 def gather(table: Pointer, positions: Vec) -> Vec:
-    """For targets with an instruction that gathers."""
+    """LLVM's own gather, for targets with an instruction that gathers."""
     fn, lanes = table.fn, positions.lanes
-    pointers = f"<{'vscale x ' * fn.scalable}{lanes} x ptr>"
+    pointers = f"<{'vscale x ' if fn.scalable else ''}{lanes} x ptr>"
     offsets = positions.to(fn.target.index)
     addresses = fn.shared(f"getelementptr [{table.dtype.itemsize} x i8], {table}, {offsets}")
     type, every = fn.vector_type(table.dtype, lanes), fn.constant(True, bool, lanes)
@@ -120,14 +120,14 @@ def power_of_two(biased: Vec) -> Vec:
 
 
 def scale(x: Vec, n: Vec) -> Vec:
-    """In two factors, since 2**n may be out of range where the product is not."""
+    """`x * 2**n`, in two factors, since 2**n may be out of range where the product is not."""
     both = bits_of(n + rounder(n, int(np.finfo(n.dtype).maxexp) - 1)).to(f"u{n.dtype.itemsize}")
     first = (both >> 1) << fraction_bits(n)
     return x * first.bits(n.dtype) * ((both << fraction_bits(n)) - first).bits(n.dtype)
 
 
 def nearest_int(x: Vec, dtype: np.dtype) -> Vec:
-    """For targets with a conversion that rounds to nearest."""
+    """The nearest integer, for targets with a conversion that rounds to nearest."""
     return x.fn.pure(f"call {x.fn.vector_type(dtype, x.lanes)} @llvm.lrint({x})", dtype, x.lanes)
 
 

@@ -35,7 +35,9 @@ class Product:
 
     @property
     def name(self) -> str:
-        return self.a.name + f"x{self.depth}" * (self.depth > 1) + f"r{self.rows}" * (self.rows > 1)
+        depth = f"x{self.depth}" if self.depth > 1 else ""
+        rows = f"r{self.rows}" if self.rows > 1 else ""
+        return self.a.name + depth + rows
 
     def columns(self, lanes: int) -> int:
         return lanes // self.rows
@@ -45,7 +47,8 @@ class Product:
         return True
 
     def registers(self, rows: int, vectors: int) -> int:
-        """For a tile of so many rows by so many vectors of sums. The next two count one step of such a tile."""
+        """The registers for a tile of so many rows by so many vectors of sums. `multiplies` and `loads` count one of
+        its steps."""
         return rows * vectors + (min(rows, vectors) + 1) * self.links + self.spare
 
     def multiplies(self, rows: int, vectors: int) -> int:

@@ -107,7 +107,7 @@ class Target:
         return result if b_is_number else select(b.is_nan(), b, result)
 
     def round(self, x: Vec, mode: str) -> Vec:
-        """To a whole float; `mode` is "roundeven", "floor", "ceil" or "trunc"."""
+        """Round to a whole float; `mode` is "roundeven", "floor", "ceil" or "trunc"."""
         return portable.round_whole(x, mode)
 
     def round_to_int(self, x: Vec) -> Vec:

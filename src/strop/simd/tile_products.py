@@ -89,7 +89,7 @@ class PairsOfBytes(ByElement):
         return False
 
     def takes(self, weights: np.ndarray | None) -> bool:
-        """Only -128 * -128, twice, overflows."""
+        """Whether these weights are safe. Only -128 * -128, twice, overflows."""
         return weights is not None and not ((weights[..., :-2] == -128) & (weights[..., 2:] == -128)).any()
 
     def registers(self, rows: int, vectors: int) -> int:

@@ -33,6 +33,6 @@ def object_format(triple: str) -> str:
 
 
 def spelled_out(triple: str) -> str:
-    """With the vendor said, as llvmlite wants it."""
+    """The triple with its vendor, as llvmlite wants it."""
     triple = re.sub(r"^([^-]+)-(macos|ios|darwin)", r"\1-apple-\2", triple.replace("-w64-mingw32", "-windows-gnu"))
     return re.sub(r"^([^-]+)-(none|linux|windows)\b", r"\1-unknown-\2", triple)

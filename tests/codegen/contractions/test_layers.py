@@ -126,7 +126,7 @@ def test_chains_over_bands_of_rows(dtype, seed):
         return p.window(block(x, 4, 3, 1), "max", (3, 3), (2, 2), pads=((0, 1), (1, 1)))
 
     shape = ("n", "h", "w", 3) if seed < 2 else (2, 83, 61, 3)
-    target = "narrow-words"
+    target = "narrow-int16"
     guarded = Guarded(
         network, [TensorType(dtype, shape)], target, threads=seed % 3 + 1, l2_bytes=(900 if seed < 2 else 150) << 10
     )
@@ -145,7 +145,7 @@ def test_winograd_convolutions(dtype, shape):
         y = layer(rng, p.convolve, x, weights, 51, pads=((1, 1), (0, 1)))
         return y, y[..., 3:] + y[..., :-3]
 
-    guarded = Guarded(network, [TensorType(dtype, shape)], "narrow-words", threads=2)
+    guarded = Guarded(network, [TensorType(dtype, shape)], "narrow-int16", threads=2)
     assert guarded.chosen[0].startswith("winograd/")
     for each in [(1, 1, 2, 48), (2, 7, 10, 48)] if shape[0] == "n" else [shape]:
         guarded.check(noise(rng, each, dtype), share=1e-5)
@@ -168,7 +168,7 @@ def test_winograd_on_other_filters(dtype, size, dilations, image):
     weights, geometry = noise(rng, (96, *size, 96), dtype), {"dilations": dilations, "pads": ((0, size[0] - 1), (1, 2))}
     x = noise(rng, (2, *image, 96), dtype)
     generated = check(
-        lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-words", share=1e-5
+        lambda x: layer(rng, p.convolve, x, weights, 96, **geometry), x, target="narrow-int16", share=1e-5
     )
     assert generated.choices[0].chosen.startswith("winograd/")
 
@@ -181,7 +181,7 @@ def test_integer_winograd_is_exact_at_the_end_of_its_range(depth, form):
     x[0, 9:, ::2] = 0
     settings = Settings(force=("winograd/4x4", "winograd/2x2"))
     generated = check(
-        lambda x: p.convolve(centered(x, 0), p.constant(weights)), x, target="narrow-words", settings=settings
+        lambda x: p.convolve(centered(x, 0), p.constant(weights)), x, target="narrow-int16", settings=settings
     )
     assert generated.choices[0].chosen == form
 
@@ -198,7 +198,7 @@ def test_attention_runs_over_bands_of_queries(threads, symbolic):
     shape = ("n", 2, "t", 8) if symbolic else (2, 2, 400, 8)
     plain = Settings(skip=("attention",))
     guarded = Guarded(
-        attention, [TensorType("f", shape)], "narrow-words", threads, plain, l2_bytes=(32 if symbolic else 128) << 10
+        attention, [TensorType("f", shape)], "narrow-int16", threads, plain, l2_bytes=(32 if symbolic else 128) << 10
     )
     chains = [item for item in guarded.generated.items if isinstance(item, Chain)]
     assert any(chain.links[-1].axis == 2 and len(chain.links) > 4 for chain in chains)
@@ -221,7 +221,7 @@ def test_signals_run_over_bands_of_samples(dtype, threads):
     generated = check(
         network,
         noise(rng, (2, 1, 3001, 2), dtype),
-        target="narrow-words",
+        target="narrow-int16",
         threads=threads,
         share=1e-5,
         l2_bytes=99 << 10,
@@ -267,7 +267,7 @@ def test_pruned_weights_are_skipped(dtype):
         )
         return p.convolve(*operands, pads=((1, 1), (1, 0)))
 
-    for target in ("narrow-words", "wide-unsigned-dot"):
+    for target in ("narrow-int16", "wide-unsigned-dot"):
         assert "sparse" in str(check(network, noise(rng, (1, 4, 9, 64), dtype), target=target, terms=99).module)
 
 
@@ -285,7 +285,7 @@ def test_weights_that_bfloat16_holds_are_stored_in_it(target):
 def test_weights_that_float16_holds_are_stored_in_it():
     rng = np.random.default_rng(9)
     weights = p.constant(noise(rng, (200, 99), "float16").astype("f"))
-    generated = check(lambda x: x @ weights, noise(rng, (1, 200), "f"), target="narrow-words", terms=200, has_half=True)
+    generated = check(lambda x: x @ weights, noise(rng, (1, 200), "f"), target="narrow-int16", terms=200, has_half=True)
     assert generated.weights.nbytes < 0.6 * weights.data.nbytes
 
 
@@ -309,7 +309,7 @@ def test_layers_with_few_channels(target):
 
 def test_a_large_bias_does_not_cost_the_products_their_precision():
     weights = p.constant(np.full((1000, 8), 0.03, "f"))
-    (y,) = Guarded(lambda x: x @ weights + np.full(8, 2**20, "f"), [TensorType("f", (1, 1000))], "narrow-words").run(
+    (y,) = Guarded(lambda x: x @ weights + np.full(8, 2**20, "f"), [TensorType("f", (1, 1000))], "narrow-int16").run(
         [np.ones((1, 1000), "f")], True
     )
     np.testing.assert_array_equal(y, 2**20 + 30)
@@ -371,7 +371,7 @@ def test_bands_of_an_image_that_shrinks_to_no_width():
         wide = layer(rng, p.convolve, x, noise(rng, (32, 1, 3, 4), "f"), 32)
         return layer(rng, p.convolve, wide, noise(rng, (4, 1, 1, 32), "f"), 4)
 
-    guarded = Guarded(network, [TensorType("f", (1, "h", "w", 4))], "narrow-words")
+    guarded = Guarded(network, [TensorType("f", (1, "h", "w", 4))], "narrow-int16")
     assert any(isinstance(item, Chain) for item in guarded.generated.items)
     for width in (2, 9):
         guarded.check(noise(rng, (1, 5, width, 4), "f"), share=1e-5)

@@ -1,12 +1,12 @@
 """Fusion across layers: a chain of steps runs over a band of rows at a time. Rows are those of an image, the
 samples of a signal or the queries of an attention head; the axes before them are "images", taken one by one.
 
-A tensor that only the chain uses then shrinks to a window of a few rows, which stays in cache. When the last step has
-reached row `t`, every other step and window has reached `slope * t + high` of its own rows.
+A tensor that only the chain uses then shrinks to a buffer of a few rows, which stays in cache. When the last step has
+reached row `t`, every other step and row buffer has reached `slope * t + high` of its own rows.
 
 For a 1x1 layer that writes A, and a 3x3 layer of stride 2 that reads it, in bands of 2 rows of the result:
 
-    rows of the result    rows of A that they read    A's window holds       the 1x1 layer writes
+    rows of the result    rows of A that they read    A's buffer holds       the 1x1 layer writes
     (none, to fill it)                                 . . . . 0             0
     0 1                   0 to 4                       0 1 2 3 4             1 to 4
     2 3                   4 to 8                       4 5 6 7 8             5 to 8
@@ -34,7 +34,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Window:
+class RowBuffer:
     """The rows of a buffer from `slope * t + kept`, which later bands still read."""
 
     reach: Reach
@@ -73,14 +73,14 @@ class Link:
 @dataclass
 class Chain:
     links: list[Link]
-    windows: dict[Buffer, Window]
+    row_buffers: dict[Buffer, RowBuffer]
     band: Dim = 1
     follows_width: bool = False  # whether `band` is for the guessed size of a row, and other sizes scale it
     derived: dict[str, Dim] = field(default_factory=dict)  # the definition of `band`, if that is a symbol
 
     @property
     def lead(self) -> int:
-        """How many rows before its first the last step must pretend to start, so that the windows fill."""
+        """How many rows before its first the last step must pretend to start, so that the row buffers fill."""
         return max(-(-int(link.reach.high - link.reach.low) // link.reach.slope) for link in self.links)
 
 

@@ -42,24 +42,25 @@ class BandCosts:
         if self.settings.forces("bands"):
             chain.band = FORCED_BAND
             return len(chain.links) ** 2
-        last, room, windows = chain.links[-1], self.target.l2_bytes, chain.windows.values()
+        last, room, row_buffers = chain.links[-1], self.target.l2_bytes, chain.row_buffers.values()
         rows, images = self.estimate(last.rows), max(self.estimate(product(last.images)), 1)
         shared, streamed = self._bytes_outside(chain)
-        halos = sum(self.estimate(window.nbytes(0)) for window in windows)
-        per_row = streamed / max(rows, 1) + sum(self.estimate(each.nbytes(1) - each.nbytes(0)) for each in windows)
+        halos = sum(self.estimate(row_buffer.nbytes(0)) for row_buffer in row_buffers)
+        per_row = streamed / max(rows, 1) + sum(self.estimate(each.nbytes(1) - each.nbytes(0)) for each in row_buffers)
         if halos + per_row > room:
             return -1.0
         reloads = shared + halos + per_row > room
-        chain.band = int(max((room * 0.6 - halos - shared * (not reloads)) // max(per_row, 1), 1))
+        kept, reloaded = (0, shared) if reloads else (shared, 0)  # bytes of weights
+        chain.band = int(max((room * 0.6 - halos - kept) // max(per_row, 1), 1))
         products = [link for link in chain.links if link.step.weights]
         chain.follows_width = all(self._pixels_in_row(link) >= 4 for link in products)
         if not chain.follows_width:  # a band must then hold whole tiles
             chain.band = max(min(chain.band, rows) // WHOLE_TILES * WHOLE_TILES, WHOLE_TILES)
         row_costs = {link: self._cycles(link.step) / images / max(self.estimate(link.rows), 1) for link in products}
-        each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloads * shared * RELOAD_CYCLES
+        each_band = halos / 24 + CALL_CYCLES * len(chain.links) + reloaded * RELOAD_CYCLES
         each_band += sum(WASTED_PIXELS * cost / max(self._pixels_in_row(link), 1) for link, cost in row_costs.items())
         repeated = sum(max(int(link.reach.high - link.reach.low), 0) * cost for link, cost in row_costs.items())
-        saved = sum(self._spill_cycles(self.estimate(buffer.nbytes), images) for buffer in chain.windows)
+        saved = sum(self._spill_cycles(self.estimate(buffer.nbytes), images) for buffer in chain.row_buffers)
         bands = -(-rows // chain.band) + self.threads - 1
         return images * (saved - bands * each_band - repeated * (self.threads - 1))
 
@@ -69,7 +70,7 @@ class BandCosts:
         return self.known[id(step)]
 
     def _pixels_in_row(self, link: Link) -> int:
-        """Those that share weights."""
+        """How many pixels in one of the link's rows share weights."""
         step, weights = link.step, link.step.weights
         assert weights
         axes = [axis for axis in range(link.axis + 1, len(step.space) - 1) if weights.strides[axis] == 0]
@@ -80,12 +81,13 @@ class BandCosts:
         return nbytes / images * SPILL_CYCLES * (3 if nbytes > LAST_CACHE else share)
 
     def _bytes_outside(self, chain: Chain) -> tuple[float, float]:
-        """For one image, what the chain touches besides its windows: the same for every row, and a part for each."""
-        sizes: list[dict[Buffer, float]] = [{}, {}]
+        """The bytes that one image touches besides the row buffers: those that every row shares, and the rest."""
+        shared: dict[Buffer, float] = {}
+        streamed: dict[Buffer, float] = {}
         for link in chain.links:
             for view in link.step.views:
-                if view.buffer and view.buffer not in chain.windows:
+                if view.buffer and view.buffer not in chain.row_buffers:
                     images = product(link.step.space[axis] for axis in link.image_axes if view.strides[axis] != 0)
                     size = self.estimate(view.buffer.nbytes) / max(self.estimate(images), 1)
-                    sizes[view.strides[link.axis] != 0][view.buffer] = size
-        return sum(sizes[0].values()), sum(sizes[1].values())
+                    (shared if view.strides[link.axis] == 0 else streamed)[view.buffer] = size
+        return sum(shared.values()), sum(streamed.values())

@@ -20,7 +20,7 @@ class Run(NamedTuple):
     end: int
     chain: Chain | None
     live: int  # bytes of whole tensors
-    windows: int
+    row_buffers: int
 
 
 def least_memory(
@@ -30,13 +30,13 @@ def least_memory(
     lives = {each: (at[0], at[-1]) for each, at in positions.items() if each and each.region == "arena"}
 
     def run(start: int, chain: Chain | None) -> Run:
-        end, windows = start + (len(chain.links) - 1 if chain else 0), chain.windows if chain else {}
+        end, row_buffers = start + (len(chain.links) - 1 if chain else 0), chain.row_buffers if chain else {}
         whole = [
-            each for each, (first, last) in lives.items() if first <= end and start <= last and each not in windows
+            each for each, (first, last) in lives.items() if first <= end and start <= last and each not in row_buffers
         ]
         if chain:
             chain.band = min(max(costs.estimate(chain.links[-1].rows) // BANDS, 1), TALLEST)
-        rows = sum(costs.estimate(window.nbytes(chain.band)) for window in windows.values()) if chain else 0
+        rows = sum(costs.estimate(row_buffer.nbytes(chain.band)) for row_buffer in row_buffers.values()) if chain else 0
         return Run(start, end, chain, sum(costs.estimate(each.nbytes) for each in whole), rows)
 
     plans = [[run(i, None) for i in range(count)]]
@@ -47,16 +47,17 @@ def least_memory(
 
 
 def _cover(count: int, runs: Sequence[Run], limit: float) -> list[Run] | None:
-    """With the fewest bytes of windows, and no more than `limit` of whole tensors at any time."""
+    """The runs that cover all items with the fewest bytes of row buffers, and no more than `limit` of whole tensors at
+    any time."""
     best: dict[int, tuple[int, list[Run]]] = {0: (0, [])}
     for run in (run for run in runs if run.live <= limit):
         if run.start in best:
-            windows, before = best[run.start]
-            if run.end + 1 not in best or windows + run.windows < best[run.end + 1][0]:
-                best[run.end + 1] = windows + run.windows, [*before, run]
+            row_buffers, before = best[run.start]
+            if run.end + 1 not in best or row_buffers + run.row_buffers < best[run.end + 1][0]:
+                best[run.end + 1] = row_buffers + run.row_buffers, [*before, run]
     return best[count][1] if count in best else None
 
 
 def _price(plan: Sequence[Run]) -> float:
     links = sum(bool(link.step.weights) for run in plan if run.chain for link in run.chain.links)
-    return (max(run.live for run in plan) + max(run.windows for run in plan)) * (1 + LINK_SHARE) ** links
+    return (max(run.live for run in plan) + max(run.row_buffers for run in plan)) * (1 + LINK_SHARE) ** links

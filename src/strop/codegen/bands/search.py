@@ -1,4 +1,4 @@
-"""The search for chains of steps that can run in bands; `bands` says what those are."""
+"""The search for chains of steps that can run in bands; `chain` says what those are."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from strop.codegen.bands.chain import Chain, Link, Reach, Window
+from strop.codegen.bands.chain import Chain, Link, Reach, RowBuffer
 from strop.codegen.bands.costs import BandCosts
 from strop.codegen.bands.least_memory import least_memory
 from strop.codegen.schedule.items import Item, items_within, views_of
@@ -57,7 +57,8 @@ def _row_axes(item: Item) -> list[int]:
 
 
 def _last_links(item: Item, costs: BandCosts) -> Iterator[Link]:
-    """Along the step's first axis that has rows, and along the next if one of those outgrows the cache."""
+    """The ways for a step to end a chain: along the step's first axis that has rows, and along the next if one of those
+    outgrows the cache."""
     for axis in _row_axes(item):
         assert isinstance(item, Step)
         if costs.estimate(item.space[axis]) > 1:
@@ -70,7 +71,7 @@ def _chains_ending_at(
     items: Sequence[Item], end: int, last: Link, positions: dict[Buffer | None, list[int]]
 ) -> Iterator[tuple[int, Chain]]:
     links = [last]
-    windows: dict[Buffer, Window] = {}
+    row_buffers: dict[Buffer, RowBuffer] = {}
     for start in range(end - 1, max(end - LONGEST, -1), -1):
         step = items[start]
         if not isinstance(step, Step) or not (buffer := step.views[0].buffer) or buffer.region != "arena":
@@ -78,27 +79,29 @@ def _chains_ending_at(
         # The last step may overwrite a buffer, such as a variable's, that this one has yet to read.
         if positions[buffer][-1] > end or any(view.buffer is last.step.views[0].buffer for view in step.views):
             return
-        if not (window := windows.get(buffer) or _window(buffer, links)):
+        if not (row_buffer := row_buffers.get(buffer) or _row_buffer(buffer, links)):
             return
-        windows[buffer] = window
-        # A step that reads a window here would read a part of it whose other parts are written later.
-        if any(view.buffer in windows for view in step.views[1:]) or not (link := _writer(step, window, last.images)):
+        row_buffers[buffer] = row_buffer
+        # A step that reads a row buffer here would read a part of it whose other parts are written later.
+        if any(view.buffer in row_buffers for view in step.views[1:]):
+            return
+        if not (link := _writer(step, row_buffer, last.images)):
             return
         links.insert(0, link)
-        if all(positions[each][0] >= start for each in windows):
-            yield start, Chain(list(links), dict(windows))
+        if all(positions[each][0] >= start for each in row_buffers):
+            yield start, Chain(list(links), dict(row_buffers))
 
 
-def _writer(step: Step, window: Window, images: Shape) -> Link | None:
-    """The step as a link, if each of its rows is one row of the window."""
+def _writer(step: Step, row_buffer: RowBuffer, images: Shape) -> Link | None:
+    """The step as a link, if each of its rows is one row of the row buffer."""
     for axis in reversed(_row_axes(step)):
-        link, reach = Link(step, axis, window.reach), window.reach
+        link, reach = Link(step, axis, row_buffer.reach), row_buffer.reach
         if link.images == images and (written := _rows_of(link, 0)) and written[1:] == (1, 1):
             return replace(link, reach=Reach(reach.slope, reach.low - written[0], reach.high - written[0]))
     return None
 
 
-def _window(buffer: Buffer, links: Sequence[Link]) -> Window | None:
+def _row_buffer(buffer: Buffer, links: Sequence[Link]) -> RowBuffer | None:
     """What the steps that read a buffer need of it."""
     needs = []
     for link in links:
@@ -114,7 +117,7 @@ def _window(buffer: Buffer, links: Sequence[Link]) -> Window | None:
         return None
     slopes, lows, highs, followings = zip(*needs)
     row_bytes = buffer.nbytes // product(buffer.shape[: _long_axes(buffer)[len(links[0].images)] + 1])
-    return Window(Reach(slopes[0], min(lows), max(highs)), min(*followings, max(highs)), row_bytes)
+    return RowBuffer(Reach(slopes[0], min(lows), max(highs)), min(*followings, max(highs)), row_bytes)
 
 
 def _is_gathered(step: Step, view: int) -> bool:
@@ -140,7 +143,7 @@ def _rows_of(link: Link, position: int) -> tuple[Dim, int, int] | None:
     span += link.step.kernel.last_run(position) - 1
     if uneven != 0 or not isinstance(stride, int) or stride < 1 or any(_sample(each, 1) < 0 for each in view.strides):
         return None
-    # A window has the same height at every image width; two widths tell it from a view that wraps around rows.
+    # A row buffer has the same height at every image width; two widths tell it from a view that wraps around rows.
     found = {(_sample(rest, n) // _sample(row, n), _sample(rest + span, n) // _sample(row, n)) for n in (1, 3)}
     top, bottom = found.pop()
     return None if found else (first + top, stride, bottom - top + 1)
@@ -151,15 +154,15 @@ def _sample(dim: Dim, scale: int) -> int:
 
 
 def _in_scratch(chain: Chain, number: int, costs: BandCosts) -> Chain:
-    """Give each window its memory, of which every thread has its own."""
-    band, row = chain.band, max((window.row_bytes for window in chain.windows.values()), key=costs.estimate)
+    """Give each row buffer its memory, of which every thread has its own."""
+    band, row = chain.band, max((row_buffer.row_bytes for row_buffer in chain.row_buffers.values()), key=costs.estimate)
     if chain.follows_width:
         band = dim_max(dim_min(band * costs.estimate(row) // dim_max(row, 1), chain.links[-1].rows + chain.lead), 1)
     derived: dict[str, Dim] = {}
     if not isinstance(band, int):
         derived[name := LocalName(f"#arena_band{number}")] = band
         band = symbol(name)
-    buffers = {old: Buffer("scratch", window.nbytes(band)) for old, window in chain.windows.items()}
+    buffers = {old: Buffer("scratch", row_buffer.nbytes(band)) for old, row_buffer in chain.row_buffers.items()}
 
     def moved(view: View, axis: int) -> View:
         if view.buffer not in buffers:
@@ -170,4 +173,5 @@ def _in_scratch(chain: Chain, number: int, costs: BandCosts) -> Chain:
         replace(link, step=replace(link.step, views=tuple(moved(view, link.axis) for view in link.step.views)))
         for link in chain.links
     ]
-    return Chain(links, {buffers[old]: window for old, window in chain.windows.items()}, band, derived=derived)
+    row_buffers = {buffers[old]: each for old, each in chain.row_buffers.items()}
+    return Chain(links, row_buffers, band, derived=derived)

@@ -13,7 +13,7 @@ FOLD_CYCLES = 4  # to add up the lanes of one result
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
-    """It needs no packed weights, so it also suits one row against weights that are made at run time."""
+    """The method needs no packed weights, so it also suits one row against weights that are made at run time."""
     size, lanes = problem.size, problem.target.lanes(problem.type.dtype)
     few = size.channels in (1, 2) or (problem.weights.data is None and size.pixels == 1)
     if problem.is_float and problem.is_pointwise and few and lanes > 1:

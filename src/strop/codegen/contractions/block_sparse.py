@@ -50,7 +50,7 @@ def _operands(problem: Problem, product: Product) -> Operands | None:
 
 
 def _cycles(problem: Problem, kernel: BlockSparse, operands: Operands) -> float:
-    """By the entries in a list, judged from a few blocks of channels."""
+    """The cost, from the entries in a list, judged from a few blocks of channels."""
     data, size = p.static(operands.weights), problem.size
     channels = data.shape[-3]
     starts = np.unique(np.linspace(0, (channels - 1) // kernel.block, SAMPLE, dtype=int)) * kernel.block
@@ -61,7 +61,9 @@ def _cycles(problem: Problem, kernel: BlockSparse, operands: Operands) -> float:
     each = kernel.depth_cycles(problem.target, size) * entries * ENTRY_COST + LIST_CYCLES * tiles
     kept = entries * kernel.product.links / steps.shape[-3]
     cycles = problem.with_weights(each * size.taps * problem.matrices, kept * kernel.product.b.itemsize)
-    return cycles + problem.pass_cycles(problem.x.size) * (problem.type.dtype.kind == "f")
+    if problem.type.dtype.kind == "f":  # a pass looks for inputs that are not finite
+        cycles += problem.pass_cycles(problem.x.size)
+    return cycles
 
 
 def _build(problem: Problem, kernel: BlockSparse, operands: Operands) -> Value:

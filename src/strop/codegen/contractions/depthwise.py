@@ -36,7 +36,9 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
         lanes, channels = target.lanes(product.total), int(problem.type.shape[3])
         vectors = problem.estimate(problem.size.pixels) * -(-channels // lanes)
         steps = -(-height // product.depth) * width * product.cycles
-        moves = height * WIDENING_CYCLES * (total.kind != "f") + (product.total != total) / 2
+        moves = 0 if total.kind == "f" else height * WIDENING_CYCLES
+        if product.total != total:  # sums are converted back
+            moves += 0.5
         if ZippedDepthwise.suits(target, product, channels, height, width):
             build = partial(_build, problem, ZippedDepthwise, product)
             yield Candidate(f"{product.name}/zipped", problem.with_weights(vectors * (steps + moves / 3), 1), build)
@@ -56,6 +58,6 @@ def _build(problem: Problem, family: type[Depthwise], product: Product) -> Value
     table = kernel.pack(operands.weights)
     # Pixels a multiple of 512 bytes apart would compete for a few sets of the cache.
     crowded = channels * source.dtype.itemsize % 512 == 0
-    source = pad_image(source, operands.fill, window.pads, 64 // source.dtype.itemsize * crowded)
+    source = pad_image(source, operands.fill, window.pads, 64 // source.dtype.itemsize if crowded else 0)
     total = kernel(source, table, **problem.geometry, macs=problem.macs, bound=operands.bound)
     return operands.corrected(total if product.total == problem.type.dtype else apply("whole", total), lambda x: x)

@@ -39,16 +39,16 @@ def candidates(problem: Problem, family: type[Matrix] = Matrix) -> Iterator[Cand
 
 def _kernels(problem: Problem, product: Product, family: type[Matrix]) -> list[Matrix]:
     families = [family]
-    if family is Matrix:
-        families = (
-            [WholeTile] if isinstance(product, TileProduct) else [Matrix, ScalableMatrix][: 1 + problem.target.scalable]
-        )
+    if family is Matrix and isinstance(product, TileProduct):
+        families = [WholeTile]
+    elif family is Matrix and problem.target.scalable:
+        families.append(ScalableMatrix)
     constant = problem.weights.data is not None
     return [kernel for each in families for kernel in each.options(problem.target, product, problem.size, constant)]
 
 
 def cheapest(problem: Problem, family: type[Matrix] = Matrix) -> Candidate:
-    """For a method that ends in a plain product."""
+    """The cheapest direct candidate, for a method that ends in a plain product."""
     return min(candidates(problem, family), key=lambda candidate: candidate.cycles)
 
 
@@ -84,7 +84,8 @@ def tables_of(kernel: Matrix, weights: Value) -> list[Value]:
 
 
 def _whole_blocks(kernel: Matrix, weights: Value) -> Value:
-    """Weights that lie as [..., depth, channels] are padded like that, or they would be transposed twice."""
+    """The weights, padded to whole blocks as they lie if that is [..., depth, channels]. Padding them later would
+    transpose them twice."""
     spread = made_by(weights, "reshape")
     moved = spread and made_by(spread.inputs[0], "transpose")
     if not moved or moved.attrs["order"][-2] != moved.output.rank - 1 or made_by(moved.inputs[0], "transpose"):

@@ -138,7 +138,8 @@ def _factors(columns: np.ndarray) -> np.ndarray:
 
 
 def _row_check(weights: np.ndarray, columns: np.ndarray) -> RowCheck | None:
-    """For weights of [channels, depth], whose `columns` had those sizes before balancing. `None` if none would do."""
+    """What rows must pass to meet weights of [channels, depth], whose `columns` had those sizes before balancing.
+    `None` if no check would do."""
     read = columns != 0
     sizes = np.abs(weights if read.all() else weights[:, read])
     means, depth = sizes.mean(1), sizes.shape[1]

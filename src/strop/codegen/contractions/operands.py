@@ -57,20 +57,22 @@ def products_for(target: Target, operands: np.dtype, total: np.dtype, tiles: boo
 
 
 def matrix_operands(product: Product, x: Value, weights: Value, offsets: bool) -> Operands | None:
-    """`weights` is [..., channels, taps, depth]. `offsets` allows them to keep a zero point for the tail to undo."""
+    """The operands in the product's types. `weights` is [..., channels, taps, depth]. `offsets` allows them to keep a
+    zero point for the tail to undo."""
     if product.a == product.b and np.can_cast(x.dtype, product.a):
         return Operands(product, p.cast(x, product.a), p.cast(weights, product.b))
     return _as_bytes(product, x, weights, offsets)
 
 
 def limited_operands(product: Product, x: Value, weights: Value) -> Operands | None:
-    """For a product with a limit, whose kernel cuts weights of any size into bytes."""
+    """The operands for a product with a limit, whose kernel cuts weights of any size into bytes."""
     fits = x.dtype in (np.int8, np.uint8, I16) and np.abs(p.static(weights)).max() <= 255
     return _with_source(product, x, p.cast(weights, I16)) if fits else None
 
 
 def depthwise_operands(product: Product, x: Value, weights: Value) -> Operands | None:
-    """`weights` is [channels, height, width, 1]; in the result, the last axis has the parts that add up to each."""
+    """The operands in the product's types. `weights` is [channels, height, width, 1]; in the result, the last axis has
+    the parts that add up to each."""
     if product.a == product.b and np.can_cast(x.dtype, product.a) and product.a.kind == x.dtype.kind:
         return Operands(product, p.cast(x, product.a), p.cast(weights, product.b))
     if product.a.itemsize == 1:

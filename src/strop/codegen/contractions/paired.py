@@ -44,8 +44,9 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
             kernels = [PairedMatrix(product, lanes, n, often_one_pixel=problem.often_has_one_row) for n in (2, 3)]
             kernel = min(kernels, key=lambda each: each.total_cycles(target, size))
             extra = size.planned_pixels * ((5 * depth + 2 * int(size.channels)) / lanes + 10)
-            saved = problem.pass_cycles(problem.x.size) * bool(problem.owns_x and made_by(problem.x, "mul"))
-            cycles = problem.with_weights(kernel.total_cycles(target, size) + extra, 4) - saved
+            cycles = problem.with_weights(kernel.total_cycles(target, size) + extra, 4)
+            if problem.owns_x and made_by(problem.x, "mul"):  # that step fuses into the prepass
+                cycles -= problem.pass_cycles(problem.x.size)
             yield Candidate("", cycles, partial(_build, problem, kernel))
 
 
@@ -73,9 +74,9 @@ def _balanced(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A factor for each input channel, [channels, depth] weights of one size, and a factor for each output channel."""
     sizes = np.abs(matrix)
     means = sizes.mean(1)
-    inwards = _power_of_two(_inverse(means * is_live(means), 0) @ sizes)
+    inwards = _power_of_two(_inverse(np.where(is_live(means), means, 0), 0) @ sizes)
     inwards /= inwards.max()
-    sizes *= _inverse(inwards * (inwards > UNREAD), 0)
+    sizes *= _inverse(np.where(inwards > UNREAD, inwards, 0), 0)
     for _ in range(2):  # a few large weights must not make all the rest small
         np.minimum(sizes, 2 * CAP * sizes.mean(1, keepdims=True), out=sizes)
     outwards = _power_of_two(sizes.sum(1) / np.count_nonzero(inwards > UNREAD))
@@ -97,7 +98,7 @@ def _test(weights: np.ndarray, live: np.ndarray, channels: np.ndarray) -> tuple[
 
 
 def _power_of_two(sizes: np.ndarray) -> np.ndarray:
-    """The nearest, or zero for zero."""
+    """The nearest power of two, or zero for zero."""
     powers = np.exp2(np.round(np.log2(np.maximum(sizes, sizes.max() * UNREAD / 2))))
     return np.where(sizes == 0, 0, powers).astype(F32)
 

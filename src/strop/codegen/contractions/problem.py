@@ -19,13 +19,15 @@ from strop.passes.exactness import any_channel_sums_exactly
 from strop.settings import Settings, Workload
 from strop.simd.target import Target
 
-__all__ = ["Candidate", "Problem", "Window"]
+__all__ = ["Candidate", "Convolution", "Problem"]
 FEW_ROWS = 96  # a varying number of rows under this is a batch or a sequence, not an image
 WEIGHT_BYTES_PER_CYCLE = 4  # a large model's weights come from main memory
 PASS_CYCLES = 1.5  # to load a vector, change it and store it
 
 
-class Window(NamedTuple):
+class Convolution(NamedTuple):
+    """The attributes of the primitive `convolve`."""
+
     strides: tuple[int, ...] = (1, 1)
     dilations: tuple[int, ...] = (1, 1)
     pads: Any = NO_PADS
@@ -38,7 +40,7 @@ class Problem:
 
     x: Value
     weights: Value
-    window: Window | None
+    window: Convolution | None
     type: TensorType
     macs: Dim  # of the plain way, for profiles
     target: Target
@@ -71,7 +73,9 @@ class Problem:
     @property
     def is_pointwise(self) -> bool:
         """Whether each result is from one row of `x`, with all its depth, and each row has a result."""
-        return not self.window or (self.filter_size == (1, 1) and self.window._replace(dilations=(1, 1)) == Window())
+        return not self.window or (
+            self.filter_size == (1, 1) and self.window._replace(dilations=(1, 1)) == Convolution()
+        )
 
     @property
     def joins_taps(self) -> bool:
@@ -128,6 +132,7 @@ class Problem:
 
     def with_weights(self, cycles: float, bytes_each: float) -> float:
         """The cycles of some arithmetic together with the wait for its weights, which mostly overlap."""
+        if self.weights.data is None:  # they were made a moment ago, and are in the cache
+            return cycles
         loading = self.estimate(self.weights.size) * bytes_each / WEIGHT_BYTES_PER_CYCLE
-        loading *= self.weights.data is not None  # others were made a moment ago
         return max(cycles, loading) + min(cycles, loading) / 4

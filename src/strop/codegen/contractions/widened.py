@@ -29,7 +29,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 
 
 def _widened(problem: Problem, count: int) -> Problem:
-    """Copies of the weights, each moved on by the stride. The row is padded to a whole number of groups."""
+    """The wider problem, with copies of the weights that each move on by the stride. The row is padded to a whole
+    number of groups."""
     assert problem.window
     (images, height, width, channels), (down, across) = problem.type.shape, problem.window.strides
     weights = p.static(problem.weights) + 0  # no zero keeps a sign, so none is taken for an absent weight

@@ -64,7 +64,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 
 
 def _suits(problem: Problem) -> bool:
-    """Transformed bytes need 16 bits. With few channels of floats, the check would find quiet groups in any image."""
+    """Whether the operands suit the method. Transformed bytes need 16 bits. With few channels of floats, the check
+    would find quiet groups in any image."""
     return int(problem.weights.shape[3]) >= FEWEST_CHANNELS if problem.is_float else problem.x.dtype == np.int16
 
 
@@ -154,7 +155,7 @@ def _tiles(shape: Shape, forms: Forms, gaps: Sequence[int]) -> Shape:
 
 
 def _spread_filters(forms: Forms, weights: np.ndarray) -> Value:
-    """[out, height, width, in] to [point, in, out]."""
+    """The transformed filters, from [out, height, width, in] to [point, in, out]."""
     both = np.kron(*[form.filters for form in forms]).astype(np.float32)
     spread = both @ weights.transpose(1, 2, 3, 0).reshape(both.shape[1], -1).astype(np.float32)
     return p.constant(spread.astype(weights.dtype).reshape(len(both), weights.shape[3], -1))
@@ -167,7 +168,7 @@ def _gain(forms: Forms) -> tuple[int, int]:
 
 
 def _unscaled(forms: Forms, total: Value) -> Value:
-    """An odd factor has an inverse modulo 2**32, so only the shift costs range."""
+    """Integer results without their gain. An odd factor has an inverse modulo 2**32, so only the shift costs range."""
     odd, shift = _gain(forms)
     return (total * np.uint32(pow(odd, -1, 2**32)).view(np.int32)) >> shift if shift else total
 

@@ -158,8 +158,8 @@ class Caller:
     def _bands(self, chain: Chain, image: Sequence[Index], start: Index, t: Index, stop: Index) -> None:
         """Take the last step from row `t` to `stop`, in a part that begins at `start`."""
         fn = self.fn
-        for buffer, window in chain.windows.items():
-            self.shifts[buffer] = (t * window.reach.slope + window.kept) * fn.size(window.row_bytes)
+        for buffer, row_buffer in chain.row_buffers.items():
+            self.shifts[buffer] = (t * row_buffer.reach.slope + row_buffer.kept) * fn.size(row_buffer.row_bytes)
         for link in chain.links:
             slope, low, high = link.reach.slope, fn.size(link.reach.low), fn.size(link.reach.high)
             first = index_max(index_max(t * slope + high, start * slope + low), 0)
@@ -180,10 +180,10 @@ class Caller:
     def _slide(self, chain: Chain, rows: Index) -> None:
         """Move the rows that the next band needs to the top of each window, in pieces that do not overlap."""
         fn = self.fn
-        for buffer, window in chain.windows.items():
-            if window.halo:
-                top, row = View(buffer, np.dtype(np.uint8), FIRST, (1,)), fn.size(window.row_bytes)
-                distance, total = rows * window.reach.slope * row, window.halo * row
+        for buffer, row_buffer in chain.row_buffers.items():
+            if row_buffer.halo:
+                top, row = View(buffer, np.dtype(np.uint8), FIRST, (1,)), fn.size(row_buffer.row_bytes)
+                distance, total = rows * row_buffer.reach.slope * row, row_buffer.halo * row
                 for done in fn.loop(total, 0, distance):
                     sizes = {"#first": done, "#distance": distance, "#count": index_min(distance, total - done)}
                     self.step(copy_step(replace(top, offset=FIRST + DISTANCE), top, (COUNT,)), sizes)

@@ -50,7 +50,7 @@ def plan_arena(items: Sequence[Item | Chain], threads: int, typical: Mapping[str
     )
     for chain in (item for item in items if isinstance(item, Chain)):
         arena.derived |= chain.derived
-        arena.scratch_bytes = arena.name(dim_max(arena.scratch_bytes, side_by_side(chain.windows)))
+        arena.scratch_bytes = arena.name(dim_max(arena.scratch_bytes, side_by_side(chain.row_buffers)))
     arena.nbytes = arena.scratch + arena.scratch_bytes * threads + SLACK
     return arena
 

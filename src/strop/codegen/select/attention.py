@@ -19,6 +19,7 @@ from strop.kernels.attention.many import tile_vectors
 from strop.kernels.attention.softmax import F32, Scoring
 from strop.kernels.matrix.quantize_rows import LEAST, ORDINARY, QuantizeRows
 from strop.operators import primitives as p
+from strop.operators.registry import apply
 from strop.operators.tensors import shapes
 from strop.passes.attention import Attention, attention_ending_in
 from strop.passes.rewrite import has_operator
@@ -72,7 +73,8 @@ def _build(found: Attention, rows: int, shape: Shape, pairs: Product | None) -> 
         result = kernels.Attention(scoring, rows, depth)(queries, keys, values, *bias, *ranges, macs=macs)
         return p.reshape(shapes.moveaxis(result, -2, -3), shape)
     # Each head goes to one of two kernels.
-    peaks, quantize = p.reduce(abs(values), "max", [-2]), QuantizeRows(pairs)
+    values, quantize = apply("approximate", values), QuantizeRows(pairs)
+    peaks = p.reduce(abs(values), "max", [-2])
     suits, scales = _has_small_scores(found) & _has_even_values(values, peaks), p.maximum(peaks / VALUE_PEAK, LEAST)
     operands = quantize(queries), quantize(keys), _in_pairs(values * (1 / scales))
     rounded = kernels.Int16Attention(scoring, rows, depth, gated=True)(*operands, *bias, suits, *ranges, macs=macs)
@@ -108,7 +110,7 @@ def _in_pairs(values: Value) -> Value:
 
 
 def _for_each_head(scales: Value, heads: int) -> Value:
-    """From [..., shared heads, 1, features] to [..., 1, heads, features]."""
+    """Repeat a tensor of [..., shared heads, 1, features] to [..., 1, heads, features]."""
     *batch, shared, _, features = scales.shape
     return p.reshape(
         p.broadcast_to(scales, (*batch, shared, heads // int(shared), features)), (*batch, 1, heads, features)

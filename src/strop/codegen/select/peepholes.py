@@ -21,6 +21,8 @@ def peephole(node: Node, inputs: list[Value]) -> Value | None:
     if is_elementwise(node) and (fused := before_crop(node, inputs)) is not None:
         return fused
     match node.op:
+        case "approximate":
+            return inputs[0]
         case "window":
             return slide_window(*inputs, **node.attrs)
         case "cast" if node.output.dtype == np.float32:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from strop.codegen.contractions import METHODS, method_module
-from strop.codegen.contractions.problem import Problem, Window
+from strop.codegen.contractions.problem import Convolution, Problem
 from strop.codegen.select.chooser import Candidate, Chooser, Site
 from strop.codegen.select.peepholes import peephole
 from strop.ir import Graph, Node, Value
@@ -39,7 +39,7 @@ def _offers(site: Site) -> Iterator[Candidate]:
 
 def _problem(site: Site) -> Problem:
     node, (x, weights) = site.node, site.inputs
-    window = Window(*[node.attrs[name] for name in Window._fields]) if node.op == "convolve" else None
+    window = Convolution(*[node.attrs[name] for name in Convolution._fields]) if node.op == "convolve" else None
     depth = product(weights.shape[1:]) if window else x.shape[-1]
     return Problem(
         x,

@@ -132,7 +132,7 @@ class Attention(Kernel):
 
 @dataclass(frozen=True)
 class Int16Attention(Attention):
-    """Its queries, keys and values are as the module `int16` describes, and its results are in the values' units."""
+    """Attention on queries, keys and values as the module `int16` describes them. Results are in the values' steps."""
 
     def reference(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, *rest: np.ndarray) -> np.ndarray:
         """The result, but for the rounding of the weights."""

@@ -34,7 +34,7 @@ LINE = 16  # floats in a cache line
 
 
 def attend(at: Cursor, scoring: Scoring, first: Index) -> None:
-    """The queries from `first` on."""
+    """Attend with each query from `first` on."""
     axes = Axes.of(at.step)
     for query in at.fn.loop(at.fn.size(at.step.space[axes.query]), first):
         for start, size in tiles(at.fn, at.step.space[axes.group], HEADS):
@@ -58,7 +58,7 @@ class _Heads:
         return [(start, min(self.lanes, size - start)) for start in range(0, size, self.lanes)]
 
     def load(self, row: Pointer, pieces: Sequence[tuple[int, int]]) -> list[Vec]:
-        """With zeros past its end."""
+        """A row as vectors, with zeros past its end."""
         vectors = [((row + start).load(self.lanes, count), count) for start, count in pieces]
         return [x if n == self.lanes else select(portable.first_lanes(x, self.lanes, n), x, 0.0) for x, n in vectors]
 
@@ -87,7 +87,7 @@ class _Heads:
                 self.fn.target.prefetch(row + start)
 
     def multiply_keys(self, block: Cursor, count: Index) -> None:
-        """A vector for each head and key, whose lanes have yet to be summed."""
+        """Store a vector of products for each head and key, whose lanes have yet to be summed."""
         queries = [self.load(self.at.moved(self.axes.group, head).places[QUERIES], self.depth) for head in self.heads]
         for key in self.fn.loop(count, runs=True):
             here = block.moved(self.axes.key, key)

@@ -38,12 +38,12 @@ BROADCASTS = 8  # in a tile; with two vectors that fills two multiply-add units
 
 
 def tile_vectors(target: Target) -> int:
-    """Narrow vectors come with more arithmetic units than load units."""
+    """The vectors of queries in a tile. Narrow vectors come with more arithmetic units than load units."""
     return 4 if target.lanes(F32) < 8 and target.registers >= 32 else 2
 
 
 def attend(at: Cursor, scoring: Scoring, tile: type[Tile], least: int) -> Index:
-    """Returns how many queries it has done. It leaves those that would fill fewer than `least` lanes."""
+    """Attend with whole tiles of queries, and return how many are done. Those left would fill under `least` lanes."""
     fn, axes = at.fn, Axes.of(at.step)
     lanes, count = fn.target.lanes(F32), fn.size(at.step.space[axes.query])
     rows, padded = tile_vectors(fn.target) * lanes, count + (lanes - least)
@@ -67,7 +67,7 @@ class _Stack:
 
 
 class Tile:
-    """`count` queries in so many vectors. Lanes beyond them repeat the last."""
+    """The code for `count` queries, in so many vectors. Lanes beyond them repeat the last."""
 
     dtype: np.dtype = F32  # of the lanes that are multiplied
     pack = 1  # numbers in each
@@ -119,7 +119,7 @@ class Tile:
         self.transpose_in(self.at, QUERIES, self.stack.queries, self.steps)
 
     def keys_seen(self) -> tuple[Index, Index]:
-        """By any of the queries."""
+        """The first and the end of the keys that any of the tile's queries sees."""
         if not self.scoring.ranged:
             return self.scoring.keys_seen(self.at)
         fn, stack = self.fn, self.stack

@@ -51,7 +51,7 @@ class Scoring:
         return select(total > 0.0, weighted / total, 0.0) if self.zeroes_nan else weighted / total
 
     def keys_seen(self, at: Cursor) -> tuple[Index, Index]:
-        """The first and the end of those of the query here."""
+        """The first and the end of the keys that the query at this cursor sees."""
         count = at.fn.size(at.step.inner[0])
         if not self.ranged:
             return 0, count
@@ -59,7 +59,7 @@ class Scoring:
         return first.max(0), end.min(count)
 
     def reference(self, products: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-        """The weights."""
+        """The softmax's weights, by NumPy."""
         scores = self.cap * np.tanh(products * self.scale) if self.cap else products * self.scale
         if self.biased:  # in float32, whose lowest number swallows any score
             filled = False if self.fills is None else rest[0] <= self.fills
@@ -73,12 +73,12 @@ class Scoring:
 
 
 def higher(peak: Vec, score: Vec) -> Vec:
-    """A NaN need not win: it spoils its own weight."""
+    """The larger of the two. A NaN need not win: it spoils its own weight."""
     return select(score > peak, score, peak)
 
 
 def first_total(at: Cursor) -> Vec:
-    """0; or 1 if there are no keys at all, so that the result is an empty sum and not 0 / 0."""
+    """What the sum of weights starts from: 0, or 1 if there are no keys at all, so that the result is not 0 / 0."""
     return at.fn.index(at.fn.size(at.step.inner[0])).equals(0).to(F32)
 
 

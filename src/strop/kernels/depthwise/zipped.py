@@ -105,7 +105,7 @@ class ZippedDepthwise(Depthwise):
             return [side_by_side(rows, self.product.total)]
         pairs = [rows[:2], rows[2:] or rows[:2]]
         if rows[0].lanes == VECTORS * self.lanes:
-            words = [[half.bits(np.uint16) for half in zips(pair[0], pair[-1])] for pair in pairs]
+            halves = [[half.bits(np.uint16) for half in zips(pair[0], pair[-1])] for pair in pairs]
         else:
-            words = [[side_by_side(pair, np.dtype(np.uint16))] for pair in pairs]
-        return [half.bits(self.product.total) for pair in zip(*words) for half in zips(*pair)]
+            halves = [[side_by_side(pair, np.dtype(np.uint16))] for pair in pairs]
+        return [half.bits(self.product.total) for pair in zip(*halves) for half in zips(*pair)]

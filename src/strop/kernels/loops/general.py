@@ -48,7 +48,7 @@ class Loops(Kernel):
     fuses_operand = True
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
-        """For the primitives `reduce` and `window`, which have their own types and meanings."""
+        """Lay out a `reduce` or a `window`. Those primitives have their own types and meanings."""
         (x,), attrs = node.inputs, node.attrs
         if node.op == "window":
             step.start(self, node.output.shape, attrs["size"])
@@ -96,7 +96,7 @@ class Loops(Kernel):
         at.store(at.finish(lanes, known, self._reduce_across(at, lanes) if self.kind else None), lanes)
 
     def _by_rows(self, at: Cursor, layout: _Layout, axis: int, across: int) -> None:
-        """Several rows at once, so that operands which lie along the other axis move as whole vectors."""
+        """Compute several rows at once, so that operands which lie along the other axis move as whole vectors."""
         extent = at.step.space[across]
         size = int(extent) if layout.interleaves else layout.lanes
         cover = (
@@ -126,7 +126,7 @@ class Loops(Kernel):
         return at.fn.constant(identity(self.kind, at.step.summand.dtype).item(), at.step.summand.dtype, width)
 
     def _reduce_across(self, at: Cursor, lanes: Lanes) -> Vec:
-        """Each lane is another result."""
+        """Reduce with another result in each lane."""
         step, combine = at.step, strategies.combiner(self.kind, self.strategy)
         assert step.summand
         axes = range(len(step.space), len(step.extents))

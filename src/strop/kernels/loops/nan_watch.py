@@ -17,7 +17,7 @@ from strop.simd.vector import BOOL
 
 
 class NanWatch:
-    """It holds all ones, which is a NaN, in each lane that has met one."""
+    """A mask that holds all ones, which is a NaN, in each lane that has met one."""
 
     def __init__(self, like: Vec) -> None:
         self.bits = np.dtype(f"i{like.dtype.itemsize}")

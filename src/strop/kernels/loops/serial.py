@@ -83,12 +83,14 @@ class Sort(Kernel):
 
 
 def _keep_in_registers(heap: _Heap, count: int, length: Index) -> None:
-    """Each element is one number, its key above its inverted position, that sinks through a sorted list."""
+    """Find a few largest elements without a heap. Each element is one number, its key above its inverted position, that
+    sinks through a sorted list."""
     fn = heap.fn
     best = [fn.var(fn.constant(np.iinfo(np.int64).min, np.int64)) for _ in range(count)]
     for i in fn.loop(length):
         key = heap.key(i)
-        rank = (key.to(np.int64) - (key.dtype == np.uint32) * 2**31) << 32 | (~fn.index(i).to(np.uint32)).to(np.int64)
+        signed = key.to(np.int64) - 2**31 if key.dtype == np.uint32 else key.to(np.int64)
+        rank = signed << 32 | (~fn.index(i).to(np.uint32)).to(np.int64)
         with fn.when(rank > best[-1].get()):
             for slot in best:
                 rank, higher = rank.min(slot.get()), rank.max(slot.get())

@@ -16,7 +16,7 @@ MANY_PIXELS = 24  # what tiles are chosen for, at least, where the number varies
 
 
 class Size(NamedTuple):
-    """Of a product: the pixels that share weights, and those weights."""
+    """The size of a product: the pixels that share weights, and those weights."""
 
     pixels: Dim
     channels: Dim
@@ -37,7 +37,8 @@ def fits(target: Target, kind: Product, rows: int, vectors: int) -> bool:
 
 
 def _tile_cycles(kind: Product, rows: int, vectors: int) -> float:
-    """For one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some overhead."""
+    """A tile's cycles for one step of depth: the busiest of multipliers, load ports and the accumulator chain, and some
+    overhead."""
     return (
         max(kind.multiplies(rows, vectors) * kind.cycles, kind.loads(rows, vectors) / 2, kind.latency)
         + 0.05 * rows

@@ -50,7 +50,7 @@ class DynamicQuantizedMatrix(Matrix):
         return (FLOAT_WEIGHTS,) if self.float_depth else ()
 
     def tables_for(self, integers: np.ndarray, scales: np.ndarray, floats: np.ndarray) -> list[Value]:
-        """From weights as [..., channels, 1, depth], and their scales as [..., channels, 1, 1]."""
+        """The packed tables, from weights as [..., channels, 1, depth], and their scales as [..., channels, 1, 1]."""
         depth, group = integers.shape[-1], self.product.depth
         spare = np.zeros((*integers.shape[:-1], trailer_start(depth, self.product) - depth), integers.dtype)
         number = integers.sum(-1, I32) if group == 4 else crossed(integers, self.pairs, np.int32)

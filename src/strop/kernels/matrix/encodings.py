@@ -59,7 +59,7 @@ PLAIN, BFLOAT16 = Encoding(), HighHalves(np.dtype(np.uint16))
 
 
 def smallest_encoding(target: Target, weights: np.ndarray) -> Encoding:
-    """One that holds the weights exactly, and that the target decodes in an instruction or two."""
+    """An encoding that holds the weights exactly, and that the target decodes in an instruction or two."""
     is_float = weights.dtype == np.float32
     if is_float and target.vector_bytes and _holds(weights, lambda part: not (part.view(np.uint32) << 16).any()):
         return BFLOAT16
@@ -70,6 +70,6 @@ def smallest_encoding(target: Target, weights: np.ndarray) -> Encoding:
 
 
 def _holds(weights: np.ndarray, test: Callable[[np.ndarray], bool]) -> bool:
-    """Part by part, since most weights fail at once."""
+    """Whether the test holds for all the weights. It goes part by part, since most weights fail at once."""
     parts = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 15)
     return all(test(np.asarray(part)) for part in parts)

@@ -69,7 +69,7 @@ class PairedMatrix(Matrix):
             super().tile(rows, pixels, channels, prefetch)
 
     def is_long(self, step: Step) -> bool:
-        """Its weights have no pattern, so roundings do not pile up on one side."""
+        """No sum needs carrying: paired weights have no pattern, so roundings do not pile up on one side."""
         return False
 
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, _: Blocks) -> None:

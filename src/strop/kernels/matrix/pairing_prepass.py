@@ -52,7 +52,8 @@ class PairingPrepass(Kernel):
         peak = PEAKS * np.linalg.norm(pairs, axis=-1, keepdims=True) + np.abs(crossed)
         paired = (peak <= self.gain * even - floor) | (total == 0)
         spare = np.zeros((*x.shape[:-1], -(depth + EXTRA + 1) % self.lanes))
-        return np.concatenate([rows, paired, np.where(paired, crossed, 0), scale * (total != 0), spare], -1)
+        trailer = [paired, np.where(paired, crossed, 0), np.where(total != 0, scale, 0)]
+        return np.concatenate([rows, *trailer, spare], -1)
 
     def lay_out(self, step: Builder, node: Node) -> Strides:
         step.start(self, node.inputs[0].shape)
@@ -61,7 +62,7 @@ class PairingPrepass(Kernel):
         return tuple
 
     def describe(self, step: Step, target: Target) -> str:
-        return "float32_normalize_rows"
+        return "float32_pairing_prepass"
 
     def cycles(self, step: Step, target: Target) -> float:
         assert step.summand

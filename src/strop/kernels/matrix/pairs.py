@@ -18,12 +18,12 @@ from strop.simd import Index, Var, Vec
 
 
 def pair_count(depth: int) -> int:
-    """About a third of the depth; a multiple of four needs no masks."""
+    """How many elements are paired: about a third of the depth. A multiple of four needs no masks."""
     return depth // 12 * 4
 
 
 def pair_order(depth: int, pairs: int, group: int = 1) -> np.ndarray:
-    """In which a channel's weights are packed: a step's `group` from each third in turn, and then the rest."""
+    """The order in which a channel's weights are packed: a step's `group` from each third in turn, then the rest."""
     thirds = np.arange(3 * pairs).reshape(3, -1, group)
     return np.concatenate([thirds.swapaxes(0, 1).ravel(), np.arange(3 * pairs, depth)])
 
@@ -42,7 +42,8 @@ def sum_pairs(
     pairs: int,
     paired: bool,
 ) -> None:
-    """So many steps of weights that are packed for `pairs` elements. Unless `paired`, they are multiplied plainly."""
+    """Accumulate so many steps of weights that are packed for `pairs` elements. Unless `paired`, they are multiplied
+    plainly."""
     fn, kind, size = rows[0].fn, kernel.product, kernel.step_weights
     starts = range(0, len(totals[0]) * kernel.lanes, kernel.block)
     blocks = [rows[0].moved(len(rows[0].step.space) - 1, start).places[WEIGHTS] for start in starts]

@@ -69,8 +69,8 @@ def row_cycles(target: Target, extents: list[int]) -> float:
 
 @dataclass(frozen=True)
 class QuantizeRows(Kernel):
-    """With a `window` (size, strides, dilations), its operand is a padded image. A second operand, if there is one,
-    has a factor for each element of a row."""
+    """The kernel of that pass. With a `window` (size, strides, dilations), its operand is a padded image. A second
+    operand, if there is one, has a factor for each element of a row."""
 
     kind: Product
     check: RowCheck | None = None

@@ -74,12 +74,12 @@ class Matrix(Kernel):
 
     @property
     def most_blocks(self) -> int:
-        """In a tile of one pixel."""
+        """The most blocks of channels in a tile of one pixel."""
         return max(MOST_VECTORS // self.vectors, 1)
 
     @classmethod
     def options(cls, target: Target, kind: Product, size: Size, folds: bool = True) -> list[Self]:
-        """For each fold, the block of channels that makes the cheapest tiles; weights are packed for it."""
+        """A kernel for each fold, with the block of channels that makes the cheapest tiles."""
         known, widest, options = isinstance(size.channels, int), target.lanes(kind.total), []
         folds = folds and known and isinstance(size.depth, int) and widest >= 8
         # Four sums keep up with weights from the second-level cache, and leave more blocks to share among threads.
@@ -104,7 +104,7 @@ class Matrix(Kernel):
         return [p.transpose(split, (*range(first + 1), first + 2, first + 3, first + 1, first + 4))]
 
     def unpack(self, depth: int, *tables: np.ndarray) -> np.ndarray:
-        """The weights again, with spare channels."""
+        """The weights that `pack` was given, with spare channels after them."""
         *batch, blocks, taps, steps, block, group = tables[0].shape
         return np.moveaxis(self.encoding.decode(tables[0]), -2, -4).reshape(
             *batch, blocks * block, taps, steps * group
@@ -162,7 +162,7 @@ class Matrix(Kernel):
         return lambda strides: (*strides[:3], strides[3] * channels, strides[3])
 
     def _source(self, step: Builder, x: Value, first: int, run: Dim) -> View:
-        """Integers are read in whole groups, past the end of a run."""
+        """The view of the inputs. Integers are read in whole groups, past the end of a run."""
         return step.dense(x, first, slack=run % self.group != 0 and x.dtype.kind != "f")
 
     def for_depth(self, depth: Dim) -> Matrix:
@@ -178,18 +178,19 @@ class Matrix(Kernel):
         return cycles if self.fold == 1 else 1.03 * cycles + vectors * FOLD_CYCLES
 
     def depth_cycles(self, target: Target, size: Size) -> float:
-        """For one step of depth over the whole result."""
+        """The cycles for one step of depth over the whole result."""
         pixels = size.planned_pixels
         blocks, rest = divmod(-(-size.estimate(size.channels) * self.fold // self.lanes), self.vectors)
         rows = best_rows(target, self.product, self.vectors, pixels if isinstance(size.pixels, int) else None)
-        each = [(self.vectors, blocks), (rest, 1.05 * (rest > 0))]
-        return sum(count * cover_cycles(self.product, pixels, rows, width) for width, count in each)
+        cycles = blocks * cover_cycles(self.product, pixels, rows, self.vectors)
+        if rest:  # a narrower block, which is also more code
+            cycles += 1.05 * cover_cycles(self.product, pixels, rows, rest)
+        return cycles
 
     def describe(self, step: Step, target: Target) -> str:
         family = "conv" if product(step.inner[:-1]) != 1 else "gemm"
-        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}" + f"k{self.fold}" * (
-            self.fold > 1
-        )
+        folded = f"k{self.fold}" if self.fold > 1 else ""
+        return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}{folded}"
 
     def cycles(self, step: Step, target: Target) -> float:
         vectors = step.estimate(product(step.space)) / self.lanes
@@ -222,7 +223,7 @@ class Matrix(Kernel):
         return self.has_single_form and self.often_one_pixel and _may_be_single(step, pixels)
 
     def _by_spans(self, at: Cursor, shared: Sequence[int], pixels: int | None) -> None:
-        """Blocks of weights that fit the second-level cache stay there while all pixels pass."""
+        """Cover the channels in spans whose weights stay in the second-level cache while all pixels pass."""
         fn, step, last = at.fn, at.step, len(at.step.space) - 1
         channels, even = fn.size(step.space[last]), step.space[last] % self.block == 0
         whole = floor_div(channels, self.block) * self.block
@@ -253,7 +254,7 @@ class Matrix(Kernel):
             self.tile(rows, pixels, rest, Stream(rows[0]))
 
     def _one_pixel(self, at: Cursor, pixels: int) -> None:
-        """Several blocks at once, since one has too few sums to keep the multipliers busy."""
+        """Compute one pixel, several blocks at once, since one has too few sums to keep the multipliers busy."""
         last, prefetch = len(at.step.space) - 1, Prefetch(at, (), None, 1)
         blocks, rest = divmod(int(at.step.space[last]), self.block)
         for start, count in tiles(at.fn, blocks, self.most_blocks) if blocks else ():
@@ -330,7 +331,8 @@ class Matrix(Kernel):
     def sum_depth(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch, blocks: Blocks) -> None:
         fn, step = rows[0].fn, rows[0].step
         short = self.rest > 0 and self.product.total.kind == "f"  # zero weights cancel stray integers, but not a NaN
-        whole, depth, last = step.inner[-1] - short - self.trailing_steps, len(step.extents) - 1, len(step.space) - 1
+        whole = step.inner[-1] - (1 if short else 0) - self.trailing_steps
+        depth, last = len(step.extents) - 1, len(step.space) - 1
         unroll = self.unroll(fn.target, whole, len(rows) * len(totals[0]))
         starts = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
 

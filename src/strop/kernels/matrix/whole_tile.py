@@ -29,9 +29,11 @@ class WholeTile(Matrix):
 
     def total_cycles(self, target: Target, size: Size) -> float:
         """Results are narrowed and stored in runs of a power of two of vectors, so fewer and longer runs cost less."""
+        cycles = super().total_cycles(target, size)
+        if self.product.total.kind == "f":
+            return cycles
         blocks = size.estimate(size.channels) / self.block
-        runs = size.planned_pixels * blocks * self.vectors.bit_count() * (self.product.total.kind != "f")
-        return super().total_cycles(target, size) + runs * RUN_CYCLES
+        return cycles + size.planned_pixels * blocks * self.vectors.bit_count() * RUN_CYCLES
 
     def generate(self, at: Cursor) -> None:
         self.product.versions(at.fn)  # so that their conditions are computed once, before all loops

@@ -65,7 +65,7 @@ def threaded(forest: Forest, runs: list[np.ndarray]) -> tuple[np.ndarray, np.nda
 
 
 def _place(record: np.ndarray) -> np.ndarray:
-    """In pairs of words."""
+    """Where a record starts, counted in pairs of the table's elements."""
     return 2 * record - record % 2
 
 

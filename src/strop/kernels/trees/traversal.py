@@ -93,7 +93,8 @@ class _Code:
         self.values, self.records, self.runs, *self.sweep_tables = at.places[2:]
         self.length = int(round_up(kernel.numbers, kernel.width))  # of a row of values
         self.combine = COMBINE[kernel.kind]
-        self.slots = at.fn.stack(np.uint32, (LONGEST + 1) * max(CHAINS, kernel.lanes * VECTORS * (self.length > 1)))
+        swept_rows = kernel.lanes * VECTORS if self.length > 1 else 0
+        self.slots = at.fn.stack(np.uint32, (LONGEST + 1) * max(CHAINS, swept_rows))
 
     def field(self, run: Index, word: int) -> Vec:
         return (self.runs + run * 4 + word).load().to(self.fn.target.index)

@@ -35,8 +35,8 @@ PLAIN_SUMS = 8  # at once, which keeps the multipliers busy
 
 @dataclass(frozen=True)
 class CheckedTilesOut(TilesOut):
-    """Its further operands are the padded image, its `PixelSizes`, and the weights as [height, width,
-    in, out]. `wanted` is the height and width of the result before it was rounded up to tiles."""
+    """`TilesOut` with the check. Its further operands are the padded image, its `PixelSizes`, and the weights as
+    [height, width, in, out]. `wanted` is the height and width of the result before it was rounded up to tiles."""
 
     # A lower limit for any one group of the largest pixel. On int16, one large channel coarsens all the others.
     group_contrast: float = CONTRAST
@@ -98,7 +98,7 @@ class CheckedTilesOut(TilesOut):
         runs = [[reduce(operator.add, line[j : j + width]) for j in range(across)] for line in sizes]
 
         def least(view: int, axis: int, candidates: list[Vec]) -> Vec:
-            """Of those that belong to results inside the image."""
+            """The smallest of the candidates that belong to results inside the image."""
             inside = [at.fn.index(at.moved(axis, i).places[view]) > 0 for i in range(len(candidates))]
             return reduce(Vec.min, [select(ok, each, LARGE_BITS) for ok, each in zip(inside, candidates)])
 

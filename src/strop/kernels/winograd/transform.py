@@ -46,7 +46,7 @@ class Transform(Kernel):
         return image, row * down * height, row, column * across * width, column, row * down, column * across, channel
 
     def transformed(self, tiles: np.ndarray) -> np.ndarray:
-        """[..., rows, columns, channels]; integers wrap."""
+        """The transform by NumPy, of tiles as [..., rows, columns, channels]. Integers wrap."""
         wide = np.float64 if tiles.dtype.kind == "f" else np.int64
         left, right = np.array(self.left, wide), np.array(self.right, wide)
         return np.einsum("ia,...abc,jb->...ijc", left, tiles.astype(wide), right, optimize=True).astype(tiles.dtype)
@@ -92,7 +92,7 @@ class Transform(Kernel):
 
 @dataclass(frozen=True)
 class TilesIn(Transform):
-    """From a padded image to [image, down, phase, across, phase, point, 1, channel]."""
+    """The transform from a padded image to [image, down, phase, across, phase, point, 1, channel]."""
 
     def result_type(self, x: TensorType, tiles: Shape) -> TensorType:
         return TensorType(x.dtype, (*tiles, self.results[0] * self.results[1], 1, x.shape[3]))
@@ -112,7 +112,7 @@ class TilesIn(Transform):
 
 @dataclass(frozen=True)
 class TilesOut(Transform):
-    """From the products of each tile's points to an image, which is a whole number of tiles."""
+    """The transform from the products of each tile's points to an image, which is a whole number of tiles."""
 
     def result_type(self, x: TensorType) -> TensorType:
         sides = [count * gap * size for count, gap, size in zip(x.shape[1:5:2], self.dilations, self.sizes)]
@@ -130,7 +130,7 @@ class TilesOut(Transform):
         return self.by_tile
 
     def start(self, step: Builder, x: Value, *inner: Dim) -> None:
-        """With any further inner axes, along which the products do not move."""
+        """Start the step, with any further inner axes, along which the products do not move."""
         source = step.dense(x, 7)
         step.start(self, (*x.shape[:5], *self.results, x.shape[7]), (*self.operands, *inner))
         *tiles, point, _, channel = source.strides
@@ -138,7 +138,8 @@ class TilesOut(Transform):
 
 
 def _times(matrix: Rows, vectors: Sequence[Vec]) -> list[Vec]:
-    """Rows for opposite points differ only in sign at odd places, so even and odd sums are shared."""
+    """`matrix @ vectors`. Rows for opposite points differ only in sign at odd places, so even and odd sums are
+    shared."""
     results = []
     for row in matrix:
         (a, even), (b, odd) = (_combine(row[start::2], vectors[start::2] or vectors) for start in (0, 1))

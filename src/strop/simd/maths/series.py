@@ -21,7 +21,7 @@ def by_type(x: Vec, single: T, double: T) -> T:
 
 
 def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    """By Horner's rule; the constant term comes first."""
+    """A polynomial's value, by Horner's rule; the constant term comes first."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.mul_add(x, coefficient)
@@ -72,7 +72,7 @@ class Pair:
 
     @staticmethod
     def constant(like: Vec, high: float, low: float) -> Pair:
-        """From the two float64 words of a number."""
+        """A constant, from the high and the low float64 that sum to it."""
         rounded = float(np.array(high, like.dtype))
         return Pair(like.like(rounded), like.like(high - rounded + low))
 

@@ -45,7 +45,7 @@ def _reduced(size: Vec) -> tuple[Vec, Vec]:
     for part in _half_pi_parts([precision] * 3 if fn.target.has_fma else [precision // 2] * 4 + [precision]):
         r = n.mul_add(-part, r)
     quadrant, angle = fn.var(bits_of(biased)), fn.var(r)
-    large = size > 2.0 ** (precision // 2 + 4 * fn.target.has_fma)
+    large = size > 2.0 ** (precision // 2 + (4 if fn.target.has_fma else 0))
     with fn.when(any_lane(large)):
         slow_quadrant, slow_angle = _reduced_exactly(size)
         quadrant.set(select(large, slow_quadrant, quadrant.get()))

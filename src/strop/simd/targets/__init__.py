@@ -50,6 +50,6 @@ def runs_here(target: Target) -> bool:
 
 
 def _plain(name: str, vector_bytes: int = 0) -> Target:
-    """For this architecture, with nothing but the portable defaults."""
-    features = "+reserve-x18" * (host.architecture() == "aarch64")
+    """A target for this architecture, with nothing but the portable defaults."""
+    features = "+reserve-x18" if host.architecture() == "aarch64" else ""
     return Target(name, host.code_triple(), "generic", features, vector_bytes, keeps_weights_small=not vector_bytes)

@@ -10,7 +10,7 @@ import numpy as np
 from strop.simd import portable
 from strop.simd.function import U8, Function, Pointer
 from strop.simd.products import Product
-from strop.simd.targets.neon import BYTE_PAIRS, I8, WORDS, Neon
+from strop.simd.targets.neon import BYTE_PAIRS, I8, INT16_PRODUCT, Neon
 from strop.simd.tile_products import ByElement, TwoRows
 from strop.simd.vector import F32, I32, Vec, in_pieces
 
@@ -75,11 +75,15 @@ NEON = Neon64(
     has_fma=True,
     has_half=True,
     has_maximum=True,
-    products=(FLOATS, BYTE_PAIRS, WORDS),
+    products=(FLOATS, BYTE_PAIRS, INT16_PRODUCT),
     qemu_cpu="cortex-a53",
 )
 NEONDOT = replace(
-    NEON, name="neondot", features=f"{NEON.features},+dotprod", products=(FLOATS, BYTES, WORDS), qemu_cpu="cortex-a76"
+    NEON,
+    name="neondot",
+    features=f"{NEON.features},+dotprod",
+    products=(FLOATS, BYTES, INT16_PRODUCT),
+    qemu_cpu="cortex-a76",
 )
 NEONI8MM = replace(
     NEONDOT,

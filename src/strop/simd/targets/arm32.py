@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.simd.function import Function
-from strop.simd.targets.neon import BYTE_PAIRS, WORDS, Neon
+from strop.simd.targets.neon import BYTE_PAIRS, INT16_PRODUCT, Neon
 from strop.simd.tile_products import ByElement
 from strop.simd.vector import F32, I32, Vec
 
@@ -27,8 +27,8 @@ class Neon32(Neon):
     def intrinsic(self, name: str) -> str:
         return f"arm.neon.{INTRINSICS[name]}"
 
-    def add_pairs(self, total: Vec, words: Vec) -> Vec:
-        return self.call("sadalp", total, total, words)
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        return self.call("sadalp", total, total, halves)
 
     def lanes(self, dtype: np.dtype) -> int:
         return 1 if dtype == np.float64 else super().lanes(dtype)
@@ -49,7 +49,7 @@ NEON32 = Neon32(
     "+neon",
     vector_bytes=16,
     registers=15,
-    products=(FLOATS, replace(BYTE_PAIRS, steps=2, sharing=2, spare=5), WORDS),
+    products=(FLOATS, replace(BYTE_PAIRS, steps=2, sharing=2, spare=5), INT16_PRODUCT),
     index=I32,
     flushes=True,
     has_maximum=True,

@@ -18,7 +18,7 @@ I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 
 
 @dataclass(frozen=True)
-class WordOfBytes(TileProduct):
+class FourBytes(TileProduct):
     """Four bytes are widened into two registers, each of which `smlad` multiplies in one instruction."""
 
     @property
@@ -26,7 +26,7 @@ class WordOfBytes(TileProduct):
         return False
 
     def registers(self, rows: int, vectors: int) -> int:
-        return rows * vectors + 2 * min(rows, vectors) + 2 + 2 * (max(rows, vectors) > 4)
+        return rows * vectors + 2 * min(rows, vectors) + (4 if max(rows, vectors) > 4 else 2)
 
     def multiplies(self, rows: int, vectors: int) -> int:
         return 2 * rows * vectors + 3 * (rows + vectors)
@@ -44,7 +44,7 @@ class OneAtATime(Product):
 
 
 BYTES = OneAtATime(I8, I8, I32, cycles=1, latency=1)
-WORDS = WordOfBytes(I8, I8, I32, 4, cycles=1, latency=1, steps=8, widest=4)
+FOUR_BYTES = FourBytes(I8, I8, I32, 4, cycles=1, latency=1, steps=8, widest=4)
 DOT = AcrossLanes(I8, I8, I32, 16, cycles=9, latency=1, steps=8)
 # As quick as bytes, but it would take twice the memory.
 HALVES = OneAtATime(I16, I16, I32, cycles=2, latency=1)
@@ -53,7 +53,7 @@ HALVES = OneAtATime(I16, I16, I32, cycles=2, latency=1)
 @dataclass(frozen=True)
 class Dsp(Scalar):
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
-        if product != WORDS:
+        if product != FOUR_BYTES:
             return super().dot(product, total, a, b)
         for turn in (0, 8):
             pair = [_call("sxtb16", total, x.intrinsic("fshr", x, turn) if turn else x) for x in (a, b)]
@@ -109,7 +109,7 @@ def _call(name: str, like: Vec, *operands: Vec) -> Vec:
 
 
 def with_dsp(plain: Target) -> Target:
-    return replace(Dsp(**_fields(plain)), products=(FLOATS, WORDS, BYTES, HALVES))
+    return replace(Dsp(**_fields(plain)), products=(FLOATS, FOUR_BYTES, BYTES, HALVES))
 
 
 def with_helium(plain: Target) -> Target:

@@ -15,7 +15,7 @@ from strop.simd.tile_products import ByElement, PairsOfBytes
 from strop.simd.vector import I32, Vec, in_pieces
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
-WORDS = ByElement(I16, I16, I32, steps=4)
+INT16_PRODUCT = ByElement(I16, I16, I32, steps=4)
 BYTE_PAIRS = PairsOfBytes(I8, I8, I32, 2, steps=4, spare=7)
 
 
@@ -29,11 +29,11 @@ class Neon(Target):
         return like.fn.intrinsic(self.intrinsic(name), like.dtype, like.lanes, *operands)
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
-        if product != WORDS:
+        if product != INT16_PRODUCT:
             return super().dot(product, total, a, b)
         # LLVM joins the widening product and the sum into one instruction.
         return in_pieces(
-            4, lambda sums, *words: sums + self.call("smull", sums, *[x.to(I16) for x in words]), total, a, b
+            4, lambda sums, *halves: sums + self.call("smull", sums, *[x.to(I16) for x in halves]), total, a, b
         )
 
     def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
@@ -42,16 +42,16 @@ class Neon(Target):
         first, *others = (self.call("smull", total.fn.constant(0, I16, 8), *pair) for pair in zip(a, b))
         return self.add_pairs(total, sum(others, first))
 
-    def add_pairs(self, total: Vec, words: Vec) -> Vec:
-        return total + self.call("saddlp", total, words)
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        return total + self.call("saddlp", total, halves)
 
     def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
         if x.lanes % 4 or abs(offset) > 255:
             return super().narrow(x, offset, dtype, low, high)
-        words = in_pieces(4, lambda part: self.call("sqxtn", x.fn.constant(0, I16, 4), part), x)
-        words = words.intrinsic("sadd.sat", offset) if offset else words
+        halves = in_pieces(4, lambda part: self.call("sqxtn", x.fn.constant(0, I16, 4), part), x)
+        halves = halves.intrinsic("sadd.sat", offset) if offset else halves
         name = "sqxtn" if dtype.kind == "i" else "sqxtun"
-        narrowed = in_pieces(8, lambda part: self.call(name, x.fn.constant(0, dtype, 8), part), words)
+        narrowed = in_pieces(8, lambda part: self.call(name, x.fn.constant(0, dtype, 8), part), halves)
         return portable.clamped(narrowed, low, high)
 
     def mul_shift(self, x: Vec, multiplier: Vec, shift: Vec) -> Vec:

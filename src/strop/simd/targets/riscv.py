@@ -23,7 +23,8 @@ class RiscV(Target):
         return portable.nearest_int(x, I32) if x.lanes > 1 else super().round_to_int(x)
 
     def truncate(self, x: Vec, dtype: np.dtype) -> Vec:
-        """Here and in `round`, the vector conversions with a fixed rounding mode are avoided: they abort qemu 7."""
+        """Truncate without the vector conversions of a fixed rounding mode, which abort qemu 7. `round` avoids them
+        too."""
         if x.lanes == 1:
             return super().truncate(x, dtype)
         whole, wide = self.round(x, "trunc"), I32 if np.can_cast(dtype, I32) else np.dtype(np.int64)

@@ -13,7 +13,7 @@ from strop.simd.vector import Vec, element_type
 @dataclass(frozen=True)
 class Scalar(Target):
     def sqrt(self, x: Vec) -> Vec:
-        """By the instruction, unless LLVM would call the C library."""
+        """The root by the instruction, unless LLVM would call the C library."""
         type = element_type(x.dtype)
         trial = f"define {type} @f({type} %x) {{ %y = call {type} @llvm.sqrt({type} %x) ret {type} %y }}"
         calls = re.search(rb"sqrtf?\0", llvm.compile_object(trial, self))

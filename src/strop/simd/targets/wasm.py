@@ -47,7 +47,7 @@ class RelaxedBytes(TileProduct):
 
 
 PLAIN_FLOATS = TileProduct(F32, F32, F32, spare=1, widest=6)
-WORDS = TileProduct(I16, I16, I32, 2, latency=1, spare=1, widest=6)
+INT16_PRODUCT = TileProduct(I16, I16, I32, 2, latency=1, spare=1, widest=6)
 FUSED_FLOATS = TileProduct(F32, F32, F32)
 BYTES = RelaxedBytes(U8, I8, I32, 4)
 
@@ -61,7 +61,7 @@ class Wasm(Target):
         return super().offset(fn, base, count)
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
-        return total + in_pieces(4, _dot, a, b) if product == WORDS else super().dot(product, total, a, b)
+        return total + in_pieces(4, _dot, a, b) if product == INT16_PRODUCT else super().dot(product, total, a, b)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         """The portable form becomes pmin or pmax, which engines on x86 run much faster than min and max."""
@@ -73,8 +73,8 @@ class Wasm(Target):
     def narrow(self, x: Vec, offset: int, dtype: np.dtype, low: int, high: int) -> Vec:
         if not self.vector_bytes or x.lanes % 4 or abs(offset) > 255:
             return super().narrow(x, offset, dtype, low, high)
-        words = [each.intrinsic("sadd.sat", offset) if offset else each for each in _narrowed(x.split(4), I16)]
-        return join([portable.clamped(each, low, high) for each in _narrowed(words, dtype)]).part(0, x.lanes)
+        halves = [each.intrinsic("sadd.sat", offset) if offset else each for each in _narrowed(x.split(4), I16)]
+        return join([portable.clamped(each, low, high) for each in _narrowed(halves, dtype)]).part(0, x.lanes)
 
     def gather(self, table: Pointer, positions: Vec, size: int | None) -> Vec:
         if size and self.vector_bytes and positions.lanes >= 16 and portable.is_byte_table(table, size, 16):
@@ -84,7 +84,7 @@ class Wasm(Target):
 
 @dataclass(frozen=True)
 class Relaxed(Wasm):
-    """Its multiply-add may or may not be fused, so only sums of products use it."""
+    """Relaxed SIMD. Its multiply-add may or may not be fused, so only sums of products use it."""
 
     def dot(self, product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
         if isinstance(product, RelaxedBytes):
@@ -112,8 +112,9 @@ def _relaxed_dot(signed: Vec, small: Vec, total: Vec) -> Vec:
 
 
 def _narrowed(vectors: list[Vec], dtype: np.dtype) -> list[Vec]:
-    """Each two as one, saturated."""
-    name, pairs = f"narrow.{'un' * (dtype.kind == 'u')}signed", [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+    """Each two vectors as one of a narrower type, saturated."""
+    name = "narrow.unsigned" if dtype.kind == "u" else "narrow.signed"
+    pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
     return [_call(name, dtype, 2 * pair[0].lanes, pair[0], pair[-1]) for pair in pairs]
 
 
@@ -139,7 +140,7 @@ WASMSIMD = replace(
     registers=15,  # on x86, engines keep one for themselves
     keeps_weights_small=False,
     has_maximum=False,  # not a quick one
-    products=(PLAIN_FLOATS, WORDS),
+    products=(PLAIN_FLOATS, INT16_PRODUCT),
 )
 WASMRELAXED = Relaxed(
     "wasmrelaxed",
@@ -148,7 +149,7 @@ WASMRELAXED = Relaxed(
     f"{WASMSIMD.features},+relaxed-simd",
     vector_bytes=16,
     registers=15,
-    products=(FUSED_FLOATS, BYTES, WORDS),
+    products=(FUSED_FLOATS, BYTES, INT16_PRODUCT),
     index=I32,
 )
 

@@ -15,15 +15,15 @@ from strop.simd.products import FLOATS, Product, integer_product
 from strop.simd.target import Target
 from strop.simd.vector import BOOL, F32, I32, Index, Vec, in_pieces, join, select, spread
 
-# The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as 16-bit words.
-WORDS = integer_product("int16", "int16", 2, cycles=0.62, latency=1, spare=1)
+# The byte multiply of SSSE3 and AVX2 saturates, so without VNNI bytes are multiplied as int16.
+INT16_PRODUCT = integer_product("int16", "int16", 2, cycles=0.62, latency=1, spare=1)
 # It cannot saturate where the weights of a 16-bit sum add up to 128 at most, since 255 * 128 < 2**15.
 SMALL_BYTES = integer_product("uint8", "int8", 4, cycles=1.68, latency=1, spare=2, links=2, limit=128)
 BYTES = integer_product("uint8", "int8", 4)
-FUSED_WORDS = integer_product("int16", "int16", 2)
+FUSED_INT16 = integer_product("int16", "int16", 2)
 # Two additions and a multiply-add do the work of two multiply-adds, beside a third that is left as it is.
 PAIRED = replace(FLOATS, cycles=0.36, spare=6, paired=True)
-PAIRED_WORDS = replace(FUSED_WORDS, cycles=0.36, spare=6, paired=True)
+PAIRED_INT16 = replace(FUSED_INT16, cycles=0.36, spare=6, paired=True)
 EXTENDED_PRECISION = 0x100  # in the x87 control word
 
 
@@ -52,9 +52,9 @@ class X86(Target):
         name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
         pairs = [[each.splat(total.lanes).part(0, lanes).bits(U8) for each in pair] for pair in zip(a, b)]
         calls = [f"call <{2 * lanes} x i16> @llvm.x86.{name}({x}, {y})" for x, y in pairs]
-        first, *others = (fn.pure(call, WORDS.a, 2 * lanes) for call in calls)
+        first, *others = (fn.pure(call, INT16_PRODUCT.a, 2 * lanes) for call in calls)
         ones = fn.constant(0x10001, I32, lanes)
-        return _dot(WORDS, total.part(0, lanes), sum(others, first).bits(I32), ones).part(0, total.lanes)
+        return _dot(INT16_PRODUCT, total.part(0, lanes), sum(others, first).bits(I32), ones).part(0, total.lanes)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         if b.number == 0 and a.dtype == F32 and a.lanes >= 4:  # LLVM would compare and mask
@@ -82,11 +82,11 @@ class X86(Target):
         if not lanes or x.lanes % (2 * lanes) or abs(offset) > 255:
             return super().narrow(x, offset, dtype, low, high)
         vectors = x.split(lanes)
-        words = [_pack("ssdw", a, b, WORDS.a) for a, b in zip(vectors[::2], vectors[1::2])]
-        words = [each.intrinsic("sadd.sat", offset) if offset else each for each in words]
+        halves = [_pack("ssdw", a, b, INT16_PRODUCT.a) for a, b in zip(vectors[::2], vectors[1::2])]
+        halves = [each.intrinsic("sadd.sat", offset) if offset else each for each in halves]
         order = [i * 4 + vector for vector in range(4) for i in range(lanes // 4)]
         name = "sswb" if dtype.kind == "i" else "uswb"
-        packed = [_pack(name, words[i], words[i : i + 2][-1], dtype) for i in range(0, len(words), 2)]
+        packed = [_pack(name, halves[i], halves[i : i + 2][-1], dtype) for i in range(0, len(halves), 2)]
         packed = [portable.clamped(each, low, high) for each in packed]
         return join([each.bits(I32).shuffle(order).bits(dtype) for each in packed]).part(0, x.lanes)
 
@@ -167,7 +167,8 @@ class Sse(X86):
 
 
 def _look_up(parts: list[Vec], at: Vec) -> Vec:
-    """From 256 bytes. pshufb reads bits 0 to 3 of a position and gives zero for bit 7; blends read the others."""
+    """A look-up among 256 bytes. pshufb reads bits 0 to 3 of a position and gives zero for bit 7; blends read the
+    others."""
     name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[at.lanes]
 
     def pick(part: Vec, positions: Vec) -> Vec:
@@ -195,16 +196,16 @@ def _pack(name: str, a: Vec, b: Vec, dtype: np.dtype) -> Vec:
 
 def _dot(product: Product, total: Vec, a: Vec, b: Vec) -> Vec:
     operands, bits = f"{a.bits(product.a)}, {b.bits(product.b)}", 32 * total.lanes
-    if name := {BYTES: "vpdpbusd", FUSED_WORDS: "vpdpwssd", PAIRED_WORDS: "vpdpwssd"}.get(product):
+    if name := {BYTES: "vpdpbusd", FUSED_INT16: "vpdpwssd", PAIRED_INT16: "vpdpwssd"}.get(product):
         return total.fn.pure(f"call {total.type} @llvm.x86.avx512.{name}.{bits}({total}, {operands})", I32, total.lanes)
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return total + total.fn.pure(f"call {total.type} @llvm.x86.{name}({operands})", I32, total.lanes)
 
 
 def for_cpu(target: Target, is_amd: bool) -> Target:
-    """With the products that pay only on some cores. AMD's add and multiply 512 bits in separate units."""
+    """The target with the products that pay only on some cores. AMD's add and multiply 512 bits in separate units."""
     has_adders = is_amd and "avx512f" in target.cpu_features
-    paired = [PAIRED, *[PAIRED_WORDS] * (FUSED_WORDS in target.products)]
+    paired = [PAIRED, PAIRED_INT16] if FUSED_INT16 in target.products else [PAIRED]
     return replace(target, products=(*target.products, *paired)) if has_adders else target
 
 
@@ -219,20 +220,19 @@ SSE2 = X86(
     "x86-64",
     "+sse,+sse2",
     vector_bytes=16,
-    products=(FLOATS, WORDS),
+    products=(FLOATS, INT16_PRODUCT),
     qemu_cpu="qemu64,-pni",
 )
 SSE = Sse("sse", SSE2.triple, SSE2.cpu, "+sse,-sse2", vector_bytes=16, qemu_cpu="qemu64,-sse2,-pni")
-SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", "Penryn", products=(FLOATS, WORDS, SMALL_BYTES))
-AVX = _extend(
-    SSE41, "avx", "+avx", "SandyBridge", vector_bytes=32, tuning="haswell"
-)  # older models load ahead, and spill
+SSE41 = _extend(SSE2, "sse41", "+ssse3,+sse4.1", "Penryn", products=(FLOATS, INT16_PRODUCT, SMALL_BYTES))
+# Tuned for older models than Haswell, LLVM loads ahead, and spills.
+AVX = _extend(SSE41, "avx", "+avx", "SandyBridge", vector_bytes=32, tuning="haswell")
 AVX2 = _extend(AVX, "avx2", "+avx2,+fma,+f16c,+bmi2", "Haswell", has_fma=True, has_half=True)
-AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(FLOATS, BYTES, FUSED_WORDS), l2_bytes=1 << 20)
+AVXVNNI = _extend(AVX2, "avxvnni", "+avxvnni", products=(FLOATS, BYTES, FUSED_INT16), l2_bytes=1 << 20)
 AVX512F = _extend(
     AVX2, "avx512f", "+avx512f,+avx512bw,+avx512dq,+avx512vl", vector_bytes=64, registers=32, l2_bytes=1 << 20
 )
-AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(FLOATS, BYTES, FUSED_WORDS))
+AVX512VNNI = _extend(AVX512F, "avx512vnni", "+avx512vnni", products=(FLOATS, BYTES, FUSED_INT16))
 AVX512VBMI = _extend(AVX512VNNI, "avx512vbmi", "+avx512vbmi", has_tables=True)
 
 TARGETS = [AVX512VBMI, AVX512VNNI, AVX512F, AVXVNNI, AVX2, AVX, SSE41, SSE2, SSE]
