@@ -49,8 +49,8 @@ class Overridden:
 
 
 @dataclass(eq=False, repr=False)
-class _Weights:
-    """A rewrite that brings weights of its own. It keeps copies, which the cache knows by their contents."""
+class Replaced:
+    """The initializers with these names have other values. The cache knows the copies kept here by their contents."""
 
     arrays: Mapping[Any, np.ndarray]
     brings_weights = True
@@ -64,20 +64,6 @@ class _Weights:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key})"
-
-
-class Frozen(_Weights):
-    """The inputs at these positions are constants."""
-
-    def __call__(self, graph: Graph) -> Graph:
-        for position, array in self.arrays.items():
-            value = graph.inputs[position]
-            value.data, value.type = array, TensorType(array.dtype, array.shape)
-        return replace(graph, inputs=[value for value in graph.inputs if value.data is None])
-
-
-class Replaced(_Weights):
-    """The initializers with these names have other values."""
 
     def __call__(self, graph: Graph) -> Graph:
         stored = _initializers(graph)
