@@ -1,6 +1,9 @@
 """The chooser's families: each listed method is forced on the graphs of `fused_cases`, and names are checked."""
 
+import re
 from functools import cache
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,10 +13,11 @@ from guarded import Guarded, noise
 import strop
 from strop.codegen.contractions import METHODS
 from strop.codegen.emit import sharing
-from strop.codegen.select.families import method_names
+from strop.codegen.select import families
 from strop.codegen.select.prepare import prepare
 from strop.codegen.select.workload import workload_of
 from strop.operators import primitives as p
+from strop.operators.layers.normalization import rms_norm
 from strop.passes.decompose import decompose
 from strop.settings import PRECISIONS, Settings, Workload
 from strop.simd.targets import find_target
@@ -44,6 +48,20 @@ def offered(case, target):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("threads", [1, 2])
 def test_every_candidate_gives_what_the_primitives_mean(case, threads, monkeypatch):
+    sweep(case, threads, monkeypatch)
+
+
+def test_the_recipe_in_the_manual(monkeypatch):
+    manual = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text()
+    family = ModuleType("rms_norm")
+    exec(re.findall(r"## A fused kernel.*?```python(.*?)```", manual, re.DOTALL)[0], vars(family))
+    monkeypatch.setattr(families, "BEFORE_PASSES", [*families.BEFORE_PASSES, family])
+    monkeypatch.setitem(CASES, "rms-norm", (lambda x: rms_norm(x, None) * 3, [(2, "n", 37)]))
+    assert list(offered("rms-norm", "host")) == family.NAMES
+    sweep("rms-norm", 2, monkeypatch)
+
+
+def sweep(case, threads, monkeypatch):
     monkeypatch.setattr(sharing, "PART_CYCLES", 1)  # so that even these layers are shared out
     for name, bits in offered(case, "host").items():
         guarded = Guarded(graph_of(case), None, "host", threads, Settings(bits, force=(name,)))
@@ -57,7 +75,7 @@ def test_every_candidate_gives_what_the_primitives_mean(case, threads, monkeypat
 
 def test_the_cases_reach_every_method():
     reached = {name.partition("/")[0] for case in CASES for name in offered(case, "avx2")}
-    assert reached == set(method_names()) - set(METHODS)
+    assert reached == set(families.method_names()) - set(METHODS)
 
 
 @pytest.mark.parametrize(("case", "method"), [("attention", "attention"), ("block-product", "block-quantized")])
