@@ -13,10 +13,9 @@ from collections import Counter
 from pathlib import Path
 
 from support.catalog import benchmarks
+from support.commits import ROOT, source_folder
 
 import strop
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def main() -> None:
@@ -46,10 +45,7 @@ def recorded(commit: str | None, args: argparse.Namespace) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     models = [each.name for each in benchmarks(*args.models) if not (commit and (folder / f"{each.name}.ll").exists())]
     with tempfile.TemporaryDirectory() as scratch:
-        if commit:
-            archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
-            subprocess.run(["tar", "-xC", scratch], input=archive, check=True)
-        paths = {"PYTHONPATH": str(Path(scratch if commit else ROOT) / "src"), "STROP_CACHE_DIR": os.devnull}
+        paths = {"PYTHONPATH": str(source_folder(commit, scratch)), "STROP_CACHE_DIR": os.devnull}
         command = [sys.executable, __file__, folder, "--record", "--target", args.target, "--models", *models]
         if models:
             subprocess.run(command, env=os.environ | paths, check=True)

@@ -96,7 +96,7 @@ def _aligned(x: Value, rank: int) -> Value:
 
 # f(transpose(x), y) -> transpose(f(x, untranspose(y))), and likewise for a reshape
 def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None = None, depth: int = 0) -> Value:
-    """Once one operand leads, only its moves sink: those just made for the others would undo them."""
+    """The node below its operands' moves. Once one operand leads, only its own sink: the others' would undo them."""
     whole = [x for i, x in enumerate(inputs) if x.shape == shape and lead in (None, i) and depth < DEEPEST]
     if moved := _sinkable(whole, "transpose"):
         back, lead = _inverse(moved.attrs["order"]), inputs.index(moved.output)
@@ -128,7 +128,7 @@ def before_reshape(x: Value, before: Shape, after: Shape) -> Value | None:
 
 # reshape(transpose(x)) -> transpose(reshape(x)), if the axes that merge were neighbours in x
 def _reshape_under_transpose(x: Value, shape: Shape) -> Value:
-    """Where they were not, a copy is due anyway; that of a channels-first image is made channels-last."""
+    """`x` reshaped, below its transpose. If a copy is due anyway, a channels-first image is made channels-last."""
     moved = _sinkable([x], "transpose") if x.shape != shape else None
     groups = moved and axis_groups(x.shape, shape)
     if not moved or not groups:
