@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 PATIENCE = 1.0  # seconds of work before a program that did not ask for progress shows it
@@ -38,12 +38,14 @@ def when_slow(what: str) -> Iterator[None]:
     start = time.monotonic()
     with ExitStack() as display:
         timer = threading.Timer(PATIENCE, lambda: display.enter_context(_display(what, None, start, redirect=False)))
-        timer.start()
+        with suppress(RuntimeError):  # at a limit on threads, or as Python shuts down
+            timer.start()
         try:
             yield
         finally:
             timer.cancel()
-            timer.join()
+            if timer.is_alive():
+                timer.join()
 
 
 def _is_terminal() -> bool:

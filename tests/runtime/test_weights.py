@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from onnx_models import single
 from runtime.models import count_compilations, python, whole_numbers
 
@@ -20,7 +20,8 @@ import strop
 from strop import limits, system
 from strop.formats import tflite
 from strop.runtime.source import Source
-from strop.storage import blobs, memory
+from strop.storage import blobs, memory, originals
+from strop.storage import cache as cache_module
 
 W, X = whole_numbers(256, 192), whole_numbers(4, 256)
 
@@ -244,3 +245,40 @@ def test_files_that_are_held_open_are_not_copied(path, cache):
     shutil.rmtree(cache)
     with pytest.raises(strop.ModelError, match="overwritten since it was loaded"):
         overwritten.run(X, tensors=["y0"])
+
+
+def test_a_first_load_after_the_main_thread_has_ended(path):
+    script = """
+    import threading
+
+    def load():
+        threading.main_thread().join()
+        from strop.storage import blobs
+        blobs.MAPPED = blobs.CHUNK = 1 << 15
+        print(strop.load(sys.argv[1]).run(np.ones((4, 256)))[0].sum())
+
+    threading.Thread(target=load).start()
+    """
+    assert float(python(script, path)) == 4 * W.sum()
+
+
+def test_a_digest_is_the_same_however_the_bytes_come(tmp_path, monkeypatch):
+    monkeypatch.setattr(blobs, "CHUNK", 1 << 14)
+    monkeypatch.setattr(system, "usable_cores", lambda: 3)
+    (path := tmp_path / "file").write_bytes(data := W.tobytes()[:-5])
+    found = [blobs.from_bytes(data), originals.read(path), originals.read(path, copied=False)]
+    with cache_module.within(cache_module.Scope(weights=True)):
+        found.append(originals.read(path))
+    assert len({blob.digest for blob in found}) == 1 and all(blob.data.tobytes() == data for blob in found)
+    assert blobs.from_bytes(data[:-1] + b"?").digest != found[0].digest
+
+
+def test_packed_weights_come_before_the_copy_of_a_file(path, monkeypatch):
+    """In a cache that has room for only one of them."""
+    monkeypatch.setattr(limits, "max_cache_bytes", 1.5 * W.nbytes)
+    weights = W + np.float32(2**-20)  # which no narrower type holds
+    save(path, weights, external=False)
+    strop.load(path)
+    for _ in range(2):
+        gc.collect()
+        assert_allclose(strop.load(path, compile=False).run(X)[0], X @ weights, atol=1e-3)

@@ -13,6 +13,7 @@ Model = Annotated[
     str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, a folder of safetensors, GGUF, or an export.")
 ]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
+Bits = Annotated[int | None, Option(metavar="8|4", help="Quantise weights that are floats.")]
 
 
 def _number(help: str) -> Any:
@@ -20,7 +21,7 @@ def _number(help: str) -> Any:
 
 
 def model_options(
-    bits: Annotated[int | None, Option(metavar="8|4", help="Quantise weights that are floats.")] = None,
+    bits: Bits = None,
     threads: o.Threads = None,
     precision: o.Precision = None,
     target: o.Target = None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from strop.cli import console
+from strop.cli import console, language
 from strop.cli import options as o
 from strop.errors import ModelError
 from strop.tools.text import amount
@@ -27,6 +27,7 @@ def warm(
     ] = None,
     rounding: o.Rounding = None,
     precision: o.Precision = None,
+    bits: language.Bits = None,
     shapes: o.Shapes = None,
     samples: Annotated[
         list[Path] | None,
@@ -48,7 +49,7 @@ def warm(
         for path in paths:
             with console.working(f"Compiling {path.name}"):
                 if path.is_dir() or path.suffix == ".gguf":
-                    _load_decoder(path, options)
+                    _load_decoder(path, options | {"bits": bits})
                 else:
                     _load_all(path, options, samples or [], reader)
     size = catalog.size(folder)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures.thread  # noqa: F401
 import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from strop import system, terminal
@@ -27,7 +26,9 @@ FEW_COLLECTIONS = 100_000  # new objects between them
 
 # A fork waits for the compilation in progress, or the child would inherit the locks of LLVM and of imports held.
 # A compilation needs the locks of `logging` and `concurrent.futures`, which their own hooks take at a fork. Hooks run
-# in the reverse of their order here, so both modules are imported above, and the fork waits before it takes those.
+# in the reverse of their order here, so both modules are imported first, and the fork waits before it takes those.
+with suppress(RuntimeError):  # once the main thread has ended, it cannot be imported
+    import concurrent.futures.thread  # noqa: F401
 COMPILING = threading.RLock()
 system.at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 

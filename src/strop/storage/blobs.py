@@ -12,14 +12,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from strop.files import whole_file
 from strop.storage import cache, catalog
 from strop.storage.memory import aligned_bytes, mapped, release_pages
 
+T = TypeVar("T")
 MAPPED = 8 << 20  # bytes from which a blob is a file; each mapping takes a descriptor
 CHUNK = 4 << 20
 MOST_HASHERS = 8
@@ -62,6 +63,8 @@ def make(fill: Fill, most: int, compile_only: bool = False) -> Blob:
     """A blob of at `most` so many bytes: in the cache, else in a nameless file, else in memory."""
     if most >= MAPPED and cache.scope().weights:
         with contextlib.suppress(OSError):
+            if compile_only:  # the copy of a file must leave room for its packed weights, or each would evict the other
+                cache.check_room(cache.writable_folder(), 2 * most)
             return _open(*_write(fill, most), compile_only)
         import tempfile
 
@@ -101,14 +104,13 @@ def digest_of(data: bytes | np.ndarray) -> str:
     """A digest of the digests of its chunks, so that several cores can share the work."""
     view = memoryview(data).cast("B")  # type: ignore[arg-type]
     pieces = [view[start : start + CHUNK] for start in range(0, len(view), CHUNK)]
-    if len(pieces) > 1 and (cores := min(system.usable_cores(), MOST_HASHERS)) > 1:
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(cores) as threads:  # none starts as Python exits
-            digests: list[bytes] = []
-            for start in range(0, len(pieces), 2 * MOST_HASHERS):
-                digests += threads.map(_sha256, pieces[start : start + 2 * MOST_HASHERS])
-                release_pages()
-            return _sha256(b"".join(digests)).hex()
-    return hashed(pieces, lambda _: release_pages())
+    threads, digests = min(system.usable_cores(), MOST_HASHERS) if len(pieces) > 1 else 1, []
+    for start in range(0, len(pieces), threads):
+        first, *others = pieces[start : start + threads]
+        waits = [_started(partial(_sha256, piece)) for piece in others]
+        digests += [_sha256(first), *[wait() for wait in waits]]
+        release_pages()
+    return _sha256(b"".join(digests)).hex()
 
 
 def hashed(pieces: Iterable[Any], write: Callable[[Any], object]) -> str:
@@ -123,6 +125,30 @@ def hashed(pieces: Iterable[Any], write: Callable[[Any], object]) -> str:
 def chunks(file: IO[bytes], size: int) -> Iterator[bytes]:
     file.seek(0)
     return (file.read(min(CHUNK, size - start)) for start in range(0, size, CHUNK))
+
+
+def _started(work: Callable[[], T]) -> Callable[[], T]:
+    """Start work on another thread, or do it now if none can start. The result waits for it, and gives what it gave."""
+    outcome: dict[str, Any] = {}
+
+    def run() -> None:
+        try:
+            outcome["result"] = work()
+        except Exception as error:
+            outcome["error"] = error
+
+    def wait() -> T:
+        if thread.ident is not None:
+            thread.join()
+        if "error" in outcome:
+            raise outcome["error"]
+        return outcome["result"]
+
+    try:
+        (thread := threading.Thread(target=run)).start()
+    except RuntimeError:  # at a limit on threads, or as Python shuts down
+        run()
+    return wait
 
 
 def _sha256(data: Any) -> bytes:
@@ -150,7 +176,7 @@ def _in_memory(fill: Fill, most: int) -> Blob:
 def _fill_file(fill: Fill, file: IO[bytes]) -> str:
     """Write the bytes and their checksum, and give their digest. A second thread writes while `fill` goes on."""
     checksum, batch, size = 0, list[Any](), 0
-    writing: Future[None] | None = None
+    wait: Callable[[], object] = lambda: None  # noqa: E731
 
     def write_batch(pieces: list[Any]) -> None:
         nonlocal checksum
@@ -159,24 +185,17 @@ def _fill_file(fill: Fill, file: IO[bytes]) -> str:
             file.write(piece)
 
     def write(piece: Any) -> None:
-        nonlocal batch, size, writing
+        nonlocal batch, size, wait
         batch.append(piece)
         size += len(piece)
-        if size < CHUNK:
-            return
-        if writing:
-            writing.result()
-        try:
-            writing = helper.submit(write_batch, batch)
-        except RuntimeError:  # Python is exiting, and starts no more threads
-            helper.shutdown(cancel_futures=True)
-            write_batch(batch)
-        batch, size = [], 0
+        if size >= CHUNK:
+            wait()
+            wait, batch, size = _started(partial(write_batch, batch)), [], 0
 
-    with ThreadPoolExecutor(1) as helper:
+    try:
         digest = fill(write)
-        if writing:
-            writing.result()
+    finally:
+        wait()
     write_batch(batch)
     file.write(zlib.crc32(digest.encode(), checksum).to_bytes(TRAILER))
     file.flush()

@@ -46,7 +46,7 @@ def mark_blob(folder: Path, model: str, digest: str) -> None:
     """Note that the model needs this blob, if the folder has it."""
     marker = folder / f"{model}-{digest}.uses"
     if not marker.exists() and (folder / f"{digest}.blob").exists():
-        marker.touch(0o600)
+        marker.touch(0o644)
 
 
 def note_path(folder: Path, path: str, model: str, mode: int) -> str | None:
