@@ -6,7 +6,6 @@ A repository's code and its pickled weights are never among those.
 from __future__ import annotations
 
 import fnmatch
-import glob
 import json
 import os
 import re
@@ -43,17 +42,20 @@ def locate(model: str | os.PathLike[str]) -> Path:
 
 
 def _fetch(repository: str, choice: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     files, is_online = _listing(repository)
 
     def download(names: list[str]) -> Path:
-        patterns = [glob.escape(name) for name in names]
-        return Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=not is_online))
+        """Fetch these files, and give the folder that has them."""
+        if not names:
+            raise ModelError(f"{repository}: its index names no safetensors file")
+        paths = [Path(hf_hub_download(repository, name, local_files_only=not is_online)) for name in names]
+        return paths[0].parents[names[0].count("/")]
 
     has_checkpoint = "model.safetensors" in files or "model.safetensors.index.json" in files
     settings = [name for pattern in SETTINGS for name in fnmatch.filter(files, pattern)]
-    if has_checkpoint and not choice:
+    if has_checkpoint and "config.json" in files and not choice:
         folder = download(settings)
         return download(_shards(folder))
     if chosen := _choose_gguf(files, choice):

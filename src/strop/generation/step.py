@@ -55,7 +55,8 @@ def _takes_chunks(graph: Graph) -> bool:
     """
     if any(value.name == "use_cache_branch" for value in graph.inputs):
         return False
-    return not any(_kind(node) == "MultiHeadAttention" and any(node.inputs[5:6]) for node in graph.nodes)
+    masks = [mask for node in graph.nodes if _kind(node) == "MultiHeadAttention" for mask in node.inputs[5:6]]
+    return all(mask is None for mask in masks)
 
 
 def _rope_switch(graph: Graph) -> int | None:
