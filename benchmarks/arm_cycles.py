@@ -28,7 +28,7 @@ TURNS = 200
 
 
 def cycles(lines: list[str], core: str) -> float:
-    """For one turn of a loop in its steady state."""
+    """The cycles of one turn of a loop in its steady state."""
 
     def total(turns: int) -> int:
         command = ["llvm-mca-19", "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={turns}", "-all-views=false"]
@@ -39,7 +39,7 @@ def cycles(lines: list[str], core: str) -> float:
 
 
 def per_product(core: str, target: str, dtype: str) -> list[float]:
-    """For the largest loop of each layer."""
+    """The cycles for each product, in the largest loop of each layer."""
     found = [multiplying_loops(target, (1, depth, channels, 1), dtype, side) for side, depth, channels in LAYERS]
     largest = [max(loops, key=lambda loop: loop.products) for loops in found]
     return [cycles(loop.lines, core) / loop.products for loop in largest]

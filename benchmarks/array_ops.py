@@ -32,7 +32,7 @@ def same(name: str, *operands: object) -> tuple[Callable, Callable, tuple]:
 
 # strop's function, NumPy's, and the operands for both
 CASES: dict[str, tuple[Callable, Callable, tuple]] = {
-    **{name: same(name, x + (name == "acosh")) for name in UNARY},
+    **{name: same(name, x + 1 if name == "acosh" else x) for name in UNARY},
     **{name: same(name, x, y) for name in BINARY},
     **{name: same(name, x) for name in ("sum", "mean", "max", "argmax")},
     **{f"{name}, axis {axis}": same(name, x, axis) for name in ("sum", "min", "argmin", "cumsum") for axis in (0, 1)},

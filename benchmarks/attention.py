@@ -34,7 +34,7 @@ CASES = {
 
 
 def layer(heads: int, shared: int, depth: int, mask: np.ndarray | None) -> bytes:
-    """As exporters write it, with open lengths."""
+    """One attention, as exporters write it, with open lengths."""
     sizes = f"int64[4] split = {{1, -1, {heads}, {depth}}}, int64[3] merged = {{1, -1, {heads * depth}}}"
     sizes += f", int64[5] copies = {{1, 1, {heads // shared}, 1, 1}}, int64[4] each = {{1, {heads}, -1, {depth}}}"
     bias = "" if mask is None else f", float[1, {mask.shape[1]}, {'q' if mask.shape[2] > 1 else 1}, k] mask"

@@ -47,7 +47,7 @@ def _make(model: str, form: str, path: Path) -> None:
 
 
 class Strop:
-    """With the interface of `gguf_files.LlamaCpp`."""
+    """strop's decoder, with the interface of `gguf_files.LlamaCpp`."""
 
     def __init__(self, path: Path, threads: int, sequences: int = 1):
         from strop.generation.checkpoints import open_engine

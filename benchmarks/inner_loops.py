@@ -84,9 +84,8 @@ def multiplying_loops(target, form, dtype, side=14):
             names = [line.split()[0] for line in lines if not (adds_pairs and line.startswith("smlal"))]
             products = sum(n for name in names for pattern, n in PRODUCTS.items() if re.fullmatch(pattern, name))
             products *= 4 if re.match(r"\w+x4v", text) else 1  # registers in a group
-            loops += [Loop(lines, products, sum(bool(re.search("Spill|Reload", line)) for line in lines))] * bool(
-                products
-            )
+            if products:
+                loops.append(Loop(lines, products, sum(bool(re.search("Spill|Reload", line)) for line in lines)))
     return loops
 
 

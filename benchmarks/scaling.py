@@ -52,7 +52,7 @@ if __name__ == "__main__":
     ):
         usual = 2 if args.quick else usual
         small, large = (
-            in_new_process(measure, network(**{parameter: n}), 0.5 * (not args.quick)) for n in (usual, 10 * usual)
+            in_new_process(measure, network(**{parameter: n}), 0 if args.quick else 0.5) for n in (usual, 10 * usual)
         )
         units = (duration, duration, partial(amount, unit="B"))
         rows.append([what, *(f"{show(a)} to {show(b)} ({b / a:.1f}x)" for show, a, b in zip(units, small, large))])

@@ -50,7 +50,8 @@ def main() -> None:
                 print(
                     f"{model.name}, {threads} thread(s): {speedup(result)} ({times}); {result.check}", file=sys.stderr
                 )
-                failures += [f"{model.name}: {result.check}"] * (result.agrees is False)
+                if result.agrees is False:
+                    failures.append(f"{model.name}: {result.check}")
         except strop.StropError as error:
             failures.append(f"{model.name}: {error}")
             print(failures[-1], file=sys.stderr)
@@ -107,7 +108,7 @@ def model_table(threads: int, found: dict[Benchmark, Result]) -> str:
     runtimes = ["strop", *RIVALS]
     rows = [
         [
-            model.name + " (outputs disagree)" * (result.agrees is False),
+            f"{model.name} (outputs disagree)" if result.agrees is False else model.name,
             *(duration(result.seconds[name]) if name in result.seconds else "-" for name in runtimes),
             speedup(result),
         ]

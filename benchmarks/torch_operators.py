@@ -194,7 +194,7 @@ def worst(outcomes):
 
 
 def judge(job, most=0, seed=0):
-    """With `most`, so many of its samples are drawn."""
+    """Try an operator's samples. With `most`, so many of its samples are drawn."""
     op = OPERATORS[job.name]
     # Random operators come wrapped in a function that sets the seed, which Dynamo cannot trace.
     database.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)

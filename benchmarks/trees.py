@@ -43,7 +43,9 @@ def by_xgboost(count: int, x: np.ndarray, y: np.ndarray) -> Any:
 
 
 def by_lightgbm(count: int, x: np.ndarray, y: np.ndarray) -> Any:
-    model = lightgbm.LGBMClassifier(n_estimators=count, learning_rate=0.03, n_jobs=1, verbose=-1).fit(x, (y > 0) * 1)
+    model = lightgbm.LGBMClassifier(n_estimators=count, learning_rate=0.03, n_jobs=1, verbose=-1).fit(
+        x, np.where(y > 0, 1, 0)
+    )
     return onnxmltools.convert_lightgbm(model, initial_types=DECLARED)
 
 
@@ -69,7 +71,7 @@ if __name__ == "__main__":
     training, table = np.split(x.astype(np.float32), [TRAINING_ROWS])
     # On one row that never changes, the CPU learns ONNX Runtime's branches by heart.
     loads = [("1 row, a new one each call", 1, list(table[:1000, None])), ("1 row, always the same", 1, [table[:1]])]
-    loads += [(f"{ROWS:,} rows, {threads} thread{'s' * (threads > 1)}", threads, [table]) for threads in (1, 2)]
+    loads += [(f"{ROWS:,} rows, 1 thread", 1, [table]), (f"{ROWS:,} rows, 2 threads", 2, [table])]
     times, colds = [], []
     for name, train in selected(args, CASES).items():
         with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,10 @@ CODE_SECTION = 10
 
 
 def code_bytes(module: bytes) -> int:
-    """Each section of a module is a number, a length in groups of 7 bits, and that many bytes."""
+    """The bytes of code in a WebAssembly module.
+
+    Each section of a module is a number, a length in groups of 7 bits, and that many bytes.
+    """
     position = 8
     while True:
         section, length, shift, more = module[position], 0, 0, True

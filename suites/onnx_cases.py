@@ -42,7 +42,7 @@ def judge(name):
 
 
 def assert_same(got, expected, rtol, atol):
-    """As ONNX's own runner compares, but with integers exact and the lengths of sequences checked."""
+    """Compare as ONNX's own runner does, but with integers exact and the lengths of sequences checked."""
     if expected is None:
         assert got is None
     elif isinstance(expected, list):

@@ -117,4 +117,4 @@ def test_tables_maths_and_weights_with_a_zero_point(target):
     graph = strop.trace(network, x, pixels)
     results = [strop.load(graph, **options).run(x, pixels) for options in ({"target": target}, {"device": "reference"})]
     for got, want in zip(*results, strict=True):
-        np.testing.assert_allclose(got, want, rtol=5e-7 * (want.dtype.kind == "f"), atol=1e-37, strict=True)
+        np.testing.assert_allclose(got, want, rtol=5e-7 if want.dtype.kind == "f" else 0, atol=1e-37, strict=True)

@@ -44,7 +44,8 @@ def differences(theirs, ours, prefix=""):
         elif inspect.isclass(member):
             yield from differences(member, getattr(ours, name), f"{name}.")
         elif hasattr(theirs, "__members__"):
-            yield from [prefix + name] * (int(member.value) != getattr(ours, name).value)
+            if int(member.value) != getattr(ours, name).value:
+                yield prefix + name
         elif inspect.isfunction(inspect.unwrap(getattr(member, "__func__", member))):
             own = getattr(ours, name)
             if not inspect.getfullargspec(own).varkw and set(parameters(member)) - {*parameters(own), "self"}:

@@ -87,7 +87,7 @@ def test_a_large_profile_with_hostile_names(show):
 def test_a_large_verdict_with_hostile_names(show):
     def layer(i):
         alone = Difference(f"{i} {HOSTILE}", {1500: 40, 1900: np.inf}.get(i, i % 2), 1, "steps")
-        return Layer("tflite.ADD", alone, Difference(alone.name, i // 200 + 50 * (i >= 1500), 1, "steps"))
+        return Layer("tflite.ADD", alone, Difference(alone.name, i // 200 + (50 if i >= 1500 else 0), 1, "steps"))
 
     page = show(verify_page([Verdict(HOSTILE, False, HOSTILE, layers=list(map(layer, range(NODES))))]))
     assert page.locator("circle").count() == NODES and page.locator("circle.red").count() == 2

@@ -26,7 +26,7 @@ INTEGER = [*MICRO, "dtln_lstm_int8", "mobilenet_v2_224_int8", "mobilenet_v2_224_
 def calls_for(name, model):
     """A real input where there is one; then noise, to make 100 calls, for a model with state."""
     specs = [replace(spec, shape=tuple(typical_shape(model, spec))) for spec in model.inputs]
-    return [MODELS[name].inputs(specs), *[seeded_inputs(model, seed) for seed in range(99 * (name in STATEFUL))]]
+    return [MODELS[name].inputs(specs), *[seeded_inputs(model, seed) for seed in range(99 if name in STATEFUL else 0)]]
 
 
 def test_the_lists_are_complete():

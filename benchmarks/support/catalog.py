@@ -50,10 +50,10 @@ def _make(name: str, path: Path) -> Path:
     if name.startswith("minilm"):
         from huggingface_hub import hf_hub_download
 
-        shutil.copyfile(hf_hub_download(MINILM, f"onnx/model{'_quantized' * quantized}.onnx"), path)
+        shutil.copyfile(hf_hub_download(MINILM, "onnx/model_quantized.onnx" if quantized else "onnx/model.onnx"), path)
     else:
         command = [sys.executable, SHARED / "tools" / "resnet_onnx.py", "timm/resnet50.a1_in1k", path]
-        subprocess.run([*command, *["--int8"] * quantized], check=True)
+        subprocess.run([*command, "--int8"] if quantized else command, check=True)
     return path
 
 
@@ -98,7 +98,7 @@ class Benchmark:
 
 
 def benchmarks(*names: str) -> list[Benchmark]:
-    """Those whose name contains one of `names`, or all."""
+    """The benchmark models whose names contain one of `names`, or all."""
     found = [
         Benchmark(
             Path(entry["file"]).stem,

@@ -10,7 +10,10 @@ WIDTH, LEFT, RIGHT, TOP, ROW = 760, 230, 700, 58, 18
 
 
 def bar_chart(title: str, bars: list[tuple[str, float, str]]) -> str:
-    """Each bar is a name, a ratio and a key of `COLOURS`. The scale is logarithmic, so bars start from a tie."""
+    """A chart in SVG.
+
+    Each bar is a name, a ratio and a key of `COLOURS`. The scale is logarithmic, so bars start from a tie.
+    """
     bars = sorted(bars, key=lambda bar: (bar[2], bar[1]), reverse=True)
     powers = [math.log2(ratio) for _, ratio, _ in bars]
     low, high = math.floor(min([-0.5, *powers])), math.ceil(max([1, *powers]))

@@ -17,7 +17,7 @@ llama.llama_backend_init()
 
 
 def write_gguf(model, path: Path) -> Path:
-    """In float16, with no vocabulary."""
+    """Write a GGUF file in float16, with no vocabulary."""
     config = model.config
     name = ARCHITECTURES.get(config.model_type, config.model_type)
     writer, depth = gguf.GGUFWriter(path, name), model.model.layers[0].self_attn.head_dim
@@ -97,7 +97,7 @@ def _stacked_experts(model) -> dict[str, np.ndarray]:
 
 
 class LlamaCpp:
-    """It holds `sequences` at once, of `context` tokens each."""
+    """A model in llama.cpp that holds `sequences` at once, of `context` tokens each."""
 
     def __init__(self, path: Path, threads: int, context: int, sequences: int = 1, flash: bool = False):
         self.model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())

@@ -30,7 +30,7 @@ EXPORTED = ("dinov2", "distilbert", "whisper", "wav2vec2")
 
 
 def unseen(*names: str) -> list[Benchmark]:
-    """Those whose name contains one of `names`, or all."""
+    """The unseen models whose names contain one of `names`, or all."""
     sources = [
         (f"{package.split('==')[0]}_{Path(file).stem}", quantized, shapes, partial(from_wheel, package, file))
         for package, models in PACKAGED.items()
@@ -47,7 +47,7 @@ def unseen(*names: str) -> list[Benchmark]:
 
 
 def from_wheel(package: str, file: str) -> bytes:
-    """Nothing of the package is installed or run."""
+    """Take a model from a wheel. Nothing of the package is installed or run."""
     with tempfile.TemporaryDirectory() as folder:
         download = ["download", "-q", "--no-deps", "--only-binary", ":all:", "-d", folder, package]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)

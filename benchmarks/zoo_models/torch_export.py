@@ -28,7 +28,7 @@ class Wrapper(nn.Module):
         match self.entry.inputs:
             case "tokens" | "translation":
                 mask = (torch.arange(rows) <= rows - 1 - torch.arange(batch)[:, None] % rows).long()
-                return [ids(batch, rows), mask, ids(batch, columns)][: 2 + (self.entry.inputs == "translation")]
+                return [ids(batch, rows), mask, ids(batch, columns)][: 3 if self.entry.inputs == "translation" else 2]
             case "cached":  # a prompt comes first, with nothing cached
                 past = 0 if (batch, a, b) in (SIZES[0], SIZES[3]) else b
                 heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -60,7 +60,7 @@ class Wrapper(nn.Module):
         return model(x)[:2] if self.entry.field == "detection" else model(x)[0]
 
     def decode(self, tokens, mask, keys, values):
-        """With a finished mask, since TorchScript cannot trace the library's own."""
+        """Run the decoder with a finished mask, since TorchScript cannot trace the library's own."""
         places = torch.arange(tokens.shape[1]) + keys.shape[2]
         seen = (torch.arange(mask.shape[1]) <= places[:, None]) & mask[:, None, None].bool()
         cache = transformers.DynamicCache([(keys, values)])

@@ -154,7 +154,7 @@ class ConvTasNet(nn.Module):
 
 
 class FastSpeech(nn.Module):
-    """Each token lasts for a number of frames that is data."""
+    """Speech synthesis, in which each token lasts for a number of frames that is data."""
 
     field, inputs = "speech", staticmethod(lambda batch, a, b: [ids(3 * a), ids(3 * a) % 4 + 1])
 
@@ -188,7 +188,7 @@ class Raft(nn.Module):
 
 
 class Bert4Rec(nn.Module):
-    """Only the masked places, whose number is data, are scored."""
+    """A recommender. Only the masked places, whose number is data, are scored."""
 
     field, inputs = (
         "recommender",

@@ -52,7 +52,7 @@ def test_it_converts_in_a_circle(tflite, tmp_path, passes):
     path = tflite
     for suffix in ("circle", "tosa", "mlir", "tflite"):
         source, path = path, tmp_path / f"out.{suffix}"
-        assert command("opt", source, "-o", path, *["--pass", *passes] * bool(passes)) == (0, "", "")
+        assert command("opt", source, "-o", path, *(["--pass", *passes] if passes else [])) == (0, "", "")
         np.testing.assert_array_equal(strop.load(path, device="reference").run(*INPUTS)[0], np.add(*INPUTS))
     np.testing.assert_array_equal(litert(path.read_bytes())(*INPUTS)[0], np.add(*INPUTS))
 

@@ -203,7 +203,7 @@ def test_a_reduced_precision_is_measured_and_does_not_fail(tmp_path, command):
     y = op("FULLY_CONNECTED", [inner, weights[1], None], tensor("float32", name="whole"))  # these stay in float32
     (path := tmp_path / "a.tflite").write_bytes(build([x], [y]))
     np.save(tmp_path / "x.npy", array := np.float32(rng.normal(size=x.shape)))
-    more = ["--against", "litert", *["--seconds", 0] * (command == "bench")]
+    more = ["--against", "litert", *(["--seconds", 0] if command == "bench" else [])]
     outcome = strop(command, path, "-i", tmp_path / "x.npy", "--precision", 8, "--threads", 1, "--json", *more)
     (result,) = outcome.json["results" if command == "verify" else "models"]
     exact = array.astype(float) @ weights[0].T @ weights[1].T
@@ -251,7 +251,7 @@ def test_lists_of_value_tests(tmp_path):
             (tmp_path / f"{name}.{format}").write_bytes(
                 build([x], [op("ABS", [x], tensor("float32"))], format == "circle")
             )
-        np.savez(tmp_path / f"{name}.npz", in0=given.repeat(1 + 2 * (name == "Refused"), -1), out0=abs(given) + error)
+        np.savez(tmp_path / f"{name}.npz", in0=given.repeat(3 if name == "Refused" else 1, -1), out0=abs(given) + error)
     notes = {
         "Loose": {"atol": 1},
         "Resized": {"resize_inputs": True},

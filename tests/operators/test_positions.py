@@ -23,7 +23,7 @@ WIDENED = {
 
 @pytest.fixture
 def narrow_integers(monkeypatch):
-    """As if int32 ended at 50."""
+    """Make the operators act as if int32 ended at 50."""
     monkeypatch.setattr(movement, "MOST_INT32", 50)
 
 

@@ -21,7 +21,7 @@ X, PLAIN = whole_numbers(256, 128), COMMON[host.architecture()]
 
 @pytest.fixture
 def path(monkeypatch):
-    """In a folder that other users can enter."""
+    """A model's file, in a folder that other users can enter."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chmod(folder, 0o755)
         monkeypatch.setenv("STROP_CACHE_DIR", f"{folder}/cache")

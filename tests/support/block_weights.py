@@ -29,7 +29,7 @@ def rounded(x, block):
 
 
 def source(rng, *shape):
-    """With a row of zeros, and one whose integer sums are as large as they can be."""
+    """An input with a row of zeros, and one whose integer sums are as large as they can be."""
     x = rng.standard_normal(shape, np.float32)
     x.reshape(-1, shape[-1])[1:3] = np.array([[-3], [0]])[: x.size // shape[-1] - 1]
     return x

@@ -33,7 +33,7 @@ class Case:
     varies: bool  # whether the first two sizes are left open
 
     def layer(self, x, *given, banded=False):
-        """In bands, one step makes its input and another takes its result."""
+        """The case as a function of values. In bands, one step makes its input and another takes its result."""
         weights = given[0] if self.family == "run-time" else p.constant(self.weights)
         x = (-x if x.dtype.kind == "f" else ~x) if banded else x
         x = x * given[0] if self.family == "excited" else x
@@ -85,7 +85,9 @@ def draw(family, dtype, seed):
         ins, groups, outs = pick(2, 5, 8), 3, 3 * pick(2, 17)
     elif family == "excited":
         ins, taps, strides = pick(16, 37), [1, 1], [1, 1]
-    zeros = (int(noise(rng, (), dtype)), int(noise(rng, (), dtype)) * (dtype == "uint8"))
+    zeros = (int(noise(rng, (), dtype)), int(noise(rng, (), dtype)))
+    if dtype != "uint8":
+        zeros = zeros[0], 0
     if family in ("product", "wide", "run-time"):
         ins, outs = (pick(97, 192), pick(48, 101)) if family == "wide" else (pick(9, 50, 1100), pick(1, 2, 11, 67))
         return Case((2, pick(17, 26), ins), noise(rng, (ins, outs), dtype), None, zeros, family, rng.random() < 0.4)
@@ -127,7 +129,9 @@ def sweep(case, target, modes, monkeypatch):
             assert any(isinstance(item, Chain) for item in guarded.generated.items) == banded, name
             for call, ((x, *given), expected) in enumerate(zip(calls, answers(bits))):
                 arrays = [(-x if x.dtype.kind == "f" else ~x) if banded else x, *given]
-                results = [guarded.run(arrays, call % 2 == 0), *[guarded.run_prepared(arrays)] * (turn == 0)]
+                results = [guarded.run(arrays, call % 2 == 0)]
+                if turn == 0:
+                    results.append(guarded.run_prepared(arrays))
                 for (got,) in results:
                     what = f"{name}, {threads} thread(s), {'in bands' if banded else 'alone'}, {contract.KINDS[call]}"
                     contract.assert_meets(got[..., 1] if banded else got, expected, what)

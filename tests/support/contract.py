@@ -37,8 +37,10 @@ def summed(linear, x, weights, precision=32):
 
 @np.errstate(all="ignore")
 def on_bytes(linear, x, weights):
-    """The same at `precision=8`, where errors follow the lengths of a row and of a channel's weights. Whatever reads
-    a NaN or an infinity is NaN."""
+    """The contract's bound at `precision=8`, where errors follow the lengths of a row and of a channel's weights.
+
+    Whatever reads a NaN or an infinity is NaN.
+    """
     x, weights = x.astype(float), weights.astype(float)
     value, squares = linear(x, weights), linear(x * x, np.ones(weights.shape))
     lengths = np.sqrt(squares * linear(np.ones(x.shape), weights**2).max(tuple(range(x.ndim - 1))))
@@ -72,7 +74,7 @@ def convolve(x, weights, strides, dilations, pads, groups=1):
 
 
 def convolve_transposed(x, weights, strides, dilations):
-    """Each pixel adds its own terms, and no others."""
+    """A transposed convolution. Each pixel adds its own terms, and no others."""
     taps = weights.shape[1:-1]
     sides = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(x.shape[1:], taps, strides, dilations)]
     total = np.zeros((len(x), *sides, len(weights)))

@@ -79,7 +79,7 @@ class Guarded:
         return {str(dim): n for value, x in zip(self.graph.inputs, arrays) for dim, n in zip(value.shape, x.shape)}
 
     def run_prepared(self, arrays):
-        """By the NumPy meanings of the kernels that were chosen."""
+        """The results by the NumPy meanings of the kernels that were chosen."""
         return self.prepared.run(arrays, self.sizes(arrays), State())
 
     def run(self, arrays, at_end, pool=0):

@@ -54,7 +54,7 @@ def _loop(outer, trips, running, *carried, body):
 
 
 def _scan(outer, state, x, body, scan_input_axes, scan_input_directions, scan_output_axes, num_scan_inputs):
-    """With one state, one series and one output."""
+    """A Scan with one state, one series and one output."""
     first, rows, series = state, [], np.moveaxis(x, scan_input_axes[0], 0)
     for row in series[::-1] if scan_input_directions[0] else series:
         state, output = run(body, [state, row], outer)

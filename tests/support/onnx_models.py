@@ -35,7 +35,7 @@ def single(op, inputs, constants=(), opset=18, outputs=1, symbolic=(), **attrs):
 
 
 def assert_agrees(model, *runs, devices=DEVICES, native=True):
-    """Each run is a list of inputs."""
+    """Compare each device with ONNX Runtime. Each run is a list of inputs."""
     oracle = session(model.SerializeToString())
     for device in devices:
         loaded = strop.load(model.SerializeToString(), device=device)

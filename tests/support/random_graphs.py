@@ -235,7 +235,7 @@ class Network:
 
     def transposed(self):
         taps = [self.pick(2, 3, 4) if side > 1 else 1 for side in self.sides]
-        strides = [min(k, 1 + (len(taps) < 3 or i == 0)) for i, k in enumerate(taps)]
+        strides = [min(k, 2 if len(taps) < 3 or i == 0 else 1) for i, k in enumerate(taps)]
         weights = self.weights(self.pick(*self.widths[:3]), *taps, self.channels, depth=self.channels)
         linear = partial(contract.convolve_transposed, strides=strides, dilations=[1] * len(taps))
         self.expected = contract.summed(linear, self.expected, weights, self.precision)
@@ -258,7 +258,7 @@ class Network:
         )
 
     def join(self):
-        """With the earliest tensor of the same size, which may be this one."""
+        """Join the tensor with the earliest tensor of the same size, which may be this one."""
         tensor, other = next(pair for pair in self.earlier if pair[1].value.shape[1:-1] == self.sides)
         if other.value.shape[-1] == self.channels and self.pick(True, True, False):
             self.tensor = self.format.binary("Add", self.tensor, tensor)
@@ -278,7 +278,9 @@ def draw(seed):
     )
     elements, channels, batch = rng.choice(ELEMENTS), int(rng.choice(widths)), int(rng.choice([1, 1, 1, 2]))
     side = (elements / batch / max(channels, widths[-1] // 8)) ** (1 / rank)
-    sides = [1] * (family is Tflite and rank == 1) + [int(side * rng.uniform(0.7, 1.3)) + 2 for _ in range(rank)]
+    sides = [int(side * rng.uniform(0.7, 1.3)) + 2 for _ in range(rank)]
+    if family is Tflite and rank == 1:
+        sides.insert(0, 1)
     sides[-1] = -(-sides[-1] // 16) * 16 if rank == 1 and rng.random() < 0.5 else sides[-1]
     kind = contract.KINDS[rng.integers(len(contract.KINDS))]
     x = contract.awkward(rng, (batch, *sides, channels), kind)

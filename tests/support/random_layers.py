@@ -195,7 +195,7 @@ def stored_values(d, x, name):
 @layer("POW", "float32 int32", abrupt=True)
 def power(d, x, name):
     base = op("FLOOR_MOD", [x, [100]], like(x)) if x.dtype == np.int32 else op("ABS", [x], like(x))
-    return op(name, [base, partner(d, x, lambda e, _: abs(e) % 4 + (x.dtype == np.int32))], like(x))
+    return op(name, [base, partner(d, x, lambda e, _: abs(e) % 4 + (1 if x.dtype == np.int32 else 0))], like(x))
 
 
 @layer("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", f"{USUAL} float16 int32 int64", abrupt=True)

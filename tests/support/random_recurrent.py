@@ -139,7 +139,7 @@ def rnn(d, x, name):
 @layer("BIDIRECTIONAL_SEQUENCE_RNN", "float32", (3,))
 def bidirectional_rnn(d, x, name):
     kind, units = weight_type(d, x), d.channels()
-    batch, options = timing(d, x, 0.5 * (kind == np.float32))
+    batch, options = timing(d, x, 0.5 if kind == np.float32 else 0.0)
     aux, weighted = second_input(d, x) if kind == np.float32 else (None, False)
     weighted |= aux is not None and not options["time_major"]
     options["asymmetric_quantize_inputs"] = True

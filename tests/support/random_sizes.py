@@ -180,7 +180,7 @@ class Builder:
         return self.small(self.op("CumSum", x, np.int64(self.axis())))
 
     def select(self, x):
-        """As many columns as the data decide."""
+        """Keep as many columns as the data decide."""
         kept = self.op("Greater", self.op("ReduceSum", x, [0, 2], keepdims=0), np.float32(-1))
         return self.op("Gather", x, self.op("Squeeze", self.op("NonZero", kept), 0), axis=1)
 

@@ -18,7 +18,7 @@ def windows():
 
 
 def access_list(windows, text):
-    """From the security descriptor definition language."""
+    """An access list, from the security descriptor definition language."""
     descriptor, rights, security = ctypes.c_void_p(), ctypes.c_void_p(), windows.security
     assert security.ConvertStringSecurityDescriptorToSecurityDescriptorW(text, 1, ctypes.byref(descriptor), None)
     present, defaulted = ctypes.byref(ctypes.c_int()), ctypes.byref(ctypes.c_int())

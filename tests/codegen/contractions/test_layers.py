@@ -16,7 +16,7 @@ each_type = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
 
 
 def layer(rng, contraction, x, weights, channels, **geometry):
-    """With a bias and an activation; on bytes, with zero points and a requantisation."""
+    """A layer with a bias and an activation; on bytes, with zero points and a requantisation."""
     weights = p.as_values(weights)[0]
     if x.dtype.kind == "f":
         return p.maximum(contraction(x, weights, **geometry) + noise(rng, channels, "f"), -1.0)

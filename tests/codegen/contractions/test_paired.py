@@ -20,7 +20,7 @@ def product(weights, x, paired=True, threads=1):
 
 
 def errors(weights, x, **options):
-    """In units of the last place of each sum of the terms' sizes."""
+    """The errors, in units of the last place of each sum of the terms' sizes."""
     wide = x.astype(float)
     return np.abs(product(weights, x, **options) - wide @ weights) / (EPS * np.abs(wide) @ np.abs(weights))
 

@@ -16,7 +16,10 @@ DONE, STUCK, GIVE_UP, STALLS, LOG = range(5)  # the context; the log has (runs, 
 
 
 def write_task(fn):
-    """If it STALLS, a worker stays in its first part until all the others are done, and the caller lets it begin."""
+    """Write a task for the pool.
+
+    If it STALLS, a worker stays in its first part until all the others are done, and the caller lets it begin.
+    """
     context, part, thread, follows = fn.pointer_parameter(np.int64), *(fn.parameter() for _ in range(3))
     stalls = (context + STALLS).load()
 

@@ -78,7 +78,7 @@ def test_a_segment_of_a_tensor_is_refused():
 
 
 def schemas():
-    """By operator, the attributes of all of its versions."""
+    """The attributes of all versions of each operator."""
     found = defaultdict(set)
     for schema in [*onnx.defs.get_all_schemas_with_history(), *_pybind_state.get_all_operator_schema()]:
         found[".".join(filter(None, ["onnx", schema.domain, schema.name]))] |= set(schema.attributes)

@@ -13,7 +13,7 @@ def operand(net, dtype, *shape):
 
 
 def middle(net, dtype):
-    return dtype(net.rng.integers(-20, 20) + 128 * (dtype == np.uint8))
+    return dtype(net.rng.integers(-20, 20) + (128 if dtype == np.uint8 else 0))
 
 
 def weights(net, *shape, axis):

@@ -25,12 +25,12 @@ CASES = [
 
 
 def layer(net, op, x, lengths=None, **attrs):
-    ways, rows = 1 + (attrs.get("direction") == "bidirectional"), GATES[op] * 6
+    ways, rows = 2 if attrs.get("direction") == "bidirectional" else 1, GATES[op] * 6
     weights = [net.floats(ways, *shape, scale=0.5) for shape in ((rows, 5), (rows, 6), (2 * rows,))]
     rest = [] if lengths is None else [lengths, net.input(net.floats(ways, 4, 6))]
     if rest and op == "LSTM":
         rest += [net.input(net.floats(ways, 4, 6)), net.floats(ways, 18)]
-    return net.node(op, x, *weights, *rest, hidden_size=6, outputs=2 + (op == "LSTM"), **attrs)
+    return net.node(op, x, *weights, *rest, hidden_size=6, outputs=3 if op == "LSTM" else 2, **attrs)
 
 
 @on_each_device

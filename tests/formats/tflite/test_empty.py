@@ -17,7 +17,7 @@ BATCHED = """
 
 
 def check(data, arrays, expected):
-    """With the empty axes fixed, and with them left open."""
+    """Compare the model with LiteRT, with the empty axes fixed, and with them left open."""
     for device in DEVICES:
         graph = strop.formats.read(data)
         shapes = {x.name: array.shape for x, array in zip(graph.inputs, arrays)}

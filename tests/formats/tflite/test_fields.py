@@ -44,7 +44,7 @@ formats = pytest.mark.parametrize("format", ["tflite", "circle"])
 
 
 def schema_fields(format):
-    """By table, from the bindings that each format generates."""
+    """The fields of each table, from the bindings that each format generates."""
     package = circle_schema.v0_10.circle
     modules = [f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)]
     tables = {}
@@ -251,7 +251,8 @@ def test_a_tflite_pool_overlooks_its_output_s_scale_as_litert_does(name):
 )
 def test_a_softmax_into_another_scale_follows_litert_s_kernels(dtype, y, rounding, kernels):
     data, inputs = model_of("SOFTMAX", [Fed([[10, 30, 22]], dtype, scale=0.05)], tensor(*y), beta=1.0)
-    compare(data, inputs, kernels=kernels, rounding=rounding, steps=2 * (rounding == "fast" and dtype == np.int8))
+    steps = 2 if rounding == "fast" and dtype == np.int8 else 0
+    compare(data, inputs, kernels=kernels, rounding=rounding, steps=steps)
 
 
 def test_what_litert_refuses_has_its_real_meaning():

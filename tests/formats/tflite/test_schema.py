@@ -29,7 +29,7 @@ def test_fields_have_their_slots_types_and_defaults(format):
     for table, fields in schema.tables.items():
         for name, type, slot, default in fields:
             camel = (CIRCLE_NAMES.get(name, name) if format == "circle" else name).title().replace("_", "")
-            adder = getattr(home(format, table), f"{table}Add{camel}{'Type' * (type in schema.unions)}")
+            adder = getattr(home(format, table), f"{table}Add{camel}{'Type' if type in schema.unions else ''}")
             kind, place, usual = re.search(r"Prepend(\w+)Slot\((\d+), .*, (.*)\)", inspect.getsource(adder)).groups()
             assert int(place) == slot, (table, name)
             if type in schema.scalars:

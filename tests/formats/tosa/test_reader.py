@@ -138,7 +138,7 @@ def test_rescale(device, twice, known):
     body = const("z", 0, "1xi32") + known * (const("m", multipliers, "5xi32") + const("s", shifts, "5xi8"))
     body += f"""%r = tosa.rescale %x, %m, %s, %z, %z rounding_mode<{"DOUBLE" if twice else "SINGLE"}_ROUND>
         per_channel(true) : ({X}, tensor<5xi32>, tensor<5xi8>, tensor<1xi32>, tensor<1xi32>) -> {X}"""
-    arguments = f"%x: {X}" + ", %m: tensor<5xi32>, %s: tensor<5xi8>" * (not known)
+    arguments = f"%x: {X}" if known else f"%x: {X}, %m: tensor<5xi32>, %s: tensor<5xi8>"
     inputs = [x] if known else [x, np.int32(multipliers), np.int8(shifts)]
     expected = [[scaled(*each, twice) for each in zip(row, multipliers, shifts)] for row in x.tolist()]
     assert run(function(arguments, body, X), *inputs, device=device).tolist() == expected
