@@ -54,7 +54,7 @@ def test_threads_and_calls_on_windows():
 
 def test_the_cache_on_windows():
     """Tokenizers does not load under this Wine."""
-    files = [f"tests/runtime/test_{name}.py" for name in ("cache", "weights", "warmed")]
+    files = ["tests/storage/test_cache.py", "tests/storage/test_weights.py", "tests/runtime/test_warmed.py"]
     run_tests("windows", *files, "-k", "not decoder")
 
 

@@ -1,5 +1,5 @@
-"""Small graphs for the kernels that are not plain products. `tests/codegen/test_families.py` forces each candidate that
-any of them is offered, and fails if a listed method meets none of them."""
+"""Small graphs for the kernels that are not plain products. `tests/codegen/select/test_families.py` forces each
+candidate that any of them is offered, and fails if a listed method meets none of them."""
 
 import block_weights
 import numpy as np

@@ -52,7 +52,7 @@ def test_every_candidate_gives_what_the_primitives_mean(case, threads, monkeypat
 
 
 def test_the_recipe_in_the_manual(monkeypatch):
-    manual = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text()
+    manual = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text()
     family = ModuleType("rms_norm")
     exec(re.findall(r"## A fused kernel.*?```python(.*?)```", manual, re.DOTALL)[0], vars(family))
     monkeypatch.setattr(families, "BEFORE_PASSES", [*families.BEFORE_PASSES, family])

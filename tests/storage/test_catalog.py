@@ -24,7 +24,7 @@ from strop.storage import blobs, catalog
 
 X = whole_numbers(4, 256)
 LOAD = """
-from runtime.test_catalog import X, blobs, check, export
+from storage.test_catalog import X, blobs, check, export
 blobs.MAPPED = 1 << 16
 """
 
@@ -128,7 +128,7 @@ for step in range(25):
     if step % 8 == 2 * own:
         catalog.empty(cache.writable_folder())
 """
-    start = LOAD + "from runtime.test_catalog import weights"
+    start = LOAD + "from storage.test_catalog import weights"
     with ThreadPoolExecutor(3) as processes:
         list(processes.map(lambda own: python(start + script, tmp_path / "m.tflite", own), range(3)))
     check(strop.load(export(tmp_path / "m.tflite", 9)), 9)
