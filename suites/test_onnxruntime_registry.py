@@ -10,6 +10,7 @@ from onnxruntime.capi import _pybind_state
 from strop.formats.onnx import refusals
 from strop.operators.registry import DECOMPOSITIONS
 
+PICKED = {"onnx.Scan": {"directions"}}  # attributes that a function takes from its `**` parameter by name
 mentions = runpy.run_path(str(Path(__file__).parents[1] / "docs/generate_operators.py"))["mentions"]
 
 
@@ -50,7 +51,7 @@ def unaccounted(op, schema):
     function = inspect.getclosurevars(DECOMPOSITIONS[op]).nonlocals["function"]
     features = refusals.FEATURES.get(op.removeprefix(refusals.PREFIX), ())
     known = {each.name for each in parameters(function)} | {name for each in features for name in each.attributes}
-    known |= set(function.__code__.co_consts)  # those that it picks from its `attrs` by name
+    known |= PICKED.get(op, set())
     yield from schema.attributes.keys() - known - {"consumed_inputs"}  # opset 1's hint about memory
     refused = {position: name for each in features for position, name in each.inputs.items()}
     assert all(schema.inputs[position].name == name for position, name in refused.items()), op
