@@ -15,6 +15,7 @@ import strop
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 from tflite_models import build, const, op, tensor
 
+Case = tuple[bytes, list[np.ndarray] | None]  # a model's file, and its inputs unless any noise will do
 SIZES = [(4, 8), (14, 19), (28, 64), (56, 37), (112, 32)]  # an image's side, and its channels
 WINDOW = {"stride_w": 2, "stride_h": 2, "filter_width": 3, "filter_height": 3, "padding": "SAME"}
 DENSE = {"stride_w": 1, "stride_h": 1, "padding": "SAME"}
@@ -76,7 +77,7 @@ def onnx_case(name: str, side: int, c: int) -> bytes:
     names = [operand if isinstance(operand, str) else f"c{i}" for i, operand in enumerate(operands)]
     constants = [numpy_helper.from_array(np.asarray(x), n) for n, x in zip(names, operands) if not isinstance(x, str)]
     inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, c, side, side]) for n in "xy" if n in names]
-    node = helper.make_node(operator, names, ["out", "indices"][: 1 + (operator == "TopK")], **attributes)
+    node = helper.make_node(operator, names, ["out", "indices"] if operator == "TopK" else ["out"], **attributes)
     output = helper.make_tensor_value_info("out", TensorProto.FLOAT, None)
     graph = helper.make_graph([node], name, inputs, [output], constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9).SerializeToString()
@@ -102,9 +103,14 @@ ONNX: dict[str, Callable] = {
     "top_k": lambda side, c: ("TopK", ["x", [3]], {}),
 }
 
-CASES: dict[str, Callable[[], bytes]] = {
-    f"{name}_{dtype}_{side}x{side}x{c}.tflite": partial(tflite_case, name, dtype, side, c)
+def _on_noise(make: Callable[..., bytes], *arguments: object) -> Callable[[], Case]:
+    return lambda: (make(*arguments), None)
+
+
+CASES = {
+    f"{name}_{dtype}_{side}x{side}x{c}.tflite": _on_noise(tflite_case, name, dtype, side, c)
     for name in TFLITE
     for dtype in ("float32", "int8")
     for side, c in SIZES
-} | {f"{name}_float32_{c}x{side}x{side}.onnx": partial(onnx_case, name, side, c) for name in ONNX for side, c in SIZES}
+}
+CASES |= {f"{name}_float32_{c}x{side}x{side}.onnx": _on_noise(onnx_case, name, side, c) for name in ONNX for side, c in SIZES}
