@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from support.operator_cases import Case, build, const, op, tensor
 
 import strop
-from support.operator_cases import Case, build, const, op, tensor
 
 from ort_oracle import Net  # isort: skip  (operator_cases puts the tests' helpers on the path)
 
@@ -253,9 +253,13 @@ TFLITE: dict[str, Callable[[], Case]] = {
     "mirror_pad_style": lambda: tflite("MIRROR_PAD", x(1, 96, 96, 32), [[0, 0], [1, 1], [1, 1], [0, 0]]),
     "depth_to_space_esrgan": lambda: tflite("DEPTH_TO_SPACE", x(1, 128, 128, 48), block_size=4),
     "top100_centernet": lambda: tflite("TOPK_V2", x(1, 36000), 100, types=("float32", "int32")),
-    "unique_ranker": lambda: tflite("UNIQUE", ids(500, 4096, dtype=np.int32), types=("int32",) * 2, idx_out_type="INT32"),
+    "unique_ranker": lambda: tflite(
+        "UNIQUE", ids(500, 4096, dtype=np.int32), types=("int32",) * 2, idx_out_type="INT32"
+    ),
     "cumsum_speech": lambda: tflite("CUMSUM", x(100, 256), 0),
     "gather_nd_movenet": lambda: tflite("GATHER_ND", x(48, 48, 34), ids(48, 17, 2, dtype=np.int32)),
     "rfft_yamnet": lambda: tflite("RFFT2D", x(96, 1, 512), [1, 512], types=("complex64",)),
 }
-CASES = {f"{name}.onnx": case for name, case in ONNX.items()} | {f"{name}.tflite": case for name, case in TFLITE.items()}
+CASES = {f"{name}.onnx": case for name, case in ONNX.items()} | {
+    f"{name}.tflite": case for name, case in TFLITE.items()
+}

@@ -103,6 +103,7 @@ ONNX: dict[str, Callable] = {
     "top_k": lambda side, c: ("TopK", ["x", [3]], {}),
 }
 
+
 def _on_noise(make: Callable[..., bytes], *arguments: object) -> Callable[[], Case]:
     return lambda: (make(*arguments), None)
 
@@ -113,4 +114,6 @@ CASES = {
     for dtype in ("float32", "int8")
     for side, c in SIZES
 }
-CASES |= {f"{name}_float32_{c}x{side}x{side}.onnx": _on_noise(onnx_case, name, side, c) for name in ONNX for side, c in SIZES}
+CASES |= {
+    f"{name}_float32_{c}x{side}x{side}.onnx": _on_noise(onnx_case, name, side, c) for name in ONNX for side, c in SIZES
+}

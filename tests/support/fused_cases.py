@@ -8,6 +8,7 @@ from strop.operators import primitives as p
 from strop.operators.classical.trees import Ensemble, Scores
 from strop.operators.classical.trees import Tests as Questions
 from strop.operators.layers import paged_attention
+from strop.operators.layers.linear_attention import linear_attention
 from strop.operators.tensors import shapes
 
 
@@ -46,10 +47,21 @@ def paged(queries, keys, values):
     return paged_attention.attend(queries, pool, p.iota(pool.shape[0])[None], spans, 0.25)
 
 
+def delta_rule(queries, keys, values, state, gates):
+    unit_keys = keys / p.sqrt(p.reduce(keys * keys, "sum", [-1]))
+    return p.concat(linear_attention(queries, unit_keys, values, state, -abs(gates), p.sigmoid(gates)), 2)
+
+
+def top_scores(x):
+    return p.cast(p.top_indices(x, 9), np.float32)
+
+
 # A function of float32 tensors, and their shapes. The sizes with names are left open.
 CASES = {
     "attention": (attention, [(1, 2, "n", 16)] * 3),
     "block-product": (block_product, [(2, "n", 96)]),
     "paged-attention": (paged, [("n", 4, 16), ("n", 2, 16), ("n", 2, 16)]),
+    "linear-attention": (delta_rule, [(1, 2, "n", 8), (1, 2, "n", 8), (1, 2, "n", 83), (1, 2, 8, 83), (1, 2, "n", 1)]),
+    "sort": (top_scores, [("n", 203)]),
     "forest": (forest(np.random.default_rng(0), count=30, size=9, width=2), [("n", 5)]),
 }

@@ -123,7 +123,8 @@ def block_weights(rng, rows):
 def test_block_quantised_weights(rng):
     x = tensor(np.float32, [5, 96])
     y = op("FULLY_CONNECTED", [x, block_weights(rng, 8), const(rng.normal(size=8), np.float32)], tensor(np.float32))
-    compare(build([x], [y]), [random_like(x, rng)], kernels="builtin")
+    one_sided = np.float32(abs(random_like(x, rng)) * [[0], [1], [-1], [1e4], [1e-4]])
+    compare(build([x], [y]), [random_like(x, rng)], [one_sided], kernels="builtin")
 
 
 def test_block_quantised_embeddings(rng):

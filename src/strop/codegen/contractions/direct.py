@@ -8,7 +8,8 @@ from functools import partial
 
 from strop.codegen.contractions.operands import Operands, matrix_operands, products_for
 from strop.codegen.contractions.problem import Candidate, Problem
-from strop.codegen.select.padding import pad_image, slide_window
+from strop.codegen.select.padding import pad_image
+from strop.codegen.select.windows import slide_window
 from strop.ir import Value
 from strop.ir.dims import round_up
 from strop.kernels.matrix.encodings import smallest_encoding

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from strop.codegen.select import attention, block_weights, paged_attention, products, trees
+from strop.codegen.select import attention, block_weights, linear_attention, paged_attention, products, sorting, trees
 from strop.errors import InputError
 from strop.passes import PASSES
 from strop.settings import RENAMED, Settings
@@ -21,9 +21,10 @@ from strop.simd.targets import product_names
 BEFORE_PASSES = [
     block_weights,
     paged_attention,
+    linear_attention,
     attention,
 ]  # they match several nodes, which the passes would move apart
-AFTER_PASSES = [trees, products]
+AFTER_PASSES = [trees, sorting, products]
 
 
 def candidate_names() -> list[str]:

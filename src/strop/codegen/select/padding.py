@@ -8,7 +8,6 @@ import numpy as np
 
 from strop.ir import Value
 from strop.operators import primitives as p
-from strop.operators.primitives.reduction import identity
 from strop.operators.registry import apply
 from strop.passes.rewrite import made_by
 
@@ -27,7 +26,3 @@ def pad_image(x: Value, fill: Any, pads: Any, gap: int = 0) -> Value:
     if not gap or not (node := made_by(padded, "pad")):
         return padded
     return apply("pad", *node.inputs, **node.attrs, gap=gap)[..., : padded.shape[3]]
-
-
-def slide_window(x: Value, kind: Any, size: Any, strides: Any, dilations: Any, pads: Any) -> Value:
-    return p.window(pad_image(x, identity(kind, x.dtype), pads), kind, size, strides, dilations)

@@ -6,7 +6,8 @@ import numpy as np
 
 from strop.codegen.contractions.operands import WHOLE_FLOATS
 from strop.codegen.contractions.winograd import before_crop
-from strop.codegen.select.padding import pad_once, slide_window
+from strop.codegen.select.padding import pad_once
+from strop.codegen.select.windows import slide_window
 from strop.ir import Node, Value
 from strop.ir.dims import estimate
 from strop.operators import primitives as p

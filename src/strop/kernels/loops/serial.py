@@ -82,6 +82,15 @@ class Sort(Kernel):
                     heap.keep(at.fn.index(count), length)
 
 
+def sort_key(value: Vec) -> Vec:
+    """An integer that orders as the value does, with NaN above all and the two zeros equal."""
+    if value.dtype.kind != "f":
+        return value
+    bits = np.dtype(f"i{value.dtype.itemsize}")
+    size = abs(value).bits(bits)
+    return select(value.is_nan(), np.iinfo(bits).max, select(value < 0, -size, size))
+
+
 def _keep_in_registers(heap: _Heap, count: int, length: Index) -> None:
     """Find a few largest elements without a heap. Each element is one number, its key above its inverted position, that
     sinks through a sorted list."""
@@ -127,13 +136,7 @@ class _Heap:
         return (self.slots + slot).load().to(self.fn.target.index)
 
     def key(self, item: Index) -> Vec:
-        """An integer that orders as the value does, with NaN above all and the two zeros equal."""
-        value = (self.values + item).load()
-        if value.dtype.kind != "f":
-            return value
-        bits = np.dtype(f"i{value.dtype.itemsize}")
-        size = abs(value).bits(bits)
-        return select(value.is_nan(), np.iinfo(bits).max, select(value < 0, -size, size))
+        return sort_key((self.values + item).load())
 
     def is_worse(self, a: Vec, b: Vec) -> Vec:
         first, second = self.key(a), self.key(b)

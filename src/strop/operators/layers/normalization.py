@@ -55,8 +55,17 @@ def rms_norm(x: Value, scale: Value | None, axes: Axes = -1, epsilon: Any = 1e-5
 
 def group_norm(x: Value, scale: Value | None, bias: Value | None, groups: int, epsilon: Any = 1e-5) -> Value:
     """Normalise each group of channels. `scale` and `bias` are per channel."""
-    grouped = p.reshape(promote_half(x), (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups))
-    return p.cast(affine(p.reshape(layer_norm(grouped, None, None, (1, 3), epsilon), x.shape), scale, bias), x.dtype)
+    batch, channels = x.shape[0], x.shape[-1]
+    pixels = p.reshape(promote_half(x), (batch, product(x.shape[1:-1]), channels))
+
+    def group_mean(terms: Value) -> Value:
+        """For each channel, its group's mean. The pixels go first, so that vectors lie along all the channels."""
+        by_channel = p.reshape(mean(terms, 1), (batch, 1, groups, channels // groups))
+        return p.reshape(p.broadcast_to(mean(by_channel, -1), by_channel.shape), (batch, 1, channels))
+
+    deviation = pixels - group_mean(pixels)
+    normalized = deviation * rsqrt(group_mean(deviation * deviation) + epsilon)
+    return p.cast(affine(p.reshape(normalized, x.shape), scale, bias), x.dtype)
 
 
 def batch_norm(

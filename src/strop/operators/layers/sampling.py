@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from strop.ir import Dim, Value
-from strop.ir.dims import dim_max
+from strop.ir.dims import dim_max, estimate, product
 from strop.operators import primitives as p
 from strop.operators.layers.resize import cubic_weight
 from strop.operators.tape import assume_equal
@@ -30,20 +30,25 @@ def sample_grid(x: Value, grid: Value, taps: int, border: str, align_corners: bo
 def sample(x: Value, coordinates: Sequence[Value], taps: int, border: str) -> Value:
     """[N, ..., C]: channels-last images at [N, ...] coordinates, one for each axis, from `taps` pixels along each."""
     rank, count = coordinates[0].rank, len(coordinates)
-    places, weights, inside = shapes.along(p.iota(x.shape[0]), 0, rank + count), [], p.constant(True)
+    # Where most pixels are read, a copy with a margin of zeros is cheaper than a mask, and lies channels-last too.
+    margin = int(border == "zeros" and estimate(coordinates[0].size) * taps >= estimate(product(x.shape[:-1])))
+    x = p.pad(x, [(0, 0), *[(margin, margin)] * count, (0, 0)])
+    places, weights, inside = shapes.along(p.iota(x.shape[0]), 0, rank), [], p.constant(True)
     for axis, (at, dim) in enumerate(zip(coordinates, x.shape[1:-1])):
-        at = p.reshape(p.clamp(at, -FAR, FAR), at.shape + (1,) * count)
+        at = p.reshape(p.clamp(at, -FAR, FAR), (1,) * count + at.shape)  # the axes of the taps come first
         pixels = p.round_even(at)
         if taps > 1:
-            pixels = p.floor(at) + shapes.along(p.iota(taps, at.dtype) - (taps // 2 - 1), axis, count)
+            pixels = p.floor(at) + shapes.along(p.iota(taps, at.dtype) - (taps // 2 - 1), axis, count + rank)
             weights.append(1 - abs(at - pixels) if taps == 2 else cubic_weight(abs(at - pixels), -0.75))
-        pixels = p.cast(pixels, np.int32)
+        pixels = p.cast(pixels, np.int32) + margin
         inside = inside & (pixels >= 0) & (pixels < dim)
         places = places * dim + _fold(pixels, dim, border)
     terms = p.take(shapes.flatten(x, x.rank - 1), places)
-    terms = terms * p.cast(reduce(p.mul, weights), x.dtype)[..., None] if weights else terms
-    terms = p.where(inside[..., None], terms, 0) if border == "zeros" else terms
-    return p.reduce(terms, "sum", range(rank, rank + count), keepdims=False)
+    if weights:
+        terms = terms * p.cast(reduce(p.mul, weights), x.dtype)[..., None]
+    if border == "zeros" and not margin:
+        terms = p.where(inside[..., None], terms, 0)
+    return p.reduce(terms, "sum", range(count), keepdims=False)
 
 
 def _fold(pixels: Value, dim: Dim, border: str) -> Value:

@@ -210,15 +210,20 @@ def true_positions(mask: Value) -> Value:
 def first_positions(flat: Value, count: Dim) -> Value:
     """The positions of the first `count` truths in a vector, and then zeros."""
     ones = p.cast(flat, p.index_type(flat.size))
-    slots = p.where(flat, p.scan(ones, "sum", 0) - 1, -1)
+    # The falsehoods before a truth write to its slot too, and it overwrites them. So there is no branch to mispredict.
+    before = p.scan(ones, "sum", 0) - ones
+    slots = p.where(before < p.reduce(ones, "sum"), before, -1)
     return p.put(p.full([count], 0, ones.dtype), slots, p.iota(flat.size, ones.dtype))
 
 
 def nonzero(x: Value) -> Value:
     """`np.argwhere`: [count, rank] coordinates."""
-    flat = true_positions(x)
-    strides = p.constant([product(x.shape[axis + 1 :]) for axis in range(x.rank)], flat.dtype)
-    return p.rem(p.div(flat[:, None], strides), p.constant(x.shape, flat.dtype))
+    rest, coordinates = true_positions(x), []
+    for dim in reversed(x.shape[1:]):
+        outer = p.div(rest, p.constant(dim, rest.dtype))
+        coordinates.append(rest - outer * dim)
+        rest = outer
+    return p.transpose(shapes.stack([rest, *coordinates[::-1]]), (1, 0))[:, : x.rank]
 
 
 def compress(x: Value, mask: Value, axis: int = 0) -> Value:
@@ -277,7 +282,11 @@ def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) 
         raise ModelError(f"axis {time_axis} cannot be both time and batch")
     assume_equal(lengths.size, x.shape[batch_axis], problem)
     ends = shapes.along(checked(lengths, steps.size + 1), batch_axis, x.rank)
-    return _take_along(x, p.broadcast_to(p.where(steps < ends, ends - 1 - steps, steps), x.shape), time_axis)
+    time_axis = p.axis_of(time_axis, x.rank)
+    leading = max(time_axis, p.axis_of(batch_axis, x.rank)) + 1  # the other axes move as whole rows
+    sources = p.where(steps < ends, ends - 1 - steps, steps)
+    sources = p.broadcast_to(shapes.squeeze(sources, range(leading - x.rank, 0)), x.shape[:leading])
+    return p.reshape(p.take(shapes.flatten(x, leading), _places(sources, sources, time_axis)), x.shape)
 
 
 def segment(x: Value, ids: Value, count: Dim, kind: Kind) -> Value:

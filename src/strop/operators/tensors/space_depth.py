@@ -92,6 +92,30 @@ def cell_positions(window: Window) -> Value:
     return im2col(p.reshape(p.iota(product(window.extent)), (1, *window.extent, 1)), window, -1)
 
 
+def fold_planes(x: Value, window: Window) -> Value:
+    """`col2im` of [planes, *window.size, *window.output] cells, to [planes, *window.extent].
+
+    One axis at a time, each position gathers the whole rows that add to it, so it needs no channels to fill vectors.
+    """
+    for axis, taps in enumerate(window.size):
+        # The axes are: planes, taps still to fold, windows still to fold, positions that are done.
+        stride, dilation, windows = window.strides[axis], window.dilations[axis], window.output[axis]
+        later = len(window.size) - axis - 1
+        planes, others, rest = x.shape[0], x.shape[2 : 2 + later], x.shape[3 + later :]
+        positions = p.iota(window.extent[axis]) + window.pads[axis][0]
+        tap = p.iota(taps)[:, None]
+        if dilation == 1:  # only every `stride`th tap can meet a position
+            tap = p.iota(-(-taps // stride))[:, None] * stride + positions % stride
+        start = positions - tap * dilation
+        meets = (tap < taps) & (start >= 0) & p.equal(start % stride, 0) & (start // stride < windows)
+        firsts = p.iota(planes)[:, None, None, None] * taps * product(others) + p.iota(product(others))[:, None]
+        rows = (firsts + tap[:, None] * product(others)) * windows + (start // stride)[:, None]
+        terms = p.where(meets[:, None, :, None], p.take(shapes.flatten(x, 3 + later), rows), 0)
+        total = p.reshape(p.reduce(terms, "sum", [1]), (planes, *others, window.extent[axis], *rest))
+        x = shapes.moveaxis(total, 1 + later, -1)
+    return x
+
+
 def col2im(columns: Value, window: Window) -> Value:
     """The adjoint of `im2col`: [N, ..., C] cells added back into an image [N, *window.extent, C]."""
     batch, channels, places = columns.shape[0], columns.shape[-1], shapes.ravel(cell_positions(window))

@@ -9,6 +9,7 @@ from typing import Any
 from strop.errors import ModelError
 from strop.formats.onnx.operators.define import choice, dims, ints, operator
 from strop.ir import Dim, Value
+from strop.ir.dims import estimate
 from strop.operators import primitives as p
 from strop.operators.layers import convolution
 from strop.operators.layers.windows import Padding, Steps, per_axis, sliding
@@ -16,6 +17,7 @@ from strop.operators.tensors import space_depth
 from strop.operators.tensors.shapes import channels_first, channels_last
 
 SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+FEW_PLANES = 16  # too few to fill a vector
 
 
 def padding(auto_pad: str, pads: Sequence[int]) -> Padding:
@@ -91,5 +93,8 @@ def Col2Im(
 ) -> Value:
     window = sliding(tuple(dims(image_shape)), ints(block_shape), strides, dilations, padding("NOTSET", pads))
     (batch, rows, count), taps = x.shape, prod(window.size)
+    if len(window.size) > 1 and estimate(batch * rows) // taps < FEW_PLANES:
+        planes = p.reshape(x, (batch * (rows // taps), *window.size, *window.output))
+        return p.reshape(space_depth.fold_planes(planes, window), (batch, rows // taps, *window.extent))
     columns = p.transpose(p.reshape(x, (batch, rows // taps, taps, count)), (0, 3, 2, 1))
     return channels_first(space_depth.col2im(columns, window))

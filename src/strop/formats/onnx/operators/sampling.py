@@ -69,5 +69,8 @@ def DeformConv(
     pixels = product(window.output)
     cells = p.transpose(p.reshape(cells, (batch, offset_group, taps, pixels, cells.shape[-1])), (0, 3, 2, 1, 4))
     kernel = p.reshape(channels_last(weights), (weights.shape[0], 1, taps, weights.shape[1]))
-    result = p.convolve(p.reshape(cells, (batch, pixels, taps, channels)), kernel, groups=group)
+    if group == 1:
+        result = p.reshape(cells, (batch, pixels, taps * channels)) @ p.transpose(shapes.flatten(kernel, 1), (1, 0))
+    else:
+        result = p.convolve(p.reshape(cells, (batch, pixels, taps, channels)), kernel, groups=group)
     return biased(p.reshape(result, (batch, *window.output, weights.shape[0])), bias)

@@ -28,14 +28,11 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
         raise ModelError("its quant_spec names a quantisation scheme of its own, which is not supported")
     rows = x if node.attrs["keep_num_dims"] and x.rank > 1 else p.reshape(x, (-1, weights.shape[1]))
     weights = _unshuffled(weights, node.attrs["weights_format"])
-    blocks = compact(weights) if x.dtype.kind == "f" else None
     if x.dtype.kind != "f":
         result = _quantized(node, p.annotate(rows, x.quantization), weights, bias)
     elif weights.quantization and weights.quantization.block_size:
-        steps, scale = hybrid.quantize_input(rows, asymmetric=True)
-        total = times_transposed(p.cast(steps, np.float32), dequantize(weights) if blocks is None else blocks)
-        result = activate(biased(total * scale, bias), fused(node))
-    elif blocks is not None:
+        result = activate(biased(hybrid.times_blocks(rows, weights), bias), fused(node))
+    elif (blocks := compact(weights)) is not None:
         result = activate(biased(times_transposed(rows, blocks), bias), fused(node))
     else:
         result = activate(hybrid.dense([weights], bias, node.attrs["asymmetric_quantize_inputs"])(rows), fused(node))
