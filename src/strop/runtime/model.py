@@ -74,7 +74,7 @@ class Model:
             return self._dispatcher.run(inputs) if outputs is None else outputs
         except MemoryError as error:
             raise InputError(f"there is not enough memory for a call with these inputs: {error}") from error
-        except ModelError as error:  # the model has loaded, so it is these inputs that it cannot take
+        except (ModelError, ZeroDivisionError) as error:  # the model has loaded, so these inputs are the cause
             given = ", ".join(str(TensorType(x.dtype, x.shape)) for x in arrange(self._declared.inputs, inputs))
             raise InputError(f"with inputs {given}: {error}") from error
 

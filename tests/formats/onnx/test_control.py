@@ -145,3 +145,29 @@ def test_scan_states_and_captures(name):
     }}""")
     calls = [[floats(2, 4), floats(time, 2, 4), shape] for time, shape in [(5, [4, 2]), (3, [-1, 8]), (1, [8, 1])]]
     assert_agrees(model, *calls)
+
+
+def test_a_loop_that_stacks_rows_of_a_captured_shape_compiles_once():
+    text = """(float[8] x, int64 trips, int64[2] given) => (last, y) {
+        shape = Abs(given)
+        last, y = Loop(trips, "", x) <body = step (int64 i, bool on, float[8] state) => (again, next, out) {
+            again = Identity(on)
+            next = Add(state, x)
+            out = Reshape(next, shape) }>
+    }"""
+    calls = [[floats(8), trips, shape] for trips, shape in [(3, [4, 2]), (5, [2, -4]), (1, [1, 8]), (7, [4, 2])]]
+    assert_agrees(parse(text), *calls)
+    model = strop.load(parse(text).SerializeToString())
+    assert [len(model.run(*inputs)[1]) for inputs in calls] == [3, 5, 1, 7] and len(model.plans) == 1
+
+
+def test_captured_numbers_that_are_no_sizes_keep_their_values():
+    text = """(int64[steps, 4] rows, int64[2] given, int64 salt) => (y) {
+        shape = Abs(given)
+        y = Scan(rows) <num_scan_inputs = 1, body = step (row) => (int64[a, b] out) {
+            salted = Add(row, salt)
+            out = Reshape(salted, shape) }>
+    }"""
+    model, rows = strop.load(parse(text).SerializeToString()), np.arange(12).reshape(3, 4)
+    for salt in (5, 2**60 + 1, -(2**61), 2**39 + 1, 7):
+        np.testing.assert_array_equal(model.run(rows, [2, 2], salt)[0], rows.reshape(3, 2, 2) + salt)

@@ -14,13 +14,14 @@ from strop.errors import ModelError
 from strop.formats.onnx.operators.lists import Packing, TensorList
 from strop.formats.onnx.operators.sequences import container_operator
 from strop.ir import Dim, Graph, Value
-from strop.ir.dims import symbols_of
+from strop.ir.dims import dim_max, symbols_of
 from strop.operators import primitives as p
 from strop.operators.primitives.control import FOREVER
+from strop.operators.primitives.effects import HUGE
 from strop.operators.primitives.inner import looping
 from strop.operators.replay import call
 from strop.operators.sizes.arithmetic import FEW
-from strop.operators.tape import assume_equal, assume_shape, current, recording
+from strop.operators.tape import assume_at_least, assume_equal, assume_shape, current, recording
 from strop.operators.tensors import shapes
 from strop.operators.tensors.loops import MAX_UNROLLED, while_loop
 
@@ -58,15 +59,16 @@ def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
         raise ModelError("with neither a trip count nor a condition, it would never end")
     running = p.constant(True) if condition is None else p.reshape(condition, ())
     limit = p.constant(FOREVER) if limit is None else p.maximum(p.reshape(limit, ()), 0)
-    loop, context = _Loop(body, outer, condition is not None), current().context
-    names, guards = context.names, dict(context.guards)
-    try:
-        _pack_for_lookup(outer)
+
+    def compiled(captured: Sequence[Value]) -> list[Value]:
+        loop = _Loop(body, captured, condition is not None)
         return loop.packing.settle(lambda: loop.compiled(running, limit, carried))
-    except p.NeedsCut:
-        # Pinning a symbol may change which way is taken, so the two must not share the name of an unknown.
-        context.names, context.guards = names + NAMES_WHEN_COMPILED, guards
-    return loop.unrolled(running, int(p.static(limit)), carried)
+
+    _pack_for_lookup(outer)
+    with suppress(p.NeedsCut):
+        # Only the runtime, which is what presumes, can stop to read shapes. Others do better to unroll.
+        return _with_captured_sizes(outer, compiled, may_cut=current().context.presumes)
+    return _Loop(body, outer, condition is not None).unrolled(running, int(p.static(limit)), carried)
 
 
 def _pack_for_lookup(values: Sequence[Value]) -> None:
@@ -235,7 +237,9 @@ def _shaped_like(x: Value, state: Value) -> Value:
     return p.reshape(x, state.shape)
 
 
-def _with_captured_sizes(outer: Sequence[Value], compile: Callable[[Sequence[Value]], list[Value]]) -> list[Value]:
+def _with_captured_sizes(
+    outer: Sequence[Value], compile: Callable[[Sequence[Value]], list[Value]], may_cut: bool = True
+) -> list[Value]:
     """`compile(outer)`. If its loop cannot find some shape as it runs, what may be shapes is read before it starts."""
     context = current().context
     names, guards = context.names, dict(context.guards)
@@ -243,7 +247,7 @@ def _with_captured_sizes(outer: Sequence[Value], compile: Callable[[Sequence[Val
         return compile(outer)
     # Pinning a symbol may change which way is taken, so no two must share the name of an unknown.
     context.names, context.guards = names + NAMES_WHEN_COMPILED, dict(guards)
-    if any(map(_may_be_shape, outer)):
+    if may_cut and any(map(_may_be_shape, outer)):
         with suppress(p.NeedsCut):
             return compile([_as_sizes(x) if _may_be_shape(x) else x for x in outer])
     context.names, context.guards = names + 2 * NAMES_WHEN_COMPILED + len(outer), guards
@@ -256,7 +260,13 @@ def _may_be_shape(x: Value) -> bool:
 
 
 def _as_sizes(x: Value) -> Value:
-    return p.reshape(p.constant(p.static_dims(x), np.int64), x.shape)
+    """`x` as symbols, unless it holds a number that is too large for a size, which a symbol would clamp."""
+    dims, most = p.static_dims(x), HUGE // 2
+    if any(isinstance(dim, int) and abs(dim) > most for dim in dims):
+        return x
+    for dim in dims:  # if this fails, the number is pinned, and meets the test above
+        assume_at_least(most, dim_max(dim, -dim), f"{dim} is too large for a size")
+    return p.reshape(p.constant(dims, np.int64), x.shape)
 
 
 def _common_length(values: Sequence[Value]) -> Dim:
