@@ -1,31 +1,43 @@
-"""This process's seed for the random operators that have none. It cannot be in the code, which processes share."""
+"""Seeds for the random operators that have none. Each stream gets one; it cannot be in the code, which is shared."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from strop import system
 from strop.ir import Variable
 
-_seed = b""
+_chosen: int | None = None
 
 
-def set_seed(seed: int | None = None) -> None:
-    """Choose the numbers of the streams that start from now on; by default, ones that no other process has."""
-    global _seed
-    _seed = os.urandom(16) if seed is None else f"{seed}:".encode()
+def set_seed(seed: int | None) -> None:
+    """Give this seed to every stream that starts from now on. With `None`, each gets one of its own again."""
+    global _chosen
+    _chosen = seed
 
 
-def first_value(variable: Variable) -> np.ndarray:
+@contextmanager
+def one_seed() -> Iterator[None]:
+    """Have all the streams that start in this block draw the same numbers."""
+    before = _chosen
+    set_seed(before or 0)
+    try:
+        yield
+    finally:
+        set_seed(before)
+
+
+def new_seed() -> int:
+    return int.from_bytes(os.urandom(16)) if _chosen is None else _chosen
+
+
+def first_value(variable: Variable, seed: int) -> np.ndarray:
     """What a variable holds at the start of a stream."""
     if not variable.random:
         return variable.initial
-    bits = hashlib.shake_128(_seed + variable.name.encode()).digest(variable.initial.nbytes)
+    bits = hashlib.shake_128(f"{seed} {variable.name}".encode()).digest(variable.initial.nbytes)
     return np.frombuffer(bits, variable.initial.dtype).reshape(variable.initial.shape)
-
-
-set_seed()
-system.at_fork(after_in_child=set_seed)

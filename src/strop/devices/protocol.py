@@ -11,17 +11,24 @@ import numpy as np
 
 from strop import system
 from strop.codegen.interface import Interface, state_offsets
-from strop.devices.entropy import first_value
+from strop.devices.entropy import first_value, new_seed
 from strop.ir import Graph, Variable
 from strop.ir.inner import Retry
 
 Call = Callable[..., list[np.ndarray] | None]  # from arrays to the outputs, or to `None` if it declines them
 
 
+class Snapshot(dict[Variable, np.ndarray]):
+    """A copy of a stream's variables, with the seed of those that it has not met yet."""
+
+    seed = 0
+
+
 class State:
     """The variables of one stream. Generated code sees those that it uses as one block of memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None = None) -> None:
+        self.seed = new_seed() if seed is None else seed
         self.arrays: dict[Variable, np.ndarray] = {}
         self.lock = threading.RLock()  # calls on one stream take turns
         self.memory = np.empty(0, np.uint8)
@@ -31,7 +38,7 @@ class State:
     def array(self, variable: Variable) -> np.ndarray:
         if variable not in self.arrays or self.arrays[variable].shape != variable.initial.shape:
             self.arrays.pop(variable, None)  # or the key would stay, with an initial value of the old shape
-            self.arrays[variable] = first_value(variable).copy()
+            self.arrays[variable] = first_value(variable, self.seed).copy()
             self._layout, self.memory = (), np.empty(0, np.uint8)
         return self.arrays[variable]
 
@@ -48,25 +55,34 @@ class State:
                 self.arrays[variable][...] = array
         return self.memory
 
-    def snapshot(self) -> dict[Variable, np.ndarray]:
-        return {variable: array.copy() for variable, array in self.arrays.items()}
+    def snapshot(self) -> Snapshot:
+        snapshot = Snapshot({variable: array.copy() for variable, array in self.arrays.items()})
+        snapshot.seed = self.seed
+        return snapshot
 
     def restore(self, snapshot: Mapping[Variable, np.ndarray]) -> None:
         """Set every variable to its value in `snapshot`, or else to its initial value."""
+        if isinstance(snapshot, Snapshot):
+            self.seed = snapshot.seed
         for variable in {**snapshot, **self.arrays}:
-            self.array(variable)[...] = snapshot[variable] if variable in snapshot else first_value(variable)
+            self.array(variable)[...] = snapshot[variable] if variable in snapshot else first_value(variable, self.seed)
 
 
 _STREAMS: weakref.WeakSet[State] = weakref.WeakSet()
 
 
-def _unlock_streams() -> None:
-    """Give each stream of a forked child a new lock. A thread that a fork left behind may have been in a call."""
+def _renew_streams() -> None:
+    """Give each stream of a forked child a new lock, since a thread that was left behind may have been in a call; and
+    random numbers of its own."""
     for state in _STREAMS:
-        state.lock = threading.RLock()
+        state.lock, seed = threading.RLock(), new_seed()
+        if seed != state.seed:
+            state.seed = seed
+            for variable in [variable for variable in state.arrays if variable.random]:
+                state.arrays[variable][...] = first_value(variable, seed)
 
 
-system.at_fork(after_in_child=_unlock_streams)
+system.at_fork(after_in_child=_renew_streams)
 
 
 class Program:

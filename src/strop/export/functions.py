@@ -159,7 +159,7 @@ class Functions:
 
     def _reset(self) -> None:
         """`void reset(state)`."""
-        fn, initial = Function(self.module.target), State().block(self.generated.interface.variables)
+        fn, initial = Function(self.module.target), State(seed=0).block(self.generated.interface.variables)
         state = fn.pointer_parameter()
         source = Pointer(fn, link.embed(self.module, f"{self.prefix}_initial", initial), state.dtype)
         for i in fn.loop(initial.size):

@@ -124,7 +124,7 @@ class Variable:
 
     name: str
     initial: np.ndarray = field(compare=False, repr=False)
-    random: bool = field(default=False, compare=False, repr=False)  # each process starts it from bits of its own
+    random: bool = field(default=False, compare=False, repr=False)  # each stream starts it from bits of its own
 
     @property
     def type(self) -> TensorType:

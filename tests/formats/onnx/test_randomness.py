@@ -1,5 +1,6 @@
 """Random operators, against SciPy's distributions. The streams are fixed, so the outcomes are too."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ UNLIKELY = 1e-3
 def fixed_streams():
     set_seed(0)
     yield
-    set_seed()
+    set_seed(None)
 
 
 def load(model, device):
@@ -98,6 +99,23 @@ def test_only_a_seed_makes_processes_draw_alike(tmp_path):
     script = "import strop, sys; print(*[y.tobytes().hex() for y in strop.load(sys.argv[1]).run([1.0] * 64)])"
     first, second = (subprocess.check_output([sys.executable, "-c", script, path]).split() for _ in range(2))
     assert [a == b for a, b in zip(first, second)] == [True, False, False]  # the second found its code in the cache
+
+
+@pytest.mark.linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_each_load_and_each_forked_worker_has_its_own_noise():
+    set_seed(None)
+    net = Net()
+    inner = net.RandomNormal(shape=[8])
+    data = net.model(net.Neg(inner))
+    first, second = load(data, "reference"), load(data, "reference")
+    y, noise = first.run(tensors=[inner])
+    assert (y == -noise).all() and (y != second.run()[0]).all()
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    (worker := context.Process(target=lambda: results.put(first.run()[0]))).start()
+    worker.join(20)
+    assert worker.exitcode == 0 and (results.get() != first.run()[0]).all()
 
 
 def sampling_loop(seed, step):

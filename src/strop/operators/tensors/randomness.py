@@ -23,7 +23,7 @@ class Generator:
 
     `key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last.
 
-    Unless it is `seeded`, each process starts it at a position of its own.
+    Unless it is `seeded`, each load of the model starts it at a position of its own.
     """
 
     name: str

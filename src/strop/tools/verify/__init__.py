@@ -10,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from strop.devices.entropy import one_seed
 from strop.ir import Graph, Value
 from strop.runtime.binding import arrange
 from strop.runtime.model import Model, load
@@ -50,6 +51,7 @@ class Verdict:
         return "ok" if self.passed else "ERROR" if self.unusable else "FAIL"
 
 
+@one_seed()
 def verify(
     path: str | Path,
     calls: Sequence[Arrays] | None = None,
