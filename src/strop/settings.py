@@ -30,10 +30,13 @@ class Settings:
     force: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     workload: Workload = Workload()
+    skip_padding: bool = False  # whether outputs may have zeros at masked positions
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"precision must be 32, 16 or 8, not {self.precision!r}")
+        if not isinstance(self.skip_padding, bool):
+            raise InputError(f"skip_padding must be True or False, not {self.skip_padding!r}")
 
     def forces(self, name: str) -> bool:
         return _is_among(name, self.force)

@@ -49,6 +49,7 @@ Force = Annotated[
     list[str] | None, Option(metavar="NAME", help="Use this method or candidate wherever it can be used.")
 ]
 Skip = Annotated[list[str] | None, Option(metavar="NAME", help="Leave out this pass, method or candidate.")]
+SkipPadding = Annotated[bool, Option("--skip-padding", help="Give zeros, for no work, at masked tokens.")]
 NoCache = Annotated[bool, Option("--no-cache", help="Neither read nor write the cache.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, destination(help="Write a self-contained report.")]
@@ -75,11 +76,17 @@ def load_options(
     pins: Pins = None,
     force: Force = None,
     skip: Skip = None,
+    skip_padding: SkipPadding = False,
     no_cache: NoCache = False,
 ) -> dict[str, Any]:
     """The keyword arguments for `strop.load`, leaving out what the user did."""
     options = {"threads": threads, "rounding": rounding, "precision": precision, "target": target, "device": device}
-    settings = {"force": force, "skip": skip, "cache": False if no_cache else None}
+    settings = {
+        "force": force,
+        "skip": skip,
+        "skip_padding": skip_padding or None,
+        "cache": False if no_cache else None,
+    }
     tables = {"shapes": dict(map(parse_shape, shapes or ())), "pin": dict(map(_pin, pins or ()))}
     return {name: option for name, option in (options | settings | tables).items() if option not in (None, [], {})}
 

@@ -16,10 +16,10 @@ from strop.codegen.schedule.items import Item, Unshared, items_within, views_of
 from strop.codegen.schedule.scheduler import make_schedule
 from strop.codegen.select.chooser import Choice
 from strop.codegen.select.prepare import prepare
-from strop.codegen.select.workload import workload_of
-from strop.ir import Graph
+from strop.codegen.select.workload import KEPT_TOKENS, workload_of
+from strop.ir import Dim, Graph
 from strop.ir.dims import evaluate, symbols_of
-from strop.ir.inner import inner_symbols
+from strop.ir.inner import inner_symbols, upper_bound
 from strop.ir.names import InnerName, LocalName
 from strop.kernels.step import Step
 from strop.settings import DEFAULT, Settings
@@ -77,9 +77,13 @@ def generate(
     symbols = tuple(sorted(each for each in symbols_of(dims) if not isinstance(each, InnerName | LocalName)))
     entry = Entry(module or Module(target), arena, symbols, threads, len(inputs + outputs) if timed else None)
     entry.generate(items, name)
-    macs = sum(step.macs for step in steps)
+    macs = sum(_with_no_padding(step.macs) for step in steps)
     macs = evaluate(macs, dict.fromkeys(inner_symbols([macs]), 1))
     in_place = tuple(item.ends(len(inputs)) for item in items if isinstance(item, Unshared))
     interface = Interface(inputs, outputs, symbols, variables, tuple(entry.problems), arena.nbytes, arena.derived, macs)
     interface = replace(interface, threads=entry.launcher.most_threads, in_place=in_place)
     return Generated(entry.module, weights, interface, items, entry.kernels, choices, large)
+
+
+def _with_no_padding(macs: Dim) -> Dim:
+    return upper_bound(macs) or macs if KEPT_TOKENS in symbols_of([macs]) else macs

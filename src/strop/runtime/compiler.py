@@ -61,7 +61,7 @@ class Compiler:
             graph = self._source.named(lambda: place(graph))
         logging.getLogger("strop").info("Compiling %s", self._source.name)
         with self._working():
-            return self._source.named(lambda: make_plan(graph, device, self._options.rounding, facts))
+            return self._source.named(lambda: make_plan(graph, device, self._options, facts))
 
     def release_graph(self) -> None:
         """Free a heavy graph now. It has cycles, and Python schedules collections by count of objects, not by size."""

@@ -197,6 +197,7 @@ def load(
     compile: bool = True,
     cache: bool | None = None,
     precision: int = 32,
+    skip_padding: bool = False,
     force: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     workload: Workload | None = None,
@@ -212,12 +213,13 @@ def load(
     compile: if false, code that the cache lacks is an error, here or in `run`. `strop warm` fills the cache.
     cache: true lets the cache keep the weights of a model given as bytes, as it does for a path; false keeps nothing.
     precision: 32, 16 or 8, the bits in which a float model's large products may be multiplied.
+    skip_padding: outputs have zeros at the tokens that attention masks out, which then cost no work.
     force, skip: methods to use wherever they can be, and methods or passes to leave out, to track down a wrong result.
     workload: how the model will be called, for the choice of kernels; by default that is guessed from the graph.
     """
     if device not in OWN:
         devices, device = [device], "native"
-    settings = Settings(precision, _names(force), _names(skip), workload or Workload())
+    settings = Settings(precision, _names(force), _names(skip), workload or Workload(), skip_padding)
     if settings.force or settings.skip:  # here, since code from the cache never meets the chooser
         from strop.codegen.select.families import check_names
 

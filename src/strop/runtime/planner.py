@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from strop.devices.protocol import Device, Program
@@ -14,15 +13,19 @@ from strop.ir.dims import symbols_of
 from strop.ir.facts import Fact, Facts, Guard, Mode
 from strop.ir.inner import LOOP_CAPACITY
 from strop.ir.names import InnerName
-from strop.operators.tape import Rounding
 from strop.passes.decompose import Lowered, decompose, names_bound_by, probe
+from strop.passes.masked_outputs import zero_padding
 from strop.runtime.cuts import origins, sizes_first
+from strop.runtime.options import Options
 from strop.runtime.plan import Nothing, Plan, Stage
 from strop.runtime.python_stages import PythonProgram
 
 
-def make_plan(graph: Graph, device: Device, rounding: Rounding, facts: Facts) -> Plan:
-    lower = partial(decompose, graph, rounding, facts, presumes=Mode.CAUTIOUS not in facts)
+def make_plan(graph: Graph, device: Device, options: Options, facts: Facts) -> Plan:
+    def lower(measures: bool = False) -> Lowered:
+        lowered = decompose(graph, options.rounding, facts, Mode.CAUTIOUS not in facts, measures)
+        return replace(lowered, graph=zero_padding(lowered.graph)) if options.settings.skip_padding else lowered
+
     lowered = lower(measures=Mode.UNROLLED not in facts)
     while True:
         if any(isinstance(name, InnerName) for name in lowered.needs):  # no fact can pin what changes within a call

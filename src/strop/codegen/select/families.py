@@ -12,18 +12,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from strop.codegen.select import attention, block_weights, linear_attention, paged_attention, products, sorting, trees
+from strop.codegen.select import (
+    attention,
+    block_weights,
+    linear_attention,
+    masked_tokens,
+    paged_attention,
+    products,
+    sorting,
+    trees,
+)
 from strop.errors import InputError
 from strop.passes import PASSES
+from strop.passes.selection import SELECT_EARLY
 from strop.settings import RENAMED, Settings
 from strop.simd.targets import product_names
 
-BEFORE_PASSES = [
-    block_weights,
-    paged_attention,
-    linear_attention,
-    attention,
-]  # they match several nodes, which the passes would move apart
+# These match several nodes, which the passes would move apart.
+BEFORE_PASSES = [masked_tokens, block_weights, paged_attention, linear_attention, attention]
 AFTER_PASSES = [trees, sorting, products]
 
 
@@ -41,7 +47,7 @@ def check_names(settings: Settings) -> None:
     for name in settings.force:
         _check_name(name, "force", names)
     for name in settings.skip:
-        _check_name(name, "skip", [*PASSES, *names])
+        _check_name(name, "skip", [*PASSES, SELECT_EARLY, *names])
 
 
 def _check_name(name: str, option: str, names: list[str]) -> None:

@@ -14,6 +14,7 @@ from strop.codegen.select.workload import workload_of
 from strop.ir import Graph, check_graph
 from strop.passes import simplify
 from strop.passes.expansion import expand_all
+from strop.passes.selection import SELECT_EARLY, select_early
 from strop.settings import DEFAULT, Settings
 from strop.simd.target import Target
 
@@ -21,6 +22,7 @@ from strop.simd.target import Target
 def prepare(graph: Graph, target: Target, settings: Settings = DEFAULT) -> tuple[Graph, list[Choice]]:
     """The graph, simplified and with its kernels chosen, and what they were chosen from."""
     chooser = Chooser(target, settings, workload_of(graph, settings.workload))
+    graph = graph if settings.skips(SELECT_EARLY) else select_early(graph)
     for family in families.BEFORE_PASSES:
         graph = family.select(graph, chooser)
     graph = simplify(graph, settings)

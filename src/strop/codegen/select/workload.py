@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from strop.ir import Graph, Value
 from strop.ir.dims import symbols_of
+from strop.ir.names import InnerName
 from strop.settings import Workload
 
+KEPT_TOKENS = InnerName("#kept")  # of a padded batch; it is tuned for having them all
 SEQUENCE = 64
 IMAGE_SIDE = 320
 VECTOR = 1 << 16
@@ -19,7 +21,7 @@ def workload_of(graph: Graph, given: Workload, sequence: int = SEQUENCE) -> Work
 
 def _guessed_sizes(graph: Graph, sequence: int) -> dict[str, int]:
     """A symbol that stands in several places takes the smallest of their guesses."""
-    sizes = {"#count": 4}
+    sizes = {"#count": 4, KEPT_TOKENS: 1 << 30}
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape):
             for name in symbols_of([dim]):

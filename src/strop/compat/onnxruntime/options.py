@@ -16,6 +16,7 @@ DEFAULTS: dict[str, Any] = {}  # options of `strop.load`; `install` sets them
 # strop's session entries: the option of `strop.load` that each sets, and what its values mean.
 ENTRIES: dict[str, tuple[str, Mapping[str, Any]]] = {
     "strop.precision": ("precision", {str(bits): bits for bits in PRECISIONS}),
+    "strop.skip_padding": ("skip_padding", {"0": False, "1": True}),
     "strop.cache": ("cache", {"0": False, "1": True}),
 }
 
