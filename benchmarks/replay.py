@@ -45,7 +45,7 @@ def recorded(commit: str | None, args: argparse.Namespace) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     models = [each.name for each in benchmarks(*args.models) if not (commit and (folder / f"{each.name}.ll").exists())]
     with tempfile.TemporaryDirectory() as scratch:
-        paths = {"PYTHONPATH": str(source_folder(commit, scratch)), "STROP_CACHE_DIR": os.devnull}
+        paths = {"PYTHONPATH": str(source_folder(commit, scratch)), "STROP_CACHE_DIR": scratch}
         command = [sys.executable, __file__, folder, "--record", "--target", args.target, "--models", *models]
         if models:
             subprocess.run(command, env=os.environ | paths, check=True)
@@ -55,6 +55,7 @@ def recorded(commit: str | None, args: argparse.Namespace) -> Path:
 def record(folder: Path, names: list[str], target: str) -> None:
     """Each model's IR and a digest of its packed weights, caught on their way to LLVM, which is spared the work."""
     from strop.codegen import generate as module
+    from strop.simd import Function
 
     generate, pack_weights, texts, digests = module.generate, module.pack_weights, [], []
 
@@ -66,7 +67,9 @@ def record(folder: Path, names: list[str], target: str) -> None:
         compiled, generated = options.pop("module", None), generate(*args, **options)
         texts.append(f"{generated.module}; weights {digests.pop()}\n")
         generated.module.definitions.clear()
-        (compiled or generated.module).declare(f"define i32 @{args[3] if compiled else 'entry'}() {{\nret i32 0\n}}")
+        stub = Function(generated.module.target, "i32")
+        stub.ret(stub.constant(0, "int32"))
+        (compiled or generated.module).add(stub, args[3] if compiled else "entry", public=True)
         return generated
 
     module.generate, module.pack_weights = caught, digested
@@ -77,7 +80,10 @@ def record(folder: Path, names: list[str], target: str) -> None:
 
 
 def difference(before: str, after: str) -> str:
-    old, new = (Counter(re.findall(r"call void @(?!llvm|task|spread)(\w+)_\d+\(", text)) for text in (before, after))
+    old, new = (
+        Counter(re.findall(r"call void @(?!llvm|task|spread|part|section)(\w+)_\d+\(", text))
+        for text in (before, after)
+    )
     changes = [
         f"{sign}{count} {name}" for sign, calls in (("-", old - new), ("+", new - old)) for name, count in calls.items()
     ]

@@ -11,17 +11,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from strop.codegen.bands.chain import Chain
 from strop.codegen.emit.calls import Caller, Kernels
 from strop.codegen.emit.sharing import Sharing, least_shared_size, share_chain, share_step, threads_for
 from strop.codegen.schedule.arena import Arena
 from strop.ir import Dim
 from strop.ir.dims import product
-from strop.kernels.step import Buffer, Step
+from strop.kernels.step import Buffer, Step, View
 from strop.simd import Function, Index, Pointer
-from strop.simd.function import index_min
+from strop.simd.function import U8, index_min
 
 
 class SizeLoader(dict[str, Any]):
@@ -59,44 +57,54 @@ class Launcher:
         self.kernels, self.arena, self.threads = kernels, arena, threads
         self.module = kernels.module
         self.most_threads = 1
-        self._tasks: dict[Hashable, tuple[Task | None, Step]] = {}  # with the step that each was written for
+        # By all that its code depends on: a task, if threads are worth it, and the buffers that it was written for.
+        self._tasks: dict[Hashable, tuple[Task | None, list[Buffer | None]]] = {}
 
     def run(self, caller: Caller, pool: Pointer, item: Step | Chain) -> None:
-        if isinstance(item, Chain):
-            self._run_chain(caller, pool, item)
-        elif self.threads == 1:
-            caller.step(item)
+        if self.threads > 1 and (shared := self._shared(caller, item)):
+            self._launch(caller, pool, *shared)
+        elif isinstance(item, Chain):
+            caller.chain(item)
         else:
-            self._run_step(caller, pool, item.merged())
+            caller.step(item)
 
     def cycles(self, steps: Sequence[Step]) -> float:
         return sum(step.kernel.cycles(step, self.module.target) for step in steps)
 
-    def _run_chain(self, caller: Caller, pool: Pointer, chain: Chain) -> None:
-        steps = [link.step.merged() for link in chain.links]
-        cycles = self.cycles(steps) if self.threads > 1 else 0
-        sharing = share_chain(chain, cycles, threads_for(cycles, self.threads))
-        if sharing.threads > 1:
-            self._launch(caller, pool, self._task(caller, chain, sharing, steps[-1], cycles), caller.start)
+    def _shared(self, caller: Caller, item: Step | Chain) -> tuple[Task, dict[Buffer | None, View]] | None:
+        """The item's task, if it has one, and the place that each of the task's buffers stands for here."""
+        if isinstance(item, Chain):
+            key, places = self._chain_key(item)
         else:
-            caller.chain(chain)
-
-    def _run_step(self, caller: Caller, pool: Pointer, step: Step) -> None:
-        places = [view.buffer.nbytes if view.buffer else view.offset for view in step.views]
-        key = self.kernels.structure(step), *places
+            item = item.merged()
+            sizes = [view.buffer.nbytes if view.buffer else view.offset for view in item.views]
+            key, places = (self.kernels.structure(item), *sizes), list(item.views)
         if (known := self._tasks.get(key)) is None:
-            pattern, cycles = _on_own_buffers(step), self.cycles([step])
-            sharing = share_step(step, cycles, threads_for(cycles, self.threads))
-            task = self._task(caller, pattern, sharing, step, cycles) if sharing.threads > 1 else None
-            known = self._tasks[key] = task, pattern
-        task, pattern = known
-        if task:
-            views = {own.buffer: view for own, view in zip(pattern.views, step.views)}
-            self._launch(caller, pool, task, lambda buffer: caller.place(views[buffer]))
-        else:
-            caller.step(step)
+            if isinstance(item, Step):
+                item = _on_own_buffers(item)
+            views = item.views if isinstance(item, Step) else places
+            known = self._tasks[key] = self._task_if_worthwhile(caller, item), [view.buffer for view in views]
+        task, buffers = known
+        return task and (task, dict(zip(buffers, places)))
 
-    def _launch(self, caller: Caller, pool: Pointer, task: Task, address: Callable[[Buffer], Pointer]) -> None:
+    def _chain_key(self, chain: Chain) -> tuple[Hashable, list[View]]:
+        """What a chain's task depends on, with its buffers as numbers, and the start of each of those."""
+        numbers: dict[Buffer | None, int] = {None: -1}
+        key: list[Hashable] = [chain.band]
+        for link in chain.links:
+            places = [(numbers.setdefault(view.buffer, len(numbers)), view.offset) for view in link.step.views]
+            key.append((self.kernels.structure(link.step), link.axis, link.reach, *places))
+        key += [(numbers[buffer], rows) for buffer, rows in chain.row_buffers.items()]
+        return tuple(key), [View(buffer, U8, 0, ()) for buffer in numbers if buffer]
+
+    def _task_if_worthwhile(self, caller: Caller, item: Step | Chain) -> Task | None:
+        steps = [link.step.merged() for link in item.links] if isinstance(item, Chain) else [item]
+        cycles = self.cycles(steps)
+        threads = threads_for(cycles, self.threads)
+        sharing = share_chain(item, cycles, threads) if isinstance(item, Chain) else share_step(item, cycles, threads)
+        return self._task(caller, item, sharing, steps[-1], cycles) if sharing.threads > 1 else None
+
+    def _launch(self, caller: Caller, pool: Pointer, task: Task, places: dict[Buffer | None, View]) -> None:
         """Run each part: on the pool, unless there is none or the shapes of this call are small."""
         fn, threads = caller.fn, task.sharing.threads
         frame = fn.stack(fn.target.index, len(task.frame))
@@ -104,7 +112,7 @@ class Launcher:
             if isinstance(argument, str):
                 (frame + slot).store(fn.sizes[argument])
             else:
-                frame.store_pointer(slot, address(argument))
+                frame.store_pointer(slot, caller.place(places[argument]))
         alone = pool.is_null()
         if not isinstance(task.size, int):
             alone |= fn.index(fn.size(task.size)) < task.least_size
@@ -121,7 +129,7 @@ class Launcher:
             return frame + task.frame.setdefault(argument, len(task.frame))
 
         def start(buffer: Buffer) -> Pointer:
-            first = Pointer(fn, fn.shared(f"load ptr, {slot(buffer)}"), np.dtype(np.uint8))
+            first = Pointer(fn, fn.shared(f"load ptr, {slot(buffer)}"), U8)
             return first + thread * fn.size(self.arena.scratch_bytes) if buffer.region == "scratch" else first
 
         fn.sizes = SizeLoader(caller.fn.sizes, lambda name: slot(name).load_unchanging())
