@@ -4,7 +4,6 @@ Work is counted in function calls and in LLVM IR, which a busy machine does not 
 """
 
 import cProfile
-import os
 import tracemalloc
 
 import numpy as np
@@ -39,7 +38,7 @@ MODELS = {
 def costs(data, monkeypatch):
     texts, compile_object = [], llvm.compile_object
     monkeypatch.setattr(llvm, "compile_object", lambda ir, *rest: texts.append(ir) or compile_object(ir, *rest))
-    monkeypatch.setenv("STROP_CACHE_DIR", os.devnull)  # so that every kernel is compiled
+    monkeypatch.setenv("STROP_NO_CACHE", "1")  # so that every kernel is compiled
     tracemalloc.start()
     with cProfile.Profile() as profile:
         model = strop.load(data, threads=1)

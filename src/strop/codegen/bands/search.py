@@ -28,11 +28,12 @@ def chain_steps(items: Sequence[Item], costs: BandCosts) -> list[Item | Chain]:
     for position, item in enumerate(items):
         for view in (view for inner in items_within(item) for view in views_of(inner)):
             positions[view.buffer].append(position)
+    names: dict[Dim, str] = {}
     if target.small_memory and not forced:
         ends = [(end, last) for end, item in enumerate(items) for last in _last_links(item, costs)]
         chains = [each for end, last in ends for each in _chains_ending_at(items, end, last, positions)]
         runs = least_memory(len(items), chains, positions, costs)
-        return [_in_scratch(run.chain, i, costs) if run.chain else items[run.start] for i, run in enumerate(runs)]
+        return [_in_scratch(run.chain, names, costs) if run.chain else items[run.start] for run in runs]
     spills = [isinstance(item, Step) and costs.spills(item) for item in items]
     gains, choices = [0.0], []
     for end, item in enumerate(items):
@@ -47,7 +48,7 @@ def chain_steps(items: Sequence[Item], costs: BandCosts) -> list[Item | Chain]:
     while end:
         end, chosen = choices[end - 1]
         result.append(chosen)
-    return [_in_scratch(item, i, costs) if isinstance(item, Chain) else item for i, item in enumerate(reversed(result))]
+    return [_in_scratch(item, names, costs) if isinstance(item, Chain) else item for item in reversed(result)]
 
 
 def _row_axes(item: Item) -> list[int]:
@@ -153,15 +154,15 @@ def _sample(dim: Dim, scale: int) -> int:
     return evaluate(dim, dict.fromkeys(symbols_of([dim]), 1024 * scale))
 
 
-def _in_scratch(chain: Chain, number: int, costs: BandCosts) -> Chain:
-    """Give each row buffer its memory, of which every thread has its own."""
+def _in_scratch(chain: Chain, names: dict[Dim, str], costs: BandCosts) -> Chain:
+    """Give each row buffer its memory, of which every thread has its own. `names` are those of varying bands."""
     band, row = chain.band, max((row_buffer.row_bytes for row_buffer in chain.row_buffers.values()), key=costs.estimate)
     if chain.follows_width:
         band = dim_max(dim_min(band * costs.estimate(row) // dim_max(row, 1), chain.links[-1].rows + chain.lead), 1)
     derived: dict[str, Dim] = {}
     if not isinstance(band, int):
-        derived[name := LocalName(f"#arena_band{number}")] = band
-        band = symbol(name)
+        name = names.setdefault(band, LocalName(f"#arena_band{len(names)}"))
+        derived[name], band = band, symbol(name)
     buffers = {old: Buffer("scratch", row_buffer.nbytes(band)) for old, row_buffer in chain.row_buffers.items()}
 
     def moved(view: View, axis: int) -> View:
