@@ -133,7 +133,9 @@ def main() -> None:
         scratches = [Path(folder, name) for name in ("old", "new")]
         for scratch in scratches:
             scratch.mkdir()
-        old, new = (Version(source_folder(commit, each), each) for commit, each in zip((args.old, None), scratches))
+        old, new = (
+            Version(source_folder(commit, str(each)), each) for commit, each in zip((args.old, None), scratches)
+        )
         for name in ("tiny_kws_int8", "ppocr_cls_mobilenetv3"):  # both formats, for the bytecode
             case = standard[name]()
             Path(folder, "inputs").write_bytes(pickle.dumps(case.inputs))

@@ -187,7 +187,7 @@ class Function:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """What is computed inside does not dominate what follows."""
+        """A block whose instructions cannot be reused after it, since it may not have run."""
         outer = len(self._known)
         yield
         while len(self._known) > outer:
@@ -195,7 +195,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: Vec | bool, rarely: bool = False) -> Iterator[None]:
-        """With `rarely`, the block lies out of the way, and the rest has first claim on the registers."""
+        """A conditional block. With `rarely` it lies out of the way, and the rest has first claim on the registers."""
         if condition is True:
             yield
             return
@@ -260,7 +260,7 @@ class Function:
         self.enter(self.label())
 
     def finish(self) -> str:
-        """Its text from the parameters on."""
+        """The function's text from the parameters on."""
         head, end = f"({', '.join(self.parameters)}) #0 {{", "ret void" if self.returns == "void" else "unreachable"
         return "\n".join([head, "entry:", *self._slots, *self._lines, end, "}"])
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def compile_object(ir: str, target: Target, quick: bool = False) -> bytes:
-    """With `quick`, LLVM takes a fifth of the time, and the code is up to four times slower."""
+    """Object code for IR. With `quick` it is not optimised, which takes a third of the time or less."""
     with _prepared(ir, target, quick) as (machine, module):
         return _emit_object(machine, module)
 
@@ -64,7 +64,7 @@ def _load(code: elf.Linked) -> tuple[Any, Any]:
 
 
 def _load_with_llvm(objects: list[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
-    """For Linux on other architectures."""
+    """Load objects with LLVM's linker, for Linux on the architectures that `elf` does not know."""
     llvm = _initialized()
     builder = llvm.JITLibraryBuilder()
     for code in objects:
@@ -82,7 +82,7 @@ def host_triple() -> str:
 
 
 def host_features() -> set[str]:
-    """Those that LLVM finds; `simd.host` has them all."""
+    """The CPU features that LLVM finds; `simd.host` has them all."""
     with contextlib.suppress(RuntimeError):  # where it cannot tell
         return {name for name, present in binding().get_host_cpu_features().items() if present}
     return set()
@@ -132,7 +132,10 @@ def _machine(target: Target, quick: bool) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _prepared(ir: str, target: Target, quick: bool = False) -> Iterator[tuple[Any, Any]]:
-    """Kernels are written as they should run, so variables are only put in registers: no other pass gains."""
+    """A target machine, and the IR as a module that is ready for it.
+
+    Kernels are written as they should run, so variables are only put in registers: no other pass gains.
+    """
     llvm = _initialized()
     # Closed in this order: after an exception the collector might free the context first, and so the module twice.
     with (

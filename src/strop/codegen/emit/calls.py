@@ -86,12 +86,14 @@ class Caller:
     shifts: dict[Buffer, Index] = field(default_factory=dict)  # bytes by which windows have moved on
 
     def place(self, view: View, sizes: Mapping[str, Index] | None = None) -> Any:
+        """The address at which a view starts, or its number if it has no buffer."""
         offset, buffer = self.fn.size(view.offset, sizes), view.buffer
         if buffer is None:
             return offset
         return (self.start(buffer) + -self.shifts.get(buffer, 0)).to(view.dtype) + offset
 
     def step(self, step: Step, sizes: Mapping[str, Index] | None = None) -> None:
+        """Call the step's kernel, unless its space is empty. `sizes` adds to the function's own."""
         fn, step = self.fn, step.merged()
         dims = [*step.extents, *[stride for view in step.views for stride in view.strides]]
         # In the order of their use, so that kernels which differ only in the sizes' names have the same text.
@@ -105,7 +107,7 @@ class Caller:
         self._cut(step, self._positions(sharing.cuts, part), {})
 
     def _positions(self, cuts: Mapping[int, Dim], part: Index) -> dict[int, tuple[Index, Dim]]:
-        """For each axis that is cut, which part along it this is, and of how many."""
+        """A part's position along each axis that is cut, and the number of parts along that axis."""
         positions = {}
         for i, (axis, count) in reversed(list(enumerate(cuts.items()))):
             outer = self.fn.index(part) / self.fn.size(count) if i else 0
@@ -113,7 +115,7 @@ class Caller:
         return positions
 
     def _cut(self, step: Step, positions: dict[int, tuple[Index, Dim]], sizes: dict[str, Index]) -> None:
-        """Parts are equal. The last overlaps its neighbour where it may, so that one kernel serves all."""
+        """Call the kernel on one part. The last overlaps its neighbour where it may, so that one kernel serves all."""
         if not positions:
             return self.step(step, sizes)
         (axis, (position, count)), *others = positions.items()
@@ -136,7 +138,10 @@ class Caller:
                 call(fn.size(extent - rest), rest)
 
     def chain(self, chain: Chain, sharing: Sharing = ALONE, part: Index = 0, follows: Index = 0) -> None:
-        """`follows` is 1 if this thread has just done the part before, whose last rows its windows may still hold."""
+        """Run a part of a chain, band by band.
+
+        `follows` is 1 if this thread has just done the part before, whose last rows its windows may still hold.
+        """
         fn, last, positions = self.fn, chain.links[-1], self._positions(sharing.cuts, part)
 
         def span(axis: int) -> tuple[Index, Index]:

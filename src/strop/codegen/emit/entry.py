@@ -55,7 +55,10 @@ class _Routine:
 
 
 class Entry:
-    """With `timed`, the output of that number gets the clock's reading before each item, and after the last."""
+    """Writes an entry point.
+
+    With `timed`, the output of that number gets the clock's reading before each item, and after the last.
+    """
 
     def __init__(self, module: Module, arena: Arena, symbols: Sequence[str], threads: int, timed: int | None) -> None:
         self.module, self.arena, self.symbols, self.timed = module, arena, symbols, timed
@@ -70,7 +73,7 @@ class Entry:
         self.depth = self.loops = 0  # how many bodies, and how many loops, enclose the item being written
 
     def generate(self, items: Sequence[Item | Chain], name: str) -> None:
-        fn, nested = self.fn, _within(items)
+        fn, nested = self.fn, all_items(items)
         counters = [item.counter for item in nested if isinstance(item, Loop)]
         inner = dict.fromkeys(name for item in nested if isinstance(item, Assign) for name in item.sizes)
         self.slots = {each: i for i, each in enumerate([*self.symbols, *self.arena.derived, *counters, *inner])}
@@ -105,7 +108,7 @@ class Entry:
         self.depth -= 1
 
     def section(self, items: Sequence[Item | Chain]) -> None:
-        """Its `dims` are all the sizes that the entry point has defined."""
+        """Write and call a section. Its `dims` are all the sizes that the entry point has defined."""
         fn = Function(self.module.target, quick=self.is_quick and not self.loops)
         section = _Routine(fn, self.launcher.kernels, self.arena)
         sizes = section.dims.to(fn.target.index)
@@ -115,7 +118,7 @@ class Entry:
         self.fn.call(f"@{self.module.add(fn, 'section')}", *self.own.regions.values(), self.sizes, self.own.pool)
 
     def item(self, routine: _Routine, item: Item | Chain) -> None:
-        """Only steps, chains and copies may lie in a section."""
+        """Write one item. Only steps, chains and copies may lie in a section."""
         match item:
             case Step() | Chain():
                 self.launcher.run(routine.caller, routine.pool, item)
@@ -142,10 +145,11 @@ class Entry:
         (self.sizes + self.slots[name]).store(value)
 
     def reload(self, names: Sequence[str]) -> None:
-        """Where paths that assign these sizes meet."""
+        """Read these sizes again, where paths that assign them meet."""
         self.fn.sizes.update({name: (self.sizes + self.slots[name]).load() for name in names})
 
     def number(self, view: View) -> Vec:
+        """A view's one element as a size, held far enough from the type's ends that sums of sizes cannot wrap."""
         place = self.caller.place(view)
         if view.buffer is None:
             return self.fn.index(place)
@@ -177,7 +181,7 @@ class Entry:
     def loop(self, loop: Loop) -> None:
         fn = self.fn
         count, turn = self.caller.place(loop.count).load(), fn.var(fn.constant(0, np.int64))
-        steps = [step.merged() for step in _within(loop.body) if isinstance(step, Step)]
+        steps = [step.merged() for step in all_items(loop.body) if isinstance(step, Step)]
         self.loops += 1
         with fn.forever() as done:
             i = turn.get()
@@ -197,7 +201,7 @@ class Entry:
         self.reload(loop.sizes)
 
 
-def _within(items: Sequence[Item | Chain]) -> list[Item]:
+def all_items(items: Sequence[Item | Chain]) -> list[Item]:
     """The items, with those in chains and in bodies."""
     return [inner for item in items for part in parts_of(item) for inner in items_within(part)]
 

@@ -68,7 +68,7 @@ def _add_run(generated: Generated) -> None:
 
 
 def _add_reset_handler(module: Module) -> None:
-    """It ends by resetting the board, which stops qemu. A fault finds no handler, and qemu reports that."""
+    """The firmware's start. It ends by resetting the board, which stops qemu; a fault is qemu's to report."""
     fn = Function(module.target)
     if "-fpregs" not in module.target.features:
         fn.emit(f"store volatile i32 {UNITS_ON}, ptr inttoptr (i32 {CPACR} to ptr)")

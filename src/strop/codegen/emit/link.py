@@ -40,11 +40,13 @@ def shared_library(code: bytes, target: Target, file: str, exports: Sequence[str
     if target.object_format == "macho":
         system = re.search(r"(?:macosx?|ios)([\d.]+)", target.triple)
         machine = f"{target.architecture}-{target.system}.{system[1] if system else OLDEST_APPLE[target.system]}"
-        machine += "-simulator" * target.triple.endswith("-simulator")
+        if target.triple.endswith("-simulator"):
+            machine += "-simulator"
         command = ["build-lib", "-dynamic", "-target", machine, "-fno-compiler-rt", "-install_name", f"@rpath/{file}"]
         return _zig({"code.o": code}, [*command, "-OReleaseSmall", "-femit-bin=output", "code.o"])
     options = ["-shared", "-Bsymbolic", "--exclude-libs=ALL", "--gc-sections", "-z", "noexecstack", f"-soname={file}"]
-    options += ["-z", "max-page-size=16384"] * (target.system == "android")
+    if target.system == "android":
+        options += ["-z", "max-page-size=16384"]
     return _elf(code, target, options)
 
 
@@ -70,9 +72,9 @@ def executable(code: bytes, target: Target, script: str = "") -> bytes:
 
 
 def _elf(code: bytes, target: Target, options: Sequence[str], script: str = "") -> bytes:
-    files = {"code.o": code, "layout.ld": script.encode()} | (
-        {"helpers.a": _helpers(target)} if target.needs_helpers else {}
-    )
+    files = {"code.o": code, "layout.ld": script.encode()}
+    if target.needs_helpers:
+        files["helpers.a"] = _helpers(target)
     return _zig(files, ["ld.lld", *options, "-o", "output", *files])
 
 
@@ -81,13 +83,14 @@ def _helpers(target: Target) -> bytes:
     """The compiler's arithmetic helpers, such as soft float and long division. zig builds them once for each CPU."""
     abi = re.search(r"eabi(hf)?", target.triple)
     machine = ["-target", f"{target.architecture}-freestanding" + (f"-{abi[0]}" if abi else "")]
-    machine += ["-mcpu", target.cpu.replace("-", "_")] * (target.cpu not in ("", "generic"))
+    if target.cpu not in ("", "generic"):
+        machine += ["-mcpu", target.cpu.replace("-", "_")]
     command = ["build-lib", *machine, "-OReleaseSmall", "-fPIC", "-fcompiler-rt", "-femit-bin=output", "empty.zig"]
     return _zig({"empty.zig": b""}, command)
 
 
 def _dll(code: bytes, target: Target, file: str, exports: Sequence[str]) -> bytes:
-    """With no C runtime: the stack probe is the system's, and `_fltused` is a mark that nothing reads."""
+    """A DLL with no C runtime: the stack probe is the system's, and `_fltused` is a mark that nothing reads."""
     files = {"code.obj": code, "system.lib": import_library(target, "ntdll.dll", ["__chkstk"])}
     files["names.def"] = _definition(file, exports)
     options = ["-dll", "-noentry", "-brepro", f"-alternatename:_fltused={exports[0]}", "-def:names.def"]

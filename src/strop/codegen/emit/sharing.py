@@ -26,8 +26,9 @@ MARGIN = 0.85  # a second axis must save this much: it costs threads the rows th
 
 @dataclass(frozen=True)
 class Sharing:
-    """`cuts` has the number of parts along each axis; the last varies fastest with the part's number.
+    """How work is cut for threads.
 
+    `cuts` has the number of parts along each axis; the last varies fastest with the part's number.
     A chain's axes are those of its last step.
     """
 
@@ -43,6 +44,7 @@ ALONE = Sharing(1, {})
 
 
 def is_one(count: Dim) -> Dim:
+    """1 if the count is at most 1, and else 0: a condition, as a dimension."""
     return 1 // dim_max(count, 1)
 
 
@@ -56,14 +58,14 @@ def least_shared_size(step: Step, cycles: float, threads: int) -> int:
 
 
 def share_step(step: Step, cycles: float, threads: int) -> Sharing:
-    axes = [axis for axis in range(len(step.space)) if step.kernel.splits and _length(step, axis) > 1]
+    axes = [axis for axis in range(len(step.space)) if step.kernel.splits and _whole_blocks(step, axis) > 1]
     axes = [axis for axis in axes if step.kernel.granule(step, axis) == 1 or isinstance(step.space[axis], int)]
     if threads < 2 or not axes:
         return ALONE
 
     def cost(cuts: dict[int, int]) -> float:
         """The cycles of the largest part."""
-        shares = {axis: math.ceil((n := _length(step, axis)) / count) / n for axis, count in cuts.items()}
+        shares = {axis: math.ceil((n := _whole_blocks(step, axis)) / count) / n for axis, count in cuts.items()}
         fetched = sum(
             step.typical_bytes(view) * math.prod(share for axis, share in shares.items() if view.strides[axis] != 0)
             for view in step.views
@@ -74,19 +76,19 @@ def share_step(step: Step, cycles: float, threads: int) -> Sharing:
     grids = [{a: n, b: threads // n} for a in axes for b in axes if a < b for n in range(2, threads // 2 + 1)]
     grid = min(grids, key=cost, default=plain)
     chosen = grid if cost(grid) < MARGIN * cost(plain) else plain
-    cuts: dict[int, Dim] = {axis: _needed(_blocks(step, axis), count) for axis, count in chosen.items()}
+    cuts: dict[int, Dim] = {axis: _parts_needed(_blocks(step, axis), count) for axis, count in chosen.items()}
     threads, axis = int(product(cuts.values())), max(cuts)
-    least = _length(step, axis) * FINE_CYCLES * threads / int(cuts[axis]) / cycles
+    least = _whole_blocks(step, axis) * FINE_CYCLES * threads / int(cuts[axis]) / cycles
     if step.weights and step.weights.strides[axis] == 0:
         pixels = step.estimate(product(step.space[:-1])) * int(cuts[axis]) / threads
-        least = max(least, _length(step, axis) * FINE_PIXELS / max(pixels, 1))
+        least = max(least, _whole_blocks(step, axis) * FINE_PIXELS / max(pixels, 1))
     if step.kernel.granule(step, axis) == 1 or step.space[axis] % step.kernel.granule(step, axis) == 0:
-        cuts[axis] *= _each(_blocks(step, axis), int(cuts[axis]), least)
+        cuts[axis] *= _parts_per_thread(_blocks(step, axis), int(cuts[axis]), least)
     return Sharing(threads, cuts)
 
 
 def share_chain(chain: Chain, cycles: float, threads: int) -> Sharing:
-    """Rows, and images too where the rows that each part repeats would cost more."""
+    """Cut a chain by rows, and by images too where the rows that each part repeats would cost more."""
     last, step = chain.links[-1], chain.links[-1].step
     if threads < 2:
         return ALONE
@@ -98,40 +100,47 @@ def share_chain(chain: Chain, cycles: float, threads: int) -> Sharing:
         return math.ceil(step.estimate(images) / count) * rows * (1 if count > 1 else MARGIN)
 
     count = min(range(1, max(min(threads, step.estimate(images)), 1) + 1), key=cost)
-    rows, count = _needed(last.rows, threads // count), _needed(images, count)
+    rows, count = _parts_needed(last.rows, threads // count), _parts_needed(images, count)
     if image is not None and step.estimate(images) > 1:
         least = step.estimate(images) * FINE_CYCLES * rows / cycles
-        return Sharing(rows * count, {last.axis: rows, image: count * _each(images, count, least)})
+        return Sharing(rows * count, {last.axis: rows, image: count * _parts_per_thread(images, count, least)})
     # A thread's windows carry over from one of its parts to the next, but only if there is a single image.
     least = max(step.estimate(last.rows) * FINE_CYCLES / cycles, step.estimate(chain.band))
-    return Sharing(rows, {last.axis: rows * dim_max(_each(last.rows, rows, least) * is_one(product(last.images)), 1)})
+    return Sharing(
+        rows, {last.axis: rows * dim_max(_parts_per_thread(last.rows, rows, least) * is_one(product(last.images)), 1)}
+    )
 
 
 def _best_axis(step: Step, axes: list[int], threads: int) -> int:
-    """Rows, which each thread then keeps from layer to layer, or else channels if the weights outweigh the image, so
-    that each thread reads only its share of them."""
-    even = [axis for axis in axes if _length(step, axis) >= 6 * threads or _length(step, axis) % threads == 0]
+    """The axis to cut, if only one is.
+
+    That is the rows, which each thread then keeps from layer to layer. If the weights outweigh the image it is the
+    channels, so that each thread reads only its share of them.
+    """
+    even = [
+        axis for axis in axes if _whole_blocks(step, axis) >= 6 * threads or _whole_blocks(step, axis) % threads == 0
+    ]
     heavy = step.weights and step.typical_bytes(step.weights) > 4 * step.typical_bytes(step.views[1])
     if heavy and len(step.space) - 1 in even:
         return len(step.space) - 1
-    return even[0] if even else max(axes, key=lambda axis: _length(step, axis))
+    return even[0] if even else max(axes, key=lambda axis: _whole_blocks(step, axis))
 
 
 def _blocks(step: Step, axis: int) -> Dim:
     return ceil_div(step.space[axis], max(step.kernel.granule(step, axis), 1))
 
 
-def _length(step: Step, axis: int) -> int:
+def _whole_blocks(step: Step, axis: int) -> int:
     return step.estimate(step.space[axis]) // max(step.kernel.granule(step, axis), 1)
 
 
-def _needed(length: Dim, count: int) -> int:
-    """The fewest parts that are no longer than so many would be."""
+def _parts_needed(length: Dim, count: int) -> int:
+    """The fewest parts of `length` that are each no longer than `count` parts would be."""
     return math.ceil(length / math.ceil(length / count)) if isinstance(length, int) and length else count
 
 
-def _each(length: Dim, threads: int, least: float) -> Dim:
-    """Parts for each of the threads along an axis: as many as are `least` long, and add little by rounding."""
+def _parts_per_thread(length: Dim, threads: int, least: float) -> Dim:
+    """How many parts each thread gets along an axis: the most that are `least` long and lose little to rounding."""
     if not isinstance(length, int):
         return dim_max(dim_min(length // (threads * max(math.ceil(least), 32)), MOST_EACH), 1)
     whole = math.ceil(length / threads)

@@ -39,8 +39,9 @@ class SizeLoader(dict[str, Any]):
 
 @dataclass
 class Task:
-    """`frame` lists the buffers and the names of the sizes that it reads. `kernels` are those that it calls.
+    """The function that does one part of a step or a chain.
 
+    `frame` has a slot for each buffer and each size that it reads, and `kernels` are the symbols that it calls.
     It is not worth the threads if the last step's `size` turns out to be under `least_size`.
     """
 
@@ -53,6 +54,8 @@ class Task:
 
 
 class Launcher:
+    """Writes the calls of one entry point's steps and chains, and the tasks that those need."""
+
     def __init__(self, kernels: Kernels, arena: Arena, threads: int) -> None:
         self.kernels, self.arena, self.threads = kernels, arena, threads
         self.module = kernels.module
@@ -85,7 +88,7 @@ class Launcher:
             views = item.views if isinstance(item, Step) else places
             known = self._tasks[key] = self._task_if_worthwhile(caller, item), [view.buffer for view in views]
         task, buffers = known
-        return task and (task, dict(zip(buffers, places)))
+        return (task, dict(zip(buffers, places))) if task else None
 
     def _chain_key(self, chain: Chain) -> tuple[Hashable, list[View]]:
         """What a chain's task depends on, with its buffers as numbers, and the start of each of those."""

@@ -25,7 +25,10 @@ PERIOD = 64  # moments, by which lives are sorted to find those that overlap
 
 @dataclass
 class Arena:
-    """`derived` defines further symbols, each from those before it. Every thread has `scratch_bytes` from `scratch`."""
+    """The layout of a call's working memory.
+
+    `derived` defines further symbols, each from those before it. Every thread has `scratch_bytes` from `scratch`.
+    """
 
     derived: dict[str, Dim] = field(default_factory=dict)
     scratch: Dim = 0
@@ -106,7 +109,10 @@ class _Lives:
 
 
 def _place_fixed(lives: dict[Buffer, tuple[int, int]]) -> int:
-    """Largest first; or, if it needs less, outwards in time from the largest, which suits a plain chain of layers."""
+    """Place the buffers of known size, and give the bytes that they need.
+
+    They go largest first; or, if that needs less, outwards in time from the largest, which suits a chain of layers.
+    """
     by_size = sorted(lives, key=lambda buffer: -int(buffer.nbytes))
     by_time = sorted(by_size, key=lambda buffer: abs(lives[buffer][0] - lives[by_size[0]][0]))
     top, offsets = min(_offsets(by_size, lives), _offsets(by_time, lives), key=lambda placed: placed[0])
@@ -116,7 +122,7 @@ def _place_fixed(lives: dict[Buffer, tuple[int, int]]) -> int:
 
 
 def _offsets(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, int]]) -> tuple[int, dict[Buffer, int]]:
-    """The bytes needed if each buffer in turn takes the lowest offset that is free for its whole life, and those."""
+    """The bytes needed, and the offsets, if each buffer in turn takes the lowest that is free for its whole life."""
     alive = defaultdict[int, list[tuple[int, int, int, int]]](list)  # by period: bytes from and to, moments from and to
     top, offsets = 0, {}
     for buffer in buffers:
@@ -138,7 +144,10 @@ def _offsets(buffers: Sequence[Buffer], lives: dict[Buffer, tuple[int, int]]) ->
 def _place_varying(
     lives: dict[Buffer, tuple[int, int]], start: Dim, arena: Arena, typical: Mapping[str, int] | None
 ) -> Dim:
-    """In slots, each as large as its largest tenant, since no order of sizes holds for all shapes."""
+    """Place the buffers whose sizes vary from `start` on, and give their end.
+
+    No order of their sizes holds for all shapes, so they take turns in slots, each as large as its largest buffer.
+    """
     slots: list[list[Buffer]] = []
     for buffer, (first, _) in lives.items():
         free = [slot for slot in slots if lives[slot[-1]][1] < first]

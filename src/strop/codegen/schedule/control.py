@@ -20,7 +20,7 @@ Varying = Sequence[tuple[int, int]]  # (which value, axis)
 
 
 def branch(outer: Scheduler, node: Node) -> None:
-    """A result that both bodies leave in one place stays there."""
+    """Schedule an `if`. A result that both bodies leave in one place stays there."""
     _save_variables(outer, node)
     flag, inputs = outer.dense(node.inputs[0]), [outer.view(value) for value in node.inputs[1:]]
     owned = [view.buffer for view in inputs if view.buffer and outer.is_free(view.buffer)]
@@ -78,11 +78,8 @@ def _first_turn(outer: Scheduler, node: Node, i: int, axes: tuple[int, ...]) -> 
     view, growing = outer.view(first), outer.schedule.growing
     if (buffer := view.buffer) and outer.is_free(buffer) and growing.get(buffer, ()) == axes:
         alone = sum(outer.view(value).buffer is buffer for value in node.inputs) == 1
-        if (
-            alone
-            and is_same(view, laid_out(buffer, first, axes), first.shape)
-            and (not axes or buffer.nbytes == LOOP_CAPACITY)
-        ):
+        has_room = not axes or buffer.nbytes == LOOP_CAPACITY
+        if alone and has_room and is_same(view, laid_out(buffer, first, axes), first.shape):
             return buffer
     buffer = outer.buffer_for(node.outputs[i])
     place = laid_out(buffer, first, axes)
@@ -95,7 +92,7 @@ def _first_turn(outer: Scheduler, node: Node, i: int, axes: tuple[int, ...]) -> 
 
 
 def _next_turn(body: Scheduler, values: Sequence[Value], places: Sequence[View], axes: Sequence[Sequence[int]]) -> None:
-    """Values that lie in the buffers about to be overwritten go aside first."""
+    """Move the carried values to their places. Any that lie in a buffer about to be overwritten are copied first."""
     buffers = [place.buffer for place in places]
     moves = [each for each in zip(values, places, axes) if not is_same(body.view(each[0]), each[1], each[0].shape)]
     sources = [body.copy(value) if body.view(value).buffer in buffers else body.view(value) for value, _, _ in moves]

@@ -20,7 +20,7 @@ MOST_FUSED = 160  # nodes in one kernel
 
 
 def kernel_of(node: Node) -> Kernel | None:
-    """That of an anchor: a node that accumulates, and around which a step is built."""
+    """The kernel of an anchor, which is a node that accumulates and has a step built around it; else `None`."""
     if node.op in ("reduce", "window"):
         return Loops(node.attrs["kind"])
     return node.attrs["kernel"] if node.op == "kernel" else None
@@ -46,23 +46,28 @@ def fused_values(graph: Graph, target: Target) -> set[Value]:
 
 
 def _first_bytes(graph: Graph, fused: set[Value]) -> set[Value]:
-    """Where sums that would be stored become bytes, which are less to store."""
+    """The values at which sums that would be stored first become bytes, which are less to store."""
     wide, found = set[Value](), set[Value]()
     for node in graph.nodes:
         if kernel_of(node):
-            wide.update([node.output] * (node.output not in fused and node.output.dtype.itemsize > 1))
+            if node.output not in fused and node.output.dtype.itemsize > 1:
+                wide.add(node.output)
         elif is_per_element(node) and node.output in fused:
-            made = [node.output] * any(value in wide and value.shape == node.output.shape for value in node.inputs)
-            (found if node.output.dtype.name in ("int8", "uint8") else wide).update(made)
+            follows_sum = any(value in wide and value.shape == node.output.shape for value in node.inputs)
+            if follows_sum and node.output.dtype.name in ("int8", "uint8"):
+                found.add(node.output)
+            elif follows_sum:
+                wide.add(node.output)
     return found
 
 
 def _fused(graph: Graph, stored: set[Value]) -> set[Value]:
+    """The values that fuse if those in `stored` may not, found from the outputs back."""
     cheap = _cheap_values(graph, stored)
     frames: dict[Value, set[Hashable]] = defaultdict(set)  # the index spaces in which each value is wanted
-    repeated: set[Value] = set()
-    anchored: set[Hashable] = set()
-    sizes: Counter[Hashable] = Counter()
+    repeated: set[Value] = set()  # values whose elements are each read more than once
+    anchored: set[Hashable] = set()  # frames that have an anchor
+    sizes: Counter[Hashable] = Counter()  # the nodes in each frame
     fused: set[Value] = set()
     for node in reversed(graph.nodes):
         kernel = kernel_of(node)
@@ -77,7 +82,8 @@ def _fused(graph: Graph, stored: set[Value]) -> set[Value]:
         if value not in stored and (fits or value in cheap):
             fused.add(value)
             sizes[frame] += 1
-            anchored.update([frame] if kernel else [])
+            if kernel:
+                anchored.add(frame)
         else:
             frames[value] = {value}
         shared = is_per_element(node) and (node.op != "gather" or is_table(node))

@@ -80,7 +80,7 @@ def _is_part_of(value: Value, whole: Value) -> bool:
 
 
 def _may_be_carried(graph: Graph, value: Value) -> bool:
-    """A passing extension must not take the place of the one that the loop keeps."""
+    """Whether a loop may keep this value. A temporary extension must not take the place of the one that it keeps."""
     reached = {value}
     for node in graph.nodes:
         if node.op == "concat" and node.inputs[0] in reached:
@@ -91,7 +91,7 @@ def _may_be_carried(graph: Graph, value: Value) -> bool:
 
 
 def variables_used(node: Node, *ops: str) -> set[Variable]:
-    """By nodes of these kinds, in the node's bodies too."""
+    """The variables that nodes of these kinds use, in this node and its bodies."""
     return {each.attrs["variable"] for each in Graph([], [], [node]).walk() if each.op in ops}
 
 

@@ -33,7 +33,7 @@ class Assign:
 
 @dataclass
 class Branch:
-    """Both bodies end by assigning the inner sizes in `sizes`."""
+    """Run one of two bodies. Both end by assigning the inner sizes in `sizes`."""
 
     flag: View
     if_true: list[Item]

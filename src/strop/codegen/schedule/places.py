@@ -53,7 +53,10 @@ class Schedule:
 
 
 class Places:
-    """`owned` are the buffers that no enclosing graph will read again, except through this one's results."""
+    """The views of one graph's values.
+
+    `owned` are the buffers that no enclosing graph will read again, except through this one's results.
+    """
 
     def __init__(self, schedule: Schedule, graph: Graph, inputs: Sequence[View], owned: Iterable[Buffer] = ()) -> None:
         self.schedule, self.graph, self.owned = schedule, graph, set(owned)
@@ -89,7 +92,10 @@ class Places:
         return buffer
 
     def check_fit(self, view: View, shape: Shape) -> None:
-        """Axis by axis and by division, since a product of sizes that come from data could overflow."""
+        """Add checks that a tensor of this shape fits the view's buffer.
+
+        They go axis by axis and divide, since a product of sizes that come from data could overflow.
+        """
         assert view.buffer
         sizes = [dim for dim in shape if inner_symbols([dim])]
         unit, space = product(dim for dim in shape if dim not in sizes) * view.dtype.itemsize, view.buffer.nbytes
@@ -120,12 +126,12 @@ class Places:
             self.items.append(replace(step, space=space, views=views, typical=schedule.typical))
 
     def living_in(self, buffer: Buffer | None) -> list[Value]:
-        """The values there that are read after this node."""
+        """The values in the buffer that are read after this node."""
         inside = [value for value, view in self.views.items() if view.buffer is buffer]
         return [value for value in inside if self.last_read.get(value, -1) > self.position]
 
     def is_free(self, buffer: Buffer | None) -> bool:
-        """Whether this node may overwrite it."""
+        """Whether this node may overwrite the buffer."""
         return buffer in self.owned and not self.living_in(buffer)
 
     def evict(self, buffer: Buffer, needed_now: Iterable[Value] = ()) -> None:
@@ -146,7 +152,7 @@ def is_same(first: View, second: View, shape: Shape) -> bool:
 
 
 def laid_out(buffer: Buffer, value: Value, outermost: Sequence[int]) -> View:
-    """Dense, but with some axes first in memory, so that elements stay where they are as the first of those grows."""
+    """A dense view with some axes first in memory, so that elements stay in place as the first of those grows."""
     order = [*outermost, *[axis for axis in range(value.rank) if axis not in outermost]]
     strides: list[Dim] = [
         product(value.shape[later] for later in order[order.index(axis) + 1 :]) for axis in range(value.rank)
@@ -155,7 +161,7 @@ def laid_out(buffer: Buffer, value: Value, outermost: Sequence[int]) -> View:
 
 
 def _last_reads(graph: Graph, fused: set[Value]) -> dict[Value, int]:
-    """Positions of nodes. The operands of a fused value are read when it is."""
+    """The position of the last node that reads each value. The operands of a fused value are read when it is."""
     last = dict.fromkeys(graph.outputs, len(graph.nodes))
     for position, node in reversed(list(enumerate(graph.nodes))):
         moment = position if fused.isdisjoint(node.outputs) else last.get(node.output, position)

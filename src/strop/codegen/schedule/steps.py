@@ -41,7 +41,7 @@ class _Frame:
 
 
 class StepBuilder:
-    """It is the `Builder` that the anchor's kernel lays itself out with."""
+    """Builds the step that stores a value. The anchor's kernel lays itself out with this as its `Builder`."""
 
     def __init__(self, memory: Memory, value: Value, destination: View) -> None:
         self.memory, self.value = memory, value

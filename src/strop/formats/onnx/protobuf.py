@@ -128,7 +128,7 @@ def _run_of(key: int) -> re.Pattern[bytes]:
 
 
 def _items(run: memoryview, key: int) -> Any:
-    """Those of a run, decoded at once: the attributes of a forest have millions. Floats stay bytes."""
+    """The items of a run, decoded at once: the attributes of a forest have millions. Floats stay bytes."""
     if key & 7 == VARINT:
         return _varints(run)[1::2]
     if key & 7 == DELIMITED:
