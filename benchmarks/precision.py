@@ -29,7 +29,7 @@ Result = tuple[dict[str, float], dict[str, float]]
 
 def measure(model: Benchmark, seconds: float, target: str, without: str = "") -> Result:
     """Each contestant's time and relative error."""
-    widths = (32, 16, 8) if model.name in TRANSFORMERS and target == "host" else (32, 16)
+    widths = (32, 16, 8) if model.name in TRANSFORMERS else (32, 16)
     own = {f"strop {bits}": strop.load(model.path, threads=1, precision=bits, target=target) for bits in widths}
     inputs, runs = model.inputs(own["strop 32"].inputs), {name: each.run for name, each in own.items()}
     peers = {name: (name, model.path, None) for name in RIVALS if name != without}
@@ -62,9 +62,11 @@ def measure_on_avx2(model: Benchmark, seconds: float) -> Result:
         return result
 
 
-def table(results: dict[str, Result], own: str, others: dict[str, tuple[str, ...]]) -> str:
+def table(
+    results: dict[str, Result], own: str, others: dict[str, tuple[str, ...]], errors_of: tuple[str, ...] = ()
+) -> str:
     """`own` over the fastest of each group of `others`, with the errors of those that round too."""
-    rounding = [own, *[names[0] for names in others.values() if names[0].endswith(("default", "int8"))]]
+    rounding = [own, *errors_of, *[names[0] for names in others.values() if names[0].endswith(("default", "int8"))]]
     rows, ratios = [], []
     for model, (times, errors) in results.items():
         if own in times and all(times.keys() & names for names in others.values()):
@@ -93,5 +95,7 @@ if __name__ == "__main__":
     avx2 = {model.name: measure_on_avx2(model, seconds) for model in models}
     print("\nOn avx2:", table(avx2, "strop 32", {"OpenVINO": ("openvino",)}), sep="\n\n")
     print("", table(avx2, "strop 16", {"strop 32": ("strop 32",), "OpenVINO": ("openvino",)}), sep="\n")
+    if any(name in TRANSFORMERS for name in avx2):
+        print("", table(avx2, "strop 8", {"strop 16": ("strop 16",)}, errors_of=("onnxruntime int8",)), sep="\n")
     wrong = [name for results in (host, avx2) for name, (_, errors) in results.items() if not errors["strop 32"] < 1e-4]
     sys.exit(f"float32 results disagree: {wrong}" if wrong else 0)

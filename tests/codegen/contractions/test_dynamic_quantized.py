@@ -5,13 +5,14 @@ from functools import partial
 import contract
 import numpy as np
 import pytest
-from guarded import Guarded, noise
+from guarded import KERNEL_TARGETS, Guarded, noise
 
 import strop
 from strop.operators import primitives as p
 from strop.operators.layers.normalization import layer_norm
 from strop.settings import Settings
 
+SATURATING = [name for name in ("avx2", "sse41") if name in KERNEL_TARGETS]
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
 
 
@@ -90,6 +91,20 @@ def test_rows_with_spikes_of_every_size_meet_the_contract(depth, spikes, target)
         row[rng.choice(depth, spikes, replace=False)] *= size
     got, _ = run(lambda x: x @ weights, x, 16, "dynamic-quantized", target=target)
     contract.assert_meets(got, contract.summed(np.matmul, contract.exact(x), weights, 16))
+
+
+@pytest.mark.parametrize("target", SATURATING)
+@pytest.mark.parametrize("depth", [17, 64, 203])
+@pytest.mark.parametrize("name", ["dynamic-quantized/uint8x4", "dynamic-quantized/uint8x4-long"])
+def test_bytes_never_saturate(name, depth, target):
+    """Rows of 0 and 255 meet all of a channel's positive weights, or all of its negative ones."""
+    weights = noise(np.random.default_rng(depth), (depth, 40), "f")
+    weights[:, 0] *= 8  # as in trained layers; were all channels alike, one scale would do better, and int16 be chosen
+    x = np.concatenate([weights.T > 0, weights.T < 0]).astype("f")
+    guarded = Guarded(lambda x: x @ weights, [x], target, 1, Settings(8, (name,)))
+    assert guarded.chosen == [name]
+    np.testing.assert_allclose(guarded.run([x], True), guarded.run_prepared([x]), rtol=1e-5, atol=1e-4)
+    assert relative_error(guarded.run([x], True)[0], x @ weights) < 0.03
 
 
 def test_raw_features_whose_weights_undo_their_units():

@@ -9,7 +9,7 @@ from strop.codegen.bands.chain import Chain
 from strop.operators import primitives as p
 from strop.operators.layers.normalization import softmax
 from strop.operators.numbers.quantized import centered, requantize_float
-from strop.settings import Settings
+from strop.settings import Settings, Workload
 
 each_target = pytest.mark.parametrize("target", KERNEL_TARGETS)
 each_type = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
@@ -196,7 +196,7 @@ def test_attention_runs_over_bands_of_queries(threads, symbolic):
         return softmax(query @ p.transpose(key, (0, 1, 3, 2))) @ value
 
     shape = ("n", 2, "t", 8) if symbolic else (2, 2, 400, 8)
-    plain = Settings(skip=("attention",))
+    plain = Settings(skip=("attention",), workload=Workload(typical={"t": 400}))
     guarded = Guarded(
         attention, [TensorType("f", shape)], "narrow-int16", threads, plain, l2_bytes=(32 if symbolic else 128) << 10
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,8 +19,6 @@ from strop.simd.products import Product
 
 VARIANTS = ["PRODUCT"]
 SAMPLE = 12  # lists from which their length is judged
-LIST_CYCLES = 12  # what a list's unknown length costs a tile
-ENTRY_COST = 1.05  # of a step whose place comes from a list, over one in a plain loop
 FEWEST_ZEROS = 0.05  # with a smaller share of them, no list is short enough to be worth making
 
 
@@ -35,12 +34,10 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
         (dense,) = Matrix.options(target, product, size, folds=False)
         vectors = dense.vectors if product.is_plain else 1 if size.planned_pixels >= 4 else 4
         kernel = BlockSparse(product, dense.lanes, vectors)
-        if (product.is_plain or dense.lanes == target.lanes(product.total)) and (
-            operands := _operands(problem, product)
-        ):
-            yield Candidate(
-                product.name, _cycles(problem, kernel, operands), partial(_build, problem, kernel, operands)
-            )
+        fills_lanes = product.is_plain or dense.lanes == target.lanes(product.total)
+        if fills_lanes and (operands := _operands(problem, product)):
+            kernel = replace(kernel, uses_per_step=_uses_per_step(kernel, p.static(operands.weights)))
+            yield Candidate(product.name, _cycles(problem, kernel), partial(_build, problem, kernel, operands))
 
 
 def _operands(problem: Problem, product: Product) -> Operands | None:
@@ -49,18 +46,18 @@ def _operands(problem: Problem, product: Product) -> Operands | None:
     return matrix_operands(product, problem.x, problem.filters, offsets=problem.groups == 1)
 
 
-def _cycles(problem: Problem, kernel: BlockSparse, operands: Operands) -> float:
-    """The cost, from the entries in a list, judged from a few blocks of channels."""
-    data, size = p.static(operands.weights), problem.size
+def _uses_per_step(kernel: BlockSparse, data: np.ndarray) -> float:
+    """The length of the lists over that of the depth, judged from a few blocks of channels."""
     channels = data.shape[-3]
     starts = np.unique(np.linspace(0, (channels - 1) // kernel.block, SAMPLE, dtype=int)) * kernel.block
     picks = np.add.outer(starts, np.arange(kernel.block)).ravel()
     steps = kernel.steps(p.constant(data[(0,) * (data.ndim - 3)][picks[picks < channels]]))
-    entries = kernel.list_length(kernel.lists(steps.reshape(-1, *steps.shape[-3:]))[1])
-    tiles = -(-channels // kernel.block) * -(-size.planned_pixels // 8)
-    each = kernel.depth_cycles(problem.target, size) * entries * ENTRY_COST + LIST_CYCLES * tiles
-    kept = entries * kernel.product.links / steps.shape[-3]
-    cycles = problem.with_weights(each * size.taps * problem.matrices, kept * kernel.product.b.itemsize)
+    return kernel.list_length(kernel.lists(steps.reshape(-1, *steps.shape[-3:]))[1]) / steps.shape[-3]
+
+
+def _cycles(problem: Problem, kernel: BlockSparse) -> float:
+    bytes_each = kernel.uses_per_step * kernel.product.links * kernel.product.b.itemsize
+    cycles = problem.with_weights(kernel.total_cycles(problem.target, problem.size) * problem.matrices, bytes_each)
     if problem.type.dtype.kind == "f":  # a pass looks for inputs that are not finite
         cycles += problem.pass_cycles(problem.x.size)
     return cycles

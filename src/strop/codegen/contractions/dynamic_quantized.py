@@ -37,7 +37,7 @@ from strop.passes.rewrite import made_by
 from strop.simd.products import Product
 from strop.simd.vector import F32, I32
 
-VARIANTS = ["PRODUCT", "PRODUCT-paired"]
+VARIANTS = ["PRODUCT", "PRODUCT-paired", "PRODUCT-long"]
 SHALLOWEST = 16
 MARGIN = 1.08  # it must gain this much to be worth its error
 RESULT_CYCLES = 2  # to start a vector of sums, convert it and scale it
@@ -54,6 +54,7 @@ MOST_IGNORED, MOST_IGNORING = 1 / 4, 1 / 3  # of a channel's weights, and of the
 MOST_ZEROS = 1 / 8  # of any one channel's weights
 
 # For bytes.
+LONG_LINKS = 4
 BYTE_EVEN = 0.5  # columns less even than this are left to int16
 CHANCE_ZEROS = 1e-5  # the share of weights that may be zero without meaning that a result does not read an input
 RAW_CHANNELS = 4  # so few are pixels or samples, whose small differences a filter takes and bytes would blur
@@ -72,13 +73,34 @@ def candidates(problem: Problem, checks_rows: bool = True) -> Iterator[Candidate
     rows = problem.estimate(size.pixels if problem.window else problem.x.size // problem.x.shape[-1])
     passes = rows * row_cycles(target, [problem.size.taps, int(problem.size.depth)])
     passes += RESULT_CYCLES * problem.estimate(problem.type.size) / target.lanes(I32)
-    for product in target.products_into(I32):
+    for name, product in _products(problem):
+        (kernel,) = DynamicQuantizedMatrix.options(target, product, size, folds=False)
+        cycles = problem.with_weights(problem.matrices * kernel.total_cycles(target, size), product.b.itemsize)
+        yield Candidate(name, (cycles + passes) * MARGIN, partial(_build, problem, kernel, checks_rows))
+
+
+def _products(problem: Problem) -> Iterator[tuple[str, Product]]:
+    """The target's integer products that `precision` allows, with their candidates' names.
+
+    One with a limit, as on AVX2, leaves the weights six or seven bits. Convolutions suffer more from that than matrix
+    products do, so 1x1 layers link few steps, and wider filters keep int16.
+    """
+    for product in problem.target.products_into(I32):
         fills_lanes = product.rows == 1 and product.depth * product.a.itemsize == I32.itemsize
-        if fills_lanes and (product.is_plain or product.paired) and 8 * product.a.itemsize >= bits:
-            (kernel,) = DynamicQuantizedMatrix.options(target, product, size, folds=False)
-            cycles = problem.with_weights(problem.matrices * kernel.total_cycles(target, size), product.b.itemsize)
-            name = f"{product.name}-paired" if product.paired else product.name
-            yield Candidate(name, (cycles + passes) * MARGIN, partial(_build, problem, kernel, checks_rows))
+        if not fills_lanes or 8 * product.a.itemsize < problem.settings.precision:
+            continue
+        if product.limit and not problem.window:
+            yield f"{product.name}-long", _with_more_links(product)
+        if not product.limit or problem.filter_size == (1, 1):
+            yield f"{product.name}-paired" if product.paired else product.name, product
+
+
+def _with_more_links(product: Product) -> Product:
+    """The product over a longer run of steps, each of which is a multiplication, with one more to widen their sum.
+
+    That is about a seventh faster, and costs the weights half a bit.
+    """
+    return replace(product, links=LONG_LINKS, cycles=product.cycles * (LONG_LINKS + 1) / (product.links + 1))
 
 
 def _build(problem: Problem, kernel: DynamicQuantizedMatrix, checks_rows: bool) -> Value | None:
@@ -92,12 +114,15 @@ def _build(problem: Problem, kernel: DynamicQuantizedMatrix, checks_rows: bool) 
     factors = _factors_for_bytes(problem.x, weights, columns) if product.depth == 4 else _factors(columns)
     if factors is None:
         return None
+    whole_step = max(weights.max(), -weights.min()) / 127  # of bytes with one scale for all the weights
     weights = weights / np.where(factors == 0, 1, factors)
     check = None
     if product.depth == 2 and checks_rows and not (check := _row_check(weights.reshape(-1, depth), columns)):
         return None
     if (scales := _channel_scales(product, weights)) is None:
         return None
+    if product.limit and np.sqrt(np.mean(scales**2) * np.mean(factors**2)) > whole_step:
+        return None  # it would round more than ONNX Runtime's dynamic quantisation does
     quantize = QuantizeRows(product, check)
     operands = [] if (factors == 1).all() else [p.constant(factors)]
     if window and not problem.is_pointwise:
@@ -178,7 +203,20 @@ def _channel_scales(product: Product, weights: np.ndarray) -> np.ndarray | None:
     if product.depth == 2:
         return int16_scales(largest, length).astype(F32)
     excess = largest - CREST * length / weights.shape[-1] ** 0.5
-    return None if np.quantile(excess[is_live(largest)], 0.9) > 0 else np.maximum(largest / 127, LEAST).astype(F32)
+    if np.quantile(excess[is_live(largest)], 0.9) > 0:
+        return None
+    scales = largest / 127
+    if product.limit:  # rounding adds up to a half for each of the weights that meet
+        scales = np.maximum(scales, _largest_linked_sums(weights, product.links) / (product.limit - product.links))
+    return np.maximum(scales, LEAST).astype(F32)
+
+
+def _largest_linked_sums(weights: np.ndarray, links: int) -> np.ndarray:
+    """For each channel, the largest sum of weights of one sign that meet in 16 bits: two from each linked step."""
+    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % (4 * links))])
+    groups = padded.reshape(*weights.shape[:-1], -1, links, 2, 2)
+    total, size = (np.einsum("...lhp->...h", each) for each in (groups, np.abs(groups)))
+    return ((size + np.abs(total)) / 2).max((-2, -1))[..., None]
 
 
 def _has_outliers(x: Value) -> bool:

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -29,6 +29,7 @@ from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor
 from strop.kernels.kernel import Builder, Strides
 from strop.kernels.long_sums import Blocks
+from strop.kernels.matrix.costs import Size
 from strop.kernels.matrix.prefetch import Prefetch
 from strop.kernels.matrix.tiled import Matrix
 from strop.kernels.step import Step
@@ -41,11 +42,14 @@ LISTS = 3  # the view with, for each block and tap, a header and then the offset
 UNUSUAL = 4  # for floats, the view with a NaN for each pixel that reads what is not finite
 HEADER = 2  # the number of linked steps, which come first, and of all steps
 ALONE = 0.65  # the cost of a step with no partner, over that of a pair
+LIST_CYCLES = 12  # what a list's unknown length costs a tile
+ENTRY_COST = 1.05  # of a step whose place comes from a list, over one in a plain loop
 ROUNDS = 16  # of looking for partners
 
 
 @dataclass(frozen=True)
 class BlockSparse(Matrix):
+    uses_per_step: float = field(default=1.0, compare=False)  # of the product, on average over the lists
     most_blocks = 1  # each has a list of its own
     tables = 2
 
@@ -56,6 +60,10 @@ class BlockSparse(Matrix):
             strides = arrange(broadcast_strides(view.strides, unusual.shape, node.output.rank))
             step.add(view, (*strides, *[0] * (3 if "size" in node.attrs else 1)))
         return arrange
+
+    def total_cycles(self, target: Target, size: Size) -> float:
+        tiles = -(-size.estimate(size.channels) // self.block) * -(-size.planned_pixels // 8)
+        return super().total_cycles(target, size) * self.uses_per_step * ENTRY_COST + LIST_CYCLES * tiles * size.taps
 
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_sparse"

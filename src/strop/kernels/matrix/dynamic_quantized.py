@@ -18,6 +18,7 @@ from strop.ir import Dim, TensorType, Value
 from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.long_sums import Blocks
+from strop.kernels.matrix.costs import Size
 from strop.kernels.matrix.marked_rows import marked_rows
 from strop.kernels.matrix.pairs import crossed, pair_order, sum_pairs
 from strop.kernels.matrix.prefetch import Prefetch
@@ -83,6 +84,9 @@ class DynamicQuantizedMatrix(Matrix):
         floats = self.unpack(self.float_depth, tables[1])[..., :channels, 0, :]
         return np.where(of_rows[..., 1:] == 0, rows.astype(float) @ floats.swapaxes(-1, -2), total)
 
+    def total_cycles(self, target: Target, size: Size) -> float:
+        return super().total_cycles(target, size) / self.product.links
+
     def describe(self, step: Step, target: Target) -> str:
         return f"{super().describe(step, target)}_scaled{'_paired' if self.pairs else ''}"
 
@@ -101,8 +105,26 @@ class DynamicQuantizedMatrix(Matrix):
             self._start(rows, totals)
         if self.pairs:
             sum_pairs(self, rows, totals, prefetch, int(rows[0].step.inner[-1]) - 2, self.pairs, True)
+        elif self.product.links > 1:
+            self._sum_linked(rows, totals, prefetch)
         else:
             super().sum_depth(rows, totals, prefetch, blocks)
+
+    def _sum_linked(self, rows: Sequence[Cursor], totals: list[list[Var]], prefetch: Prefetch) -> None:
+        """Accumulate several steps at once. The weights were scaled so that those cannot saturate."""
+        fn, step, links = rows[0].fn, rows[0].step, self.product.links
+        depth, last, steps = len(step.extents) - 1, len(step.space) - 1, int(step.inner[-1]) - self.trailing_steps
+        blocks = [rows[0].moved(last, i * self.block) for i in range(-(-len(totals[0]) // self.vectors))]
+
+        def take(first: Index, count: int) -> None:
+            sources = [[row.moved(depth, first).moved(depth, k).places[SOURCE] for k in range(count)] for row in rows]
+            self.accumulate(totals, sources, [block.moved(depth, first).places[WEIGHTS] for block in blocks])
+
+        for first in fn.loop(steps - steps % links, step=links):
+            prefetch.advance(links * self.step_weights)
+            take(first, links)
+        if steps % links:
+            take(steps - steps % links, steps % links)
 
     def _start(self, rows: Sequence[Cursor], totals: list[list[Var]]) -> None:
         for j in range(len(totals[0])):

@@ -45,9 +45,6 @@ class ScalableMatrix(Matrix):
     def depth_cycles(self, target: Target, size: Size) -> float:
         return -(-int(size.channels) // USUAL) * cover_cycles(self.product, size.planned_pixels, ROWS, GROUP)
 
-    def cycles(self, step: Step, target: Target) -> float:
-        return super().cycles(step, target) * self.lanes / LANES
-
     def describe(self, step: Step, target: Target) -> str:
         return super().describe(step, target).rpartition("x")[0] + f"x{GROUP}v"
 

@@ -193,10 +193,12 @@ class Matrix(Kernel):
         return f"{self.product.a.name}_{family}_{self._rows(step, target)}x{self.block}{folded}"
 
     def cycles(self, step: Step, target: Target) -> float:
-        vectors = step.estimate(product(step.space)) / self.lanes
-        steps = step.estimate(product(step.inner)) * self.fold / self.product.links
-        weights = step.estimate(step.space[-1] * product(step.inner)) * self.group * step.views[WEIGHTS].dtype.itemsize
-        return max(vectors * (steps * self.product.cycles + cost(step.result) / 3), weights * BYTE_CYCLES)
+        """The chooser's cost for the step's product, with its tail and the wait for its weights."""
+        pixels, channels = step.estimate(product(step.space[:-1])), step.estimate(step.space[-1])
+        taps, depth = step.estimate(product(step.inner[:-1])), step.estimate(step.inner[-1]) * self.group
+        arithmetic = self.total_cycles(target, Size(max(pixels, 1), channels, taps, depth, {}))
+        tail = pixels * channels / min(self.lanes, target.lanes(self.product.total)) * cost(step.result) / 3
+        return max(arithmetic + tail, channels * taps * depth * step.views[WEIGHTS].dtype.itemsize * BYTE_CYCLES)
 
     def granule(self, step: Step, axis: int) -> int:
         return self.block if axis == len(step.space) - 1 else 1
