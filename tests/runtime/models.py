@@ -1,5 +1,6 @@
 """Small models for the runtime's tests, and ways to watch what the runtime does."""
 
+import gc
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from strop.formats import tflite
 from strop.ir import Variable
 from strop.operators import primitives as p
 from strop.simd.split import SplitModule
+from strop.storage import blobs
 
 both_devices = pytest.mark.parametrize("device", ["native", "reference"])
 
@@ -43,6 +45,14 @@ def counter(size=4):
 
 def load(function, *specs, **options):
     return strop.load(strop.trace(function, *specs), **options)
+
+
+def empty_cache(folder, monkeypatch):
+    """A cache in this folder, where models of 64 kB count as large and are mapped."""
+    monkeypatch.setenv("STROP_CACHE_DIR", str(folder / "cache"))
+    monkeypatch.setattr(blobs, "MAPPED", 1 << 16)
+    gc.collect()
+    return folder / "cache"
 
 
 def count_compilations(monkeypatch):

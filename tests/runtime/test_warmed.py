@@ -12,6 +12,7 @@ from runtime.models import WEIGHTS, count_compilations, dense, python, whole_num
 
 import strop
 from strop.cli import main
+from strop.operators import primitives as p
 from strop.runtime.warmed import COMMON, Build, suitable
 from strop.simd import host, targets
 from strop.storage import blobs
@@ -97,6 +98,32 @@ def test_one_target_and_one_count_need_no_list(path):
     assert_array_equal(strop.load(path, threads=1, compile=False).run(X)[0], X @ WEIGHTS)
 
 
+def test_a_graph_is_known_by_its_contents(path, monkeypatch):
+    def graph(weights=WEIGHTS, shift=1):
+        return strop.trace(lambda x: x @ weights + shift, (("n", 128), np.float32))
+
+    with strop.warm(PLAIN, 1):
+        strop.load(graph())
+    compilations = count_compilations(monkeypatch)
+    assert_array_equal(strop.load(graph(WEIGHTS.copy("F"))).run(X)[0], X @ WEIGHTS + 1)
+    assert not compilations
+    for other in (graph(-WEIGHTS), graph(shift=2)):
+        with pytest.raises(strop.ModelError, match="compile=False"):
+            strop.load(other, compile=False)
+
+
+def test_a_graph_that_is_written_to_is_not_stored_under_its_old_name(path):
+    graph = strop.trace(lambda x: x @ WEIGHTS.copy(), (("n", 128), np.float32))
+    (weights,) = [value.data for value in graph.values() if value.data is not None]
+    model = strop.load(graph, cache=True)
+    weights *= -1
+    model.run(X[:0])  # which compiles again
+    weights *= -1
+    assert_array_equal(strop.load(graph, compile=False).run(X)[0], X @ WEIGHTS)
+    with pytest.raises(strop.InputError, match="compile=False"):
+        strop.load(graph, compile=False).run(X[:0])
+
+
 def test_every_size_is_warmed(path):
     strop.save(strop.trace(lambda x: x @ WEIGHTS, (("n", 128), np.float32)), path)
     assert warm(path, "--threads", 1, "--target", "host") == 0
@@ -135,7 +162,7 @@ def test_inputs_that_decide_the_code(path, capsys):
 
 def test_what_cannot_be_stored_is_an_error(path):
     with strop.warm(), pytest.raises(strop.ModelError, match="cannot be cached"):
-        strop.load(strop.trace(lambda x: x + 1, X))
+        strop.load(strop.trace(lambda x: p.host(lambda y: [y], [x], [x.type])[0], X))
     shutil.rmtree(path.with_name("cache"))
     path.with_name("cache").touch()
     assert warm(path) == 2

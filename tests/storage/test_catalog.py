@@ -15,26 +15,24 @@ import pytest
 from commands import HOSTILE
 from commands import strop as command
 from numpy.testing import assert_array_equal
-from runtime.models import python, whole_numbers
+from runtime.models import empty_cache, python, whole_numbers
 
 import strop
 from strop import terminal
 from strop.formats import tflite
-from strop.storage import blobs, catalog
+from strop.storage import catalog
 
 X = whole_numbers(4, 256)
 LOAD = """
-from storage.test_catalog import X, blobs, check, export
+from storage.test_catalog import X, check, export
+from strop.storage import blobs
 blobs.MAPPED = 1 << 16
 """
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(blobs, "MAPPED", 1 << 16)
-    gc.collect()
-    return tmp_path / "cache"
+    return empty_cache(tmp_path, monkeypatch)
 
 
 def weights(version):

@@ -14,7 +14,7 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx_models import single
-from runtime.models import count_compilations, python, whole_numbers
+from runtime.models import count_compilations, empty_cache, python, whole_numbers
 
 import strop
 from strop import limits, system
@@ -28,10 +28,7 @@ W, X = whole_numbers(256, 192), whole_numbers(4, 256)
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(blobs, "MAPPED", 1 << 16)
-    gc.collect()
-    return tmp_path / "cache"
+    return empty_cache(tmp_path, monkeypatch)
 
 
 @pytest.fixture(params=["inside", "external"])

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,10 @@ USER_DEFINED = 2  # `dtype.isbuiltin` for the types of ml_dtypes
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, array_data: Callable[[np.ndarray], Any] = np.ndarray.tobytes) -> None:
+        """`array_data` gives what stands for an array's elements."""
+        self._array_data = array_data
+        self.has_foreign = False  # whether it has met an object that it cannot make plain
         self._numbers: dict[int, tuple[int, Any]] = {}  # by id; the object is kept so that its id stays its own
 
     def encode(self, item: Any) -> Any:
@@ -58,6 +62,7 @@ class Encoder:
             return "text", kind.__name__, str(item)
         if is_stored or isinstance(item, np.ndarray):
             return self._numbered(item)
+        self.has_foreign = True
         return "foreign", item
 
     def _numbered(self, item: Any) -> tuple[Any, ...]:
@@ -65,7 +70,7 @@ class Encoder:
             return "again", self._numbers[id(item)][0]
         encoded: tuple[Any, ...]
         if isinstance(item, np.ndarray):
-            data = self.encode(list(item.flat)) if item.dtype.hasobject else item.tobytes()
+            data = self.encode(list(item.flat)) if item.dtype.hasobject else self._array_data(item)
             encoded = "array", self.encode(item.dtype), list(item.shape), data
         else:
             fields = {name: getattr(item, name) for name in _field_names(type(item))}  # type: ignore[arg-type]

@@ -13,13 +13,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from strop.errors import ModelError
+from strop.ir import Graph
 from strop.ir.facts import Facts
 from strop.runtime import warmed
 from strop.runtime.options import Options
 from strop.runtime.plan import Plan
 from strop.runtime.source import Source
 from strop.runtime.summary import Part, Summary
-from strop.storage import cache
+from strop.storage import cache, catalog
 from strop.storage.memory import spilling
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class PlanStore:
         self.source, self.options, self._part = source, options, part
         self._is_native = not custom_devices and options.device == "native"
         self.key: Any = None  # names the model's plans; with `None`, none is found or stored
-        asked = options.cache or cache.is_warming()
+        self._was_asked = asked = options.cache or cache.is_warming()
         if options.cache is False:
             self.scope = cache.Scope(enabled=False)
         else:
@@ -43,6 +44,8 @@ class PlanStore:
         """The stored summary, or a new one."""
         source = self.source
         with cache.within(self.scope):
+            if isinstance(source.content, Graph):
+                source.graph_digest = source.named(source.digest_graph) if self._may_have_graph() else None
             recipe = source.named(lambda: source.recipe)
             key = (recipe, self._part) if recipe and self._is_native else None
             found = self._find_summary(key) if key else None
@@ -73,7 +76,7 @@ class PlanStore:
         return None
 
     def store(self, facts: Facts, plan: Plan) -> None:
-        if self.scope.weights and plan.cacheable:
+        if self.scope.weights and plan.cacheable and self._is_unchanged():
             with cache.within(self.scope):
                 cache.store((self.key, warmed.Build.here(self.options), facts.key), plan, self.scope.model)
 
@@ -81,10 +84,10 @@ class PlanStore:
         """Inside `strop.warm`, store the plan for each of its builds."""
         if (warming := warmed.WARMING.get()) is None or not self.scope.enabled:
             return
-        if self.key is None:
-            self.source.named(_refuse_uncacheable)
-        if not self.scope.weights:  # it was given as bytes before the block began
+        if not (self._was_asked or self.source.is_path):  # it was given as bytes or an object before the block began
             return
+        if self.key is None or not self._is_unchanged():
+            self.source.named(_refuse_uncacheable)
         with cache.within(self.scope):
             for build in (builds := warming.builds(self.options)):
                 key = (self.key, build, facts.key)
@@ -110,11 +113,21 @@ class PlanStore:
                 yield
             self.source.check_files()  # what was read from a file while it changed must not be stored
 
+    def _may_have_graph(self) -> bool:
+        """Whether the cache is to store a graph, or may have been warmed with it. Else its digest is wasted work."""
+        is_warmed = any(folder.name == catalog.WARM for folder in cache.readable_folders())
+        return self._is_native and (cache.scope().weights or is_warmed or not self.options.compile)
+
     def _find_summary(self, key: Any) -> Summary | None:
         source = self.source
         for name in source.names or cache.find(("files", key)) or ():
             source.named(partial(source.folder.file, name))
         return cache.find(("summary", key), source.weights_digest())
+
+    def _is_unchanged(self) -> bool:
+        """Whether a graph is still the one that `key` names. Its user may have written to its arrays."""
+        recipe, _ = self.key
+        return not isinstance(self.source.content, Graph) or self.source.digest_graph() == recipe
 
     def _refuse(self, facts: Facts) -> None:
         if not self.scope.enabled or cache.is_switched_off():
@@ -124,4 +137,4 @@ class PlanStore:
 
 
 def _refuse_uncacheable() -> None:
-    raise ModelError("its code cannot be cached, as it is a Graph or has an operator or a device in Python")
+    raise ModelError("its code cannot be cached, as it has an operator or a device in Python, or its graph has changed")

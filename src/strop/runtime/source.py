@@ -49,6 +49,7 @@ class Source:
     folder: Folder = field(default_factory=Folder)
     rewrites: tuple[Rewrite, ...] = ()
     names: tuple[str, ...] = ()
+    graph_digest: str | None = None  # of a graph, if the cache is to know it
 
     @staticmethod
     def open(model: Any, copied: bool = True) -> Source:
@@ -96,9 +97,9 @@ class Source:
 
     @property
     def recipe(self) -> Any:
-        """All that decides the graph, but for the contents of `folder`. A graph as given has none."""
+        """All that decides the graph, but for the contents of `folder`. A graph as given has only its digest."""
         if isinstance(self.content, Graph):
-            return None
+            return self.graph_digest
         start = self.content.blob.digest if isinstance(self.content, File) else (self.content, self.names)
         return start, self.rewrites
 
@@ -108,11 +109,19 @@ class Source:
         return main + [self.folder.file(name) for name in sorted(self.folder.places)]
 
     def weights_digest(self) -> str:
-        """A name for all the weights that it has, however it is read. That of a graph is new every time."""
+        """A name for all the weights that it has, however it is read. A graph with no digest gets a new one."""
         if isinstance(self.content, Graph):
-            return os.urandom(12).hex()
+            return (self.graph_digest or os.urandom(12).hex())[:24]
         parts = [blob.digest for blob in self.blobs()], self._weight_rewrites()
         return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:24]
+
+    def digest_graph(self) -> str | None:
+        """The digest that its graph has now, if it was given as one that the cache can know."""
+        if not isinstance(self.content, Graph):
+            return None
+        from strop.runtime.graph_digest import graph_digest
+
+        return graph_digest(self.content)
 
     def file_bytes(self) -> bytes:
         """The main file as it was loaded."""
