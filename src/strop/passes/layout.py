@@ -13,15 +13,16 @@ Slices, pads and reductions are passed in the same way, with their axes renumber
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from strop.ir import Dim, Graph, Node, Shape, Value
+from strop.ir import Dim, Graph, Node, Shape, TensorType, Value
 from strop.ir.dims import axis_groups, estimate
 from strop.operators import primitives as p
-from strop.operators.registry import apply
+from strop.operators.registry import apply, record
 from strop.passes.rewrite import is_elementwise, made_by, rewrite
 
 PER_AXIS = ("starts", "sizes", "steps", "pads", "shape")  # attributes that have an entry for each axis
@@ -30,12 +31,17 @@ REPEATS = 64  # of a constant for each channel, where a reshape cuts wider pixel
 DEEPEST = 6  # moves that one node passes; more than that are not about to cancel
 
 
-def sink_layout(graph: Graph, keeps_marks: bool = False) -> Graph:
-    """Move transposes and reshapes towards the outputs, where they cancel. Only writers need `annotate`'s marks."""
-    return rewrite(graph, lambda _: _rule_with_marks if keeps_marks else _rule)
+def sink_layout(graph: Graph, keeps_marks: bool = False, elementwise: Container[str] = ()) -> Graph:
+    """Move transposes and reshapes towards the outputs, where they cancel.
+
+    Only writers need `annotate`'s marks. With them, the format's own operators that are named `elementwise` are passed.
+    """
+    return rewrite(graph, lambda _: partial(_rule_with_marks, elementwise) if keeps_marks else _rule)
 
 
-def _rule_with_marks(node: Node, inputs: list[Value]) -> Value | None:
+def _rule_with_marks(elementwise: Container[str], node: Node, inputs: list[Value]) -> Value | None:
+    if node.op in elementwise and not any(x.quantization and not x.quantization.per_tensor for x in node.inputs):
+        return _elementwise(node, inputs, node.output.shape)
     if node.op != "annotate":
         return _rule(node, inputs)
     mark = node.output.quantization
@@ -107,7 +113,9 @@ def _elementwise(node: Node, inputs: list[Value], shape: Shape, lead: int | None
         moved_back: list[Any] = [before_reshape(x, before, shape) for x in inputs]
         if all(x is not None for x in moved_back):
             return _reshape(_elementwise(node, moved_back, before, lead, depth + 1), shape)
-    return apply(node.op, *inputs, **node.attrs)
+    if is_elementwise(node) or node.op == "annotate":
+        return apply(node.op, *inputs, **node.attrs)
+    return record(node.op, inputs, [TensorType(node.output.dtype, shape, node.output.quantization)], node.attrs)[0]
 
 
 def before_reshape(x: Value, before: Shape, after: Shape) -> Value | None:

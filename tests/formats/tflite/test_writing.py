@@ -173,8 +173,8 @@ def test_what_cannot_be_written_is_named_and_leaves_no_file(tmp_path):
     ("dtype", "scales", "expected"),
     [
         (np.int8, [0.002, 0.001, 0.003], "TRANSPOSE CONV_2D TRANSPOSE"),
-        (np.uint8, [0.002] * 3, "TRANSPOSE CONV_2D TRANSPOSE"),
-        (np.uint8, [0.002, 0.001, 0.003], "TRANSPOSE QUANTIZE CONV_2D QUANTIZE TRANSPOSE"),
+        (np.uint8, [0.002] * 3, "QUANTIZE TRANSPOSE CONV_2D QUANTIZE TRANSPOSE"),
+        (np.uint8, [0.002, 0.001, 0.003], "QUANTIZE TRANSPOSE CONV_2D QUANTIZE TRANSPOSE"),
     ],
 )
 def test_an_onnx_quantised_group_becomes_a_quantised_builtin(dtype, scales, expected):

@@ -27,15 +27,20 @@ def write(graph: Graph, circle: bool = False, rounding: Rounding = "reference") 
 
     `rounding` says which integer results quantised layers are to give where they become other operators.
     """
-    file = _File("circle" if circle else "tflite")
-    nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
-    if not all(node.op in file.numbers or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):
-        from strop.formats.tflite.writing import translate
+    return _File("circle" if circle else "tflite").write(as_builtins(graph, circle, rounding))
 
-        entries = {key: translate(entry, file.numbers, rounding) for key, entry in graph.entries.items()}
-        main = next((entries[key] for key, entry in graph.entries.items() if entry.nodes is graph.nodes), None)
-        graph = replace(main or translate(graph, file.numbers, rounding), entries=entries)
-    return file.write(graph)
+
+def as_builtins(graph: Graph, circle: bool = False, rounding: Rounding = "reference") -> Graph:
+    """The graph itself if the format has all its operators, else a translation."""
+    own = set(dialect("circle" if circle else "tflite").operators.values())
+    nodes = [node for entry in (graph, *graph.entries.values()) for node in entry.walk()]
+    if all(node.op in own or node.op.startswith(CUSTOM) or node.op == VARIABLE for node in nodes):
+        return graph
+    from strop.formats.tflite.writing import translate
+
+    entries = {key: translate(entry, own, rounding) for key, entry in graph.entries.items()}
+    main = next((entries[key] for key, entry in graph.entries.items() if entry.nodes is graph.nodes), None)
+    return replace(main or translate(graph, own, rounding), entries=entries)
 
 
 class _File:
@@ -91,7 +96,9 @@ class _File:
         for side, values in (("inputs", entry.inputs), ("outputs", entry.outputs)):
             places = self.subgraphs[index].table[side]
             named = known[side] if known else {x.name or f"{side[:-1]}{i}": places[i] for i, x in enumerate(values)}
-            table[side] = [{"name": name, "tensor_index": place} for name, place in named.items()]
+            # A signature that was read has the tensors' numbers, and one that was made has the tensors.
+            numbers = {name: places[values.index(x)] if isinstance(x, Value) else x for name, x in named.items()}
+            table[side] = [{"name": name, "tensor_index": number} for name, number in numbers.items()]
         return table
 
     def buffer(self, data: Any) -> int:

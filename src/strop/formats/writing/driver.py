@@ -71,7 +71,7 @@ class Rewrite:
         outputs = [self.replaced.get(x, x) for x in self.graph.outputs]
         for node in self.nodes:
             node.inputs = [self.replaced.get(x, x) for x in node.inputs]
-        nodes = _needed(self.nodes, outputs)
+        nodes = needed_nodes(self.nodes, outputs)
         # Only now is a primitive without a rule an error, since the rule for a later one may have taken it in.
         for node in nodes:
             if problem := self.problems.get(node):
@@ -93,7 +93,7 @@ class Rewrite:
             self.problems[node] = error if isinstance(error, ModelError) else ModelError(f"a {node.op} that {error}")
             self.nodes.append(node)
             return
-        self._add(_needed(tape.nodes, found.values()))
+        self._add(needed_nodes(tape.nodes, found.values()))
         self.replaced.update({old: self.replaced.get(new, new) for old, new in found.items()})
 
     def _first_rule(self, node: Node) -> dict[Value, Value]:
@@ -105,7 +105,7 @@ class Rewrite:
         raise ModelError(f"{node.op} of {', '.join(str(x.type) for x in node.inputs)}")
 
 
-def _needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """As `live_nodes`, but the one effect that counts is a write of state, in whichever format."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):

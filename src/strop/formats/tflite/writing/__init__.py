@@ -8,17 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from strop.formats.tflite.writing import control, elementwise, layers, movement
+from strop.formats.tflite.writing import control, elementwise, from_onnx, layers, movement
 from strop.formats.tflite.writing.composites import keep_builtins
 from strop.formats.tflite.writing.emit import TFLITE, as_builtins, copy
+from strop.formats.tflite.writing.integer import fuse_quantization
 from strop.ir import Graph
 from strop.operators.tape import Rounding, recording
 from strop.passes.layout import sink_layout
 
 
 def translate(graph: Graph, builtins: Container[str], rounding: Rounding) -> Graph:
-    primitives = sink_layout(TFLITE.decompose(keep_builtins(graph, builtins), rounding), keeps_marks=True)
+    is_qdq = from_onnx.is_plain_qdq(graph)
+    decomposed = TFLITE.decompose(keep_builtins(from_onnx.with_pairs(graph) if is_qdq else graph, builtins), rounding)
+    primitives = sink_layout(decomposed, keeps_marks=True, elementwise=from_onnx.ELEMENTWISE)
     result = as_builtins(primitives)
+    if is_qdq:
+        result = fuse_quantization(result)
     with recording() as tape:
         outputs = list(result.outputs)
         for i, (value, old) in enumerate(zip(outputs, graph.outputs)):

@@ -1,4 +1,4 @@
-"""Nodes that are written whole, not decomposed: the format's own, and `strop.ops` nodes that have a builtin."""
+"""Nodes that are written whole: the format's own, and `strop.ops` and ONNX nodes that have a builtin."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.records import CUSTOM
-from strop.formats.tflite.writing.emit import emit
+from strop.formats.tflite.writing import from_onnx
+from strop.formats.tflite.writing.emit import average_pool, emit, softmax
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import is_static
 from strop.operators import primitives as p
@@ -43,7 +44,7 @@ def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
     nodes = []
     for node in graph.nodes:
         own = (node.op in builtins or node.op.startswith(CUSTOM)) and not node.subgraphs and node.op not in KNOWING
-        whole = own or node.op in (*SIMPLE, *POOLS, "ops.data_convert")
+        whole = own or node.op in (*SIMPLE, *POOLS, "ops.data_convert", *from_onnx.BUILTINS)
         inputs, outputs = ([values.get(x, x) for x in side] for side in (node.inputs, node.outputs))
         nodes.append(
             Node(WHOLE, inputs, outputs, {"node": node}, node.name)
@@ -68,6 +69,8 @@ def _whole(wrapper: Node, *inputs: Any) -> Any:
         builtin = None
     elif node.op.startswith("ops."):
         builtin = _from_library(node, [x for x in inputs if x is not None], types[0])
+    elif node.op.startswith("onnx."):
+        builtin = from_onnx.builtin_for(node, inputs, types)
     else:
         builtin = record(node.op, inputs, types, node.attrs)
     if builtin is None:
@@ -88,19 +91,13 @@ def _from_library(node: Node, inputs: list[Value], type: TensorType) -> Value | 
     name = SIMPLE[node.op]
     if not (_has_byte_kernel(name, type) if quantized else floats and name not in FUSING):
         return None
-    return _softmax(x, node.attrs["axis"], type) if name == "SOFTMAX" else emit(name, inputs, type)
+    return softmax(x, node.attrs["axis"], type) if name == "SOFTMAX" else emit(name, inputs, type)
 
 
 def _has_byte_kernel(name: str, result: TensorType) -> bool:
     if name in ("LOGISTIC", "SOFTMAX"):
         return result.quantization == Quantization(1 / 256, np.iinfo(result.dtype).min)
     return name not in ("ELU", "GELU")
-
-
-def _softmax(x: Value, axis: int, type: TensorType) -> Value:
-    last = shapes.moveaxis(x, axis, -1)
-    result = emit("SOFTMAX", [last], TensorType(x.dtype, last.shape, type.quantization), beta=1.0)
-    return shapes.moveaxis(result, -1, axis)
 
 
 def _is_byte(type: TensorType) -> bool:
@@ -116,19 +113,5 @@ def _pool(node: Node, x: Value, type: TensorType) -> Value | None:
     window = sliding(
         image.shape[1:3], size, attrs.get("stride") or size, 1, attrs.get("padding", 0), attrs.get("ceil_mode", False)
     )
-    same = window.margins == sliding(window.extent, size, window.strides, pads="same").pads
-    padded = window.margins != ((0, 0), (0, 0))
-    if padded and (not same or attrs["count_include_pad"]):
-        return None
-    (height, width), (stride_h, stride_w) = window.size, window.strides
-    result = emit(
-        "AVERAGE_POOL_2D",
-        [image],
-        TensorType(x.dtype, (image.shape[0], *window.output, image.shape[3]), type.quantization),
-        padding="SAME" if padded else "VALID",
-        stride_h=stride_h,
-        stride_w=stride_w,
-        filter_height=height,
-        filter_width=width,
-    )
-    return shapes.channels_first(result) if first else result
+    result = average_pool(image, window, attrs.get("count_include_pad", False), type.quantization)
+    return shapes.channels_first(result) if first and result is not None else result

@@ -15,8 +15,11 @@ from strop.formats.writing.rules import Rules
 from strop.ir import Dim, Expr, Graph, Quantization, TensorType, Value
 from strop.ir.dims import evaluate, is_static, symbols_of
 from strop.operators import primitives as p
+from strop.operators.layers.windows import Window, sliding
 from strop.operators.registry import record
 from strop.operators.tape import recording
+from strop.operators.tensors import shapes
+from strop.passes.rewrite import made_by
 
 TFLITE = Format("TFLite", ("tflite.", "circle."), Rules(), open_sizes=True)
 rule = TFLITE.rules.rule
@@ -32,6 +35,37 @@ def emit_all(op: str, inputs: Sequence[Any], types: Sequence[TensorType], **opti
 
 def emit(op: str, inputs: Sequence[Any], type: TensorType, **options: Any) -> Value:
     return emit_all(op, inputs, [type], **options)[0]
+
+
+def softmax(x: Value, axis: int, type: TensorType) -> Value:
+    last = shapes.moveaxis(x, axis, -1)
+    result = emit("SOFTMAX", [last], TensorType(x.dtype, last.shape, type.quantization), beta=1.0)
+    return shapes.moveaxis(result, -1, axis)
+
+
+def average_pool(image: Value, window: Window, counts_pads: bool, quantization: Quantization | None) -> Value | None:
+    """The builtin pads as "same" does or not at all, and never counts the padding."""
+    same = window.margins == sliding(window.extent, window.size, window.strides, pads="same").pads
+    padded = window.margins != ((0, 0), (0, 0))
+    if padded and (not same or counts_pads):
+        return None
+    (height, width), (stride_h, stride_w) = window.size, window.strides
+    return emit(
+        "AVERAGE_POOL_2D",
+        [image],
+        TensorType(image.dtype, (image.shape[0], *window.output, image.shape[3]), quantization),
+        padding="SAME" if padded else "VALID",
+        stride_h=stride_h,
+        stride_w=stride_w,
+        filter_height=height,
+        filter_width=width,
+    )
+
+
+def stored_constant(x: Value) -> Value | None:
+    """The constant integers behind `x`, if it is a DEQUANTIZE of them."""
+    node = made_by(translated(x), "tflite.DEQUANTIZE")
+    return node.inputs[0] if node and node.inputs[0].data is not None and node.inputs[0].quantization else None
 
 
 def marked(x: Value, quantization: Quantization | None) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.formats.tflite.writing.elementwise import plain_cast
-from strop.formats.tflite.writing.emit import emit, rule
+from strop.formats.tflite.writing.emit import emit, rule, stored_constant
 from strop.formats.writing.driver import only_user, translated
 from strop.formats.writing.rules import per_channel, uniform
 from strop.ir import Node, Quantization, TensorType, Value
@@ -53,7 +53,8 @@ def contraction(node: Node, x: Value, weights: Value) -> Any:
         return _quantized(node) or _exactly_in_floats(node, x, weights)
     if x.dtype != np.float32:
         return None
-    if node.op == "contract" and (weights.data is None or weights.rank > 2):
+    is_constant = weights.data is not None or stored_constant(weights) is not None
+    if node.op == "contract" and not (is_constant and weights.rank == 2):
         return emit("BATCH_MATMUL", [x, weights], node.output.type)
     tail = _Tail(node.output)
     bias, unclamped = tail.per_channel("add"), tail.value

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.formats.tflite.writing.emit import emit, marked, reshaped, rule, size_value
+from strop.formats.tflite.writing.emit import emit, marked, reshaped, rule, size_value, stored_constant
 from strop.formats.writing.driver import translated
-from strop.ir import Graph, Node, TensorType, Value
+from strop.ir import Graph, Node, Quantization, TensorType, Value
+from strop.ir.dims import product
 from strop.operators import primitives as p
+from strop.operators.registry import apply
 from strop.operators.tape import recording
 from strop.operators.tensors import shapes
 
@@ -27,6 +29,25 @@ def _moved(node: Node, x: Value) -> TensorType:
 @rule("annotate")
 def annotate(node: Node, x: Value) -> Value:
     return marked(x, node.output.quantization)
+
+
+@rule("reshape", "transpose")
+def moved_weights(node: Node, x: Value) -> Value | None:
+    """Dequantised constants are moved while they are integers, so that a layer finds them next to it."""
+    stored = stored_constant(x)
+    if stored is None or stored.quantization is None or stored.quantization.block_size:
+        return None
+    own, axis, shape = stored.quantization, stored.quantization.axis, node.output.shape
+    if node.op == "transpose":
+        axes = [node.attrs["order"].index(axis)]
+    else:
+        before = product(x.shape[:axis])
+        axes = [i for i, dim in enumerate(shape) if dim == own.scale.size and product(shape[:i]) == before]
+    if not (axes or own.per_tensor):
+        return None
+    quantization = Quantization(own.scale, own.zero_point, 0 if own.per_tensor else axes[0])
+    moved = p.constant(apply(node.op, stored, **node.attrs).data, quantization=quantization)
+    return emit("DEQUANTIZE", [moved], node.output.type)
 
 
 @rule("reshape")
