@@ -13,6 +13,7 @@ import pytest
 from commands import INT8
 from commands import strop as command
 from decoder_folders import write_decoder
+from float_networks import images, network
 
 import strop
 
@@ -54,6 +55,10 @@ def folder(tmp_path, monkeypatch, shared, big_model):
     strop.save(strop.load(INT8), "network.mlir")
     shutil.copy(shared / "tosa/broadcast_i32.old.mlir", "old.mlir")
     np.save("input.npy", np.zeros((1, 16, 16, 1), np.int8))
+    network(Path("float.onnx"), "g (float[1, 3, 8, 8] x) => (float[1, 4, 6, 6] y) { y = Conv(x, w) }", w=[4, 3, 3, 3])
+    Path("samples").mkdir()
+    for i, sample in enumerate(images(20, size=8)):
+        np.save(f"samples/{i}.npy", sample)
     Path("decoder").mkdir()
     write_decoder(Path("decoder"))
     Path("list.yaml").write_text("- name: xnn_f32_rmax_ukernel__scalar_u2_acc2\n")

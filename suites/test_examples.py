@@ -7,14 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 import numpy as np
-import onnx.parser
 import pytest
-from commands import DIGITS, FLOAT, INT8, SEVEN, strop
+from commands import DIGITS, INT8, SEVEN, strop
 from huggingface_hub import hf_hub_download
 from scipy.io import wavfile
 from support.catalog import MINILM
-
-import strop as library
 
 
 def command(script, *arguments):
@@ -94,28 +91,3 @@ def test_embedding_server(big_model):
             server.terminate()
     np.testing.assert_allclose(apart, np.tile(together, (4, 1)), atol=1e-5)
     assert together[0] @ together[1] > 0.3 > together[0] @ together[2]
-
-
-def test_finding_a_bad_layer_then_exporting(tmp_path):
-    graph = library.load(INT8).graph
-    bias = graph.nodes[1].inputs[2]
-    bias.data = bias.data * 50
-    library.save(graph, tmp_path / "bad.tflite")
-    options = [SEVEN, "--mean", 0, "--std", 255, "--output", tmp_path / "arm.o"]
-    assert "goes wrong at 'conv2'" in example("find_bad_layer.py", FLOAT, tmp_path / "bad.tflite", *options).stderr
-    done = example("find_bad_layer.py", FLOAT, INT8, *options)
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / "arm.o").read_bytes()[18] == 183  # ELF's number for AArch64
-
-
-def test_finding_a_bad_layer_between_onnx_quantizers(tmp_path):
-    header = '<ir_version: 9, opset_import: ["": 19]> g (float[8] x) => (float[8] y) <float step = {0.001}>'
-    bodies = {
-        "float": "{ a = Abs(x) b = Exp(a) y = Neg(b) }",
-        "clipped": "{ a = Abs(x) b = Exp(a) q = QuantizeLinear(b, step) d = DequantizeLinear(q, step) y = Neg(d) }",
-    }
-    for name, body in bodies.items():
-        onnx.save(onnx.parser.parse_model(header + body), tmp_path / f"{name}.onnx")
-    np.save(tmp_path / "x.npy", np.linspace(-1, 1, 8))
-    done = example("find_bad_layer.py", *(tmp_path / name for name in ("float.onnx", "clipped.onnx", "x.npy")))
-    assert "0.00%  a" in done.stdout and "goes wrong at 'b'" in done.stderr

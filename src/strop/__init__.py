@@ -17,15 +17,17 @@ if TYPE_CHECKING:
     from strop.operators.tracing import trace
     from strop.runtime.model import Model, load
     from strop.runtime.warmed import warm
+    from strop.tools.quantize import AccuracyError, quantize
 
 __version__ = "0.1.0"
 __all__ = [
-    "Decoder", "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError", "TensorType",
-    "compile", "custom_operator", "generate", "load", "ops", "save", "trace", "warm",
+    "AccuracyError", "Decoder", "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError",
+    "TensorType", "compile", "custom_operator", "generate", "load", "ops", "quantize", "save", "trace", "warm",
 ]  # fmt: skip
 
 # Imported on first use, so that `strop --help` and a cached load pay only for what they need.
 _HOMES = {
+    "AccuracyError": "strop.tools.quantize",
     "Decoder": "strop.generation",
     "Graph": "strop.ir",
     "Model": "strop.runtime.model",
@@ -35,6 +37,7 @@ _HOMES = {
     "compile": "strop.export",
     "generate": "strop.generation",
     "load": "strop.runtime.model",
+    "quantize": "strop.tools.quantize",
     "save": "strop.formats",
     "trace": "strop.operators.tracing",
     "warm": "strop.runtime.warmed",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 PATIENCE = 1.0  # seconds of work before a program that did not ask for progress shows it
 
 _shown: list[object] = []  # displays on the screen; a second would garble the first
@@ -22,11 +23,18 @@ def printable(text: str) -> str:
 @contextmanager
 def working(what: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Show a command's progress while a block runs. It gets a function to call as each of `total` steps ends."""
-    if not _is_terminal():
+    if _shown or not _is_terminal():
         yield lambda: None
         return
     with _display(what, total, time.monotonic(), redirect=True) as advance:
         yield advance
+
+
+def track(what: str, steps: Iterable[T], total: int | None) -> Iterator[T]:
+    with working(what, total) as advance:
+        for step in steps:
+            yield step
+            advance()
 
 
 @contextmanager

@@ -23,6 +23,7 @@ COMMANDS = (
     "bench",
     "profile",
     "verify",
+    "quantize",
     "compile",
     "warm",
     "cache",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from strop.errors import StropError
+from strop.terminal import track as track
 from strop.terminal import working as working
 from strop.tools.text import printable, table, to_json
 
-T = TypeVar("T")
 MISTAKES = (StropError, OSError, MemoryError)  # what ends a command with a message and status 2
 
 
@@ -48,10 +48,3 @@ def say_json(data: Any) -> None:
 
 def complain(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
-
-
-def track(what: str, steps: Iterable[T], total: int) -> Iterator[T]:
-    with working(what, total) as advance:
-        for step in steps:
-            yield step
-            advance()

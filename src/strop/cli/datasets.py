@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,11 +14,9 @@ from typing import Any
 from strop.cli.summaries import save_outputs, summarize
 from strop.errors import InputError, StropError
 from strop.runtime.model import Model, load
+from strop.tools.folders import input_files
 from strop.tools.images import ScalingError
 from strop.tools.inputs import InputReader
-
-# Beside Pillow's. HEIC is here so that a phone's photos get an error with a remedy, and are not passed over.
-SUFFIXES = {"", ".npy", ".npz", ".wav", ".heic"}
 
 
 @dataclass
@@ -42,17 +39,12 @@ class FolderJob:
         return load(self.model_path, **self.options)
 
     def files(self) -> list[str]:
-        """The inputs' names, relative to the folder. Files of other types are left out, with a warning."""
+        """The inputs' names, relative to the folder."""
         from PIL import Image
 
-        names, images = self._visible_files(), Image.registered_extensions()
-        strays = {name.suffix.lower() for name in names} - SUFFIXES - set(images)
-        inputs = [name for name in names if name.suffix.lower() not in strays]
-        if strays:
-            kinds = ", ".join(sorted(strays))
-            warnings.warn(f"skipping {len(names) - len(inputs)} file(s) of other types: {kinds}", stacklevel=2)
-        if not inputs:
-            raise InputError(f"{self.folder} holds no images, WAV files or arrays")
+        if self.output and self.output.resolve() == self.folder.resolve():
+            raise InputError("the results need a folder of their own, apart from the inputs")
+        inputs, images = input_files(self.folder, self.output), Image.registered_extensions()
         if image := next((name for name in inputs if name.suffix.lower() in images), None):
             self._check_scaling(image)
         return sorted(map(str, inputs))
@@ -92,15 +84,6 @@ class FolderJob:
         rows = ray.data.from_items([{"name": os.fsencode(name)} for name in names])
         results = rows.map(_Worker, fn_constructor_args=[job], num_cpus=threads)
         return (json.loads(row["result"]) for row in results.iter_rows())
-
-    def _visible_files(self) -> list[Path]:
-        """The folder's files, without hidden ones and this job's own results."""
-        results = self.output and self.output.resolve()
-        if results == self.folder.resolve():
-            raise InputError("the results need a folder of their own, apart from the inputs")
-        names = [path.relative_to(self.folder) for path in sorted(self.folder.rglob("*")) if path.is_file()]
-        own = results and Path(os.path.relpath(results, self.folder.resolve()))
-        return [name for name in names if own not in name.parents and not any(part[0] == "." for part in name.parts)]
 
     def _check_scaling(self, image: Path) -> None:
         """Try one image, to stop at once for a scaling mistake that all would repeat. Other faults wait their turn."""

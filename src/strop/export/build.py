@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +75,17 @@ def compile(
     )
     given = {spec.name: spec.shape for spec in loaded.inputs if spec.name in (shapes or {})}
     lowered = lower_whole(loaded.graph, rounding, given)
+    settings, generate_with = (
+        loaded.options.settings,
+        partial(generate, lowered.graph, machine, threads, f"{prefix}_entry"),
+    )
     try:
-        generated = generate(lowered.graph, machine, threads, f"{prefix}_entry", settings=loaded.options.settings)
+        generated = generate_with(settings=settings)
     except NeedsFacts as need:
         raise must_be_fixed(need.names) from None
+    if precision != 32 and str(generate_with(settings=replace(settings, precision=32)).module) == str(generated.module):
+        problem = f"precision {precision} changes nothing for this model on {machine.name}"
+        warnings.warn(f"{problem}; for integer weights and arithmetic, use `strop quantize`", stacklevel=2)
     if LOOP_CAPACITY.text in generated.interface.symbols:
         raise ModelError("cannot export a loop that copies a slice whose size has no bound")
     contract = _contract(prefix, loaded.graph, generated, list(lowered.guards), threads)

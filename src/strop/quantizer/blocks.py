@@ -28,11 +28,14 @@ class Blocks(NamedTuple):
         return self.codes * _spread(self.scales, self.block, self.codes.shape[1])
 
 
-def quantize_blocks(weights: np.ndarray, bits: int, block: int = BLOCK, moments: np.ndarray | None = None) -> Blocks:
+def quantize_blocks(
+    weights: np.ndarray, bits: int, block: int = BLOCK, moments: np.ndarray | None = None, positive: bool = False
+) -> Blocks:
     """Quantises `weights` [outputs, depth], of any float type, symmetrically. A row's last block may be short.
 
     `moments` describes the inputs x of the matrix. The mean of x * x, [depth], steers the choice of scales. The mean of
     the outer product, [depth, depth], also lets the rounding errors of a row cancel.
+    `positive` forbids negative scales.
     """
     outputs, depth = weights.shape
     power = moments.diagonal() if moments is not None and moments.ndim == 2 else moments
@@ -40,7 +43,7 @@ def quantize_blocks(weights: np.ndarray, bits: int, block: int = BLOCK, moments:
     codes = np.empty((outputs, depth), np.int8)
     scales = np.empty((outputs, -(-depth // block)), np.float16)
     for rows in _row_chunks(weights, CHUNK):
-        codes[rows], scales[rows] = _nearest(weights[rows], bits, block, importance)
+        codes[rows], scales[rows] = _nearest(weights[rows], bits, block, importance, positive)
     if moments is not None and moments.ndim == 2:
         feedback = error_feedback(moments, DAMPING)
         for rows in _row_chunks(weights, FEEDBACK_CHUNK):
@@ -68,7 +71,9 @@ def _importance(power: np.ndarray) -> np.ndarray:
     return (power / (power.mean() + 1e-30) + 1e-3).astype(np.float32)
 
 
-def _nearest(rows: np.ndarray, bits: int, block: int, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _nearest(
+    rows: np.ndarray, bits: int, block: int, importance: np.ndarray | None, positive: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The codes and scales of some rows, with each weight rounded to the nearest code."""
     count, depth = rows.shape
     # With a block in each column, NumPy's loops run along the blocks and are long.
@@ -80,6 +85,7 @@ def _nearest(rows: np.ndarray, bits: int, block: int, importance: np.ndarray | N
     if bits == 8:
         scales = np.abs(peaks) / LIMITS[bits][1]
     else:
+        peaks = -np.maximum(highest * 8 / 7, -lowest) if positive else peaks
         costs = None if importance is None else np.tile(importance.reshape(-1, block).T, count)
         scales = peaks * _best_steps(values * _inverse(peaks), costs)
     scales = scales.astype(np.float16)

@@ -26,6 +26,10 @@ def verify_page(verdicts: Sequence[Verdict]) -> str:
     return _page("strop verify", "verify.js", [asdict(verdict) | {"status": verdict.status} for verdict in verdicts])
 
 
+def losses_page(title: str, report: dict[str, Any]) -> str:
+    return _page(title, "losses.js", report)
+
+
 def _page(title: str, script: str, data: Any) -> str:
     def asset(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")

@@ -23,6 +23,7 @@ ATTRIBUTE_TYPES = {field: number for number, field in ATTRIBUTE_FIELDS.items()}
 MAX_INLINE_BYTES = 7 << 28  # a message cannot reach 2 GB, so larger weights go in a file of their own
 LEAST_EXTERNAL_BYTES = 1 << 12
 UNNAMED = ("onnx.QuantizeLinear", "onnx.DequantizeLinear")  # they are many, and their layer has the name
+SMALL = 1 << 10  # bytes
 LEAST_IR_VERSION = 7
 
 
@@ -67,12 +68,25 @@ class _Writer:
         }
 
     def body(self, graph: Graph, output_names: list[str]) -> Fields:
+        constants = self.constants(graph)
         nodes = [self.node(node) for node in graph.nodes]
         for value, name in zip(graph.outputs, output_names):
             if self.name(value) != name:
                 nodes.append({"op_type": "Identity", "input": [self.name(value)], "output": [name]})
-        constants = [self.tensor(x.data, self.name(x)) for x in graph.values() if x.data is not None]
         return {"node": nodes, "name": graph.name or "graph", "initializer": constants}
+
+    def constants(self, graph: Graph) -> list[Fields]:
+        """Small ones that are equal are stored once: an export may have thousands."""
+        tensors: dict[Any, Fields] = {}
+        for x in graph.values():
+            if x.data is None:
+                continue
+            is_shared = x.data.nbytes <= SMALL and not x.dtype.hasobject and x not in self.names
+            key = (x.dtype, x.data.shape, x.data.tobytes()) if is_shared else x
+            if key not in tensors:
+                tensors[key] = self.tensor(x.data, self.name(x))
+            self.names[x] = tensors[key]["name"]
+        return list(tensors.values())
 
     def subgraph(self, graph: Graph, captured: list[Value]) -> Fields:
         """The graph's last inputs stand for the `captured` values, which in a file it reads by their names."""

@@ -117,7 +117,4 @@ def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str
         return RuntimeOracle(against, PEERS[against], path, graph, options)
     if is_stored(against):
         return StoredOracle(against, graph)
-    problem = f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file"
-    if Path(against).suffix:
-        problem += "; examples/find_bad_layer.py compares a quantised model with its original"
-    raise InputError(problem)
+    raise InputError(f"cannot verify against {against!r}: choose {', '.join(runtimes)}, reference or a .npz file")

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from strop.formats.tflite.writing.emit import emit
 from strop.formats.writing.driver import needed_nodes
 from strop.ir import Graph, Node, Quantization, TensorType, Value
-from strop.operators.numbers.quantized import parameters
-from strop.operators.registry import constant
+from strop.operators.numbers.quantized import dequantize, parameters
+from strop.operators.registry import DECOMPOSITIONS, constant
+from strop.operators.replay import compute
+from strop.operators.tape import Context, recording
 
 
 def _builtins(names: str) -> frozenset[str]:
@@ -30,7 +33,8 @@ JOINS = _builtins("CONCATENATION PACK")
 # For each layer, the places among its operands of its input, its weights and its bias.
 LAYERS = dict.fromkeys(_builtins("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED"), (0, 1, 2))
 LAYERS["tflite.TRANSPOSE_CONV"] = (2, 1, 3)
-RESCALING = _builtins("ADD BATCH_MATMUL EXP GELU HARD_SWISH LEAKY_RELU MEAN MUL PRELU SQUARED_DIFFERENCE SUB SUM")
+RESCALING = _builtins("ADD BATCH_MATMUL HARD_SWISH LEAKY_RELU MEAN MUL PRELU SQUARED_DIFFERENCE SUB SUM")
+TABLES = _builtins("ELU EXP GELU")  # TFLite Micro has no int8 kernels for these
 FIXED_RESULTS = {
     "tflite.LOGISTIC": Quantization(1 / 256, -128),
     "tflite.SOFTMAX": Quantization(1 / 256, -128),
@@ -129,9 +133,22 @@ class _Fusion:
             return None
         if node.op in RESCALING:
             return self.integer(node, operands, wanted)[0]
+        if node.op in TABLES:
+            return self.looked_up(node, operands[node.inputs[0]], wanted)
         own = operands[node.inputs[0]].quantization if node.op in BLENDS else FIXED_RESULTS.get(node.op)
         is_fine_enough = own is not None and own.scale.item() <= 2 * wanted.scale.item()
         return self.integer(node, operands, own)[0] if is_fine_enough else None
+
+    def looked_up(self, node: Node, stored: Value, wanted: Quantization) -> Value:
+        every = constant(np.arange(-128, 128), np.int8, stored.quantization)
+        (results,) = compute(lambda: [DECOMPOSITIONS[node.op](node, dequantize(every))])
+        table, indices = self.quantized(constant(results), wanted, node.name), TensorType(np.int32, stored.shape)
+        with recording(Context(layer=node.name)) as tape:
+            wide = emit("CAST", [stored], indices, in_data_type="INT8", out_data_type="INT32")
+            places = emit("ADD", [wide, constant(128, np.int32)], indices)
+            result = emit("GATHER", [table, places], TensorType(np.int8, stored.shape, wanted))
+        self.nodes += tape.nodes
+        return result
 
     def layer(self, node: Node, wanted: Quantization) -> Value | None:
         x, weights, bias = layer_operands(node)

@@ -1,0 +1,151 @@
+"""Samples for a quantiser: from files, arrays or text, one at a time, with some held out."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.errors import InputError, StropError
+from strop.runtime.binding import Spec, arrange
+from strop.runtime.model import Model
+from strop.terminal import track
+from strop.tools.folders import input_files
+from strop.tools.inputs import InputReader, pick, read_arrays
+from strop.tools.quantize.text import text_samples
+
+Sample = list[np.ndarray]
+HOLD_OUT_EVERY, MOST_HELD = 6, 16
+FEW = 16
+
+
+def read_samples(model: Model, data: Any, reader: InputReader, folder: Path | None = None) -> Iterator[Sample]:
+    """`data` is a folder, a file, arrays with a sample in each row, or an iterable of what `model.run` takes.
+
+    `folder` is the model's, which has its tokenizer.
+    """
+    items = _items(model, data, folder)
+    total = len(items) if isinstance(items, Sequence | np.ndarray) else None
+    count = 0
+    for count, item in enumerate(track("Reading samples", items, total), 1):
+        name = str(item) if isinstance(item, str | os.PathLike) else f"sample {count}"
+        try:
+            yield from _samples_in(model, item, reader)
+        except StropError as error:
+            raise InputError(f"{name}: {str(error).removeprefix(f'{name}: ')}") from error
+    if not count:
+        raise InputError("there are no samples")
+
+
+def _items(model: Model, data: Any, folder: Path | None) -> Iterable[Any]:
+    if isinstance(data, str | os.PathLike):
+        path = Path(data)
+        if path.suffix.lower() in (".txt", ".md"):
+            return text_samples(model, path, folder)
+        if path.is_dir():
+            return [path / name for name in input_files(path)]
+        if path.suffix.lower() == ".npy":
+            return _rows(model, [_mapped(path)])
+        return _rows(model, _arrays_in(model, path)) if path.suffix.lower() == ".npz" else [path]
+    if isinstance(data, Mapping):
+        return _rows(model, pick(data, [spec.name for spec in model.inputs], "in", Path("data")))
+    if isinstance(data, np.ndarray):
+        return _rows(model, [data])
+    if not isinstance(data, Iterable):
+        raise InputError(f"data must be a path, an array or an iterable of samples, not {type(data).__name__}")
+    return data
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r")
+    except (EOFError, ValueError) as error:
+        raise InputError(f"{path}: cannot read its array: {error}") from error
+
+
+def _arrays_in(model: Model, path: Path) -> list[np.ndarray]:
+    return pick(read_arrays(path), [spec.name for spec in model.inputs], "in", path)
+
+
+def _rows(model: Model, arrays: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """The samples in arrays that stack them along a new first axis, or along the model's batch."""
+    arrays = [np.asarray(array) for array in arrays]
+    lengths = {len(array) if array.ndim else 0 for array in arrays}
+    if len(lengths) > 1 or any(array.ndim == 0 for array in arrays):
+        return [tuple(arrays)]
+    (length,) = lengths
+    if all(array.ndim > len(spec.shape) and spec.ranked for array, spec in zip(arrays, model.inputs)):
+        return list(zip(*arrays))
+    first = model.inputs[0].shape[:1]
+    batch = first[0] if first and isinstance(first[0], int) and first[0] else 1
+    if length % batch or arrays[0].ndim == 1:
+        return [tuple(arrays)]
+    return [tuple(array[i : i + batch] for array in arrays) for i in range(0, length, batch)]
+
+
+def _samples_in(model: Model, item: Any, reader: InputReader) -> Iterator[Sample]:
+    specs = model.inputs
+    if isinstance(item, str | os.PathLike):
+        is_arrays = Path(item).suffix.lower() in (".npy", ".npz")
+        item = tuple(_arrays_in(model, Path(item)) if is_arrays else reader.read(model, [Path(item)]))
+    if isinstance(item, Mapping):
+        item = tuple(arrange(specs, [item]))
+    given = item if isinstance(item, tuple) or (isinstance(item, list) and len(item) == len(specs)) else (item,)
+    if len(given) != len(specs):
+        raise InputError(f"expected {len(specs)} input(s) {[spec.name for spec in specs]}, got {len(given)}")
+    arrays = list(map(_with_batch, given, specs))
+    is_batch = all(spec.shape[:1] == (1,) and array.ndim == len(spec.shape) for spec, array in zip(specs, arrays))
+    for row in _rows(model, arrays) if is_batch else [arrays]:
+        sample = arrange(specs, row)
+        for spec, array in zip(specs, sample):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(f"input {spec.name!r} has NaN or infinity")
+            if spec.ranked and not _fits(array.shape, spec):
+                raise InputError(f"input {spec.name!r} is {spec.type}, not {list(array.shape)}")
+        yield [np.array(array) for array in sample]  # an iterator may fill one buffer again and again
+
+
+def _fits(shape: tuple[int, ...], spec: Spec) -> bool:
+    fixed = [(size, dim) for size, dim in zip(shape, spec.shape) if isinstance(dim, int)]
+    return len(shape) == len(spec.shape) and all(size == dim for size, dim in fixed)
+
+
+def _with_batch(given: Any, spec: Spec) -> np.ndarray:
+    array = np.asarray(given)
+    return array[None] if spec.ranked and array.ndim == len(spec.shape) - 1 else array
+
+
+@dataclass
+class Split:
+    """Going through it gives the samples to calibrate on, and sets others aside in `held`."""
+
+    samples: Iterable[Sample]
+    held: list[Sample] = field(default_factory=list)
+    first: list[Sample] = field(default_factory=list)
+    count: int = 0
+    varies: bool = False
+
+    def __iter__(self) -> Iterator[Sample]:
+        for number, sample in enumerate(self.samples, 1):
+            # Gaps widen, so that the few that are held come from all over a sorted folder.
+            if number % (HOLD_OUT_EVERY << len(self.held) // 4) == 0 and len(self.held) < MOST_HELD:
+                self.held.append(sample)
+                continue
+            self.count += 1
+            self.first += [sample] if self.count < HOLD_OUT_EVERY else []
+            self.varies = self.varies or not all(map(np.array_equal, sample, self.first[0]))
+            yield sample
+        if self.count > 1 and not self.varies:
+            raise InputError("every sample is the same; give inputs like those that the model will meet")
+
+    def warn_if_few(self) -> None:
+        if self.count < FEW:
+            judged = "" if self.held else ", and none was held out, so the errors shown are too small"
+            warnings.warn(
+                f"{self.count} sample(s) are too few to find the ranges well{judged}; give 32 or more", stacklevel=3
+            )

@@ -1,0 +1,69 @@
+"""`strop quantize` on trained models, and the way from PyTorch to a Cortex-M4."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import quantizers
+from commands import strop as command
+from support import catalog
+from tflite_micro.python.tflite_micro import runtime as micro
+
+import strop
+from strop.tools.outputs import real_values, stored_values
+from strop.tools.verify import verify
+
+TRAIN = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+net = nn.Sequential(
+    nn.Conv2d(3, 8, 3, stride=2, padding=1), nn.BatchNorm2d(8), nn.Hardswish(),
+    Block(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.ReLU6(), nn.Conv2d(8, 8, 1)),
+    nn.MaxPool2d(2), nn.Conv2d(8, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10),
+)
+"""
+
+
+def test_the_manual_takes_pytorch_to_a_cortex_m4(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/jobs.md").read_text()
+    export, *others = map(shlex.split, re.findall(r"a Cortex-M4\n.*?```sh\n(.*?)```", page, re.S)[0].splitlines())
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(TRAIN)
+    os.mkdir("samples")
+    *seen, unseen = np.random.default_rng(0).normal(size=(33, 1, 3, 32, 32)).astype(np.float32)
+    for i, sample in enumerate(seen):
+        np.save(f"samples/{i}.npy", sample)
+    subprocess.run([sys.executable, *export[1:]], check=True, capture_output=True)
+    assert [command(*line[1:]).status for line in others] == [0, 0]
+    assert Path("net.o").read_bytes()[18] == 40  # ELF's number for Arm
+
+    board = strop.load("int8.tflite", target="thumbv7em-none-eabihf:cortex-m4", rounding="micro")
+    oracle, x = micro.Interpreter.from_file("int8.tflite"), stored_values(unseen, board.inputs[0])
+    oracle.set_input(x, 0)
+    oracle.invoke()
+    (found,), (wanted,) = board.run(x), strop.load("float.onnx").run(unseen)
+    assert found.tolist() == oracle.get_output(0).tolist()
+    assert np.linalg.norm(real_values(found, board.outputs[0].quantization) - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+# The figures are those of the best peer in benchmarks/quantizers.py.
+@pytest.mark.parametrize(("name", "decibels"), [("blazeface", 13.0), ("ultraface", 44.0)])
+def test_trained_models_beat_the_peers(shared, tmp_path, name, decibels):
+    (model,) = catalog.benchmarks(name)
+    path, samples = tmp_path / model.path.name, quantizers.crops(model, "test")
+    strop.quantize(model.path, path, quantizers.crops(model, "calibration"))
+    wanted, _ = quantizers.results_of(model.path, samples)
+    assert quantizers.judge(path, samples, wanted).decibels > decibels + 3
+    assert verify(path, [samples[:1]]).passed
