@@ -25,10 +25,12 @@ from strop import formats
 from strop.ir import Graph, Value
 from strop.tools.outputs import real_values, stored_values
 from strop.tools.peers import PEERS
+from strop.tools.verify import verify
 
 MODELS = ("_f16", "deeplabv3", "mobilenet_v1_025", "pplcnet", "ppocr", "ultraface", "resnet50_f32")  # parts of names
 RUNTIMES = {".onnx": PEERS["onnxruntime"], ".tflite": PEERS["litert"]}
 SAMPLES = 32
+MOST_SECONDS = 120
 GAIN, ALLOWANCE = 3, 1.15  # in dB over the best peer, and of its size and time
 
 
@@ -99,28 +101,51 @@ def judge(path: Path, samples: list[np.ndarray], wanted: list[np.ndarray]) -> Re
     return Result(float(np.mean(10 * np.log10(ratios))), path.stat().st_size, call)
 
 
+def full_integer(benchmark: catalog.Benchmark, samples: list[np.ndarray], wanted: list[np.ndarray]) -> str:
+    """The dB of a --full-integer TFLite file, if TFLite Micro runs it and gives strop's bytes, or else the reason."""
+    path = own_file(benchmark, ".micro.tflite")
+    try:
+        strop.quantize(
+            benchmark.path, path, crops(benchmark, "calibration"), full_integer=True, shapes=benchmark.shapes
+        )
+        verdict = verify(path, [samples[:1]], rounding="micro")
+    except strop.StropError as error:
+        return str(error).removeprefix(f"{benchmark.path}: ")
+    return f"{judge(path, samples, wanted).decibels:.1f}" if verdict.passed else verdict.message
+
+
+def own_file(benchmark: catalog.Benchmark, suffix: str) -> Path:
+    return catalog.models_folder() / "quantizers" / f"{benchmark.name}.strop{suffix}"
+
+
 def main() -> None:
     args = arguments(__doc__)
     heads = ["Model", "Best peer", "Its dB", "strop's dB", "Gain", "Size over the peer's", "Time over the peer's"]
-    print(markdown([*heads, "Seconds to quantise"], []))
+    print(markdown([*heads, "Seconds to quantise", "Verifies", "Full integer, in dB"], []))
     rows = []
     for name, benchmark in selected(args, {each.name: each for each in catalog.benchmarks(*MODELS)}).items():
-        samples = crops(benchmark, "test")
+        samples, path = crops(benchmark, "test"), own_file(benchmark, benchmark.path.suffix)
         wanted, _ = results_of(benchmark.path, samples)
-        peers = {peer: judge(path, samples, wanted) for peer, path in peer_files(benchmark).items()}
+        peers = {peer: judge(file, samples, wanted) for peer, file in peer_files(benchmark).items()}
         peer = max(peers, key=lambda each: peers[each].decibels)
-        path = catalog.models_folder() / "quantizers" / f"{name}.strop{benchmark.path.suffix}"
         seconds = stopwatch(strop.quantize, benchmark.path, path, crops(benchmark, "calibration"))
-        ours, best = judge(path, samples, wanted), peers[peer]
+        ours, best, verifies = judge(path, samples, wanted), peers[peer], verify(path, [samples[:1]]).passed
         our_time, its_time = timed(args, {"strop": ours.call, "peer": best.call})
-        rows.append((ours.decibels - best.decibels, ours.size / best.size, our_time / its_time))
+        rows.append((ours.decibels - best.decibels, ours.size / best.size, our_time / its_time, verifies))
         cells = [f"{figure:.1f}" for figure in (best.decibels, ours.decibels, rows[-1][0])]
-        cells += [f"{rows[-1][1]:.2f}", f"{rows[-1][2]:.2f}", f"{seconds:.0f}"]
+        cells += [f"{rows[-1][1]:.2f}", f"{rows[-1][2]:.2f}", f"{seconds:.0f}", "yes" if verifies else "no"]
+        cells.append("" if args.quick else full_integer(benchmark, samples, wanted))
         print(f"| {name} | {peer} | {' | '.join(cells)} |", flush=True)
-    gains, sizes, times = zip(*rows)
-    passed = mean(gains) >= GAIN and min(gains) >= 0 and max(*sizes, *times) <= ALLOWANCE
+    gains, sizes, times, verified = zip(*rows)
+    passed = mean(gains) >= GAIN and min(gains) >= 0 and max(*sizes, *times) <= ALLOWANCE and all(verified)
     print(f"\nThe gain is {mean(gains):.1f} dB in the mean and {min(gains):.1f} at least.", end=" ")
     print(f"At most, size is {max(sizes):.2f} and time {max(times):.2f}: {'passed' if passed else 'failed'}.")
+    if not args.names or any(part in "resnet50_f32" for part in args.names):
+        (resnet,) = catalog.benchmarks("resnet50_f32")
+        seconds = stopwatch(
+            strop.quantize, resnet.path, own_file(resnet, ".100.onnx"), crops(resnet, "calibration", 100)
+        )
+        print(f"ResNet-50 with 100 samples takes {seconds:.0f} s: {'passed' if seconds < MOST_SECONDS else 'failed'}.")
     sys.exit(not passed)
 
 

@@ -15,8 +15,8 @@ from strop.tools.quantize.compare import PAIR, ErrorSums, LayerLoss, Runner
 from strop.tools.quantize.samples import Sample
 
 # A quantiser may give no codes to values that these ignore, so their inputs are not compared.
-SATURATING = ("Relu", "Clip", "HardSwish", "HardSigmoid", "Sigmoid", "Tanh", "Gelu")
-SATURATING += ("RELU", "RELU6", "HARD_SWISH", "LOGISTIC", "TANH", "GELU")
+SATURATING = {"Relu", "Clip", "HardSwish", "HardSigmoid", "Sigmoid", "Tanh", "Gelu"}
+SATURATING |= {"RELU", "RELU6", "HARD_SWISH", "LOGISTIC", "TANH", "GELU"}
 
 
 class Result(NamedTuple):
