@@ -61,6 +61,7 @@ def folder(tmp_path, monkeypatch, shared, big_model):
         np.save(f"samples/{i}.npy", sample)
     Path("decoder").mkdir()
     write_decoder(Path("decoder"))
+    subprocess.run(["espeak-ng", "-w", "talk.wav", "Hello."], check=True)
     Path("list.yaml").write_text("- name: xnn_f32_rmax_ukernel__scalar_u2_acc2\n")
 
 

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from strop.operators.tracing import trace
     from strop.runtime.model import Model, load
     from strop.runtime.warmed import warm
+    from strop.speech import Transcriber
     from strop.tools.quantize import AccuracyError, quantize
 
 __version__ = "0.1.0"
 __all__ = [
     "AccuracyError", "Decoder", "Graph", "InputError", "Model", "ModelError", "Quantization", "StropError",
-    "TensorType", "compile", "custom_operator", "generate", "load", "ops", "quantize", "save", "trace", "warm",
+    "TensorType", "Transcriber", "compile", "custom_operator", "generate", "load", "ops", "quantize", "save", "trace",
+    "warm",
 ]  # fmt: skip
 
 # Imported on first use, so that `strop --help` and a cached load pay only for what they need.
@@ -33,6 +35,7 @@ _HOMES = {
     "Model": "strop.runtime.model",
     "Quantization": "strop.ir",
     "TensorType": "strop.ir",
+    "Transcriber": "strop.speech",
     "custom_operator": "strop.formats.tflite",
     "compile": "strop.export",
     "generate": "strop.generation",

@@ -18,16 +18,6 @@ from strop.passes.decompose import decompose
 from strop.simd.targets import find_target
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_decoder(tmp_path_factory.mktemp("decoder"))
-
-
-@pytest.fixture(scope="module")
-def decoder(folder):
-    return strop.Decoder(folder)
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_logits_agree_as_the_cache_grows(form, tmp_path):
     decoder, expected = strop.Decoder(write_decoder(tmp_path, form)), oracle(tmp_path)
@@ -94,6 +84,12 @@ def test_a_seed_repeats_an_answer(decoder):
         ("a", {"top_p": 0}, "top_p"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"min_p": "0.1"}, "min_p"),
+        ("a", {"logit_bias": {VOCABULARY: 1}}, "logit_bias: token 258"),
+        ("a", {"beams": 2, "top_k": 5}, "beams"),
+        ("a", {"schema": {"type": "nothing"}}, "schema cannot be followed"),
+        ("a", {"tools": "all"}, "tools"),
+        ("many words " * 100_000, {}, f"too many: the model's context is {CONTEXT}"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) and value.isascii() else "",
 )

@@ -101,13 +101,28 @@ def write_decoder(folder, form="concat"):
 def _tokenizer():
     """Token n is byte n."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
-    vocabulary = {f"<0x{i:02X}>": i for i in range(256)} | {"<s>": 256, "</s>": END}
+    vocabulary = {chr(i) if i < 128 else f"<0x{i:02X}>": i for i in range(256)} | {"<s>": 256, "</s>": END}
     return {
         "version": "1.0",
         "added_tokens": [{"id": vocabulary[name], "content": name, **flags} for name in ("<s>", "</s>")],
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
         "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": []},
     }
+
+
+def scripted(decoder, text):
+    """Makes `decoder` answer any prompt with `text`, a byte at a time, whatever its network says."""
+    network, script = decoder.engine.run, [*text.encode(), END]
+
+    def run(rows):
+        logits = network(rows)
+        for row, (cache, tokens) in zip(logits, rows):
+            cache.step = 0 if len(tokens) > 1 else getattr(cache, "step", -1) + 1
+            row[script[cache.step]] += 1000
+        return logits
+
+    decoder.engine.run = run
+    return decoder
 
 
 def oracle(folder):

@@ -19,6 +19,9 @@ from strop.cli import console, options
 COMMANDS = (
     "run",
     "generate",
+    "chat",
+    "serve",
+    "transcribe",
     "inspect",
     "bench",
     "profile",

@@ -54,7 +54,12 @@ def serve(
 
 def _open(model: str, loading: dict[str, Any]) -> Any:
     from strop.generation import Decoder
+    from strop.generation.folder import is_speech_model
+    from strop.generation.hub import locate
+    from strop.speech import Transcriber
 
-    decoder = Decoder(model, **loading)
+    if is_speech_model(path := locate(model)):
+        return Transcriber(path, **loading)
+    decoder = Decoder(path, **loading)
     decoder.generate([0, 0], max_tokens=2).text  # noqa: B018  # some exports compile at their first prompt and step
     return decoder

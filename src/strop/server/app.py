@@ -22,6 +22,7 @@ from strop.server.completions import Completions
 from strop.server.errors import ApiError, json_response
 from strop.server.guards import Guard, Policy
 from strop.server.scheduler import Scheduler
+from strop.server.transcriptions import Transcriptions
 
 SPARE_CONNECTIONS = 512  # idle ones, beyond those of the requests that the policy admits
 
@@ -47,7 +48,7 @@ class _Models:
 
 
 def application(model: Any, names: Sequence[str], policy: Policy) -> Starlette:
-    """`model` is a `Decoder`."""
+    """`model` is a `Decoder` or a `Transcriber`."""
     models, closing = _Models(names), contextlib.ExitStack()
     routes = [Route("/v1/models", models.list), Route("/v1/models/{name:path}", models.describe)]
     if isinstance(model, Decoder):
@@ -56,6 +57,10 @@ def application(model: Any, names: Sequence[str], policy: Policy) -> Starlette:
         completions = Completions(model, scheduler, names[0], models.check)
         routes.append(Route("/v1/completions", completions.complete, methods=["POST"]))
         routes.append(Route("/v1/chat/completions", completions.chat, methods=["POST"]))
+    else:
+        audio = Transcriptions(model, models.check)
+        routes.append(Route("/v1/audio/transcriptions", audio.transcribe, methods=["POST"]))
+        routes.append(Route("/v1/audio/translations", audio.translate, methods=["POST"]))
 
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:

@@ -1,0 +1,77 @@
+"""A recording's samples, in mono at 16 kHz. PyAV decodes and resamples them."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from strop import limits
+from strop.errors import InputError, StropError
+
+RATE = 16000
+Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray
+
+
+class Recording:
+    """It can be read more than once. A file is held open, so it may be deleted meanwhile."""
+
+    def __init__(self, audio: Audio) -> None:
+        self.name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else "the recording"
+        self._source: Any = audio
+        if isinstance(audio, np.ndarray):
+            if audio.ndim != 1 or audio.dtype.kind != "f" or not np.isfinite(audio).all():
+                raise InputError(f"samples must be a vector of finite floats at {RATE} Hz, from -1 to 1")
+            return
+        if isinstance(audio, str | os.PathLike):
+            try:
+                self._source = open(audio, "rb")  # noqa: SIM115
+            except (OSError, ValueError) as error:
+                raise InputError(f"{self.name}: {getattr(error, 'strerror', error)}") from None
+            weakref.finalize(self, self._source.close)
+        elif isinstance(audio, bytes):
+            self._source = io.BytesIO(audio)
+        elif not hasattr(audio, "read"):
+            raise InputError(f"audio must be a path, a file, its bytes or an array, not {type(audio).__name__}")
+        if not self._source.seekable():  # a pipe
+            self._source = io.BytesIO(self._source.read())
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The samples from the start, a few at a time."""
+        count = 0
+        for block in [self._source] if isinstance(self._source, np.ndarray) else self._decoded():
+            count += block.size
+            if count > limits.max_audio_seconds * RATE:
+                raise InputError(f"{self.name} is longer than limits.max_audio_seconds, {limits.max_audio_seconds}")
+            yield block.astype(np.float32, copy=False)
+        if not count:
+            raise InputError(f"{self.name} has no sound in it")
+
+    def _decoded(self) -> Iterator[np.ndarray]:
+        try:
+            import av
+        except ImportError:
+            raise StropError("reading audio needs av: install strop's `transcribe` extra") from None
+        if not self._source.seek(0, os.SEEK_END):
+            raise InputError(f"{self.name} is empty")
+        self._source.seek(0)
+        resampler = av.AudioResampler("s16", "mono", RATE, frame_size=RATE)  # 16 bits, as Whisper reads them
+        try:
+            # A playlist must not make the library open other files or addresses.
+            with av.open(self._source, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as file:
+                if not file.streams.audio:
+                    raise InputError(f"{self.name} has no audio track")
+                for frame in file.decode(audio=0):
+                    frame.pts = None  # gaps in the times are not an error
+                    yield from map(_samples, resampler.resample(frame))
+                yield from map(_samples, resampler.resample(None))
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise InputError(f"{self.name} is damaged, or is not audio: {getattr(error, 'strerror', error)}") from None
+
+
+def _samples(frame: Any) -> np.ndarray:
+    return frame.to_ndarray()[0] / np.float32(32768)
