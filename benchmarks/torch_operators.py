@@ -11,9 +11,12 @@ import argparse
 import json
 import logging
 import random
+import signal
 import sys
+import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 OPERATORS = {op.full_name: op for op in database.op_db}
 TYPES = ("float32", "float64", "int64", "bool")
+PATIENCE = 2  # seconds of processor time for a sample
 PER_GRAPH = 8  # samples that share one compilation
 # The relative error allowed, and the absolute one as a share of the largest element or of 1.
 TOLERANCES = {torch.float32: (1e-4, 1e-5), torch.complex64: (1e-4, 1e-5), torch.float64: (1e-9, 1e-10)}
@@ -59,6 +63,29 @@ class Reports(logging.Handler):
         self.regions += [record.regions] if hasattr(record, "regions") else []
         self.left += getattr(record, "left", [])
         self.messages += [record.getMessage()] if getattr(record, "left", []) else []
+
+
+def within(seconds, function):
+    """The function's result, or `None` if PyTorch is still tracing after so much processor time.
+
+    Its algebra of sizes can take many minutes. If strop is what takes so long, that is an error.
+    """
+
+    def interrupt(_, frame):
+        modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
+        owner = next((name for name in modules if name.startswith(("strop", "torch"))), "")
+        raise TimeoutError("strop is too slow") if owner.startswith("strop") else KeyboardInterrupt
+
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        return function()
+    except KeyboardInterrupt:  # which Dynamo lets through
+        if signal.getitimer(signal.ITIMER_PROF)[0]:
+            raise
+        return None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def all_jobs():
@@ -203,7 +230,9 @@ def judge(job, most=0, seed=0):
             return judge_errors(job, most, f"{seed} {job}")
         samples, function = samples_of(job), on_samples(op)
         chosen = [i for i in share(len(samples), most, f"{seed} {job}") if not raises(function, [samples[i]])]
-        outcomes = [judge_samples(job, chosen[i : i + PER_GRAPH]) for i in range(0, len(chosen), PER_GRAPH)]
+        groups = [chosen[i : i + PER_GRAPH] for i in range(0, len(chosen), PER_GRAPH)]
+        slow = Outcome("not captured", "PyTorch takes too long to trace it")
+        outcomes = [within(PATIENCE * len(each) + 5, partial(judge_samples, job, each)) or slow for each in groups]
         return worst(outcomes)._replace(samples=len(chosen))
 
 

@@ -35,9 +35,9 @@ class Function(nn.Module):
         return self.function(x)
 
 
-def export(model, x, axes=None):
+def export(model, x, axes=None, strict=False):
     model = model if isinstance(model, nn.Module) else Function(model)
-    return torch.export.export(model, (x,), dynamic_shapes=axes and (axes,))
+    return torch.export.export(model, (x,), dynamic_shapes=axes and (axes,), strict=strict)
 
 
 def saved(program):
@@ -105,14 +105,14 @@ def controls(x):
     def halve(i, y):
         return i + 1, y / 2
 
-    with torch.autocast("cpu", enabled=False):
-        y = torch.cond(x.sum() > 0, lambda a: a.sin(), lambda a: a * a.shape[0], (x,))
+    y = torch.cond(x.sum() > 0, lambda a: a.sin(), lambda a: a * a.shape[0], (x,))
     return torch._higher_order_ops.while_loop(lambda i, y: y.abs().max() > 0.1, halve, (torch.tensor(0), y))
 
 
-def with_gradients(x):
-    with torch.enable_grad():
-        return x.exp() + 1
+def in_blocks(x):
+    with torch.autocast("cpu", enabled=False):
+        y = x.exp()
+    return y + 1
 
 
 def images(x):
@@ -128,7 +128,7 @@ def images(x):
     [
         writes,
         controls,
-        with_gradients,
+        in_blocks,
         images,
         lambda x: [x[x > 0], x.new_ones(x.shape[0] // 2 + 1).cumsum(0)],
         lambda x: [torch.einsum("ij,kj->ik", x, x), F.normalize(x).std(0), torch.tensor_split(x, 2)[1]],
@@ -176,8 +176,9 @@ def test_a_buffer_that_changes_is_state(prepare):
         (lambda x: x + 1 if x.shape[0] % 4 == 0 else x - 1, Dim.AUTO, [4, 12], [6, 9]),
     ],
 )
-def test_sizes_that_it_was_not_exported_for_are_refused(function, axis, good, bad):
-    model = strop.load(saved(export(function, torch.randn(8), {0: axis})))
+@pytest.mark.parametrize("strict", [False, True])
+def test_sizes_that_it_was_not_exported_for_are_refused(function, axis, good, bad, strict):
+    model = strop.load(saved(export(function, torch.randn(8), {0: axis}, strict)))
     for x in map(torch.randn, good):
         torch.testing.assert_close(results(model, x), [function(x)])
     for x in map(torch.randn, bad):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput
 from torch._guards import TracingContext
 
 from strop.compat.torch.partition import with_regions
@@ -46,12 +47,34 @@ def backend(
         warnings.warn(message, stacklevel=2)
         return graph.forward
     compiler = partial(_compile, freeze=freeze, options=chosen)
-    return aot_autograd(fw_compiler=compiler, decompositions=decompositions())(graph, example_inputs)
+    tracer = aot_autograd(inference_compiler=compiler, fw_compiler=_unchanged, decompositions=decompositions())
+    compiled = tracer(graph, example_inputs)
+    if any(node.kwargs.get("out") is not None for node in graph.graph.nodes):
+        return _eager_at_first(graph.forward, compiled)
+    return compiled
+
+
+def _eager_at_first(eager: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Tracing lets through an `out` of the wrong type, or one that overlaps an operand. Eager mode refuses those."""
+    chosen = eager
+
+    def call(*arguments: Any) -> Any:
+        nonlocal chosen
+        results = chosen(*arguments)
+        chosen = compiled
+        return results
+
+    return call
 
 
 def _needs_gradients(graph: torch.fx.GraphModule) -> bool:
     examples = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
     return any(isinstance(each, torch.Tensor) and each.grad_fn is not None for each in examples)
+
+
+def _unchanged(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
+    """For a graph whose results need no gradients, although an input that it changes does."""
+    return make_boxed_func(module.forward)
 
 
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], freeze: bool, options: dict[str, Any]) -> Any:
@@ -61,5 +84,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], freeze: bool
 def _weights(module: torch.fx.GraphModule) -> set[torch.fx.Node]:
     """The parameters and buffers that the graph does not change."""
     inputs, facts = module.graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
+    if not all(isinstance(node.meta.get("desc"), PlainAOTInput | ParamAOTInput | BufferAOTInput) for node in inputs):
+        return set()  # PyTorch has merged or unpacked inputs, so its positions are not the graph's
     changed = {i for i, each in enumerate(facts.input_info) if each.mutates_data}
-    return {inputs[i] for i in facts.static_input_indices if i < len(inputs) and i not in changed}
+    return {inputs[i] for i in facts.static_input_indices if i not in changed}

@@ -68,7 +68,7 @@ def _left_to_pytorch(module: GraphModule) -> dict[Node, str]:
     for node in calls:
         if node.target is operator.getitem:
             reason = left.get(node.args[0])
-        elif reads_memory and not _may_forget_layout(node):
+        elif (reads_memory or "empty_strided" in str(node.target)) and not _may_forget_layout(node):
             reason = "it depends on where elements lie in memory"
         else:
             reason = _try_lowering(module, node)

@@ -15,8 +15,9 @@ from strop.formats.aten import fx
 from strop.formats.aten.builder import Builder, Declared, Tensor
 from strop.ir import Graph, TensorType
 from strop.runtime.model import Model, load
+from strop.settings import Workload
 
-EMBEDDING = torch.ops.aten.embedding.default
+PRODUCTS = ("aten.mm.default", "aten.addmm.default")
 
 
 class Region:
@@ -26,8 +27,9 @@ class Region:
         self, module: torch.fx.GraphModule, weights: Sequence[int], freeze: bool, options: Mapping[str, Any]
     ) -> None:
         """`weights` are the positions of the parameters and buffers among the module's inputs."""
-        self.module, self.options, self.failed = module, options, False
+        self.module, self.failed = module, False
         inputs = module.graph.find_nodes(op="placeholder")
+        self.options = {**options, "workload": Workload(typical=_example_sizes(inputs))}
         self.inputs = [fx.declare(node.name, node.meta["val"]) for node in inputs]
         self.input_orders = [_unusual_order(node.meta["val"]) for node in inputs]
         outputs = [node.meta["val"] for node in module.graph.output_node().args[0]]
@@ -123,9 +125,30 @@ def _sizes_shown(inputs: Sequence[torch.fx.Node]) -> dict[int, tuple[int, int]]:
     return {i: axes[name] for i, name in sizes.items() if name in axes}
 
 
+def _example_sizes(inputs: Sequence[torch.fx.Node]) -> dict[str, int]:
+    """The kernels are tuned for the sizes that Dynamo traced with."""
+    sizes = [size for node in inputs for size in getattr(node.meta["val"], "shape", ())]
+    return {name: fx.example_size(size) for size in sizes if isinstance(name := fx.size_name(size), str)}
+
+
 def _is_worth_compiling_in(node: torch.fx.Node, freeze: bool) -> bool:
-    """An embedding table is as quick to read where it lies, and would be slow to hash."""
     example = node.meta["val"]
     if not isinstance(example, torch.Tensor) or not all(isinstance(size, int) for size in example.shape):
         return False
-    return freeze or (fx.dense_order(example) is not None and any(user.target is not EMBEDDING for user in node.users))
+    return freeze or (fx.dense_order(example) is not None and not _is_read_once(node))
+
+
+def _is_read_once(weight: torch.fx.Node) -> bool:
+    """Whether a call only looks rows up in it, or multiplies one row by it. Hashing would then be most of the work."""
+
+    def reads_once(user: torch.fx.Node) -> bool:
+        name = fx.name_of(user.target)
+        if name == "aten.t.default":
+            return all(_multiplies_one_row(each) for each in user.users)
+        return name == "aten.embedding.default"
+
+    return all(reads_once(user) for user in weight.users)
+
+
+def _multiplies_one_row(node: torch.fx.Node) -> bool:
+    return fx.name_of(node.target) in PRODUCTS and fx.size_name(node.meta["val"].shape[0]) == 1

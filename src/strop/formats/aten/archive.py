@@ -103,7 +103,7 @@ class _Archive:
         if min([offset, *strides]) < 0 or (last + 1) * dtype.itemsize > len(data):
             raise ModelError(f"the {len(data)} bytes of {name!r} do not hold {TensorType(dtype, shape)}")
         array = np.ndarray(shape, dtype, data, offset * dtype.itemsize, [step * dtype.itemsize for step in strides])
-        return np.require(array, requirements=["C", "A"])
+        return array if array.flags.aligned else array.copy()
 
 
 def read_archive(data: bytes | memoryview) -> Graph:

@@ -22,11 +22,15 @@ from strop.operators.registry import DECOMPOSITIONS
 IN_PLACE = re.compile(r"aten\.(?:(\w*[^_])_|__i(\w+)__)\.(\w+)")
 # These return their first operand's memory if they can, and else a copy.
 VIEWS_IF_POSSIBLE = {"reshape", "reshape_as", "flatten", "ravel"}
-SAME_IF_POSSIBLE = {"contiguous", "to", "type_as", "dropout", "feature_dropout", "resolve_conj", "resolve_neg"}
+SAME_IF_POSSIBLE = {
+    *("contiguous", "to", "type_as", "resolve_conj", "resolve_neg"),
+    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+}
 VIEWS = {
     *("alias", "detach", "lift_fresh", "view", "view_as", "_unsafe_view", "unflatten", "expand", "expand_as"),
     *("permute", "transpose", "t", "numpy_T", "mT", "squeeze", "unsqueeze", "diagonal", "unfold", "as_strided"),
     *("slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "view_as_real", "view_as_complex"),
+    *("real", "imag", "broadcast_to", "atleast_1d", "atleast_2d", "atleast_3d"),
 }
 NEEDS_TORCH = "with PyTorch installed, strop can reduce them to operators that it has"
 

@@ -12,6 +12,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
@@ -33,9 +34,10 @@ from strop.passes.decompose import decompose
 FURTHER = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _log_softmax_backward_data
     _native_batch_norm_legit _native_batch_norm_legit_functional _softmax_backward_data addmv as_strided_copy dist
-    empty_permuted narrow_copy native_batch_norm new_empty_strided permute_copy unbind_copy
+    narrow_copy native_batch_norm new_empty_strided permute_copy unbind_copy
     special_ndtr tril_indices triu_indices upsample_bicubic2d view_copy
 """
+UNPOOL = torch.ops.aten.max_unpool2d.default
 OUTSIDE_WORLD = ("from_file", "set_", "resize_", "resize_as_")  # these reach files, or memory that is not theirs
 
 
@@ -43,11 +45,18 @@ OUTSIDE_WORLD = ("from_file", "set_", "resize_", "resize_as_")  # these reach fi
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's, for the operators that strop lacks. Random ones stay whole, to draw the numbers of eager mode."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER.split()])
+    table = {**core_aten_decompositions(), **further}
+    table[UNPOOL] = partial(_in_layout_of_input, table[UNPOOL])
     return {
         op: function
-        for op, function in {**core_aten_decompositions(), **further}.items()
+        for op, function in table.items()
         if fx.name_of(op) not in DECOMPOSITIONS and torch.Tag.nondeterministic_seeded not in op.tags
     }
+
+
+def _in_layout_of_input(function: Callable[..., Any], x: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Eager mode keeps an image channels-last, where PyTorch's decomposition does not."""
+    return function(x, *args).contiguous(memory_format=suggest_memory_format(x))
 
 
 def find_operator(name: str) -> Any:

@@ -121,7 +121,7 @@ def size_name(size: Any) -> int | str:
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes from the outermost in memory, if the elements fill it without gaps. Adds no guard on a size."""
-    shape, strides = ([_typical(size) for size in sizes] for sizes in (tensor.shape, tensor.stride()))
+    shape, strides = ([example_size(size) for size in sizes] for sizes in (tensor.shape, tensor.stride()))
     plain = list(range(len(shape)))
     if 0 in shape:
         return plain
@@ -136,11 +136,12 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 def fills_storage(tensor: torch.Tensor) -> bool:
     """Whether a tensor's elements are all that its storage holds."""
-    own = _typical(tensor.numel()) * tensor.element_size()
-    return dense_order(tensor) is not None and own == _typical(tensor.untyped_storage().nbytes())
+    own = example_size(tensor.numel()) * tensor.element_size()
+    return dense_order(tensor) is not None and own == example_size(tensor.untyped_storage().nbytes())
 
 
-def _typical(size: Any) -> int:
+def example_size(size: Any) -> int:
+    """A size in the call that PyTorch traced."""
     if isinstance(size, int):
         return size
     if size.node.has_hint():

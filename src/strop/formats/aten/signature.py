@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,7 +53,7 @@ def build_program(signature: Signature, body: Body) -> Graph:
     limits = {
         "sizes": [tuple(each) for each in sizes],
         "ranges": dict(signature.ranges),
-        "guards": list(signature.guards),
+        "guards": _guards_by_name(signature),
     }
     if sizes:
         builder.nodes.append(Node("aten.require", inputs, [], limits))
@@ -70,6 +71,13 @@ def build_program(signature: Signature, body: Body) -> Graph:
             _keep_as_state(graph, target, initial, tensor.value)
     graph.outputs = [_named(builder, value, f"output{i}") for i, value in enumerate(graph.outputs)]
     return graph
+
+
+def _guards_by_name(signature: Signature) -> list[str]:
+    """A strict export refers to inputs by their positions, among which the fixed ones count."""
+    given = [each for each in signature.inputs if not isinstance(each, Input) or each.data is None]
+    texts = [f"L[{each.declared.name!r}]" if isinstance(each, Input) else repr(each) for each in given]
+    return [re.sub(r"L\['flat_args'\]\[(\d+)\]", lambda found: texts[int(found[1])], each) for each in signature.guards]
 
 
 def _with_symbols(given: Input, position: int, sizes: list[Size]) -> Declared:

@@ -25,7 +25,9 @@ def full_like(x: Value, fill_value: Any, *, dtype: np.dtype) -> Value:
 
 
 define(lambda number, *, dtype: operand(number, dtype), "scalar_tensor", sizes=False)
-define(lambda size, *layout, dtype: full(size, 0, dtype=dtype), "zeros empty.memory_format empty_strided")
+define(
+    lambda size, *layout, dtype: full(size, 0, dtype=dtype), "zeros empty.memory_format empty_strided empty_permuted"
+)
 define(lambda size, *, dtype: full(size, 1, dtype=dtype), "ones")
 define(lambda x, *, dtype: full(x.shape, 0, dtype=dtype), "zeros_like empty_like zero")
 define(lambda x, *, dtype: full(x.shape, 1, dtype=dtype), "ones_like")

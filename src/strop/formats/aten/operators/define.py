@@ -20,6 +20,7 @@ from strop.ir.dims import as_dim
 from strop.operators import primitives as p
 from strop.operators.numbers.halves import is_half, stored_as, unrounded
 from strop.operators.numbers.narrow_types import convert
+from strop.operators.primitives.effects import HUGE
 from strop.operators.registry import DECOMPOSITIONS
 from strop.operators.tracing import as_list
 
@@ -94,7 +95,11 @@ def per_axis(numbers: Any, count: int) -> list[Any]:
 def _scalar(x: Value) -> Any:
     if x.data is not None:
         return x.data.item()
-    return p.static_dims(x)[0] if x.dtype.kind == "i" else x
+    if x.dtype.kind != "i":
+        return x
+    if p.known(x) is None:
+        p.check((x >= -HUGE) & (x <= HUGE), f"an integer argument is beyond {HUGE}")
+    return p.static_dims(x)[0]
 
 
 @cache

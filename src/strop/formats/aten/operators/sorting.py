@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.errors import ModelError
 from strop.formats.aten.operators.define import at_least_vector, define, operand, operator
 from strop.formats.aten.operators.elementwise import common_type
 from strop.ir import Dim, Value
@@ -104,4 +105,8 @@ def searchsorted(
     return p.loop_while(p.constant(True), step, [low, high])[0]
 
 
-define(lambda x, edges, **options: searchsorted(edges, x, **options), "bucketize.Tensor bucketize.Scalar", sizes=False)
+@operator("bucketize.Tensor bucketize.Scalar", sizes=False)
+def bucketize(x: Any, boundaries: Value, *, out_int32: bool = False, right: bool = False) -> Value:
+    if boundaries.rank != 1:
+        raise ModelError(f"the boundaries must be a vector, not {boundaries.type}")
+    return searchsorted(boundaries, x, right=right)
