@@ -99,3 +99,12 @@ def test_ggml_s_forms_keep_their_values_and_their_size(name, rounds):
         assert (np.abs(product - exact @ real.T) <= 2e-6 * np.abs(exact) @ np.abs(real).T).all()
     layout = replace(BlockLayout.of(ALL_TARGETS["avx2"], arrays, form.bits), width=8)
     assert layout.panel_bytes(form.weights // block) == 8 * WIDENED.get(name, form.size)
+
+
+def test_a_precision_of_8_is_not_disturbed_by_an_input_that_nothing_reads():
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(16, size=(100, 64), dtype=np.uint8), source(rng, 5, 64)
+    codes[:, 3], x[:, 3] = 8, 1.7e9
+    scales, zeros = np.ones((100, 2), "f"), np.full((100, 2), 8)
+    graph = strop.trace(lambda x: x @ p.transpose(blocks.from_integers(codes, scales, zeros, 32), (1, 0)), x)
+    np.testing.assert_allclose(strop.load(graph, precision=8).run(x)[0], x @ (codes.T - 8.0), atol=1e-3)

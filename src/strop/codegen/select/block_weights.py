@@ -25,6 +25,7 @@ from strop.simd.target import Target
 from strop.simd.vector import F32, I32
 
 NAMES = ["block-quantized/PRODUCT"]
+SURVEYED_CHANNELS = 64  # in which an input that is read at all is sure to have a weight
 LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 
@@ -58,7 +59,7 @@ def _offers(packings: _Packings, site: Site) -> Iterator[Candidate]:
     target, arrays = site.target, blocks.BlockArrays(*[each.data for each in weights.inputs])
     layout = BlockLayout.of(target, arrays, weights.attrs["bits"])
     kinds = [target.plain_product(F32, F32)]
-    if _may_round_source(site, layout.block):
+    if _may_round_source(site, weights):
         kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, layout.bits)]
     *outer, channels = site.node.output.shape
     for kind in kinds:
@@ -68,13 +69,20 @@ def _offers(packings: _Packings, site: Site) -> Iterator[Candidate]:
         yield Candidate(f"block-quantized/{kind.name}", cycles, partial(_build, packings, site, weights, kernel))
 
 
-def _may_round_source(site: Site, block: int) -> bool:
+def _may_round_source(site: Site, weights: Node) -> bool:
     """Whether the model rounds it to bytes in such blocks, as with `accuracy_level=4`, or `precision=8` allows that."""
-    if block > LONGEST_BLOCK:
+    if (block := _block(weights)) > LONGEST_BLOCK:
         return False
     if source := _source_blocks(site.inputs[0]):
         return _block(source) == block
-    return site.settings.precision == 8 and not site.needs_exact_sum
+    return site.settings.precision == 8 and not site.needs_exact_sum and _reads_every_input(site, weights)
+
+
+def _reads_every_input(site: Site, weights: Node) -> bool:
+    """Whether each input has a weight that is not zero. One that had none might be huge, and set its block's scale."""
+    first = [each[:SURVEYED_CHANNELS] if each.rank else each for each in weights.inputs]
+    values = p.static(blocks.expanded(*first, **weights.attrs))
+    return bool(values[:, : site.inputs[0].shape[-1]].any(0).all())
 
 
 def _build(packings: _Packings, site: Site, weights: Node, kernel: BlockMatrix) -> Value:
