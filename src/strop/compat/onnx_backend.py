@@ -28,7 +28,7 @@ class Prepared(BackendRep):
         return self.model.native
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a list in the model's order, a dict by name, or the only input."""
+        """The model's outputs. `inputs` is a list in the model's order, a dict by name, or the only input."""
         names = [each["name"] for each in self.inputs]
         if isinstance(inputs, Mapping):
             if set(inputs) != set(names):
@@ -46,7 +46,10 @@ class Prepared(BackendRep):
 class StropBackend(Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """`device` is "CPU", or "reference" for strop's NumPy device. Other options of `strop.load` pass through."""
+        """Compile a model.
+
+        `device` is "CPU", or "reference" for strop's NumPy device. Other options of `strop.load` pass through.
+        """
         if not cls.supports_device(device):
             raise InputError(f"strop runs on the CPU, not on {device!r}")
         options = {name: kwargs[name] for name in ("threads", "rounding", "target", "shapes") if name in kwargs}

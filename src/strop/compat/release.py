@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Release(metadata.Distribution):
-    """Libraries ask `importlib.metadata` whether a runtime is installed. This is both the finder and what it finds."""
+    """The metadata of a runtime that is not installed. It is both the finder and what that finds."""
 
     def __init__(self, package: str, version: str) -> None:
         self.package, self.text = package, f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"

@@ -15,7 +15,7 @@ from strop.ir import Graph, TensorType, Value
 
 @dataclass(frozen=True)
 class Selected:
-    """Only these outputs, and the nodes that they need."""
+    """A rewrite that keeps only the outputs at these positions, and the nodes that they need."""
 
     positions: tuple[int, ...]
 
@@ -29,7 +29,7 @@ class Selected:
 
 @dataclass(frozen=True)
 class Overridden:
-    """These initializers are further inputs, each with its declared shape."""
+    """A rewrite that makes these initializers further inputs, each with its declared shape."""
 
     names: tuple[str, ...]
 

@@ -126,7 +126,7 @@ def load_defaults(precision: int, cache: bool | None) -> dict[str, Any]:
 
 
 def warn_of_fallback(runtime: str, cause: Exception) -> None:
-    """The warning points at the first caller outside the drop-ins."""
+    """Warn that the original runtime takes a model, at the first caller outside the drop-ins."""
     frame: Any = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("strop.compat"):

@@ -8,14 +8,14 @@ import numpy as np
 
 
 class TensorBuffer:
-    """As in LiteRT, it is so many bytes: `write` and `read` may name any type."""
+    """A tensor's memory. As in LiteRT, it is so many bytes: `write` and `read` may name any type."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array: np.ndarray | None = array
 
     @classmethod
     def create_from_host_memory(cls, data_array: np.ndarray) -> TensorBuffer:
-        """It shares the array's memory."""
+        """A buffer that shares the array's memory."""
         if not _checked(data_array).flags.c_contiguous:
             raise ValueError("only a C-contiguous array can be shared")
         return cls(data_array.reshape(-1))
@@ -27,7 +27,7 @@ class TensorBuffer:
         return self._array
 
     def view(self, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
-        """Its first bytes as such a tensor."""
+        """The buffer's first bytes as a tensor of this type and shape."""
         array = self.array
         if array.dtype == dtype and array.shape == shape:
             return array

@@ -21,7 +21,7 @@ HOST_MEMORY = 1
 
 
 class Signature:
-    """`sides` has the tensors' indices by name, for "inputs" and for "outputs"."""
+    """One way into a model. `sides` has the tensors' indices by name, for "inputs" and for "outputs"."""
 
     def __init__(self, key: str, subgraph: Subgraph, sides: Mapping[str, Any]) -> None:
         self.key, self.subgraph, self.sides = key, subgraph, sides
@@ -71,7 +71,7 @@ class Signature:
 
 
 class _OnlyOnStrop(Interpreter):
-    """A `CompiledModel` that fails to load goes to LiteRT's class of that name, not to its interpreter."""
+    """An interpreter that never hands itself over at load, since its `CompiledModel` does that."""
 
     def _fall_back(self, cause: Exception) -> None:
         raise cause

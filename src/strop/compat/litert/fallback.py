@@ -27,7 +27,7 @@ def original(module: str) -> Any:
 
 
 def original_interpreter(source: Source, resolver: str, **options: Any) -> Any:
-    """Options that are off are left out, since older releases lack some."""
+    """LiteRT's interpreter for a model. Options that are off are left out, since older releases lack some."""
     module = original("interpreter")
     given = {name: option for name, option in options.items() if option}
     return module.Interpreter(

@@ -36,7 +36,10 @@ def load_delegate(library: str, options: Any = None) -> Any:
 
 
 class Interpreter:
-    """`OpResolverType.BUILTIN_REF` selects reference rounding. Delegates serve only a model that falls back."""
+    """LiteRT's interpreter, on strop.
+
+    `OpResolverType.BUILTIN_REF` selects reference rounding. Delegates serve only a model that falls back.
+    """
 
     def __init__(
         self,
@@ -103,7 +106,9 @@ class Interpreter:
         fallback.hand_over(self, cause, self._original)
 
     def _describe(self) -> dict[str, Any]:
-        """A sound file that cannot be compiled as declared fails later, in `allocate_tensors`.
+        """Load the model, and return its metadata.
+
+        A sound file that cannot be compiled as declared fails later, in `allocate_tensors`.
 
         As in LiteRT, so does one with unknown operators, unless LiteRT is to take all of it now.
         """
@@ -170,7 +175,7 @@ class Interpreter:
         return lambda: self._main.lend(tensor_index)
 
     def reset_all_variables(self) -> None:
-        """As in LiteRT, this is for the state of recurrent layers: a model with only resource variables keeps them."""
+        """Reset the state of recurrent layers. As in LiteRT, a model with only resource variables keeps them."""
         for subgraph in self._subgraphs:
             if subgraph.model and self._memory.variable_tensors:
                 subgraph.model.reset()
@@ -220,7 +225,7 @@ class Interpreter:
 
 
 class SignatureRunner:
-    """Call it with the inputs by name; it resizes them and returns the outputs by name."""
+    """A signature as a function from inputs by name, of any size, to outputs by name."""
 
     def __init__(self, subgraph: Subgraph, signature: dict[str, Any]) -> None:
         self._subgraph = subgraph

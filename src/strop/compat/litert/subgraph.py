@@ -43,7 +43,9 @@ class _Loan:
 
 
 class Subgraph:
-    """`arrays` holds the inputs and outputs by index, and is empty until `allocate`.
+    """A subgraph's tensors and its model.
+
+    `arrays` holds the inputs and outputs by index, and is empty until `allocate`.
 
     An array that a run has used is never changed afterwards, so that inner tensors can be computed on request.
     """
@@ -122,7 +124,7 @@ class Subgraph:
         return self.spare.model(self.index, self.declared, self.shapes)
 
     def _after_failure(self, cause: Exception, retry: Callable[[], T]) -> T:
-        """`retry` on LiteRT, unless the model has state that LiteRT would have to go on from."""
+        """Call `retry` to go on with LiteRT, unless the model has state that LiteRT lacks. Else raise `cause`."""
         if fallback.is_allowed() and not isinstance(self.model, OriginalModel):
             if self.memory.written and not self.spare.in_use:
                 cause.add_note("LiteRT cannot take over, since the model holds the state of earlier runs")
@@ -250,7 +252,7 @@ class Subgraph:
         return known.get(index, self.tensors[index]["shape"])
 
     def _output_shapes(self) -> dict[int, Any]:
-        """Those that the compiled model knows, if it was compiled for the present input shapes."""
+        """The output shapes that the compiled model knows, if it was compiled for the present input shapes."""
         model = self.model
         if model is None or any(
             _usual(spec.shape, self.tensors[i]["shape"]) != self.shapes[i] for i, spec in zip(self.inputs, model.inputs)

@@ -12,7 +12,7 @@ from strop.compat.onnxruntime.values import OrtValue, array_at
 
 
 class IOBinding:
-    """An output that is bound to `None` is a new array on every run."""
+    """The inputs and outputs of a run. An output that is bound to `None` is a new array on every run."""
 
     def __init__(self, session: object = None) -> None:
         self.inputs: dict[str, np.ndarray] = {}
@@ -62,7 +62,7 @@ class IOBinding:
         self.results.clear()
 
     def synchronize_inputs(self) -> None:
-        """There is no device to wait for."""
+        """Do nothing, since there is no device to wait for."""
 
     synchronize_outputs = synchronize_inputs
 

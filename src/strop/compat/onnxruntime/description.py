@@ -40,7 +40,7 @@ class Description:
 
 
 def describe(model: Model, overrides: Mapping[str, int]) -> Description:
-    """`overrides` gives sizes for some named dimensions."""
+    """A model as a session describes it. `overrides` gives sizes for some named dimensions."""
 
     def arguments(side: str, specs: Sequence[Spec]) -> list[NodeArg]:
         return [_argument(declared, spec, overrides) for declared, spec in zip(model.metadata[side], specs)]

@@ -53,7 +53,7 @@ class OrtArenaCfg:
 
 class OrtDevice:
     def __init__(self, *description: Any) -> None:
-        """It is the CPU."""
+        """Ignore the description, since the only device is the CPU."""
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
@@ -73,7 +73,7 @@ def check_cpu(device_type: str) -> None:
 
 
 def get_all_providers() -> list[str]:
-    """Those that ONNX Runtime has names for, against which libraries check their users' spelling."""
+    """The providers that ONNX Runtime has names for, against which libraries check their users' spelling."""
     return [*[f"{name}ExecutionProvider" for name in ACCELERATORS], PROVIDER]
 
 
@@ -82,7 +82,7 @@ def get_available_providers() -> list[str]:
 
 
 def get_ep_devices() -> list[Any]:
-    """No provider is a plug-in."""
+    """The devices of plug-in providers, of which there are none."""
     return []
 
 
@@ -107,7 +107,7 @@ def has_collective_ops() -> bool:
 
 
 def ignore(*arguments: Any, **options: Any) -> None:
-    """strop has no log, no telemetry and no GPU libraries, and all its models share one pool of threads."""
+    """Do nothing: strop has no log, telemetry or GPU libraries, and its models share one pool of threads."""
 
 
 set_default_logger_callback = set_default_logger_severity = set_default_logger_verbosity = ignore

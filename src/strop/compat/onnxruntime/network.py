@@ -34,7 +34,7 @@ def load_options(options: SessionOptions) -> dict[str, Any]:
 
 
 class Network:
-    """`file` is a path or a model's bytes, and `settings` are options of `strop.load`."""
+    """A session's model on strop. `file` is a path or a model's bytes, and `settings` are options of `strop.load`."""
 
     def __init__(self, file: str | bytes, options: SessionOptions, settings: Mapping[str, Any]) -> None:
         self._load: Callable[[Source], Model] = lambda source: load(source, **settings)
@@ -61,7 +61,7 @@ class Network:
         return source.path if source.path and self.model.metadata["files"] else source.file_bytes()
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any], out: Out = None) -> list[Any]:
-        """`out` has the memory for each of `names`, or `None`."""
+        """The outputs `names`, or all. `out` has the memory for each of `names`, or `None`."""
         try:
             arrays = [feed[name] for name in self.feeds]  # positional inputs take the model's shortest way in
         except KeyError:

@@ -84,7 +84,7 @@ class SessionOptions(_Options):
         self._dimensions[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Code is compiled for any size."""
+        """Do nothing, since code is compiled for any size."""
 
     def add_initializer(self, name: str, value: Any) -> None:
         self._initializers[name] = np.asarray(value)
@@ -95,7 +95,7 @@ class SessionOptions(_Options):
         self._external.update(names)
 
     def register_custom_ops_library(self, path: str) -> None:
-        """strop loads no library, but passes it on if a model falls back to ONNX Runtime."""
+        """Note a library for a model that falls back to ONNX Runtime. strop itself loads none."""
         self._libraries.append(path)
 
     def add_provider(self, name: str = PROVIDER, options: Mapping[str, str] | None = None) -> None:

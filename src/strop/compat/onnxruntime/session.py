@@ -189,7 +189,7 @@ class InferenceSession:
                 warnings.warn(f"provider {name!r} is not available; strop runs on the CPU", stacklevel=3)
 
     def disable_fallback(self) -> None:
-        """This is about other providers, of which there are none."""
+        """Do nothing. This is ONNX Runtime's fallback between providers, and there is only one."""
 
     enable_fallback = disable_fallback
 

@@ -19,7 +19,7 @@ _Memory: Any = ctypes.c_char * sys.maxsize  # one type for every length: ctypes 
 
 @functools.cache
 def numpy_type(element_type: Any) -> np.dtype:
-    """For a NumPy type or one of ONNX's type numbers."""
+    """The dtype for a NumPy type or for one of ONNX's type numbers."""
     from strop.formats.onnx.tensors import dtype_of
 
     return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
@@ -38,7 +38,7 @@ def type_name(dtype: np.dtype) -> str:
 
 
 def array_at(address: int, element_type: Any, shape: Sequence[int]) -> np.ndarray:
-    """Memory that the caller keeps alive."""
+    """An array over memory that the caller keeps alive."""
     if not address:
         if 0 not in shape:
             raise errors.InvalidArgument(f"a tensor of shape {list(shape)} cannot lie at address 0")
@@ -96,7 +96,7 @@ class OrtValue:
         return np.array(self._array, dtype, copy=copy)
 
     def _get_c_value(self) -> OrtValue:
-        """ONNX Runtime has an inner class of the same name, with the same methods."""
+        """This value itself. ONNX Runtime has an inner class with the same name and methods."""
         return self
 
     _ortvalue = property(_get_c_value)
@@ -146,7 +146,7 @@ class OrtValue:
 
 
 class SparseTensor:
-    """Libraries name it in their annotations."""
+    """A class that only refuses, since libraries name it in their annotations."""
 
     def __init__(self, *arguments: Any) -> None:
         raise errors.NotImplemented("strop takes dense tensors only")

@@ -168,7 +168,7 @@ def _payload(data: memoryview, position: int, wire_type: int) -> tuple[Any, int]
 
 
 def _past_group(data: memoryview, position: int) -> int:
-    """ONNX has no groups, but a writer may add fields of its own."""
+    """The position after a group. ONNX has no groups, but a writer may add fields of its own."""
     depth = 1
     while depth:
         key, position = _varint(data, position)

@@ -60,7 +60,7 @@ def quantize(x: Value, scale: Value, zero: Value) -> Value:
 
 
 def quantize_dynamically(x: Value) -> QuantizedValue:
-    """uint8 that just span `x` and zero."""
+    """`x` quantised to uint8, with a scale and a zero point that just span it and zero."""
     low, high = p.minimum(p.reduce(x, "min", keepdims=False), 0), p.maximum(p.reduce(x, "max", keepdims=False), 0)
     scale = p.where(p.equal(low, high), 1, (high - low) / 255)
     zero = quantized.round_into(-low / scale, 0, np.uint8)

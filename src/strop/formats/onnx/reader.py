@@ -236,12 +236,12 @@ def _opsets(imports: Sequence[Message]) -> dict[str, int]:
 
 
 def _trimmed(items: Sequence[Any]) -> list[Any]:
-    """Without the optional inputs or outputs that are left out at the end."""
+    """A node's inputs or outputs, without the optional ones that are left out at the end."""
     return list(items[: max((i + 1 for i, item in enumerate(items) if item not in (None, "")), default=0)])
 
 
 def _sorted(nodes: list[Node]) -> list[Node]:
-    """Each node after those that it reads from, and otherwise in the file's order."""
+    """The nodes in an order in which they can run, and otherwise in the file's."""
     positions = {node: i for i, node in enumerate(nodes)}
     waiting = [
         {positions[x.producer] for x in node.inputs if x is not None and x.producer in positions} for node in nodes

@@ -77,7 +77,7 @@ FEATURES = {
 
 
 def remedies(operators: Sequence[str]) -> list[str]:
-    """Why each of these that is refused on purpose is."""
+    """For each of these operators that is refused on purpose, the reason."""
     names = [op.removeprefix(PREFIX) for op in dict.fromkeys(operators) if op.startswith(PREFIX)]
     return [f"{name}: {OPERATORS[name]}" for name in names if name in OPERATORS]
 

@@ -101,7 +101,7 @@ def _element_name(number: int) -> str:
 
 
 def _map_type(values: Message | None) -> TensorType:
-    """One object, whose type notes that of the map's values."""
+    """The type of a map: one object, whose dtype notes that of the map's values."""
     if not values or not values.tensor_type:
         raise ModelError(f"a map of {type_name(values)} is not supported")
     return TensorType(np.dtype(object, metadata={"values": dtype_of(values.tensor_type.elem_type)}), ())

@@ -26,7 +26,9 @@ def strings(items: Any) -> Value:
 
 
 def in_python(function: Callable[..., Any], inputs: Sequence[Value], *types: TensorType, **options: Any) -> list[Value]:
-    """`function(*arrays, **options)`, on or to objects. It is defined at the top of a module, and has no effects.
+    """Record a step that runs in Python.
+
+    `function(*arrays, **options)`, on or to objects. It is defined at the top of a module, and has no effects.
 
     Its results are new arrays of exactly these types.
     """
@@ -49,7 +51,7 @@ def pairwise(function: np.ufunc, a: Value, b: Value, dtype: DTypeLike) -> Value:
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
-    """Between strings and numbers."""
+    """A cast between strings and numbers."""
     return x if x.dtype == dtype else in_python(_cast, [x], TensorType(dtype, x.shape), dtype=dtype)[0]
 
 

@@ -53,7 +53,7 @@ def split(x: np.ndarray, delimiter: str, most: int) -> list[np.ndarray]:
 
 
 def with_case(text: str, upper: bool, only_ascii: bool) -> str:
-    """Letter by letter, as C's `towupper` and `towlower` go."""
+    """A text in upper or lower case, letter by letter, as C's `towupper` and `towlower` give it."""
     if text.isascii():
         return text.upper() if upper else text.lower()
     return "".join(letter if only_ascii and not letter.isascii() else _other_case(letter, upper) for letter in text)
@@ -82,7 +82,9 @@ def normalized(
 
 
 def tokens(x: np.ndarray, token: str | None, separators: Sequence[str], least: int, mark: bool, pad: str) -> np.ndarray:
-    """What `token` matches, or what lies between the separators, if it has at least `least` characters.
+    """The tokens of each string.
+
+    What `token` matches, or what lies between the separators, if it has at least `least` characters.
 
     With neither, each character is a token.
     """
@@ -104,7 +106,7 @@ def tokens(x: np.ndarray, token: str | None, separators: Sequence[str], least: i
 def count_grams(
     x: np.ndarray, grams: Mapping[tuple[str, ...], int], lengths: range, most_skipped: int, width: int
 ) -> np.ndarray:
-    """[rows, width]: at the place that `grams` gives each run of words, how often a row has it."""
+    """How often each row has each run of words, at the place that `grams` gives it, as [rows, width]."""
     counts = np.zeros((len(x), width), np.float32)
     for words, row in zip(x.tolist(), counts):
         for length in lengths:

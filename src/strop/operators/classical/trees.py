@@ -25,8 +25,11 @@ LEQ, LT, GTE, GT, EQ, NEQ = range(6)
 
 @dataclass(frozen=True)
 class Tests:
-    """Node `n` asks whether `features[n]` is `modes[n]` to `splits[n]`, and then goes to `branches[n, 0]` if so, else
-    to `branches[n, 1]`. A NaN passes the test where `missing[n]` is true. A root or a branch `~i` is leaf `i`."""
+    """The inner nodes of a forest.
+
+    Node `n` asks whether `features[n]` is `modes[n]` to `splits[n]`, and then goes to `branches[n, 0]` if so, else to
+    `branches[n, 1]`. A NaN passes the test where `missing[n]` is true. A root or a branch `~i` is leaf `i`.
+    """
 
     roots: np.ndarray
     features: np.ndarray
@@ -38,7 +41,7 @@ class Tests:
 
 @dataclass(frozen=True)
 class Scores:
-    """Leaf `leaves[i]` gives `weights[i]` to the result `targets[i]`, of `width` results."""
+    """The leaves of a forest. Leaf `leaves[i]` gives `weights[i]` to the result `targets[i]`, of `width` results."""
 
     leaves: np.ndarray
     targets: np.ndarray
@@ -129,8 +132,10 @@ def _keys(x: Value, features: np.ndarray, missing_above: np.ndarray, equality: n
 
 
 def _distinct(*fields: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """For records given field by field: which of the distinct ones each is, and the fields of those. There is always
-    one."""
+    """For each record, given field by field, the number of its distinct value; and the fields of those values.
+
+    There is always at least one value.
+    """
     if not len(fields[0]):
         return np.zeros(0, int), [np.zeros(1, field.dtype) for field in fields]
     order = np.lexsort(fields[::-1])

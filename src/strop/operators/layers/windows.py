@@ -86,7 +86,9 @@ def split_padding(total: Dim, more_before: bool = False) -> tuple[Dim, Dim]:
 
 def _same_total(dim: Dim, span: int, stride: int) -> Dim:
     total = (ceil_div(dim, stride) - 1) * stride + span - dim
-    return total if span >= stride else 0 if span == 1 else dim_max(total, 0)
+    if span >= stride:
+        return total
+    return 0 if span == 1 else dim_max(total, 0)
 
 
 def _overhang(dim: Dim, span: int, stride: int, before: Dim, after: Dim) -> Dim:

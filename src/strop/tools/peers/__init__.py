@@ -121,7 +121,7 @@ def _openvino(path: Path, inputs: Arrays, threads: int, variant: str | None, ten
 
 @dataclass(frozen=True)
 class Peer:
-    """`variants` lists an oracle's code paths, the plainest first."""
+    """Another runtime. `variants` lists an oracle's code paths, the plainest first."""
 
     name: str
     package: str
@@ -138,7 +138,10 @@ class Peer:
         tensors: Sequence[Value] = (),
         fed: Sequence[Value] = (),
     ) -> Runner:
-        """The last inputs take the place of the inner tensors `fed`, which only ONNX Runtime as an oracle can do."""
+        """A function that runs a model.
+
+        The last inputs take the place of the inner tensors `fed`, which only ONNX Runtime as an oracle can do.
+        """
         opener = partial(self.opener, fed=fed) if fed else self.opener
         if (format := format_of(path)) not in self.formats:
             raise PeerError(f"{self.name} does not read {format} files")

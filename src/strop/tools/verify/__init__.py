@@ -35,7 +35,10 @@ class Layer:
 
 @dataclass
 class Verdict:
-    """`unusable` marks a failure that is down to the file or the options, so that nothing was compared."""
+    """The outcome of a verification.
+
+    `unusable` marks a failure that is down to the file or the options, so that nothing was compared.
+    """
 
     name: str
     passed: bool
@@ -48,7 +51,9 @@ class Verdict:
 
     @property
     def status(self) -> str:
-        return "ok" if self.passed else "ERROR" if self.unusable else "FAIL"
+        if self.passed:
+            return "ok"
+        return "ERROR" if self.unusable else "FAIL"
 
 
 @one_seed()
@@ -115,7 +120,10 @@ def _judge(
 def _compare_outputs(
     actual: list[Tensors], oracle: Oracle, calls: Sequence[Arrays], steps: int, spread: bool
 ) -> dict[Value, Difference]:
-    """With `spread`, an output may be twice as far from the oracle as the oracle's code paths are from each other."""
+    """Each output's worst difference.
+
+    With `spread`, an output may be twice as far from the oracle as the oracle's code paths are from each other.
+    """
     expected = list(oracle.results(calls))
     found = worst_differences(zip(actual, expected), steps)
     for one, other in combinations([expected, *oracle.alternatives(calls)] if spread else [], 2):
@@ -126,7 +134,7 @@ def _compare_outputs(
 def _allow_drift(
     found: dict[Value, Difference], graph: Graph, calls: Sequence[Arrays], steps: int, options: dict[str, Any]
 ) -> None:
-    """`found` has an entry for each of the graph's outputs."""
+    """Widen the allowance of each of the graph's outputs in `found` to what dynamic quantisation may drift."""
     values = list(found)
     runs = nudged_results(replace(graph, outputs=list(dict.fromkeys(graph.outputs))), calls, options)
     _allow(found, worst_differences(zip(*[[dict(zip(values, results)) for results in run] for run in runs]), steps))

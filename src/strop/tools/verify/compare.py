@@ -40,7 +40,10 @@ class Difference:
 def difference(
     name: str, actual: np.ndarray, expected: np.ndarray, steps: int = 0, op: str | None = None
 ) -> Difference:
-    """Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly."""
+    """How far two tensors differ.
+
+    Floats agree within a share of the range, 8- and 16-bit integers within `steps`, and other integers exactly.
+    """
     if holds_arrays(actual) or holds_arrays(expected):
         if mismatch := type_mismatch(name, actual, expected):
             return mismatch

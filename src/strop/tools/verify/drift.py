@@ -62,7 +62,10 @@ def _with_nudges(graph: Graph) -> Graph:
 
 @decomposition(NUDGE)
 def _nudge(node: Node, x: Value, share: Value) -> Value:
-    """Elements move either way, by a hash of their place: a common offset would add up in the next sum."""
+    """Move each element by a share of the tensor's range.
+
+    Elements move either way, by a hash of their place: a common offset would add up in the next sum.
+    """
     up = p.reshape(p.iota(x.size, np.uint32) * 2654435761 >> 31, x.shape) > 0
     reach = (p.reduce(x, "max") - p.reduce(x, "min")) * p.cast(share, x.dtype)
     return x + p.where(up, reach, -reach)

@@ -43,7 +43,7 @@ def activations(graph: Graph) -> list[Value]:
 
 
 def arithmetic(graph: Graph) -> str:
-    """`"float"`, `"integer"` or `"mixed"`."""
+    """The kind of a graph's arithmetic: "float", "integer" or "mixed"."""
     nodes = list(graph.walk())
     edges = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
     if all(value.dtype.kind in "iub" for value in edges):
@@ -83,7 +83,7 @@ class Apart:
 
 
 def is_feedable(array: np.ndarray) -> bool:
-    """Wide integers are exact, and often shapes, so they stay connected to the node that makes them."""
+    """Whether a layer may be fed this tensor. Wide integers are exact and often shapes, so they stay connected."""
     return array.dtype.kind in "fc" or is_quantized_type(array.dtype)
 
 

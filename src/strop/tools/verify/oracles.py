@@ -24,7 +24,7 @@ class Oracle(Protocol):
     name: str
 
     def results(self, calls: Sequence[Arrays], tensors: Sequence[Value] = ()) -> Iterator[Tensors]:
-        """For consecutive calls from a fresh state: the outputs, and those of `tensors` that this oracle has."""
+        """The outputs, and those of `tensors` that this oracle has, of consecutive calls from a fresh state."""
 
     def alternatives(self, calls: Sequence[Arrays]) -> list[list[Tensors]]:
         """The same outputs by each of the oracle's other code paths."""
@@ -102,7 +102,7 @@ def is_stored(against: str | None) -> bool:
 
 
 def open_oracle(against: str | None, path: Path, graph: Graph, options: dict[str, Any]) -> Oracle:
-    """By default the format's own runtime, or the reference device if there is none or it draws other numbers."""
+    """The oracle `against`; by default the format's own runtime, or the reference device if that cannot serve."""
     if (random := unshared_draw(graph)) and against in (None, *PEERS):
         if against:
             raise InputError(f"{against} cannot be given the random numbers of {random}; verify against reference")

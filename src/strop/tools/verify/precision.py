@@ -48,7 +48,10 @@ def precision_loss(path: Path, calls: Sequence[Arrays], options: dict[str, Any])
 
 
 def _products(graph: Graph, calls: Sequence[Arrays], options: dict[str, Any]) -> Iterable[tuple[Tensors, Tensors]]:
-    """The graph is cut after each product, not before it, so that the choice of its kernel still sees what feeds it."""
+    """Each product's results at the reduced precision, and at the full one.
+
+    The graph is cut after each product, not before it, so that the choice of its kernel still sees what feeds it.
+    """
     values = [value for value in activations(graph) if PRODUCT.search(value.op or "")]
     apart = Apart(graph, options)
     exact = DeviceOracle("strop", graph, options | {"precision": 32}).results(calls, values) if values else ()

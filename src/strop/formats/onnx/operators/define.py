@@ -113,7 +113,7 @@ def choice(name: str, chosen: str, options: dict[str, Any]) -> Any:
 
 @cache
 def _parameters(function: Callable[..., Any]) -> frozenset[str]:
-    """Their names. "**" hands other attributes on, to a function that takes or refuses them."""
+    """The names of a function's parameters. "**" means that it hands other attributes on to another function."""
     parameters = inspect.signature(function).parameters.values()
     return frozenset("**" if each.kind == each.VAR_KEYWORD else each.name for each in parameters)
 

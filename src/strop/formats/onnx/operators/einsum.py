@@ -25,7 +25,7 @@ class Labelled(NamedTuple):
         return p.transpose(self.value, [self.labels.index(label) for label in labels])
 
     def keeping(self, needed: set[str]) -> Labelled:
-        """Summed over every other axis."""
+        """This factor summed over every axis but these."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
         return Labelled(p.reduce(self.value, "sum", axes, False), [label for label in self.labels if label in needed])
 
@@ -38,7 +38,8 @@ def Einsum(*operands: Value, equation: str) -> Value:
     if not arrow:
         right = "..." + "".join(sorted(label for label in seen if label.isalpha() and seen.count(label) == 1))
     unnamed = len({label for label in seen if label.isdigit()})
-    wanted = _labels(right, len(right.replace("...", "")) + unnamed * ("..." in right))
+    named = len(right.replace("...", ""))
+    wanted = _labels(right, named + unnamed if "..." in right else named)
     factors = [_diagonal(x, term) for x, term in zip(operands, terms)]
     result = factors[0]
     for i, factor in enumerate(factors[1:], 2):

@@ -45,7 +45,9 @@ def _transposed(x: Value, wanted: int) -> Value:
 
 
 def _scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else (x if x.dtype.kind == "f" else p.cast(x, np.float64)) * factor
+    if factor == 1:
+        return x
+    return (x if x.dtype.kind == "f" else p.cast(x, np.float64)) * factor
 
 
 @operator
@@ -70,7 +72,7 @@ def with_pivot(matrices: Value, i: Value) -> tuple[Value, Value]:
 
 @operator
 def Det(x: Value) -> Value:
-    """By Gaussian elimination with partial pivoting."""
+    """The determinant, by Gaussian elimination with partial pivoting."""
     size = assume_equal(x.shape[-1], x.shape[-2], f"{x.type} is not square")
     batch, rows = product(x.shape[:-2]), p.iota(size)
 

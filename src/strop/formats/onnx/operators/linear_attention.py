@@ -84,7 +84,7 @@ def _single(x: Value) -> Value:
 
 
 def _heads(x: Value, heads: Dim, wanted: int) -> Value:
-    """float32 [batch, wanted, time, depth], with each of the `heads` repeated to fill `wanted`."""
+    """`x` as float32 [batch, wanted, time, depth], with each of its `heads` repeated to fill `wanted`."""
     rows = a.split_heads(_single(x), heads)
     batch, _, time, depth = rows.shape
     copies = p.broadcast_to(rows[:, :, None], (batch, heads, wanted // heads, time, depth))

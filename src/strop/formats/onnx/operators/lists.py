@@ -35,7 +35,7 @@ class Form:
         return self.shape.index(None) if None in self.shape else None
 
     def joined(self, other: Form | None) -> Form:
-        """Raises `NeedsCut` if no form suits the items of both."""
+        """The form of the items of both. Raises `NeedsCut` if no form suits the items of both."""
         other = other or self
         shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape))
         if (self.dtype, len(self.shape)) != (other.dtype, len(other.shape)) or shape.count(None) > 1:

@@ -22,7 +22,7 @@ def axes_from(axis: int, x: Value) -> range:
 
 
 def stashed(stash_type: int, *operands: Value) -> list[Value]:
-    """In float64 if the attribute or an operand asks for that. Nothing is computed in less than float32."""
+    """The operands in the type that a norm computes in: float64 if anything asks for it, and else float32."""
     dtype = np.result_type(
         np.float64 if dtype_of(stash_type) == np.float64 else np.float32, *[x.dtype for x in operands]
     )
@@ -30,8 +30,10 @@ def stashed(stash_type: int, *operands: Value) -> list[Value]:
 
 
 def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
-    """Before opset 13, every axis from `axis` on."""
-    return axes_from(1 if axis is None else axis, x) if opset < 13 else [-1 if axis is None else axis]
+    """The axes of a softmax: before opset 13, every axis from `axis` on."""
+    if opset < 13:
+        return axes_from(1 if axis is None else axis, x)
+    return [-1 if axis is None else axis]
 
 
 @operator

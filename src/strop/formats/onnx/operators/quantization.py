@@ -34,8 +34,10 @@ def QuantizeLinear(
     saturate: int = 1,
     precision: int = 0,
 ) -> Value:
-    dtype = zero.dtype if zero is not None else dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
-    work = dtype_of(precision) if precision else scale.dtype if scale.dtype.itemsize > 1 else np.dtype(np.float32)
+    asked = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
+    dtype = asked if zero is None else zero.dtype
+    usual = scale.dtype if scale.dtype.itemsize > 1 else np.dtype(np.float32)
+    work = dtype_of(precision) if precision else usual
     scale = spread(convert(scale, work), x, axis, block_size)
     zero = widen(convert(p.constant(0), dtype)) if zero is None else spread(zero, x, axis, block_size)
     if dtype.kind in "iu" and x.dtype == work == np.float32:

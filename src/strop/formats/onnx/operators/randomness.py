@@ -66,7 +66,7 @@ def _result_type(x: Value, dtype: int | None) -> np.dtype:
 
 
 def _generator(seed: float | None) -> Generator:
-    """The generator is named after the node, so that all the trips of an unrolled loop draw from one stream."""
+    """The current node's generator, which is named after it so that an unrolled loop draws from one stream."""
     name = current().context.layer
     return Generator(f"random:{name}", zlib.crc32(repr(seed).encode()), seeded=seed is not None)
 

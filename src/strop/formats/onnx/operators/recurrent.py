@@ -39,7 +39,10 @@ class Layer:
         lengths: Value | None,
         initial: Sequence[Value | None],
     ) -> list[Value]:
-        """`build(direction, *activations)` gives the projection of the input and the cell."""
+        """Run a recurrent layer in each of its directions.
+
+        `build(direction, *activations)` gives the projection of the input and the cell.
+        """
         backwards = choice("direction", self.direction, DIRECTIONS)
         alphas, betas, count = iter(self.activation_alpha), iter(self.activation_beta), len(defaults)
         functions = [named(name, alphas, betas) for name in self.activations or [*defaults] * len(backwards)]
@@ -130,7 +133,10 @@ def lstm(
     input_forget: int = 0,
     **attrs: Any,
 ) -> list[Value]:
-    """`products(direction)` gives the products with the input weights and with the recurrent ones."""
+    """Run an LSTM layer.
+
+    `products(direction)` gives the products with the input weights and with the recurrent ones.
+    """
     layer = Layer(**attrs)
 
     def build(i: int, gate: Function, activation: Function, output_activation: Function) -> tuple[Function, Cell]:

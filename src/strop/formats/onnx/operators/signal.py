@@ -22,12 +22,15 @@ from strop.operators.tensors.shapes import moveaxis, stack, unstack
 def DFT(
     x: Value, length: Value | None = None, axis: Any = None, *, opset: int, inverse: int = 0, onesided: int = 0
 ) -> Value:
-    (axis,) = ints((1 if opset < 20 else -2) if axis is None else axis)
+    if axis is None:
+        axis = 1 if opset < 20 else -2
+    (axis,) = ints(axis)
     axis = p.axis_of(axis, x.rank)
     if axis == x.rank - 1:
         raise ModelError("cannot transform along the last axis, which holds the real and imaginary parts")
     parts = [moveaxis(part, axis, -1) for part in _parts(x)]
-    (size,) = ints((2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]) if length is None else length)
+    full = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    (size,) = ints(full if length is None else length)
     if size == 0 and not onesided:
         results = [parts[0][..., :0]] * 2
     elif inverse and onesided:
@@ -42,7 +45,8 @@ def STFT(
     x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1
 ) -> Value:
     x = x[..., None] if x.rank == 2 else x
-    (size,) = ints(length if length is not None else x.shape[-2] if window is None else window.shape[0])
+    full = x.shape[-2] if window is None else window.shape[0]
+    (size,) = ints(full if length is None else length)
     parts = [signal.frames(part, size, *ints(step)) for part in _parts(x)]
     return stack(_spectrum(parts if window is None else [part * window for part in parts], onesided), -1)
 

@@ -128,7 +128,7 @@ def _count_numbers(rows: Value, pools: list[np.ndarray], places: Sequence[int], 
 
 
 def _occurrences(rows: Value, grams: np.ndarray, gap: int) -> Value:
-    """[grams, rows]: how often each gram occurs in each row with its items `gap` apart."""
+    """How often each gram occurs in each row with its items `gap` apart, as [grams, rows]."""
     places = p.iota(rows.shape[1] - (grams.shape[1] - 1) * gap)[:, None] + p.iota(grams.shape[1]) * gap
     hits = p.reduce(p.equal(p.take(rows, places, 1), grams[:, None, None]), "min", [3])
     return p.reduce(p.cast(hits, np.float32), "sum", [2, 3], keepdims=False)

@@ -35,7 +35,10 @@ def SoftmaxCrossEntropyLoss(scores: Value, labels: Value, weights: Value | None 
 
 
 def _each(update: Callable[..., Sequence[Value]], tensors: Sequence[Value], kinds: int) -> list[Value]:
-    """Inputs and outputs list every tensor of one kind (weights, gradients, ...), then every one of the next."""
+    """Apply an optimiser's update to each tensor.
+
+    Inputs and outputs list every tensor of one kind (weights, gradients, ...), then every one of the next.
+    """
     count = len(tensors) // kinds
     results = [update(*tensors[i::count]) for i in range(count)]
     return [value for kind in zip(*results) for value in kind]

@@ -65,7 +65,10 @@ def ReorderOutput(x: Value, *, channels: int, channels_last: int = 0) -> Value:
 def Conv(
     x: Value, weights: Value, bias: Value | None = None, residual: Value | None = None, *, group: int = 1, **attrs: Any
 ) -> Value:
-    """Filters of few input channels are blocked only by output channel, and read a plain image unless depthwise."""
+    """A convolution of blocked images.
+
+    Filters of few input channels are blocked only by output channel, and read a plain image unless depthwise.
+    """
     outputs, inputs, height, width = weights.shape
     count, block = _blocks(outputs)
     inner = block if int(inputs) >= block else 1

@@ -135,7 +135,7 @@ def _split_qkv(query: Value, key: Value | None, value: Value | None, state: Valu
 
 
 def _log_decay(raw: Value, a_log: Value | None, bias: Value | None, activation: str, lowest: float) -> Value:
-    """`raw` is [..., heads, 1 or the keys' depth]."""
+    """The logarithm of the decay, from a projection of [..., heads, 1 or the keys' depth]."""
     kinds = {"none": None, "softplus": "softplus", "qwen": "softplus", "sigmoid": "sigmoid", "kda": "sigmoid"}
     if (kind := choice("gate_activation", activation, kinds)) is None:
         return raw

@@ -112,7 +112,7 @@ def GroupQueryAttention(
 
 
 def _split_heads(query: Value, key: Value | None, value: Value | None, heads: int, shared_heads: int) -> list[Value]:
-    """With no keys or values, `query` holds all three."""
+    """Queries, keys and values by head. With no keys or values, `query` holds all three."""
     counts = [heads, shared_heads, shared_heads]
     if key is None or value is None:
         return shapes.split(a.split_heads(query, sum(counts)), counts, 1)
@@ -120,7 +120,7 @@ def _split_heads(query: Value, key: Value | None, value: Value | None, heads: in
 
 
 def _softmax(logits: Value, sink: Value | None) -> Value:
-    """`sink` is each head's score for one more key, whose value is zero."""
+    """The weights of the keys. `sink` is each head's score for one more key, whose value is zero."""
     if sink is None:
         return softmax(logits)
     extra = p.broadcast_to(shapes.along(sink, 1, 4), (*logits.shape[:3], 1))
@@ -128,7 +128,7 @@ def _softmax(logits: Value, sink: Value | None) -> Value:
 
 
 def _quantized(steps: Value, bits: int) -> Value:
-    """int8, or pairs of 4-bit codes in which 8 stands for 0."""
+    """Steps rounded to int8, or to pairs of 4-bit codes in which 8 stands for 0."""
     most = 2 ** (bits - 1)
     codes = p.cast(p.round_even(p.clamp(steps, -most, most - 1)), np.int32)
     if bits == 8:

@@ -51,7 +51,7 @@ def _either_layout(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
-    """Unlike `AveragePool`, it counts as padding the cells that `ceil_mode` adds."""
+    """An average pool that, unlike `AveragePool`, counts as padding the cells that `ceil_mode` adds."""
     window = pooling.window_of(x, **geometry)
     if count_include_pad:
         window = replace(window, pads=window.margins, overhang=(0,) * len(window.size))

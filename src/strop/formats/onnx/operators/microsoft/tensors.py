@@ -69,7 +69,7 @@ def CDist(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
 
 @microsoft_operator
 def Inverse(x: Value) -> Value:
-    """By Gauss-Jordan elimination with partial pivoting."""
+    """The inverse of each matrix, by Gauss-Jordan elimination with partial pivoting."""
     size = assume_equal(x.shape[-1], x.shape[-2], f"{x.type} is not square")
     shape, rows = (product(x.shape[:-2]), size, size), p.iota(size)[:, None]
 
@@ -89,7 +89,10 @@ def Inverse(x: Value) -> Value:
 def CropAndResize(
     x: Value, boxes: Value, images: Value, size: Value, *, mode: str = "bilinear", extrapolation_value: float = 0
 ) -> Value:
-    """A box is (top, left, bottom, right), from 0 at the image's first pixel to 1 at its last."""
+    """Boxes of images, resized alike.
+
+    A box is (top, left, bottom, right), from 0 at the image's first pixel to 1 at its last.
+    """
     is_linear = choice("mode", mode.lower(), {"bilinear": True, "nearest": False})
     batch, channels, height, width = x.shape
     rows, columns = dims(size)
@@ -114,7 +117,7 @@ def CropAndResize(
 
 
 def _crop_positions(start: Value, end: Value, count: Dim, extent: Dim) -> Value:
-    """[boxes, count] positions in pixels. A single one lies in the middle, and the last of several on the end."""
+    """Where each box is sampled along one axis, in pixels. A single sample lies in the middle."""
     start, end, index = start[:, None], end[:, None], p.iota(count)
     last, steps = (p.cast(p.constant(dim), start.dtype) for dim in (extent - 1, dim_max(count - 1, 1)))
     spread = start * last + p.cast(index, start.dtype) * ((end - start) * last / steps)

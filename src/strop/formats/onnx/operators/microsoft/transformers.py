@@ -104,7 +104,10 @@ def MRotaryEmbedding(
     scale: float = 1,
     **attrs: int,
 ) -> Value:
-    """A token has a position in time, height and width, and each pair of features turns by one of the three."""
+    """Rotary embedding for images and video.
+
+    A token has a position in time, height and width, and each pair of features turns by one of the three.
+    """
     streams = np.repeat([0, 1, 2], mrope_section)
     if mrope_layout:
         streams[:] = 0

@@ -158,6 +158,6 @@ def _real(x: Value) -> Value:
 
 
 def _by_feature(numbers: Numbers, x: Value) -> Value:
-    """One number for all features, or one for each."""
+    """A parameter as a constant: one number for all features, or one for each."""
     values = p.constant(np.asarray(numbers, x.dtype))
     return p.reshape(values, ()) if len(numbers) == 1 else p.broadcast_to(values, x.shape)

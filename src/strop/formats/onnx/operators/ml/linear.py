@@ -108,7 +108,7 @@ def _linear(x: Value, coefficients: np.ndarray, count: int, intercepts: Numbers)
 def _kernel(
     x: Value, count: int, *, support_vectors: np.ndarray, kernel_type: str = "LINEAR", kernel_params: Numbers = ()
 ) -> Value:
-    """[rows, support vectors]"""
+    """The kernel function of each row and each support vector, as [rows, support vectors]."""
     gamma, constant, degree = map(float, kernel_params if len(kernel_params) else (0, 0, 0))
     x, vectors = as_rows(x), np.ascontiguousarray(support_vectors.reshape(count, -1).T)
     assume_equal(x.shape[1], len(vectors), f"the support vectors have {len(vectors)} features, not {x.shape[1]}")

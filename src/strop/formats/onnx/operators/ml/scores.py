@@ -39,7 +39,10 @@ def labels_of(numbers: Numbers, names: Sequence[str]) -> Value:
 
 
 def transformed(scores: Value, name: str) -> Value:
-    """A single column has no other class to compare with, and only "PROBIT" changes it."""
+    """The scores after `post_transform`.
+
+    A single column has no other class to compare with, and only "PROBIT" changes it.
+    """
     function = choice("post_transform", name, TRANSFORMS)
     return function(scores) if scores.shape[1] != 1 or name == "PROBIT" else scores
 
@@ -62,7 +65,7 @@ def _softmax_of_nonzero(x: Value) -> Value:
 
 
 def _probit(x: Value) -> Value:
-    """By Winitzki's approximation of the inverse of erf, as ONNX's reference has it."""
+    """The probit, by Winitzki's approximation of the inverse of erf, as ONNX's reference has it."""
     centered, a = 2 * x - 1, 0.147
     logarithm = p.log((1 - centered) * (1 + centered))
     middle = 2 / (math.pi * a) + logarithm / 2

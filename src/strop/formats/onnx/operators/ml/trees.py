@@ -120,7 +120,10 @@ def _many_classes(trees: Ensemble, scores: Scores, base: np.ndarray, transform: 
 
 
 def _two_classes(trees: Ensemble, scores: Scores, base: np.ndarray, transform: str) -> tuple[Value, Value]:
-    """Most files score only one class. If no weight is negative, that score is a probability."""
+    """The labels and scores of a binary classifier.
+
+    Most files score only one class. If no weight is negative, that score is a probability.
+    """
     is_probability, second = bool((scores.weights >= 0).all()), bool(scores.targets.any())
     middle = 0.5 if is_probability and second == scores.targets.all() else 0
     if not second and len(base) < 2:
@@ -141,7 +144,7 @@ def _ensemble(x: Value, tests: Tests) -> Ensemble:
 
 
 def _aggregated(trees: Ensemble, scores: Scores, aggregate: str, base: Numbers = ()) -> Value:
-    """A result that no leaf has scored is 0, without its base value."""
+    """The ensemble's scores. A result that no leaf has scored is 0, without its base value."""
     totals = trees.total(scores, choice("aggregate_function", aggregate, AGGREGATES))
     totals = totals / len(trees.roots) if aggregate == "AVERAGE" else totals
     if not len(base) and aggregate in ("SUM", "AVERAGE"):
@@ -199,7 +202,10 @@ def _by_position(
 
 
 def _without_sets(tests: Tests, members: np.ndarray) -> Tests:
-    """Each test of membership becomes a binary search that ends in a test of equality."""
+    """The same trees with no test of a set.
+
+    Each test of membership becomes a binary search that ends in a test of equality.
+    """
     nodes = np.flatnonzero(tests.modes == MEMBER)
     sets = np.split(members, np.flatnonzero(np.isnan(members)))
     if len(sets) < len(nodes):
