@@ -1,5 +1,7 @@
 """Sequences and optionals as inputs and outputs, against ONNX Runtime."""
 
+import pickle
+
 import commands
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ def test_sequences_of_any_length_rank_and_size():
         y = Neg(x)  longer = SequenceInsert(s, y)  count = SequenceLength(s)  z = SequenceAt(s, end)  last = Abs(z)
     }"""
     lists = [[floats(2)], [floats(2), floats(2)], [floats(3, 1), floats(0), floats(1, 2, 2)], [floats(7)]]
+    lists.append([np.array(5, np.float32)])
     ours = check(text, *[{"s": items, "x": floats(len(items))} for items in lists])
     plans = len(ours.model.plans)
     ours.run(None, {"s": [floats(11)], "x": floats(4)})
@@ -56,6 +59,15 @@ def test_the_command_shows_and_stores_each_item(tmp_path):
     outcome = commands.strop("run", path, tmp_path / "x.npy", "-o", tmp_path / "y.npz", "--json")
     assert outcome.status == 0 and "[[1.0],[2.0,3.0]]" in "".join(outcome.out.split())
     assert {key: y.tolist() for key, y in np.load(tmp_path / "y.npz").items()} == {"y[0]": [1], "y[1]": [2, 3]}
+
+
+def test_a_cached_or_pickled_model_still_takes_lists(tmp_path):
+    text = "(seq(float[]) s) => (float[] y) { y = ConcatFromSequence<axis = 0>(s) }"
+    (path := tmp_path / "a.onnx").write_bytes(parse(text).SerializeToString())
+    items = [floats(2), floats(2, seed=1)]
+    (first := strop.load(path)).run(items)
+    for model in (strop.load(path, compile=False), pickle.loads(pickle.dumps(first))):
+        np.testing.assert_array_equal(model.run(items)[0], np.concatenate(items))
 
 
 def test_optionals():

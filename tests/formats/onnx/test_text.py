@@ -56,7 +56,7 @@ def test_normalizer(action, exact):
     net.check([net.StringNormalizer(x, stopwords=["the"], **attrs) for x in inputs], "native")
 
 
-@pytest.mark.parametrize(("mark", "least"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize(("mark", "least"), [(0, 1), (1, 2), (0, 3)])
 @pytest.mark.parametrize(
     "attrs",
     [{"tokenexp": each} for each in (r"\b\w+\b", r"\p{Ll}+", "t|th|the|.a", "a*")]

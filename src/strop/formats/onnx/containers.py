@@ -50,7 +50,7 @@ def _unbox(node: Node, box: Value) -> Value:
     if ranks == [EMPTY]:
         return Nothing()
     types = [TensorType(dtype, [p.unknown_size() for _ in range(rank)]) for rank in ranks]
-    items = in_python(_items, [box], *types, **options) if types else []
+    items = in_python(_results, [box], *types, **options) if types else []
     return TensorList(items) if is_sequence else items[0]
 
 
@@ -74,6 +74,12 @@ def _ranks(box: np.ndarray, **options: Any) -> np.ndarray:
     if box.item() is None and options["is_optional"]:
         return np.array([EMPTY], np.int64)
     return np.array([item.ndim for item in _items(box, **options)], np.int64)
+
+
+def _results(box: np.ndarray, **options: Any) -> np.ndarray | list[np.ndarray]:
+    """The items, as a step in Python gives its results: a single one is not in a list."""
+    items = _items(box, **options)
+    return items[0] if len(items) == 1 else items
 
 
 def _items(box: np.ndarray, name: str, dtype: np.dtype, is_sequence: bool, is_optional: bool) -> list[np.ndarray]:

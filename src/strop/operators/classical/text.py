@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -91,9 +91,9 @@ def tokens(x: np.ndarray, token: str | None, separators: Sequence[str], least: i
 
     def of(text: str) -> list[str]:
         if token is not None:
-            return list(_matches(compiled(token), _utf8(text), least))
+            return list(_matches(token, _utf8(text), least))
         found = [text] if separators else list(text)
-        for separator in map(compiled, separators):
+        for separator in separators:
             found = [part for piece in found for part in _between(separator, _utf8(piece)) if len(part) >= least]
         return found
 
@@ -107,37 +107,53 @@ def count_grams(
     x: np.ndarray, grams: Mapping[tuple[str, ...], int], lengths: range, most_skipped: int, width: int
 ) -> np.ndarray:
     """How often each row has each run of words, at the place that `grams` gives it, as [rows, width]."""
-    counts = np.zeros((len(x), width), np.float32)
-    for words, row in zip(x.tolist(), counts):
+    found: list[int] = []  # places in the flat result
+    for row, words in enumerate(x.tolist()):
         for length in lengths:
             for gap in range(1, min(most_skipped + 1, len(words)) + 1 if length > 1 else 2):
                 runs = zip(*[words[i * gap :] for i in range(length)])
-                np.add.at(row, [place for place in map(grams.get, runs) if place is not None], 1)
-    return counts
+                found += [row * width + place for place in map(grams.get, runs) if place is not None]
+    counts = np.zeros(len(x) * width, np.float32)
+    np.add.at(counts, np.array(found, np.intp), np.float32(1))
+    return counts.reshape(len(x), width)
 
 
 def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def _matches(pattern: Any, data: bytes, least: int) -> Iterator[str]:
-    position = 0
-    while position < len(data) and (found := pattern.search(data, position)):
-        start, end = found.span()
+@lru_cache(maxsize=256)
+def _searcher(pattern: str) -> Callable[[bytes, int, int], list[tuple[int, int]]]:
+    """A function from text, start and end to a list with the span of the first match, which is (-1, -1) for none.
+
+    It calls RE2's binding itself, since making a match object for each word takes three times as long.
+    """
+    regexp = compiled(pattern)._regexp
+    return partial(regexp.Match, regexp.Anchor.UNANCHORED)
+
+
+def _matches(pattern: str, data: bytes, least: int) -> Iterator[str]:
+    """The matches that are long enough. After a shorter one, the search goes on from its second character."""
+    search, position, length = _searcher(pattern), 0, len(data)
+    while position < length:
+        start, end = search(data, position, length)[0]
+        if start < 0:
+            return
         word = data[start:end].decode(errors="replace")
         if len(word) >= least:
             yield word
-        position = end if len(word) >= least else _next_character(data, start)
+            position = end
+        else:
+            position = _next_character(data, start)
 
 
-def _between(separator: Any, data: bytes) -> Iterator[str]:
-    """The parts of a text between separators.
-
-    As in ONNX Runtime, an empty match takes the character after it for the separator.
-    """
-    position = 0
-    while position <= len(data) and (found := separator.search(data, position)):
-        start, end = found.span()
+def _between(separator: str, data: bytes) -> Iterator[str]:
+    """The parts between matches. As in ONNX Runtime, an empty match takes the character after it for the separator."""
+    search, position = _searcher(separator), 0
+    while position <= len(data):
+        start, end = search(data, position, len(data))[0]
+        if start < 0:
+            break
         yield data[position:start].decode(errors="replace")
         position = end if end > start else _next_character(data, start)
     yield data[position:].decode(errors="replace")
