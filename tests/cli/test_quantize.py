@@ -28,6 +28,7 @@ def test_a_folder_of_photos_to_a_file_and_a_report(tmp_path):
     outcome = strop("quantize", FLOAT, "--data", folder, "-o", path, *SCALING, "--io", "int8", "--html", page)
     assert (outcome.status, outcome.err) == (0, "")
     assert "on 4 sample(s) that were held out" in outcome.out and "Layers that lose most" in outcome.out
+    assert f"{library.load(path, device='reference').inputs[0].quantization.scale.item():.9g}" in outcome.out
     assert "What each layer loses" in page.read_text()
     outcome = strop("verify", path, "--against", FLOAT, "--data", folder, *SCALING, "--json", "--max-error", 0.1)
     report = json.loads(outcome.out)

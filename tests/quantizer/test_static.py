@@ -122,6 +122,31 @@ def test_half_precision_and_an_infinite_mask(tmp_path):
     assert decibels(results(tmp_path / "ours.onnx", samples[32:]), results(original, samples[32:])) > 28
 
 
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_a_table_shrinks_and_a_mask_that_no_sample_used_still_works(tmp_path, suffix):
+    text = """g (int64[1, 6] ids) => (float[1, 6, 32] y) {
+        x = Gather(table, ids) q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(q) scores = MatMul(q, k)
+        padding = Equal(ids, zero) ones = Cast<to = 1>(padding) mask = Mul(ones, huge) masked = Add(scores, mask)
+        shares = Softmax(masked) mixed = MatMul(shares, q) y = MatMul(mixed, w) }"""
+    original = network(tmp_path / "float.onnx", text, table=[600, 32], w=[32, 32], zero=np.int64(0), huge=F(-1e4))
+    ids = np.random.default_rng(0).integers(1, 600, (40, 6))
+    report = strop.quantize(original, path := tmp_path / f"ours{suffix}", ids[:32])
+    ids[32:, 3:] = 0
+    assert decibels(results(path, ids[32:]), results(original, ids[32:])) > 25
+    assert report.sizes[1] < 0.4 * report.sizes[0]
+
+
+def test_a_dense_layer_that_flattens_its_image(tmp_path):
+    text = "g (float[1, 3, 16, 16] x) => (float[1, 4] y) { a = Conv(x, w1) t = Transpose<perm = [0, 2, 3, 1]>(a) "
+    text += "f = Flatten(t) y = Gemm<transB = 1>(f, w2) }"
+    original = network(tmp_path / "float.onnx", text, w1=[2, 3, 3, 3], w2=[4, 392])
+    strop.save(strop.load(original, device="reference"), tmp_path / "float.tflite")
+    graph = strop.load(tmp_path / "float.tflite", device="reference").graph
+    graph.nodes[-1].inputs[0] = graph.nodes.pop(-2).inputs[0]  # TensorFlow's converter leaves the RESHAPE out
+    strop.quantize(graph, tmp_path / "ours.tflite", SEEN, full_integer=True)
+    assert decibels(results(tmp_path / "ours.tflite", UNSEEN), results(original, UNSEEN)) > 27
+
+
 def test_max_error_finds_a_mix_or_writes_nothing(tmp_path):
     original, path = two_layers(tmp_path / "float.onnx", "b = Tanh(a)"), tmp_path / "ours.onnx"
     with pytest.raises(strop.AccuracyError, match="the least error that was reached is") as caught:

@@ -25,6 +25,15 @@ def test_fewer_bits_are_smaller_and_samples_help(tmp_path, suffix):
     assert verify(path, [[samples[:1]]], device="reference").passed
 
 
+def test_weights_too_large_for_one_file_go_in_a_second(tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.formats.onnx.writer.MAX_INLINE_BYTES", 1000)
+    text = "g (float[1, 128] x) => (float[1, 70] y) { a = MatMul(x, w1) y = MatMul(a, w2) }"
+    original, x = network(tmp_path / "float.onnx", text, w1=[128, 96], w2=[96, 70]), F(RNG.normal(size=(4, 128)))
+    report = strop.quantize(original, path := tmp_path / "ours.onnx", weights=8)
+    assert report.sizes[1] == path.stat().st_size + (tmp_path / "ours.onnx.data").stat().st_size
+    assert decibels(results(path, x), results(original, x)) > 35
+
+
 def test_a_tied_table_is_stored_once(tmp_path):
     text = """g (int64[1, 5] ids) => (float[1, 5, 600] y) {
         x = Gather(table, ids) a = MatMul(x, w1) b = MatMul(a, w2) head = Transpose(table) y = MatMul(b, head) }"""

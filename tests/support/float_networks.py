@@ -6,7 +6,7 @@ import onnx.parser
 from onnx.numpy_helper import from_array
 from scipy.ndimage import gaussian_filter
 
-import strop
+from strop.runtime.source import Source
 from strop.tools.outputs import real_values, stored_values
 from strop.tools.peers import PEERS
 
@@ -89,7 +89,7 @@ def images(count, seed=0, size=16):
 
 def results(path, samples, runtime=None):
     """The first output's real values on each sample."""
-    graph = strop.formats.read(path.read_bytes())
+    graph = Source.open(path).read()
     stored = [stored_values(sample[None], graph.inputs[0]) for sample in samples]
     run = PEERS[runtime or ("onnxruntime" if path.suffix == ".onnx" else "litert")].open(path, stored[:1])
     return real_values(np.concatenate([run(each)[0] for each in stored]), graph.outputs[0].quantization)
@@ -100,4 +100,4 @@ def decibels(found, wanted):
 
 
 def operators(path):
-    return [node.op.rpartition(".")[2] for node in strop.formats.read(path.read_bytes()).nodes]
+    return [node.op.rpartition(".")[2] for node in Source.open(path).read().nodes]

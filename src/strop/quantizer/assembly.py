@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.operators.registry import constant
+from strop.quantizer.blocks import quantize_blocks
 from strop.quantizer.dialect import Dialect
 from strop.quantizer.layers import round_layer
-from strop.quantizer.network import Network, Role, Step
+from strop.quantizer.network import Network, Role, Step, is_look_up
 from strop.quantizer.plan import Plan
 from strop.quantizer.ranges import grid_for
 from strop.quantizer.statistics import Moments
@@ -21,24 +23,30 @@ BALANCED = ".balanced"  # ends the name of a tensor whose channels have factors
 ONE = np.ones(1, np.float32)
 
 
+class Mode(NamedTuple):
+    """`full_integer` forbids float steps, and `integer_ends` float inputs and outputs."""
+
+    full_integer: bool = False
+    integer_ends: bool = False
+
+
 @dataclass
 class Assembly:
-    """`grids` has each quantised tensor. `integer_ends` makes the model's inputs and outputs int8 too."""
+    """`grids` has each quantised tensor."""
 
     network: Network
     dialect: Dialect
     plan: Plan
     grids: Mapping[Value, Quantization]
     moments: Mapping[Step, Moments]
-    integer_ends: bool
+    mode: Mode
     nodes: list[Node] = field(default_factory=list)
     exact: dict[Value, Value] = field(default_factory=dict)  # for float readers, with any factors on the channels
     rounded: dict[Value, Value] = field(default_factory=dict)  # the same, from its bytes
 
     def __post_init__(self) -> None:
-        families = self.plan.balanced
-        self.factors = {x: factors for family in families for x, factors in family.factors.items()}
-        self.crossings = {crossing for family in families for crossing in family.crossings}
+        self.factors = self.plan.factors
+        self.crossings = {crossing for family in self.plan.balanced for crossing in family.crossings}
         self.float_layers = self._float_layers()
 
     def build(self) -> Graph:
@@ -59,7 +67,7 @@ class Assembly:
         return {step for step, total in zip(chosen, totals) if total <= self.plan.float_weights * sum(layers.values())}
 
     def _input(self, x: Value) -> Value:
-        if self.integer_ends and x in self.grids:
+        if self.mode.integer_ends and x in self.grids:
             stored = Value(TensorType(np.int8, x.shape, self.grids[x], x.type.ranked), x.name)
             real = self.dialect.dequantize(self.nodes, stored)
             self.exact[x] = self.rounded[x] = self._round(real, self.grids[x])
@@ -69,7 +77,7 @@ class Assembly:
 
     def _output(self, x: Value) -> Value:
         result = self._read(x, None)
-        if self.integer_ends and x in self.grids:
+        if self.mode.integer_ends and x in self.grids:
             result = self.dialect.quantize(self.nodes, result, self.grids[x], is_end=True)
         if result.producer:
             result.name = x.name
@@ -79,6 +87,9 @@ class Assembly:
         return result
 
     def _step(self, step: Step) -> None:
+        if is_look_up(step.nodes[0]):
+            self._define(step.output, self._look_up(step.nodes[0]), step)
+            return
         values = {x: self._read(x, step) for x in step.nodes[0].inputs if x in self.exact}
         if step.layer:
             values[step.nodes[0].output] = self._layer(step, values[step.inputs[0]])
@@ -103,6 +114,21 @@ class Assembly:
         step_size = self.grids[step.inputs[0]].scale.item() if step in self.plan.integer else 0
         rounded = round_layer(layer, self.moments.get(step), before, step_size or np.inf)
         return self.dialect.layer(self.nodes, step, x, rounded, step_size)
+
+    def _look_up(self, node: Node) -> Value:
+        """Rows of an int8 table. Each has a scale of its own, unless that float step is forbidden."""
+        table, indices = node.inputs[0], self.exact.get(node.inputs[1], node.inputs[1])
+
+        def rows(source: Value, type: TensorType) -> Value:
+            self.nodes.append(replace(node, inputs=[source, indices], outputs=[Value(type)]))
+            return self.nodes[-1].output
+
+        if self.mode.full_integer:
+            return rows(self._constant(table), node.output.type)
+        blocks, shape, whole = quantize_blocks(table.data, 8, table.shape[1]), node.output.shape, Quantization(1)
+        codes = rows(constant(blocks.codes, quantization=whole), TensorType(np.int8, shape, whole))
+        scales = rows(constant(blocks.scales, np.float32), TensorType(np.float32, (*shape[:-1], 1)))
+        return self.dialect.multiply(self.nodes, self.dialect.dequantize(self.nodes, codes), scales)
 
     def _constant(self, x: Value) -> Value:
         assert x.data is not None

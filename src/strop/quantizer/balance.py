@@ -28,7 +28,7 @@ class Family:
     crossings: list[tuple[Step | None, Value]]
 
 
-def find_families(network: Network, integer: set[Step], limits: Mapping[Value, np.ndarray]) -> list[Family]:
+def find_families(network: Network, integer: frozenset[Step], limits: Mapping[Value, np.ndarray]) -> list[Family]:
     """`limits` has `channel_limits` for each tensor that may be quantised."""
     tensors = [x for x in limits if x in network.axes]
     links = {step: _links(network, step) for step in network.steps if step in integer}
@@ -45,7 +45,9 @@ def find_families(network: Network, integer: set[Step], limits: Mapping[Value, n
 
 def _carries(network: Network, step: Step, x: Value, links: Mapping[Step, dict[Value, int]]) -> bool:
     if step.layer:
-        return network.axes[x] == step.layer.axis % len(network.shapes[x])
+        depth = step.layer.groups * step.layer.weights.shape[-1]  # more than the channels, if it flattens an image
+        has_each = x is step.output or network.channels(x) == depth
+        return has_each and network.axes[x] == step.layer.axis % len(network.shapes[x])
     passed = links.get(step, {})
     return x in passed or (x is step.output and bool(passed))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -14,8 +14,8 @@ from strop.errors import InputError, ModelError
 from strop.ir import Graph, Node, Quantization, Value
 from strop.ir.dims import is_static
 from strop.quantizer import ranges
-from strop.quantizer.assembly import ONE, Assembly
-from strop.quantizer.balance import find_families
+from strop.quantizer.assembly import ONE, Assembly, Mode
+from strop.quantizer.balance import Family, find_families
 from strop.quantizer.dialect import Dialect
 from strop.quantizer.network import Network, Role, Step, build_network, partition
 from strop.quantizer.plan import Plan, Planner, integer_core, is_quantized, step_time
@@ -27,16 +27,9 @@ from strop.terminal import track, working
 Sample = list[np.ndarray]
 MOST_TRIALS = 12  # samples on which each tensor's loss is measured
 TRIAL_NANOSECONDS = 8e9  # after which fewer are used
+LEAST_GAIN = 1.2  # of the median channel, for a family to be worth measuring
 UNLIKE = 8  # ranges that differ by more than this factor should not share a scale
 ODD_SCALE = 40  # the first layer's sums over its bias, or the reverse, from which the samples look wrongly scaled
-
-
-@dataclass
-class Mode:
-    """`full_integer` forbids float steps, and `integer_ends` float inputs and outputs."""
-
-    full_integer: bool = False
-    integer_ends: bool = False
 
 
 class Calibration:
@@ -49,14 +42,17 @@ class Calibration:
         with working("Compiling the float model"):
             self.network = _network_of(dialect.prepare(graph), dialect, first, options)
         network = self.network
-        self.peaks = {x: Peaks(network.channels(x), network.axes.get(x)) for x in network.tensors}
+        ends = filter(network.shapes.__contains__, (*network.graph.inputs, *network.graph.outputs))
+        self.peaks = {x: Peaks(network.channels(x), network.axes.get(x)) for x in (*network.tensors, *ends)}
         self.moments = {
             step: Moments.of(step.layer) for step in network.steps if step.layer and not step.layer.transposed
         }
         self.trials = self._observe(chain([first], samples), options)
         self._check_scale()
-        self.fastest = Plan(frozenset(self._integer_steps()))
-        self.planner = self._planner(options)
+        integer = frozenset(self._integer_steps())
+        free, dear = self._families(integer)
+        self.fastest = Plan(integer, frozenset(free))
+        self.planner = Planner(network, [*free, *dear], self._losses(dear, options))
 
     def default_plan(self) -> Plan:
         """With `full_integer`, only the families that need no float step are balanced."""
@@ -71,7 +67,7 @@ class Calibration:
 
     def build(self, plan: Plan) -> Graph:
         grids = {x: grid for x, grid in self._grids(plan).items() if self._is_rounded(plan, x)}
-        return Assembly(self.network, self.dialect, plan, grids, self.moments, self.mode.integer_ends).build()
+        return Assembly(self.network, self.dialect, plan, grids, self.moments, self.mode).build()
 
     def step_losses(self, plan: Plan) -> dict[Step, float]:
         """For each step, the worst output's relative squared error if its result alone is rounded."""
@@ -89,10 +85,6 @@ class Calibration:
     def _observe(self, samples: Iterable[Sample], options: dict[str, Any]) -> list[Sample]:
         """Gathers the statistics, and gives the samples that are kept for trials."""
         network, rng, kept = self.network, np.random.default_rng(0), []
-        tensors = list(dict.fromkeys([*self.peaks, *filter(network.shapes.__contains__, network.graph.outputs)]))
-        self.peaks |= {
-            x: Peaks(1, None) for x in [*tensors, *network.graph.inputs] if x not in self.peaks and x in network.shapes
-        }
         tensors = list(self.peaks)
         model = load(network.graph.with_outputs(tensors), **options)
         for count, sample in enumerate(samples):
@@ -142,7 +134,11 @@ class Calibration:
         unlike = [step for step in network.steps if step.role is Role.JOIN and self._is_unlike(step)]
         if not self.mode.full_integer:
             apart = {step for step in unlike if not all(reader.layer for reader in network.readers[step.output])}
-            return integer_core(network, apart)
+            # A tensor that the samples leave at zero has no known range: a mask on texts with no padding, say.
+            idle = [x for x, peaks in self.peaks.items() if not peaks.sizes.any()]
+            return integer_core(
+                network, apart | {step for x in idle for step in network.neighbours(x) if not step.layer}
+            )
         steps = {step for step in network.steps if step.inputs and any(x in network.shapes for x in step.outputs)}
         for step in [] if self.mode.integer_ends else unlike:
             if all(later.role in (Role.MOVE, Role.JOIN) for later in network.after(step)):
@@ -168,7 +164,7 @@ class Calibration:
     def _grids(self, plan: Plan) -> dict[Value, Quantization]:
         """Tensors that integer steps only move or join have one grid."""
         network = self.network
-        factors = {x: each for family in plan.balanced for x, each in family.factors.items()}
+        factors = plan.factors
         keeping = [step for step in plan.integer if step.role in (Role.MOVE, Role.BLEND, Role.JOIN, Role.CLAMP)]
         fixed = {step.output: step.fixed for step in plan.integer if step.fixed}
         links = [
@@ -186,37 +182,38 @@ class Calibration:
             grids |= dict.fromkeys(group, grid)
         return grids
 
-    def _planner(self, options: dict[str, Any]) -> Planner:
-        """Also balances, in the fastest plan, the families for which that is free."""
-        network, integer = self.network, self.fastest.integer
-        tensors = [x for x in self.peaks if self._is_rounded(self.fastest, x)]
+    def _families(self, integer: frozenset[Step]) -> tuple[list[Family], list[Family]]:
+        """Those that can be balanced for nothing, and those that may be worth the float steps that it takes."""
+        network, plan = self.network, Plan(integer)
+        tensors = [x for x in self.peaks if self._is_rounded(plan, x)]
         limits = {x: ranges.channel_limits(self.peaks[x], ranges.useful_interval(network, x)) for x in tensors}
-        families = find_families(network, set(integer), limits)
-        self.fastest = Plan(integer, frozenset(family for family in families if not family.crossings))
-        dear = [family for family in families if family.crossings and self._may_balance(family)]
-        cases = [(x, self.fastest) for x in tensors]
-        cases += [(x, plan) for plan in [Plan(integer, frozenset(dear))] for family in dear for x in family.factors]
-        cases = [(x, plan) for x, plan in cases if not self._is_moved(x)]
+        families = find_families(network, integer, limits)
+        free = [family for family in families if not family.crossings]
+        return free, [family for family in families if family.crossings and self._may_balance(family)]
+
+    def _losses(self, dear: list[Family], options: dict[str, Any]) -> dict[tuple[Value, bool], np.ndarray]:
+        """What each tensor loses in the fastest plan, and what those of the `dear` families lose if balanced."""
+        network, balanced = self.network, Plan(self.fastest.integer, frozenset(dear))
+        tensors = [x for x in self.peaks if self._is_rounded(self.fastest, x) and not self._is_moved(x)]
+        cases = [(x, self.fastest) for x in tensors] + [(x, balanced) for x in tensors if x in balanced.factors]
         nanoseconds = len(cases) * sum(step_time(network, step, integer=False) for step in network.steps)
         trials = self.trials[: max(2, int(TRIAL_NANOSECONDS / max(nanoseconds, 1)))]
         with working("Compiling the simulation"):
-            simulation = Simulation(network, list(dict(cases)), trials, **options)
-        grids = {plan: self._grids(plan) for plan in {plan for _, plan in cases}}
-        factors = {plan: {x: each for family in plan.balanced for x, each in family.factors.items()} for plan in grids}
-        losses = {
-            (x, x in factors[plan]): simulation.loss(x, grids[plan][x], factors[plan].get(x, ONE))
+            simulation = Simulation(network, tensors, trials, **options)
+        grids = {plan: self._grids(plan) for plan in (self.fastest, balanced)}
+        return {
+            (x, x in plan.factors): simulation.loss(x, grids[plan][x], plan.factors.get(x, ONE))
             for x, plan in track("Measuring each tensor's loss", cases, len(cases))
         }
-        return Planner(network, [*filter(self.fastest.balanced.__contains__, families), *dear], losses)
 
     def _is_moved(self, x: Value) -> bool:
         producer = self.network.producers.get(x)
         return producer in self.fastest.integer and producer.role in (Role.MOVE, Role.JOIN)
 
-    def _may_balance(self, family: Any) -> bool:
+    def _may_balance(self, family: Family) -> bool:
         if self.mode.full_integer or (self.mode.integer_ends and any(map(self._is_end, family.factors))):
             return False
-        return max(np.median(factors) for factors in family.factors.values()) > 1.2
+        return max(np.median(factors) for factors in family.factors.values()) > LEAST_GAIN
 
 
 def _run(model: Model, sample: Sequence[np.ndarray]) -> list[np.ndarray]:

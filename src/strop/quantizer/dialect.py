@@ -21,7 +21,7 @@ class Dialect(Protocol):
     def describe(self, step: Step, shapes: Shapes) -> Step:
         """The step with its role."""
 
-    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray) -> Value: ...
+    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value: ...
 
     def quantize(self, nodes: list[Node], x: Value, grid: Quantization, is_end: bool = False) -> Value:
         """Bytes, which are int8 if they are an input or an output of the model."""
@@ -34,4 +34,5 @@ class Dialect(Protocol):
     def finish(self, graph: Graph) -> Graph:
         """The graph as it is written."""
 
-    def save(self, graph: Graph, original: Graph, path: Path) -> None: ...
+    def save(self, graph: Graph, original: Graph, path: Path) -> int:
+        """Gives the number of bytes written."""

@@ -14,6 +14,7 @@ from strop.ir import Graph, Node, Quantization, Value
 
 Interval = tuple[float, float]
 Shapes = Mapping[Value, tuple[int, ...]]
+LEAST_TABLE = 1 << 14  # elements
 EVERYTHING = (-math.inf, math.inf)
 
 
@@ -180,6 +181,17 @@ def build_network(graph: Graph, shapes: Shapes, describe: Callable[[Step, Shapes
             open_ends[step.output] = step
     inner = {node.output for step in steps for node in step.nodes[:-1]}
     return Network(graph, steps, {x: shape for x, shape in shapes.items() if x not in inner})
+
+
+def is_matrix(x: Value) -> bool:
+    return x.data is not None and x.dtype == np.float32 and x.rank == 2
+
+
+def is_look_up(node: Node) -> bool:
+    """Whether it takes rows from a table that is large enough to be worth quantising."""
+    if node.op not in ("onnx.Gather", "tflite.GATHER") or node.attrs.get("axis") or node.attrs.get("batch_dims"):
+        return False
+    return is_matrix(node.inputs[0]) and node.inputs[0].size >= LEAST_TABLE
 
 
 def partition(items: Iterable[Any], links: Iterable[tuple[Any, Any]]) -> list[list[Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,10 @@ class Plan:
     integer: frozenset[Step]
     balanced: frozenset[Family] = frozenset()
     float_weights: float = 0.015
+
+    @cached_property
+    def factors(self) -> dict[Value, np.ndarray]:
+        return {x: factors for family in self.balanced for x, factors in family.factors.items()}
 
 
 class Change(NamedTuple):

@@ -61,8 +61,8 @@ class Tflite:
             return replace(step, role=Role.CURVE, reads=reads, fixed=integer.FIXED_RESULTS.get(node.op))
         return step
 
-    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray) -> Value:
-        return _add(nodes, "MUL", [x, constant(factors)], x.type)
+    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value:
+        return _add(nodes, "MUL", [x, factors if isinstance(factors, Value) else constant(factors)], x.type)
 
     def quantize(self, nodes: list[Node], x: Value, grid: Quantization, is_end: bool = False) -> Value:
         return _add(nodes, "QUANTIZE", [x], TensorType(np.int8, x.shape, grid))
@@ -86,10 +86,11 @@ class Tflite:
     def finish(self, graph: Graph) -> Graph:
         return integer.fuse_quantization(graph)
 
-    def save(self, graph: Graph, original: Graph, path: Path) -> None:
+    def save(self, graph: Graph, original: Graph, path: Path) -> int:
         if isinstance(original, FileGraph):
             graph = _with_records(graph, original)
         formats.save(graph, path)
+        return path.stat().st_size
 
 
 def _with_records(graph: Graph, original: FileGraph) -> Graph:

@@ -14,6 +14,7 @@ from strop.formats.packed import pack_bits
 from strop.ir import Graph, Node, Quantization, Value
 from strop.operators.registry import constant
 from strop.quantizer.blocks import BLOCK, Blocks, quantize_blocks
+from strop.quantizer.network import LEAST_TABLE, is_look_up, is_matrix
 from strop.quantizer.onnx.nodes import DENSE, make
 from strop.runtime.model import load
 from strop.terminal import track, working
@@ -22,7 +23,6 @@ FULLY_CONNECTED = "tflite.FULLY_CONNECTED"
 DEEPEST = 4096  # inputs whose correlations are kept together
 VOCABULARY = 8  # a layer with this many times more outputs than inputs scores a vocabulary, and keeps 8 bits
 TABLE_BLOCK = 64  # at 8 bits, larger blocks lose next to nothing
-LEAST_TABLE = 1 << 14  # elements
 INT8_PRODUCTS = 4  # MatMulNBits' `accuracy_level` that lets a runtime round its input to 8 bits, in blocks
 
 
@@ -46,18 +46,12 @@ def quantize_weights(graph: Graph, bits: int, samples: Iterable[list[np.ndarray]
     return replace(graph, nodes=nodes, metadata=graph.metadata | opsets)
 
 
-def _is_matrix(x: Value) -> bool:
-    return x.data is not None and x.dtype == np.float32 and x.rank == 2
-
-
 def _has_matrix(node: Node) -> bool:
-    return node.op in (DENSE, FULLY_CONNECTED) and _is_matrix(node.inputs[1])
+    return node.op in (DENSE, FULLY_CONNECTED) and is_matrix(node.inputs[1])
 
 
 def _is_look_up(node: Node) -> bool:
-    if node.op != "onnx.Gather" or node.attrs.get("axis", 0) or not _is_matrix(table := node.inputs[0]):
-        return False
-    return table.size >= LEAST_TABLE and table.shape[1] % TABLE_BLOCK == 0
+    return node.op == "onnx.Gather" and is_look_up(node) and node.inputs[0].shape[1] % TABLE_BLOCK == 0
 
 
 def _input_moments(graph: Graph, layers: list[Node], samples: Iterable[Any], options: Any) -> dict[Value, list[Any]]:

@@ -23,6 +23,10 @@ def show_losses(report: Report, title: str, html: Path | None, as_json: bool) ->
     costs = [["size", *[amount(size, "B") for size in report.sizes]]] if report.sizes else []
     costs += [["time in strop", *map(duration, report.seconds)]] if report.seconds else []
     console.say_table([["", "float", "quantised"], *costs], "<>>", "  ")
+    if report.scales:
+        console.say("Integer inputs and outputs")
+        rows = [[name, f"{scale:.9g}", zero] for name, (scale, zero) in report.scales.items()]
+        console.say_table([["", "scale", "zero point"], *rows], "<>>", "  ")
     if report.outputs:
         _say_outputs(report)
     if layers := report.worst_layers(MOST_LAYERS):

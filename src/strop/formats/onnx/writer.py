@@ -27,15 +27,20 @@ SMALL = 1 << 10  # bytes
 LEAST_IR_VERSION = 7
 
 
-def save(graph: Graph, path: Path) -> None:
-    """Weights that the file cannot hold go beside it, in one whose name has `.data` added."""
+def save(graph: Graph, path: Path) -> int:
+    """Weights that the file cannot hold go beside it, in one whose name has `.data` added.
+
+    Gives the number of bytes written.
+    """
     is_large = sum(x.data.nbytes for x in graph.values() if x.data is not None) > MAX_INLINE_BYTES
     writer = _Writer(f"{path.name}.data" if is_large else None)
+    pieces = _encode(writer.model(graph), "Model")
     with whole_file(path) as file:
-        file.writelines(_encode(writer.model(graph), "Model"))
+        file.writelines(pieces)
         if is_large:
             with whole_file(f"{path}.data") as data:
                 data.writelines(writer.external)
+    return sum(map(len, [*pieces, *writer.external]))
 
 
 class _Writer:
@@ -114,7 +119,8 @@ class _Writer:
         attrs = {key: attr for key, attr in node.attrs.items() if key not in ("opset", "captured")}
         if domain == "ai.onnx.ml":  # the reader keeps their long lists as arrays
             attrs |= {key: attr.tolist() for key, attr in attrs.items() if _is_list(key, attr)}
-        is_named = node.name and node.op not in UNNAMED
+        # Names are much of a small file. An exporter's results begin with their node's, which then needs none.
+        is_named = node.op not in UNNAMED and not any(x.name.startswith(node.name) for x in node.outputs)
         own = len(node.inputs) - node.attrs.get("captured", 0)
         return {
             "input": list(map(self.name, node.inputs[:own])),

@@ -14,6 +14,7 @@ from strop.formats.onnx.tensors import TYPES
 from strop.formats.writing.driver import needed_nodes
 from strop.ir import UNKNOWN, Graph, Node, Quantization, TensorType, Value
 from strop.operators.registry import constant
+from strop.passes.rewrite import made_by
 from strop.quantizer.layers import Rounded
 from strop.quantizer.network import EVERYTHING, Layer, Role, Shapes, Step
 from strop.quantizer.onnx.nodes import DENSE, OPSET, TRANSPOSED, layer_of, make, stored_weights
@@ -90,7 +91,7 @@ class Onnx:
             return replace(step, role=Role.CURVE, reads=READS.get(CURVES[op], EVERYTHING))
         return step
 
-    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray) -> Value:
+    def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value:
         return make(nodes, "Mul", x, factors)
 
     def quantize(self, nodes: list[Node], x: Value, grid: Quantization, is_end: bool = False) -> Value:
@@ -106,7 +107,8 @@ class Onnx:
         if stored.data is not None and own.per_tensor:  # it meets activations
             stored = constant(stored.data.view(np.uint8) ^ 128)
             own = Quantization(own.scale, own.zero_point + 128)
-        parameters = stored.producer.inputs[1:] if stored.producer else _parameters(own, stored.dtype)
+        rounding = made_by(stored, "onnx.QuantizeLinear")
+        parameters = rounding.inputs[1:] if rounding else _parameters(own, stored.dtype)
         return make(nodes, "DequantizeLinear", stored, *parameters)
 
     def layer(self, nodes: list[Node], step: Step, x: Value, weights: Layer | Rounded, step_size: float) -> Value:
@@ -138,12 +140,12 @@ class Onnx:
                 for x, declared in zip(values, graph.metadata[side])
             ]
         for node in graph.nodes:
-            if node.op == "onnx.QuantizeLinear" and node.output not in graph.outputs:
-                node.output.type = UNKNOWN  # as if it had been read
+            for x in set(node.outputs).difference(graph.outputs):
+                x.type = UNKNOWN  # as if it had been read
         return graph
 
-    def save(self, graph: Graph, original: Graph, path: Path) -> None:
-        writer.save(graph, path)
+    def save(self, graph: Graph, original: Graph, path: Path) -> int:
+        return writer.save(graph, path)
 
 
 def _parameters(grid: Quantization, dtype: Any) -> list[Value]:

@@ -6,6 +6,7 @@ import math
 import os
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from strop import formats
 from strop.errors import InputError, StropError
 from strop.files import check_destination
 from strop.ir import Graph, TensorType
-from strop.quantizer.calibration import Calibration, Mode
+from strop.quantizer.assembly import Mode
+from strop.quantizer.calibration import Calibration
 from strop.quantizer.dialect import Dialect
 from strop.quantizer.network import private_copy
 from strop.quantizer.onnx import Onnx
@@ -28,7 +30,7 @@ from strop.terminal import working
 from strop.tools.inputs import InputReader
 from strop.tools.quantize.compare import LayerLoss, Report, Runner, compare_outputs, compare_speed
 from strop.tools.quantize.layers import compare_layers
-from strop.tools.quantize.samples import Sample, Split, read_samples
+from strop.tools.quantize.samples import Counted, Sample, Split, read_samples
 
 SUFFIXES = (*formats.SUFFIXES, ".onnx")
 
@@ -68,17 +70,19 @@ def quantize(
     _check_request(path, data, io, mode, max_error, weights)
     source = Source.open(model.graph if isinstance(model, Model) else model)
     job = _Job(source, path, shapes or {}, {"threads": threads})
-    samples = None if data is None else Split(read_samples(job.reading, data, reader or InputReader(), job.folder))
-    if weights:
-        graph, report = source.named(lambda: job.weights_only(weights, samples))
-    else:
-        assert samples
-        graph, report = source.named(lambda: job.static(samples, mode, max_error))
+    with ExitStack() as stack:  # an error must end the progress bar
+        samples = None
+        if data is not None:
+            given = read_samples(job.reading, data, reader or InputReader(), _folder_of(source))
+            samples = Split(stack.enter_context(closing(given)))
+        if samples and not weights:
+            graph, report = source.named(lambda: job.static(samples, mode, max_error))
+        else:
+            graph, report = source.named(lambda: job.weights_only(weights or 8, samples))
     if max_error is not None and not report.error <= max_error:
         raise AccuracyError(max_error, report)
-    source.named(lambda: job.dialect.save(graph, job.original, path))
-    written = [each for each in (path, Path(f"{path}.data")) if each.exists()]
-    return replace(report, sizes=(_size_of(source, job.original), sum(each.stat().st_size for each in written)))
+    size = source.named(lambda: job.dialect.save(graph, job.original, path))
+    return replace(report, sizes=(_size_of(source, job.original), size))
 
 
 def compare(quantized: Any, original: Any, data: Any, reader: InputReader, **options: Any) -> Report:
@@ -86,20 +90,15 @@ def compare(quantized: Any, original: Any, data: Any, reader: InputReader, **opt
     sources = Source.open(quantized), Source.open(original)
     ours = Runner(load(sources[0], **options))
     theirs = Runner(load(sources[1], **{key: options[key] for key in options.keys() & {"threads", "shapes"}}))
-    folder = Path(sources[1].path).parent if sources[1].path else None
-    count, first = 0, []
-
-    def samples() -> Any:
-        nonlocal count
-        for count, sample in enumerate(read_samples(theirs.model, data, reader, folder), 1):
-            first.extend([sample] if count <= 8 else [])
-            yield sample
-
-    outputs = compare_outputs(ours, theirs, samples())
+    samples = Counted(read_samples(theirs.model, data, reader, _folder_of(sources[1])))
+    outputs = compare_outputs(ours, theirs, samples)
+    layers, seconds = compare_layers(ours, theirs, samples.first), compare_speed(ours, theirs, samples.first[0])
     sizes = _size_of(sources[1], theirs.model.graph), _size_of(sources[0], ours.model.graph)
-    return Report(
-        count, False, outputs, compare_layers(ours, theirs, first), sizes, compare_speed(ours, theirs, first[0])
-    )
+    return Report(samples.count, False, outputs, layers, sizes, seconds, ours.scales())
+
+
+def _folder_of(source: Source) -> Path | None:
+    return Path(source.path).parent if source.path else None
 
 
 def _check_request(path: Path, data: Any, io: str, mode: Mode, max_error: float | None, weights: int | None) -> None:
@@ -128,7 +127,6 @@ class _Job:
         if source.path and output.exists() and output.samefile(source.path):
             raise InputError(f"{output} is the float model itself; write the quantised one to another file")
         self.source, self.options, self.shapes = source, options, shapes
-        self.folder = Path(source.path).parent if source.path else None
         self.original = source.named(source.read)
         self.graph = _with_shapes(self.original, shapes)
         self.dialect: Dialect = Onnx() if output.suffix.lower() == ".onnx" else Tflite()
@@ -165,12 +163,11 @@ class _Job:
         return graph, Report() if samples is None else self.judge(graph, samples)
 
     def judge(self, graph: Graph, samples: Split) -> Report:
-        judged: list[Sample] = samples.held or samples.first
+        judged: list[Sample] = samples.held or samples.used.first
         with working("Comparing with the float model"):
             pair = Runner(load(graph, **self.options)), Runner(self.reading)
-            return Report(
-                len(judged), bool(samples.held), compare_outputs(*pair, judged), seconds=compare_speed(*pair, judged[0])
-            )
+            outputs, seconds = compare_outputs(*pair, judged), compare_speed(*pair, judged[0])
+        return Report(len(judged), bool(samples.held), outputs, seconds=seconds, scales=pair[0].scales())
 
 
 def _with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:

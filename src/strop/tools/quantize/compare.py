@@ -54,6 +54,7 @@ class Report:
     layers: list[LayerLoss] = field(default_factory=list)
     sizes: tuple[int, int] | None = None
     seconds: tuple[float, float] | None = None
+    scales: dict[str, tuple[float, int]] = field(default_factory=dict)  # and zero points, of integer inputs and outputs
 
     @property
     def error(self) -> float:
@@ -102,6 +103,10 @@ class Runner:
         self.model, graph = model, model.graph
         self.inputs = [_with_scale(spec, x, graph) for spec, x in zip(model.inputs, graph.inputs)]
         self.outputs = [_with_scale(spec, x, graph) for spec, x in zip(model.outputs, graph.outputs)]
+
+    def scales(self) -> dict[str, tuple[float, int]]:
+        grids = {spec.name: spec.quantization for spec in (*self.inputs, *self.outputs) if spec.quantization}
+        return {name: (grid.scale.item(0), grid.zero_point.item(0)) for name, grid in grids.items()}
 
     def stored(self, sample: Sample) -> Sample:
         pairs = zip(sample, self.inputs)

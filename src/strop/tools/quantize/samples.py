@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ from strop.tools.quantize.text import text_samples
 
 Sample = list[np.ndarray]
 HOLD_OUT_EVERY, MOST_HELD = 6, 16
+MOST_KEPT = 8
 FEW = 16
 
 
-def read_samples(model: Model, data: Any, reader: InputReader, folder: Path | None = None) -> Iterator[Sample]:
+def read_samples(
+    model: Model, data: Any, reader: InputReader, folder: Path | None = None
+) -> Generator[Sample, None, None]:
     """`data` is a folder, a file, arrays with a sample in each row, or an iterable of what `model.run` takes.
 
     `folder` is the model's, which has its tokenizer.
@@ -121,31 +124,46 @@ def _with_batch(given: Any, spec: Spec) -> np.ndarray:
 
 
 @dataclass
+class Counted:
+    """Going through it counts the samples, and keeps the first few."""
+
+    samples: Iterable[Sample]
+    first: list[Sample] = field(default_factory=list)
+    count: int = 0
+
+    def __iter__(self) -> Iterator[Sample]:
+        for sample in self.samples:
+            self.count += 1
+            if self.count <= MOST_KEPT:
+                self.first.append(sample)
+            yield sample
+
+
 class Split:
     """Going through it gives the samples to calibrate on, and sets others aside in `held`."""
 
-    samples: Iterable[Sample]
-    held: list[Sample] = field(default_factory=list)
-    first: list[Sample] = field(default_factory=list)
-    count: int = 0
-    varies: bool = False
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self.held: list[Sample] = []
+        self.used = Counted(self._holding_out(samples))
 
     def __iter__(self) -> Iterator[Sample]:
-        for number, sample in enumerate(self.samples, 1):
+        varies = False
+        for sample in self.used:
+            varies = varies or not all(map(np.array_equal, sample, self.used.first[0]))
+            yield sample
+        if self.used.count > 1 and not varies:
+            raise InputError("every sample is the same; give inputs like those that the model will meet")
+
+    def _holding_out(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for number, sample in enumerate(samples, 1):
             # Gaps widen, so that the few that are held come from all over a sorted folder.
             if number % (HOLD_OUT_EVERY << len(self.held) // 4) == 0 and len(self.held) < MOST_HELD:
                 self.held.append(sample)
-                continue
-            self.count += 1
-            self.first += [sample] if self.count < HOLD_OUT_EVERY else []
-            self.varies = self.varies or not all(map(np.array_equal, sample, self.first[0]))
-            yield sample
-        if self.count > 1 and not self.varies:
-            raise InputError("every sample is the same; give inputs like those that the model will meet")
+            else:
+                yield sample
 
     def warn_if_few(self) -> None:
-        if self.count < FEW:
+        if self.used.count < FEW:
             judged = "" if self.held else ", and none was held out, so the errors shown are too small"
-            warnings.warn(
-                f"{self.count} sample(s) are too few to find the ranges well{judged}; give 32 or more", stacklevel=3
-            )
+            problem = f"{self.used.count} sample(s) are too few to find the ranges well{judged}"
+            warnings.warn(f"{problem}; give 32 or more", stacklevel=3)
