@@ -21,6 +21,7 @@ from strop.codegen.contractions.toom_cook import Form, forms_for
 from strop.codegen.select.padding import pad_image
 from strop.ir import Node, Shape, TensorType, Value
 from strop.ir.dims import ceil_div, product
+from strop.kernels.matrix.dynamic_quantized import DynamicQuantizedMatrix
 from strop.kernels.winograd.checked_transform import CONTRAST, LEAST_WEIGHT, CheckedTilesOut
 from strop.kernels.winograd.pixel_sizes import PixelSizes
 from strop.kernels.winograd.transform import TilesIn, TilesOut
@@ -35,6 +36,7 @@ Forms = Sequence[Form]  # for rows and for columns
 MOVE_CYCLES = 6.4  # to transform a vector of one point of a tile, store it and load it again
 SHALLOW = 1.1  # the cost of products with one tap's depth, which start and finish more often, over that of deep ones
 FEWEST_CHANNELS = 12
+LOOSER = 64  # the contract at 16 bits allows 80 times the error, which float32 products can spend on contrast
 INT16_SPIKE = 48  # over the root of the channels, the `group_contrast` of tiles whose points are rounded to int16
 TOWERING = 8  # the most that a filter may weigh, over what is left without its largest weights or taps
 IGNORED, MOST_IGNORED = 0.01, 0.02  # a filter under this share of its usual size, and the share of them that may be
@@ -111,8 +113,11 @@ def _build(problem: Problem, forms: Forms) -> Value | None:
         pixel_sizes = PixelSizes()(image, p.constant(channel_sizes))
         plain = p.constant(weights.transpose(1, 2, 3, 0))
         checked = CheckedTilesOut.of(outwards, sizes, gaps)
-        if problem.settings.precision < 32:
-            checked = replace(checked, group_contrast=min(INT16_SPIKE / weights.shape[3] ** 0.5, CONTRAST))
+        if products.producer and isinstance(products.producer.attrs.get("kernel"), DynamicQuantizedMatrix):
+            # On int16, one large channel coarsens all the others.
+            checked = replace(checked, group_contrast=INT16_SPIKE / weights.shape[3] ** 0.5)
+        elif problem.settings.precision < 32:
+            checked = replace(checked, contrast=CONTRAST * LOOSER)
         total = checked(products, image, pixel_sizes, plain, wanted=type.shape[1:3])
     else:
         total = _unscaled(forms, TilesOut.of(outwards, sizes, gaps)(products))

@@ -19,7 +19,7 @@ from strop.kernels.accumulate import SOURCE, WEIGHTS
 from strop.kernels.cursor import Cursor, Lanes
 from strop.kernels.long_sums import Blocks
 from strop.kernels.matrix.costs import Size
-from strop.kernels.matrix.marked_rows import marked_rows
+from strop.kernels.matrix.marked_rows import any_marked, marked_rows
 from strop.kernels.matrix.pairs import crossed, pair_order, sum_pairs
 from strop.kernels.matrix.prefetch import Prefetch
 from strop.kernels.matrix.quantize_rows import trailer_start
@@ -92,8 +92,11 @@ class DynamicQuantizedMatrix(Matrix):
 
     def generate(self, at: Cursor) -> None:
         super().generate(at)
-        if not self.float_depth:
-            return
+        if self.float_depth:
+            with at.fn.when(any_marked(at, _is_marked), rarely=True):
+                self._redo_marked_rows(at)
+
+    def _redo_marked_rows(self, at: Cursor) -> None:
         pixels, last = pixel_axis(at.step), len(at.step.space) - 1
         for outer in at.nest(axis for axis in range(last) if axis != pixels):
             for rows in marked_rows(outer, pixels, _is_marked, max(FLOAT_SUMS // self.vectors, 1)):

@@ -8,6 +8,14 @@ from strop.kernels.cursor import Cursor
 from strop.simd import Index, Vec, select
 
 
+def any_marked(at: Cursor, is_marked: Callable[[Cursor], Vec]) -> Vec:
+    """Whether any row of the step is marked, by a quicker loop than the search."""
+    found = at.fn.var(at.fn.constant(False, bool))
+    for row in at.nest(range(len(at.step.space) - 1)):
+        found.set(found.get() | is_marked(row))
+    return found.get()
+
+
 def marked_rows(at: Cursor, axis: int | None, is_marked: Callable[[Cursor], Vec], size: int) -> Iterator[list[Index]]:
     """A loop over groups of `size` marked rows, wherever they lie along an axis. A short last group repeats a row."""
     fn = at.fn

@@ -18,7 +18,7 @@ from strop.ir import Value
 from strop.kernels.accumulate import SOURCE
 from strop.kernels.cursor import Cursor
 from strop.kernels.long_sums import Blocks
-from strop.kernels.matrix.marked_rows import marked_rows
+from strop.kernels.matrix.marked_rows import any_marked, marked_rows
 from strop.kernels.matrix.pairing_prepass import EXTRA
 from strop.kernels.matrix.pairs import crossed, pair_count, pair_order, sum_pairs
 from strop.kernels.matrix.prefetch import Prefetch
@@ -58,10 +58,7 @@ class PairedMatrix(Matrix):
 
     def generate(self, at: Cursor) -> None:
         super().generate(at)
-        marked = at.fn.var(at.fn.constant(False, bool))
-        for row in at.nest(range(len(at.step.space) - 1)):
-            marked.set(marked.get() | _is_plain(row))
-        with at.fn.when(marked.get(), rarely=True):
+        with at.fn.when(any_marked(at, _is_plain), rarely=True):
             Matrix.generate(_MarkedRows(self.product, self.lanes, self.vectors), at)
 
     def tile(self, rows: Sequence[Cursor], pixels: int | None, channels: Index, prefetch: Prefetch) -> None:

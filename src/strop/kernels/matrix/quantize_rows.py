@@ -34,7 +34,7 @@ from strop.simd import Index, Pointer, Vec, select
 from strop.simd.function import index_min
 from strop.simd.products import Product
 from strop.simd.target import Target
-from strop.simd.vector import F32, I32, fold_each
+from strop.simd.vector import F32, I32, fold_each, fold_lanes
 
 SOURCE, FACTORS = 1, 2  # views
 # A sum is at most the product of its operands' lengths, so with these neither it nor an input plus a weight overflows.
@@ -42,6 +42,7 @@ LENGTH, PEAK = 45_000, 16_383
 DEEPEST = 1 << 16  # beyond this, a sum of bytes might overflow, and int16 would be as coarse as bytes
 LEAST = 1e-36  # scale, whose inverse is finite
 ORDINARY = (1e-15, 1e15)  # of a row's largest element, for its squares to be summed
+FIRST_LOOK = 64  # elements of a long row that its check tries first
 CACHE_LINE = 64
 LARGEST_BFLOAT16 = 0x7F7F0000  # as a float32's bits
 
@@ -189,7 +190,7 @@ class _Group:
         scales = select(ordinary, root(squares) * (1 / LENGTH), length_bound).max(largest * (1 / PEAK)).max(LEAST)
         self.convert(self.spilled(1 / scales))
         if check:
-            passes = (ordinary & (self.capped_sizes(check.cap) >= check.total)) | bits.equals(0)
+            passes = (ordinary & self.passing(check)) | bits.equals(0)
             final = self.spilled(select(passes, scales, 0.0))
         else:
             final = self.spilled(scales + (largest - largest))
@@ -211,14 +212,24 @@ class _Group:
                 whole = whole.max(span.min).min(span.max).to(np.int16, fits=True)  # which a pack does in one
                 (row.places[0] + place).store(whole, lanes.count)
 
-    def capped_sizes(self, cap: int) -> Vec:
-        """The sum of `min(abs(x), cap)` over each row's int16, but for a last one that has no neighbour."""
+    def passing(self, check: RowCheck) -> Vec:
+        """Which rows pass the check. Most long rows reach its total within their first few elements."""
+        depth = int(self.depth)
+        if depth < 2 * FIRST_LOOK:
+            return self.capped_sizes(check.cap, depth) >= check.total
+        sizes = self.fn.var(self.capped_sizes(check.cap, FIRST_LOOK))
+        with self.fn.when(fold_lanes(sizes.get(), Vec.min) < check.total):
+            sizes.set(self.capped_sizes(check.cap, depth))
+        return sizes.get() >= check.total
+
+    def capped_sizes(self, cap: int, count: int) -> Vec:
+        """The sum of `min(abs(x), cap)` over each row's first `count` int16, but for a last one with no neighbour."""
         ones = self.fn.constant(0x10001, I32, self.width)
 
         def operands(pairs: Vec) -> tuple[Vec, Vec]:
             return abs(pairs.bits(np.int16)).min(cap).bits(I32), ones
 
-        return self.dot_products(int(self.depth) // 2, [0], operands)
+        return self.dot_products(count // 2, [0], operands)
 
     def crossed(self) -> Vec:
         """The sum of each row's pairs' products."""

@@ -7,6 +7,7 @@ a result reads is judged by the second smallest of four groups of channels, as o
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
@@ -38,8 +39,8 @@ class CheckedTilesOut(TilesOut):
     """`TilesOut` with the check. Its further operands are the padded image, its `PixelSizes`, and the weights as
     [height, width, in, out]. `wanted` is the height and width of the result before it was rounded up to tiles."""
 
-    # A lower limit for any one group of the largest pixel. On int16, one large channel coarsens all the others.
-    group_contrast: float = CONTRAST
+    contrast: float = CONTRAST
+    group_contrast: float = math.inf  # the same for any one group of the largest pixel
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -62,7 +63,9 @@ class CheckedTilesOut(TilesOut):
         read = np.lib.stride_tricks.sliding_window_view(tiles, self.taps, (5, 6)).sum((-2, -1))
         largest, second = tiles.max((5, 6), keepdims=True), np.sort(read)[..., 1:2]
         total, spike = largest.sum(-1, keepdims=True), largest.max(-1, keepdims=True)
-        passes = self.as_image((total <= CONTRAST * second) & (spike <= self.group_contrast * second) & (total < HUGE))
+        passes = self.as_image(
+            (total <= self.contrast * second) & (spike / self.group_contrast <= second) & (total < HUGE)
+        )
         geometry = {"strides": (1, 1), "dilations": self.dilations, "pads": NO_PADS}
         plain = PRIMITIVES["convolve"].compute(image, filters.transpose(3, 0, 1, 2), x.dtype, 1, **geometry)
         return np.where(passes, super().reference(x), plain)
@@ -110,8 +113,8 @@ class CheckedTilesOut(TilesOut):
         (a, b), (c, d) = (half.split(1) for half in quietest.split(2))
         second = a.max(b).min(c.max(d)).min(a.min(b).max(c.min(d))).bits(np.float32)
         total = fold_lanes(largest, operator.add)
-        passes = (total <= second * CONTRAST) & (total < HUGE)
-        if self.group_contrast < CONTRAST:
+        passes = (total <= second * self.contrast) & (total < HUGE)
+        if self.group_contrast < self.contrast:
             passes &= fold_lanes(largest, Vec.max) <= second * self.group_contrast
         return passes
 
