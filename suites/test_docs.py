@@ -56,6 +56,7 @@ def folder(tmp_path, monkeypatch, shared, big_model):
     shutil.copy(shared / "tosa/broadcast_i32.old.mlir", "old.mlir")
     np.save("input.npy", np.zeros((1, 16, 16, 1), np.int8))
     network(Path("float.onnx"), "g (float[1, 3, 8, 8] x) => (float[1, 4, 6, 6] y) { y = Conv(x, w) }", w=[4, 3, 3, 3])
+    shutil.copy("float.onnx", "net.pt2")  # test_quantize.py runs those commands on a real export
     Path("samples").mkdir()
     for i, sample in enumerate(images(20, size=8)):
         np.save(f"samples/{i}.npy", sample)

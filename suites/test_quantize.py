@@ -53,7 +53,7 @@ def test_the_manual_takes_pytorch_to_a_cortex_m4(tmp_path, monkeypatch):
     oracle, x = micro.Interpreter.from_file("int8.tflite"), stored_values(unseen, board.inputs[0])
     oracle.set_input(x, 0)
     oracle.invoke()
-    (found,), (wanted,) = board.run(x), strop.load("float.onnx").run(unseen)
+    (found,), (wanted,) = board.run(x), strop.load("net.pt2").run(unseen)
     assert found.tolist() == oracle.get_output(0).tolist()
     assert np.linalg.norm(real_values(found, board.outputs[0].quantization) - wanted) < 0.03 * np.linalg.norm(wanted)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from strop.ir import Quantization, Value
-from strop.quantizer.network import EVERYTHING, Interval, Network, Role
+from strop.quantizer.network import EVERYTHING, Interval, Network, Role, Step
 from strop.quantizer.statistics import Peaks
 
 STEPS = 255
@@ -46,10 +46,17 @@ def _spread(peaks: Peaks) -> float:
 
 def useful_interval(network: Network, x: Value) -> Interval:
     """Outside this, a tensor has no values or its readers do not tell them apart."""
-    readers = [step.bounds if step.role is Role.CLAMP else step.reads for step in network.readers[x]]
+    readers = [_reads(network, step, x) for step in network.readers[x]]
     lows, highs = zip(*readers) if readers and x not in network.graph.outputs else zip(EVERYTHING)
     low, high = network.producers[x].bounds if x in network.producers else EVERYTHING
     return min(max(low, min(lows)), 0), max(min(high, max(highs)), 0)
+
+
+def _reads(network: Network, step: Step, x: Value) -> Interval:
+    gates = [network.producers[y] for y in step.inputs if y in network.producers] if step.role is Role.PRODUCT else []
+    if any(gate.reads == READS["sigmoid"] and gate.inputs == [x] for gate in gates):
+        return READS["swish"]
+    return step.bounds if step.role is Role.CLAMP else step.reads
 
 
 def channel_limits(peaks: Peaks, useful: Interval) -> np.ndarray:

@@ -58,7 +58,10 @@ class Onnx:
         return graph
 
     def describe(self, step: Step, shapes: Shapes) -> Step:
-        node, op = step.nodes[0], step.op
+        node = step.nodes[0]
+        if _is_global_average(node, shapes):  # only that has an integer kernel
+            node.op, node.inputs, node.attrs = "onnx.GlobalAveragePool", node.inputs[:1], {"opset": OPSET}
+        op = step.op
         if node.op != DENSE and node.op != f"onnx.{op}":
             return step
         has_constants = len(step.inputs) < len(node.inputs)
@@ -150,6 +153,13 @@ class Onnx:
 
 def _parameters(grid: Quantization, dtype: Any) -> list[Value]:
     return [constant(grid.scale.item(), np.float32), constant(grid.zero_point.item(), dtype)]
+
+
+def _is_global_average(node: Node, shapes: Shapes) -> bool:
+    if node.op != "onnx.ReduceMean" or not node.attrs.get("keepdims", 1) or len(shapes[node.output]) != 4:
+        return False
+    axes = node.inputs[1].data if node.inputs[1:] else node.attrs.get("axes")
+    return axes is not None and sorted(axis % 4 for axis in axes) == [2, 3]
 
 
 def _pads_with_number(node: Node) -> bool:

@@ -99,13 +99,18 @@ def _is_saturated(x: Value, users: dict[Value, list[Node]]) -> bool:
     """Whether only an activation reads it, perhaps after its channels' factors are taken off."""
     for _ in range(3):
         if len(users[x]) != 1:
-            return False
+            return _is_swish(users[x])
         op = users[x][0].op.rpartition(".")[2]
         is_constant_factor = op in ("Mul", "MUL") and users[x][0].inputs[1].data is not None
         if not (is_constant_factor or op == "DEQUANTIZE"):
             return op in SATURATING
         x = users[x][0].output
     return False
+
+
+def _is_swish(readers: list[Node]) -> bool:
+    gates = [node.output for node in readers if node.op in ("onnx.Sigmoid", "tflite.LOGISTIC")]
+    return len(readers) == 2 and len(gates) == 1 and any(node.op in ("onnx.Mul", "tflite.MUL") for node in readers)
 
 
 def _op_of(result: Result) -> str:
