@@ -32,6 +32,8 @@ def sweep(fn: Function, extent: Dim, axis: int, lanes: int, block: int, masked: 
         begin, end = end, count - fn.index(count) % size
         for start in fn.loop(end, begin, size):
             yield start, Lanes(axis, width)
+        if not fn.scalable and extent % width == 0:  # at every size, so nothing is left
+            return
     if lanes > 1 and masked:
         with fn.when(fn.index(end) < count):
             yield end, Lanes(axis, lanes, count - end)

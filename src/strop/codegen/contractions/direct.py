@@ -66,7 +66,7 @@ def _build(problem: Problem, kernel: Matrix) -> Value | None:
 
 def multiply(problem: Problem, kernel: Matrix, operands: Operands, *more: Value) -> Value:
     """The problem's result, by a kernel of the matrix family. It gets `more` operands after its tables."""
-    kernel = replace(kernel, often_one_pixel=problem.often_has_one_row)
+    kernel = replace(kernel, often_one_pixel=problem.often_has_one_row, decodes=problem.workload.decodes)
     source, attrs = operands.source, {"channels": problem.size.channels, "macs": problem.macs}
     if window := problem.window:
         source = pad_image(source, operands.fill, window.pads)

@@ -134,6 +134,7 @@ def _build(problem: Problem, kernel: DynamicQuantizedMatrix, checks_rows: bool) 
         pairs=quantize.pairs(depth),
         float_depth=depth if check else 0,
         often_one_pixel=problem.often_has_one_row,
+        decodes=problem.workload.decodes,
     )
     tables = kernel.tables_for(np.rint(weights / scales).astype(product.b), scales, weights)
     rows = rows[..., : trailer_start(depth, product) + 2 * product.depth]

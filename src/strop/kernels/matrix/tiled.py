@@ -38,6 +38,7 @@ from strop.simd.target import Target
 
 MOST_VECTORS = 8
 FEW_ROWS = 4  # of the tile for a varying number of pixels that turns out small
+SURELY_MANY = 256  # typical pixels, which seldom turn out fewer than a tile has
 USUAL_BEAMS = 5  # rows of the smaller tile for a decoder's batch
 MOST_PAIRED = 3  # vectors of a paired tile, each of which keeps two of weights in registers
 BYTE_CYCLES = 1 / 28  # to fetch weights from beyond the first-level cache
@@ -53,6 +54,7 @@ class Matrix(Kernel):
     rest: int = 0  # if given, the last group of the depth has only so many elements
     encoding: Encoding = PLAIN
     often_one_pixel: bool = False  # whether, of a number that varies, one is worth a second form of the code
+    decodes: bool = False  # whether a few are too, as a decoder's beams are
     fixed_axes = 1
     weights_view = WEIGHTS
     has_single_form = True  # whether the class can write that form
@@ -211,7 +213,8 @@ class Matrix(Kernel):
             if pixels is None or not self._has_short_forms(step, pixels):
                 self._by_spans(batch, shared, pixels)
                 continue
-            length, size, least = fn.index(fn.size(step.space[pixels])), self._rows(step, fn.target), 1
+            length, least = fn.index(fn.size(step.space[pixels])), 1
+            size = self._rows(step, fn.target) if self.decodes else 1
             for count in sorted({1, min(USUAL_BEAMS, size), size}):
                 with fn.when((length >= least) & (length <= count)):
                     for image in batch.nest(shared):
@@ -221,7 +224,7 @@ class Matrix(Kernel):
                 self._by_spans(batch, shared, pixels)
 
     def _has_short_forms(self, step: Step, pixels: int) -> bool:
-        """Whether it has code of its own for pixels that fill at most one tile."""
+        """Whether it has code of its own for one pixel and, in a decoder, for those that fill at most one tile."""
         return self.has_single_form and self.often_one_pixel and _may_be_single(step, pixels)
 
     def _by_spans(self, at: Cursor, shared: Sequence[int], pixels: int | None) -> None:
@@ -278,13 +281,11 @@ class Matrix(Kernel):
         extent, size = at.step.space[axis], self._rows(at.step, at.fn.target)
         for start, count in tiles(at.fn, extent, size, short=False):
             yield [at.moved(axis, start).moved(axis, i) for i in range(count)]
-        if (
-            not isinstance(extent, int)
-            and size > 1
-            and not (at_least(extent, size) or self._has_short_forms(at.step, axis))
-        ):
-            # With fewer pixels than a tile, the last repeats.
-            length, few = at.fn.index(at.fn.size(extent)), min(size - 1, FEW_ROWS)
+        is_covered = at_least(extent, size) or (self.decodes and self._has_short_forms(at.step, axis))
+        if not isinstance(extent, int) and size > 1 and not is_covered:
+            # With fewer pixels than a tile, the last repeats. Where that is unlikely, the least code will do.
+            length = at.fn.index(at.fn.size(extent))
+            few = 1 if at.step.estimate(extent) >= SURELY_MANY else min(size - 1, FEW_ROWS)
             with at.fn.when(length < size):
                 for start in at.fn.loop(length, step=few, runs=True):
                     yield [at.moved(axis, index_min(start + i, length - 1)) for i in range(few)]
