@@ -25,6 +25,7 @@ from strop.server.app import application, listen, server_for
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Hello, a secret"}]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 ENDLESS = {"logit_bias": {END: -100}}
 SOAK_ROUNDS = 100 if os.environ.get("STROP_LONG") else 8
 
@@ -87,7 +88,7 @@ def client(folder):
 
 def test_the_model_is_listed(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="'other' is not served"):
         client.completions.create(model="other", prompt="a")
 
 
@@ -195,6 +196,13 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(fields, param, clien
 def test_a_bad_request_gets_an_error_body(arguments, status, client):
     found, body, _ = raw(client, **arguments)
     assert found == status and json.loads(body)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_an_oversized_request_is_refused_and_the_client_can_go_on(client):
+    with pytest.raises(openai.APIStatusError) as refusal:
+        client.completions.create(model="tiny", prompt="a" * (20 << 20))
+    assert (refusal.value.status_code, refusal.value.code) == (413, "request_too_large")
+    assert client.completions.create(model="tiny", prompt="a").choices
 
 
 def test_a_key_and_an_allowed_site(folder):
@@ -321,7 +329,7 @@ def test_audio_transcriptions(tmp_path):
     with serving("openai/whisper-tiny") as client:
         create = client.audio.transcriptions.create
         text = create(**request).text
-        assert "this is a test" in text.lower() and client.audio.translations.create(**request).text
+        assert "hello, this is" in text.lower() and client.audio.translations.create(**request).text
         verbose = create(**request, response_format="verbose_json", language="en", temperature=0)
         assert verbose.segments[0].text.strip() == text and 0 < verbose.segments[0].end <= verbose.duration
         assert create(**request, response_format="srt").startswith("1\n00:00:00,000 --> 00:00:0")

@@ -91,7 +91,7 @@ def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(whispers, spe
 
 def test_the_command(tmp_path):
     spoken(tmp_path / "a.wav", "Hello, this is a test.")
-    assert "this is a test" in command("transcribe", TINY, tmp_path / "a.wav", "--json").json["text"].lower()
+    assert "hello, this is" in command("transcribe", TINY, tmp_path / "a.wav", "--json").json["text"].lower()
     assert command("transcribe", TINY, tmp_path / "a.wav", "-o", tmp_path / "a.vtt").status == 0
     assert (tmp_path / "a.vtt").read_text().startswith("WEBVTT\n\n00:00:00.000 --> ")
 

@@ -97,6 +97,7 @@ class _Answering(Response):
         async def event(*contents: Any, is_last: bool = False) -> None:
             lines = [f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in contents]
             await send({"type": "http.response.body", "body": "".join(lines).encode(), "more_body": not is_last})
+            await asyncio.sleep(0)  # a backlog of updates must not keep the loop from seeing that the client has left
 
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
