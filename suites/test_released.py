@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import strop as command
+from decoder_folders import write_decoder
 from numpy.testing import assert_allclose
 from test_docs import GIVEN, ROOT, blocks, commands, folder  # noqa: F401
 
@@ -53,12 +54,23 @@ sys.stdout.buffer.write(pickle.dumps([(model, x, model.run(x)[0]) for model in m
 """
 
 
-@pytest.mark.parametrize("commit", ["a9a4af8", "c0a2803"])
-def test_pickled_graphs(commit, tmp_path):
+def unpickled_from(commit, program, tmp_path):
     subprocess.run(["tar", "-xC", tmp_path], input=git("archive", commit, "src"), check=True)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "src"), "STROP_CACHE_DIR": str(tmp_path / "cache")}
-    for model, x, expected in pickle.loads(subprocess.check_output([sys.executable, "-c", PICKLING], env=environment)):
+    return pickle.loads(subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=tmp_path))
+
+
+@pytest.mark.parametrize("commit", ["a9a4af8", "c0a2803"])
+def test_pickled_graphs(commit, tmp_path):
+    for model, x, expected in unpickled_from(commit, PICKLING, tmp_path):
         assert_allclose(pickle.loads(pickle.dumps(model)).run(x)[0], expected, atol=1e-6)
+
+
+def test_a_pickled_decoder(tmp_path):
+    program = "import pickle, sys, strop; decoder = strop.Decoder('.')\n"
+    program += "sys.stdout.buffer.write(pickle.dumps((pickle.dumps(decoder), decoder.generate('Hi').text)))"
+    pickled, expected = unpickled_from("c0a2803", program, write_decoder(tmp_path))
+    assert pickle.loads(pickle.dumps(pickle.loads(pickled))).generate("Hi").text == expected
 
 
 @pytest.mark.usefixtures("folder")

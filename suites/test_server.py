@@ -295,8 +295,8 @@ def test_memory_stays_flat_in_a_soak(client):
 
     held = []
     with ThreadPoolExecutor(8) as pool:
-        for round in range(SOAK_ROUNDS):
-            list(pool.map(call, range(100 * round, 100 * round + 100)))
+        for turn in range(SOAK_ROUNDS):
+            list(pool.map(call, range(100 * turn, 100 * turn + 100)))
             held.append(resident_megabytes(client.pid))
     print("MB after each hundred requests:", *map(round, held))
     assert held[-1] < held[len(held) // 2 - 1] + 4

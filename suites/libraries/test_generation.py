@@ -13,6 +13,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
+import sentencepiece
 import tiny_models
 import torch
 import transformers
@@ -214,6 +215,10 @@ def test_the_same_tokens_may_be_drawn_with_the_same_weights(seed):
 
 RULES = [
     {},
+    {
+        "bad_words_ids": [[2], *[[i] for i in range(20, 60)], *[[i, i] for i in range(60, 96)]],
+        "renormalize_logits": True,
+    },
     {"length_penalty": 2.0, "early_stopping": True, "no_repeat_ngram_size": 2, "min_length": 12},
     {"length_penalty": 0.0, "suppress_tokens": list(range(20, 50)), "begin_suppress_tokens": list(range(50, 90))},
     {"early_stopping": "never", "forced_bos_token_id": 7, "forced_eos_token_id": 2, "min_new_tokens": 3},
@@ -237,6 +242,42 @@ def test_beams_and_rules_give_the_tokens_and_scores_of_transformers(name, rules,
         list(answer)
         assert (answer.tokens, answer.reason) == ((wanted[:-1], "stop") if wanted[-1] in ends else (wanted, "length"))
         assert beams == 1 or answer.score == pytest.approx(theirs.sequences_scores.item(), rel=1e-4, abs=1e-5)
+
+
+def test_marian_translates_as_in_transformers(tmp_path):
+    sentences = [line for line in topics["types"].splitlines() if line.strip()]
+    with open(cutter := tmp_path / "cutter.spm", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences), model_writer=file, vocab_size=200, num_threads=1
+        )
+    pieces = sentencepiece.SentencePieceProcessor(str(cutter)).id_to_piece(list(range(199, 10, -1)))
+    numbers = {piece: i for i, piece in enumerate(["</s>", "<unk>", ">>de<<", *pieces, "<pad>"])}
+    (tmp_path / "numbers.json").write_text(json.dumps(numbers))
+    tokenizer, pad = (
+        transformers.MarianTokenizer(str(cutter), str(cutter), str(tmp_path / "numbers.json")),
+        len(numbers) - 1,
+    )
+    sizes = {
+        f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("ffn_dim", 64))
+    }
+    sizes |= {
+        "d_model": 128,
+        "init_std": 0.3,
+        "pad_token_id": pad,
+        "decoder_start_token_id": pad,
+        "bad_words_ids": [[pad]],
+    }
+    torch.manual_seed(0)
+    model = transformers.MarianMTModel(transformers.MarianConfig(len(numbers), **sizes)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "marian")
+    decoder = strop.Decoder(tmp_path / "marian", threads=1)
+    for text, beams in [("The value of an objéct  can change.", 1), (">>de<< Numbers are immutable!", 4)]:
+        source = tokenizer(text, return_tensors="pt")
+        wanted = model.generate(**source, num_beams=beams, max_new_tokens=12)[0]
+        answer = decoder.generate(text, beams=beams, max_tokens=12)
+        assert answer.prompt_tokens == source.input_ids[0].tolist()
+        assert answer.text.strip() == tokenizer.decode(wanted, skip_special_tokens=True) != ""
 
 
 def test_a_name_on_the_hub_gives_the_answer_of_transformers():

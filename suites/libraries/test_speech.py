@@ -1,20 +1,19 @@
-"""Whisper, T5 and BART from sound or text to text, against transformers. eSpeak speaks the recordings.
+"""Whisper, T5 and BART from sound or text to text, against transformers. Piper and eSpeak speak the recordings.
 
 STROP_LONG=1 adds the larger models, makes the long recording five minutes, and measures the memory of an hour.
 """
 
 import os
-import re
 import subprocess
 import sys
 import wave
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from commands import strop as command
+from support.speech import PASSAGES, long_recording
 
 import strop
 from strop.speech.audio import RATE, Recording
@@ -23,7 +22,6 @@ LONG = bool(os.environ.get("STROP_LONG"))
 TINY = "openai/whisper-tiny"
 WHISPERS = [TINY, "openai/whisper-small"] if LONG else [TINY]
 TRANSLATORS = ["google-t5/t5-small", "facebook/bart-large-cnn"] if LONG else ["google-t5/t5-small"]
-PROSE = " ".join(re.findall(r"[A-Z][a-z ,]{40,}\.", " ".join(topics["types"].split() + topics["specialnames"].split())))
 
 
 def spoken(path, text, voice="en-us"):
@@ -32,8 +30,8 @@ def spoken(path, text, voice="en-us"):
 
 
 @pytest.fixture(scope="module")
-def speech(tmp_path_factory):
-    return np.resize(spoken(tmp_path_factory.mktemp("speech") / "prose.wav", PROSE[:6000]), 300 * RATE)
+def speech():
+    return np.concatenate(list(Recording(long_recording(5)).blocks()))
 
 
 @pytest.fixture(scope="module", params=WHISPERS)
@@ -80,7 +78,7 @@ def test_another_language_is_detected_and_translated(whispers, tmp_path):
     assert (result.language, result.segments[0].tokens) == ("de", text_tokens(wanted["tokens"]))
 
 
-def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(whispers, speech, tmp_path, monkeypatch):
+def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(whispers, tmp_path, monkeypatch):
     ours, _ = whispers
     samples = spoken(tmp_path / "a.wav", "Thank you very much. " * 12)
     once, again = (ours.transcribe(samples, retry=retry).segments[0] for retry in (False, True))
@@ -115,7 +113,7 @@ def test_memory_does_not_grow_with_the_recording(speech, tmp_path):
 def test_text_to_text_gives_the_same_tokens(name):
     ours, tokenizer = strop.Decoder(name, threads=1), transformers.AutoTokenizer.from_pretrained(name)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
-    text = "translate English to German: " + PROSE[:200]
+    text = "translate English to German: " + PASSAGES[0][:200]
     for beams in (1, 4):
         wanted = theirs.generate(**tokenizer(text, return_tensors="pt"), num_beams=beams, max_new_tokens=70)[0]
         answer = ours.generate(text, beams=beams, max_tokens=70)

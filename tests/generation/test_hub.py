@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from checkpoint_files import CONFIG
 
 import strop
 from strop.generation.hub import locate
@@ -13,18 +14,20 @@ from strop.generation.hub import locate
 CLUTTER = ["README.md", "modeling.py", "pytorch_model.bin", "original/consolidated.pth"]
 SETTINGS = ["config.json", "tokenizer.json"]
 INDEX = "model.safetensors.index.json"
+SHARDS = {"a": "part.safetensors", "b": "pytorch_model.bin"}
+PAIR = ["encoder_model.onnx", "decoder_model.onnx"]
 QUANTIZED = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
 EXPORTS = ["onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx"]
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub = SimpleNamespace(files=[], fetched=[])
+    hub = SimpleNamespace(files=[], fetched=[], config=CONFIG)
 
     def download(repository, name, local_files_only):
         hub.fetched.append(name)
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(json.dumps({"weight_map": {"a": "part.safetensors", "b": "pytorch_model.bin"}}))
+        (tmp_path / name).write_text(json.dumps(hub.config if name == "config.json" else {"weight_map": SHARDS}))
         return str(tmp_path / name)
 
     def model_info(self, repository, timeout):
@@ -40,6 +43,7 @@ def hub(tmp_path, monkeypatch):
     [
         ([*SETTINGS, "model.safetensors", *EXPORTS], "", [*SETTINGS, "model.safetensors"], "."),
         ([*SETTINGS, INDEX, "part.safetensors", "all.safetensors"], "", [*SETTINGS, INDEX, "part.safetensors"], "."),
+        ([*SETTINGS, *PAIR, "decoder_with_past_model.onnx"], "", SETTINGS + PAIR, "."),
         (QUANTIZED, "", QUANTIZED[:1], QUANTIZED[0]),
         (QUANTIZED, ":q8_0", QUANTIZED[1:2], QUANTIZED[1]),
         (QUANTIZED, ":F16", QUANTIZED[2:], QUANTIZED[2]),
@@ -69,3 +73,10 @@ def test_nothing_is_fetched_in_vain(files, name, problem, hub, tmp_path, monkeyp
     with pytest.raises(strop.ModelError, match=problem):
         strop.Decoder(name)
     assert not hub.fetched
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
+    hub.files, hub.config = [*SETTINGS, "model.safetensors"], {"model_type": "novel"}
+    with pytest.raises(strop.ModelError, match=r"novel.*optimum-cli export onnx --model owner/name"):
+        strop.Decoder("owner/name")
+    assert hub.fetched == SETTINGS

@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.generation.rules import GenerationConfig
-from strop.generation.sampling import Logprob, highest, log_softmax, logprob_of
+from strop.generation.sampling import Logprob, highest, log_total, logprob_of
 from strop.generation.search import Caches, Search, SingleSearch, Task
 
 
@@ -58,12 +58,17 @@ class BeamSearch(Search):
         else:
             self._settle()
 
-    def _continuations(self, logits: np.ndarray) -> list[tuple[int, _Beam]]:
-        """The best beams that are one token longer, each with its parent's place; enough for a full set to go on."""
-        sampler, scores = self.task.sampler, log_softmax(logits)
+    def _continuations(self, scores: np.ndarray) -> list[tuple[int, _Beam]]:
+        """The best beams that are one token longer, each with its parent's place; enough for a full set to go on.
+
+        `scores` come as logits, and become the sums of log-probabilities in place.
+        """
+        sampler, unadjusted = self.task.sampler, []
         alternatives = sampler.sampling.logprobs
-        unadjusted = None if alternatives is None else scores.copy()
         for row, beam in zip(scores, self._beams):
+            row -= log_total(row)
+            if alternatives is not None:
+                unadjusted.append(row.copy())
             sampler.adjust(row, beam.tokens)
             row += beam.score
         found = []
@@ -72,8 +77,8 @@ class BeamSearch(Search):
             if scores[parent, token] == -np.inf:
                 break
             tokens, _, logprobs = self._beams[parent]
-            if unadjusted is not None:
-                logprobs = [*logprobs, logprob_of(token, unadjusted[parent], alternatives or 0)]
+            if alternatives is not None:
+                logprobs = [*logprobs, logprob_of(token, unadjusted[parent], alternatives)]
             found.append((parent, _Beam([*tokens, token], float(scores[parent, token]), logprobs)))
         return found
 

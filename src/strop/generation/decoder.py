@@ -15,8 +15,9 @@ from strop.generation.beams import search_for
 from strop.generation.context import Context, checked_tokens
 from strop.generation.folder import is_speech_model
 from strop.generation.hub import locate
-from strop.generation.opening import open_model
+from strop.generation.opening import OpenModel, open_model
 from strop.generation.prefixes import Prefixes
+from strop.generation.released import migrate
 from strop.generation.sampling import Rule, Sampler, Sampling
 from strop.generation.search import Caches, Encoded, Task
 from strop.generation.stream import Generation
@@ -39,7 +40,9 @@ class Decoder:
         path = locate(folder)
         if is_speech_model(path):
             raise ModelError(f"{folder} is a speech model; use `strop transcribe` or `strop.Transcriber`")
-        model = open_model(path, bits, options)
+        self._adopt(open_model(path, bits, options))
+
+    def _adopt(self, model: OpenModel) -> None:
         self.engine, self.tokenizer, self._config = model.engine, model.tokenizer, model.config
         self.context_length = self.engine.context_length
         self.has_encoder = model.start_token is not None
@@ -48,7 +51,15 @@ class Decoder:
         self._schema_vocabulary: Any = None  # made at the first schema
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_schema_vocabulary": None}
+        return {
+            "engine": self.engine,
+            "tokenizer": self.tokenizer,
+            "config": self._config,
+            "start_token": self._start_token,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(migrate(state) if "_text" in state else OpenModel(**state))
 
     def context(self, source: str | Sequence[int] | None = None) -> Context:
         """An empty sequence, for a decoding loop of your own. A model with an encoder needs the `source`."""

@@ -15,7 +15,7 @@ from strop.generation.folder import DecoderFolder
 from strop.generation.step import Stepped
 from strop.ir import Expr
 from strop.runtime.binding import Spec
-from strop.runtime.model import load
+from strop.runtime.model import Model, load
 from strop.runtime.source import Source
 from strop.settings import Workload
 from strop.storage.memory import ALIGNMENT, aligned_bytes
@@ -76,12 +76,17 @@ class DenseCache:
             return True
 
 
+def load_export(folder: DecoderFolder, options: dict[str, Any]) -> ExportedEngine:
+    source = Source.open(folder.model, copied=False).rewritten(Stepped(folder.decoder.get("head_size")))
+    options = {"workload": Workload(decodes=True), **options}
+    return ExportedEngine(load(source, **options), folder.context)
+
+
 class ExportedEngine:
-    def __init__(self, folder: DecoderFolder, **options: Any) -> None:
-        source = Source.open(folder.model, copied=False).rewritten(Stepped(folder.decoder.get("head_size")))
-        options.setdefault("workload", Workload(decodes=True))
-        self.model = load(source, **options)
-        self.context_length = folder.context
+    """`model` is a decoder after `Stepped`."""
+
+    def __init__(self, model: Model, context_length: int | None) -> None:
+        self.model, self.context_length = model, context_length
         (size,) = self.model.outputs[0].shape
         self.vocabulary = size if isinstance(size, int) else self.run([(self.cache(), [0])]).shape[1]
 

@@ -6,16 +6,17 @@ A repository's code and its pickled weights are never among those.
 from __future__ import annotations
 
 import fnmatch
-import json
 import os
 import re
 from pathlib import Path
 
 from strop.errors import ModelError, StropError
+from strop.generation.checkpoints.files import CONFIG, DECODERS, ENCODER, INDEX, WEIGHTS, json_object
+from strop.generation.folder import USUAL_FILES
 
 NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<choice>[\w./-]+))?", re.ASCII)
 SETTINGS = (
-    "config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "tokenizer.json",
+    "config.json", "generation_config.json", "genai_config.json", "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
     "additional_chat_templates/*.jinja", "model.safetensors.index.json",
 )  # fmt: skip
@@ -53,21 +54,33 @@ def _fetch(repository: str, choice: str | None) -> Path:
         paths = [Path(hf_hub_download(repository, name, local_files_only=not is_online)) for name in names]
         return paths[0].parents[names[0].count("/")]
 
-    has_checkpoint = "model.safetensors" in files or "model.safetensors.index.json" in files
     settings = [name for pattern in SETTINGS for name in fnmatch.filter(files, pattern)]
-    if has_checkpoint and "config.json" in files and not choice:
+    if "source.spm" in files:  # Marian's tokenizer
+        settings += ["source.spm", "vocab.json"]
+    if not choice and CONFIG in files and (WEIGHTS in files or INDEX in files):
         folder = download(settings)
-        return download(_shards(folder))
+        weights = [WEIGHTS] if WEIGHTS in files else _shards(folder / INDEX)
+        if not all((folder / name).exists() for name in weights):
+            _check_architecture(repository, folder)
+        return download(weights)
     if chosen := _choose_gguf(files, choice):
         return download(chosen) / chosen[0]
-    graphs = [name for name in files if name.endswith(".onnx") and choice in (None, name)]
-    usual = [name for name in graphs if Path(name).name in ("model.onnx", "decoder_model_merged.onnx")]
-    if len(graphs) == 1 or len(usual) == 1:
-        graph = (usual or graphs)[0]
-        return download(settings + [name for name in files if name.startswith(graph)]) / graph
+    if graphs := _choose_onnx(files, choice):
+        folder = download(settings + [name for name in files if name.startswith(tuple(graphs))])  # with their weights
+        return folder / graphs[0] if len(graphs) == 1 else folder
     if choices := [name for name in files if name.endswith((".gguf", ".onnx"))]:
         raise ModelError(f"{repository}: choose a file, as {repository}:FILE, from {', '.join(choices)}")
     raise ModelError(f"{repository} has no safetensors, GGUF or ONNX file; strop does not unpickle weights")
+
+
+def _check_architecture(repository: str, folder: Path) -> None:
+    """Refuse a model that strop cannot describe before its weights are fetched."""
+    from strop.generation.checkpoints.reader import check_config
+
+    try:
+        check_config(json_object((folder / CONFIG).read_bytes(), CONFIG))
+    except ModelError as error:
+        raise ModelError(f"{repository}: {str(error).replace('--model MODEL', f'--model {repository}')}") from None
 
 
 def _listing(repository: str) -> tuple[list[str], bool]:
@@ -85,12 +98,23 @@ def _listing(repository: str) -> tuple[list[str], bool]:
         return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()], False
 
 
-def _shards(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return ["model.safetensors"]
-    names = json.loads(index.read_bytes()).get("weight_map", {}).values()
-    return sorted({name for name in names if str(name).endswith(".safetensors")})
+def _shards(index: Path) -> list[str]:
+    """The files that an index names, and never a pickle."""
+    shards = json_object(index.read_bytes(), INDEX).get("weight_map")
+    names = map(str, shards.values()) if isinstance(shards, dict) else ()
+    return sorted({name for name in names if name.endswith(".safetensors") and ".." not in name})
+
+
+def _choose_onnx(files: list[str], choice: str | None) -> list[str]:
+    """The graph that `choice` names; or the usual one, with its encoder if it has one; else nothing."""
+    graphs = [name for name in files if name.endswith(".onnx") and choice in (None, name)]
+    for place in ("", "onnx/"):
+        decoders = [place + name for name in DECODERS if place + name in graphs]
+        if decoders and place + ENCODER in graphs:
+            return [place + ENCODER, decoders[0]]
+        if usual := [place + name for name in USUAL_FILES if place + name in graphs]:
+            return usual[:1]
+    return graphs if len(graphs) == 1 else []
 
 
 def _choose_gguf(files: list[str], choice: str | None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from strop.errors import InputError, ModelError
 from strop.generation.checkpoints import is_checkpoint, open_engine
-from strop.generation.exported import ExportedEngine
+from strop.generation.exported import load_export
 from strop.generation.folder import DecoderFolder
 from strop.generation.rules import GenerationConfig
 from strop.generation.text.from_folder import read_tokenizer
@@ -43,7 +43,7 @@ def open_model(path: Path, bits: int | None, options: dict[str, Any]) -> OpenMod
             f"bits is for safetensors and GGUF files; for an export, use `strop quantize --weights {bits}`"
         )
     else:
-        engine = ExportedEngine(folder, **options)
+        engine = load_export(folder, options)
     try:
         config = GenerationConfig.read(folder.generation, engine.vocabulary)
     except ModelError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,9 +26,6 @@ class Prefixes:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.Lock()
         self._kept: list[_Kept] = []  # the most recently used is last
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Prefixes, (self._engine,)  # prompts do not travel
 
     def start(self, prompt: Sequence[int]) -> Cache:
         """A cache with the longest known start of `prompt`, short of its last token, whose logits are needed."""

@@ -9,33 +9,29 @@ from typing import Any
 import numpy as np
 
 from strop.errors import ModelError
-from strop.generation.sampling import Rule
+from strop.generation.sampling import Rule, log_total
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()  # as the answer's first
+    bad_words_ids: Sequence[Sequence[int]] = ()  # runs of tokens that may not be completed
     forced_bos_token_id: int | None = None  # the second token of the sequence
     forced_eos_token_id: int | Sequence[int] | None = None  # the last token that there is room for
     min_length: int = 0  # of the whole sequence, before it may end
     min_new_tokens: int = 0
     no_repeat_ngram_size: int = 0
+    renormalize_logits: bool = False  # whether beams are scored among the tokens that are allowed
     length_penalty: float = 1.0
     early_stopping: bool | str = False
 
     @staticmethod
     def read(settings: Mapping[str, Any], vocabulary: int) -> GenerationConfig:
-        given = {each.name: settings[each.name] for each in fields(GenerationConfig) if settings.get(each.name)}
-        given |= {name: 0 for name in ("forced_bos_token_id", "length_penalty") if settings.get(name) == 0}
+        given: dict[str, Any] = {each.name: settings.get(each.name) for each in fields(GenerationConfig)}
+        given = {name: value for name, value in given.items() if value not in (None, [])}
         for name, value in given.items():
-            if "token_id" in name or "suppress" in name:
-                tokens = value if isinstance(value, list) else [value]
-                is_valid = all(type(token) is int and 0 <= token < vocabulary for token in tokens)
-            else:
-                is_valid = isinstance(value, int) or name == "early_stopping"
-                is_valid |= name == "length_penalty" and isinstance(value, float)
-            if not is_valid:
+            if not _is_valid(name, value, vocabulary):
                 raise ModelError(f"the generation setting {name}={value!r:.60} does not suit the model")
         return GenerationConfig(**given)
 
@@ -51,6 +47,10 @@ class GenerationConfig:
         def apply(scores: np.ndarray, answer: Sequence[int]) -> None:
             if self.no_repeat_ngram_size:
                 scores[_repeating([*prompt, *answer], self.no_repeat_ngram_size)] = -np.inf
+            for *start, last in self.bad_words_ids:
+                is_next = [*prompt, *answer][-len(start) :] == start if start else last not in ends
+                if is_next:
+                    scores[last] = -np.inf
             if len(answer) < shortest:
                 scores[list(ends)] = -np.inf
             if forces_first and not answer:
@@ -60,8 +60,23 @@ class GenerationConfig:
             scores[suppressed] = -np.inf
             if len(answer) == (1 if forces_first else 0):
                 scores[suppressed_first] = -np.inf
+            if self.renormalize_logits:
+                scores -= log_total(scores)
 
         return [] if self == GenerationConfig() else [apply]
+
+
+def _is_valid(name: str, value: Any, vocabulary: int) -> bool:
+    def are_tokens(tokens: Any) -> bool:
+        return isinstance(tokens, list) and all(type(token) is int and 0 <= token < vocabulary for token in tokens)
+
+    if name == "bad_words_ids":
+        return isinstance(value, list) and all(word and are_tokens(word) for word in value)
+    if name.endswith(("suppress_tokens", "token_id")):
+        return are_tokens(value) or (name.endswith("token_id") and are_tokens([value]))
+    if name == "length_penalty":
+        return isinstance(value, int | float) and -10 <= value <= 10
+    return name == "early_stopping" or (isinstance(value, int) and value >= 0)
 
 
 def _force(scores: np.ndarray, tokens: Any) -> None:

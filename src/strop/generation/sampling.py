@@ -14,6 +14,7 @@ from strop.errors import InputError, ModelError
 
 # Changes the scores of the next token in place, given the answer so far. A score of -inf forbids a token.
 Rule = Callable[[np.ndarray, Sequence[int]], None]
+BLOCK = 1024  # scores
 LARGEST = 1e6  # of a penalty or a bias: far beyond any logit, and far from overflowing float32
 
 
@@ -134,25 +135,25 @@ def _nucleus(tokens: np.ndarray, weights: np.ndarray, share: float) -> tuple[np.
     return tokens[kept], weights[kept]
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Log-probabilities along the last axis."""
-    highest = logits.max(-1, keepdims=True)
-    if not np.isfinite(highest).all():
-        raise ModelError(f"the model gave a logit of {highest[~np.isfinite(highest)][0]}")
-    shifted = logits - highest
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
+def log_total(logits: np.ndarray) -> np.floating:
+    """What to take off a vector of logits to make them log-probabilities."""
+    if not math.isfinite(best := logits.max()):
+        raise ModelError(f"the model gave a logit of {best}")
+    shifted = logits - best
+    return best + np.log(np.exp(shifted, out=shifted).sum())
 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The places of the `count` highest scores, in falling order."""
-    places = np.arange(scores.size)
-    if 0 < count * 64 < scores.size:  # so many runs each have a score this high, so no lower one can count
-        floor = scores[: scores.size // count * count].reshape(count, -1).max(1).min()
-        places = np.flatnonzero(scores >= floor)
-    if 0 < count < places.size:
-        places = np.sort(places[np.argpartition(-scores[places], count - 1)[:count]])
-    return places[np.argsort(-scores[places], kind="stable")[:count]] if count else places[:0]
+    """The places of the `count` highest scores, in falling order. Only the blocks with the highest peaks are sorted."""
+    if not count:
+        return np.empty(0, np.intp)
+    peaks = np.maximum.reduceat(scores, np.arange(0, scores.size, BLOCK))
+    blocks = np.argsort(-peaks)[:count]
+    places = (np.sort(blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    places = places[places < scores.size]
+    if len(blocks) == count:
+        places = places[scores[places] >= peaks[blocks[-1]]]
+    return places[np.argsort(-scores[places], kind="stable")[:count]]
 
 
 def logprob_of(token: int, logprobs: np.ndarray, alternatives: int) -> Logprob:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from strop.generation.engine import Cache, Row
-from strop.generation.sampling import Logprob, Sampler, log_softmax, logprob_of
+from strop.generation.sampling import Logprob, Sampler, log_total, logprob_of
 
 
 class Caches(Protocol):
@@ -104,7 +104,7 @@ class SingleSearch(Search):
 
     def _choose(self, logits: np.ndarray) -> None:
         task, alternatives = self.task, self.task.sampler.sampling.logprobs
-        logprobs = None if alternatives is None else log_softmax(logits[0])
+        logprobs = None if alternatives is None else logits[0] - log_total(logits[0])
         token = task.sampler.choose(logits[0], self.tokens)
         if logprobs is not None:
             logprob = logprob_of(token, logprobs, alternatives or 0)

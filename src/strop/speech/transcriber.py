@@ -16,7 +16,7 @@ from strop.generation.engine import Cache
 from strop.generation.folder import DecoderFolder, is_speech_model
 from strop.generation.hub import locate
 from strop.generation.opening import open_model
-from strop.generation.sampling import Sampler, Sampling, log_softmax
+from strop.generation.sampling import Sampler, Sampling, log_total
 from strop.generation.search import Search, SingleSearch, Task
 from strop.speech.audio import Audio, Recording
 from strop.speech.features import FRAMES_PER_SECOND, WINDOW, Spectrogram, front_end
@@ -81,7 +81,7 @@ class _ScoredSearch(SingleSearch):
         count = len(self.tokens)
         super()._choose(logits)
         token = self.tokens[count] if len(self.tokens) > count else next(iter(self.task.ends))
-        self._total += float(log_softmax(logits[0])[token])
+        self._total += float(logits[0, token] - log_total(logits[0]))
         self.score = self._total / (count + 1)
 
 
@@ -161,8 +161,8 @@ class Transcriber:
         progress(spectrogram.seconds, spectrogram.seconds)
 
     def _hear(self, cache: Cache, request: _Request) -> _Heard:
-        logprobs = log_softmax(self.engine.run([(cache, request.before)])[0])
-        no_speech = float(np.exp(logprobs[self._vocabulary.no_speech]))
+        logits = self.engine.run([(cache, request.before)])[0]
+        no_speech = float(np.exp(logits[self._vocabulary.no_speech] - log_total(logits)))
         for temperature in request.temperatures:
             search = self._search(cache, request, temperature)
             while search.reason is None:

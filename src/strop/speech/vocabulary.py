@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.generation.opening import OpenModel
+from strop.generation.sampling import log_total
 
 FRAMES_PER_TIMESTAMP = 2
 
@@ -72,8 +73,7 @@ class Vocabulary:
             scores[first:] = -np.inf
         else:  # one has just ended
             scores[: self.end] = scores[first:latest] = -np.inf
-        best = scores[first:].max()
-        if best > -np.inf and best + np.log(np.exp(scores[first:] - best).sum()) > scores[:first].max():
+        if scores[first:].max() > -np.inf and log_total(scores[first:]) > scores[:first].max():
             scores[:first] = -np.inf  # some timestamp is likelier than any word
 
     def spans(self, tokens: list[int], length: int) -> tuple[list[Span], int]:

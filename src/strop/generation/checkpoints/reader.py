@@ -32,15 +32,22 @@ def read_graph(files: Folder, names: Sequence[str], side: str | None, bits: int 
         if side is None:
             sizes, tensors = _understood(config), safetensors_folder.open_tensors(files, names[1:], stack)
             return decoder_only.decoder_graph(sizes, tensors, bits, half_cache)
-        if (kind := str(config.get("model_type"))) not in encoder_families.FAMILIES:
-            known = ", ".join(encoder_families.FAMILIES)
-            raise ModelError(f"the architecture {kind!r} is not one of {known}; run it through optimum and the drop-in")
+        check_config(config)
         if names[1].endswith(".onnx"):
             tensors = optimum_folder.open_tensors(files, *names[1:])
         else:
             tensors = safetensors_folder.open_tensors(files, names[1:], stack)
         make = encoder_decoder.encoder_graph if side == "encoder" else encoder_decoder.decoder_graph
         return make(encoder_families.sizes_of(config), tensors, bits, half_cache)
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Refuse, by its config.json alone, a model that cannot be described."""
+    if not config.get("is_encoder_decoder"):
+        _understood(config)
+    elif (kind := str(config.get("model_type"))) not in encoder_families.FAMILIES:
+        known = ", ".join(encoder_families.FAMILIES)
+        raise ModelError(f"the architecture {kind!r} is not one of {known}; run it through optimum and the drop-in")
 
 
 def _read_gguf(file: GgufFile, bits: int | None, half_cache: bool) -> Graph:

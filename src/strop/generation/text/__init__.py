@@ -7,3 +7,7 @@ from strop.errors import StropError
 for _package in ("jinja2", "tokenizers"):
     if find_spec(_package) is None:
         raise StropError(f"generating text needs {_package}: install strop's `generate` extra")
+
+
+class Text:
+    """The class that a `Decoder` pickled by version 0.1 names for its tokenizer; `generation.released` reads it."""

@@ -8,6 +8,7 @@ import tokenizers
 
 from strop.errors import ModelError
 from strop.generation.folder import DecoderFolder
+from strop.generation.text.marian import MarianTokenizer
 from strop.generation.text.tokenizer import Tokenizer, compiled
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -56,20 +57,31 @@ class FolderTokenizer(Tokenizer):
         return self._frame[0] + tokens + self._frame[1] if framed and self._frame else tokens
 
 
-def read_tokenizer(folder: DecoderFolder) -> FolderTokenizer:
+def read_tokenizer(folder: DecoderFolder) -> Tokenizer:
+    if not (folder.path / "tokenizer.json").exists() and (folder.path / "source.spm").is_file():
+        return _read_marian(folder)
     if (definition := folder.text("tokenizer.json")) is None:
         raise ModelError(f"{folder.path} has no tokenizer.json; copy it from the original model")
     settings = folder.read("tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # an older folder, in which this file has the last word
         settings |= folder.read("special_tokens_map.json")
-    templates = _templates(folder, settings.pop("chat_template", None))
+    templates = templates_of(folder, settings.pop("chat_template", None))
     try:
         return FolderTokenizer(definition, settings, templates, folder.stop_tokens)
     except Exception as error:  # the library raises no narrower type
         raise ModelError(f"{folder.path / 'tokenizer.json'}: {error}") from None
 
 
-def _templates(folder: DecoderFolder, configured: Any) -> dict[str, str]:
+def _read_marian(folder: DecoderFolder) -> Tokenizer:
+    if folder.read("tokenizer_config.json").get("separate_vocabs"):
+        raise ModelError(f"{folder.path}: the setting separate_vocabs is not supported")
+    try:
+        return MarianTokenizer((folder.path / "source.spm").read_bytes(), folder.read("vocab.json"), folder.stop_tokens)
+    except Exception as error:  # the libraries raise no narrower type
+        raise ModelError(f"{folder.path}: source.spm and vocab.json cannot be read: {error!r}") from None
+
+
+def templates_of(folder: DecoderFolder, configured: Any) -> dict[str, str]:
     """The chat templates by name. Files of their own go before those in the settings."""
     extra = sorted(folder.path.glob("additional_chat_templates/*.jinja"))
     names = {"default": "chat_template.jinja"} | {file.stem: f"{file.parent.name}/{file.name}" for file in extra}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import heapq
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 
 from strop.errors import ModelError
 from strop.generation.text.splitting import SCHEMES
-from strop.generation.text.tokenizer import Tokenizer, compiled
+from strop.generation.text.tokenizer import SPACE, Tokenizer, added_token, compiled
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # kinds of token
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -19,7 +20,6 @@ ENDINGS = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>",
     "<eos>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
-SPACE = "\u2581"  # how SentencePiece spells a space
 ASCII_SPACES = " \t\n\v\f\r"
 
 
@@ -51,8 +51,12 @@ class GgufTokenizer(Tokenizer):
         self._stripping = self._stripping_tokens()
         self._adds_space = self._field("add_space_prefix", True)
         definition = self._sentencepiece() if self._is_sentencepiece else self._byte_pairs()
-        definition |= {"version": "1.0", "added_tokens": [self._entry(name, kind) for name, kind in added.items()]}
+        entries = [added_token(name, self._numbers[name], kind != USER_DEFINED) for name, kind in added.items()]
+        definition |= {"version": "1.0", "added_tokens": entries}
         self.library = compiled(tokenizers.Tokenizer.from_str(json.dumps(definition)))
+        # The library would take an added token such as "ö" for the byte that this letter spells.
+        misread = [name for name, kind in added.items() if kind == USER_DEFINED and not name.isascii()]
+        self._literal = {} if self._is_sentencepiece else {self._numbers[name]: name.encode() for name in misread}
         begins = self._is_sentencepiece or self._scheme().begins_with_bos
         self._before = [roles["bos"]] if self._field("add_bos_token", begins) and "bos" in roles else []
         self._after = [roles["eos"]] if self._field("add_eos_token", False) and "eos" in roles else []
@@ -79,10 +83,6 @@ class GgufTokenizer(Tokenizer):
             return set(self._added) - {"<unk>", "<s>", "<|endoftext|>"}
         return set()
 
-    def _entry(self, name: str, kind: int) -> dict[str, Any]:
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-        return {"id": self._numbers[name], "content": name, "special": kind != USER_DEFINED, **flags}
-
     def _sentencepiece(self) -> dict[str, Any]:
         """A definition that serves only to decode: the library cannot merge by scores."""
         self._scores = dict(zip(self._field("tokens"), self._field("scores", [0] * len(self._numbers))))
@@ -108,6 +108,15 @@ class GgufTokenizer(Tokenizer):
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
             "decoder": as_bytes,
         }
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self._literal.keys().isdisjoint(tokens):
+            return super().decode(tokens)
+        spelled = [self.token_bytes(token) for token in tokens if not self.is_silent(token)]
+        return b"".join(spelled).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._literal.get(token) or super().token_bytes(token)
 
     def _encode(self, text: str, framed: bool) -> list[int]:
         tokens: list[int] = []

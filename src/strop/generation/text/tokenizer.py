@@ -13,6 +13,7 @@ from strop.errors import InputError
 
 SLICE = 1 << 16  # characters that are tokenised at a time to size up a long text; each takes some 150 bytes
 LONGEST_CONTEXT = 1 << 21  # tokens, for a model that does not state its own
+SPACE = "\u2581"  # how SentencePiece spells a space
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 on.
@@ -74,6 +75,12 @@ class Tokenizer(ABC):
         if "\ufffd" in once and all(letter in BYTE_OF_LETTER for letter in name):
             return bytes(BYTE_OF_LETTER[letter] for letter in name)
         return twice[len(once) :].encode()  # a text's first token may lose its space
+
+
+def added_token(name: str, number: int, is_special: bool) -> dict[str, Any]:
+    """An entry for the `added_tokens` of a tokenizer's definition."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": number, "content": name, "special": is_special, **flags}
 
 
 def compiled(tokenizer: Any) -> Any:
