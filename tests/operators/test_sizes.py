@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx_models import parse
-from runtime.models import count_compilations, whole_numbers
+from runtime.models import count_compilations, load, whole_numbers
 
 import strop
 from strop.codegen.generate import generate
@@ -311,3 +311,28 @@ def test_many_open_lengths_join():
         agree(model, peer, *[whole_numbers(2, 1 + (i * 7 + seed) % 5, seed=i) for i in range(30)])
     items = generate(decompose(model.graph).graph, find_target("host")).items
     assert max(len(symbols_of([*step.space, *step.views[0].strides, step.views[0].offset])) for step in items) <= 12
+
+
+@pytest.mark.parametrize("bounds", ["one, end", "two, rest", "zero, less", "one, end, zero, two"])
+def test_a_long_chain_of_slices_keeps_its_sizes_short(bounds):
+    """Each slice clamps its bounds, which could double the expression of its length."""
+    lines = [
+        f"t{i} = Shape(x{i})\n less{i} = Sub(t{i}, three)\n "
+        f"cut{i} = Slice(x{i}, {bounds.replace('less', f'less{i}')})\n"
+        f"x{i + 1} = Concat <axis = 0> (cut{i}, z)"
+        for i in range(24)
+    ]
+    model, peer = both(f"(float[t] x0, float[u] z) => (x24) {NUMBERS} {{ {' '.join(lines)} }}", device="reference")
+    for t, u in [(100, 1), (7, 4), (1, 1), (300, 9)]:
+        agree(model, peer, np.arange(t, dtype=np.float32), whole_numbers(u))
+    assert len(model.plans) == 1 and len(str(model.outputs[0].shape)) < 2000
+
+
+def test_slices_with_fixed_bounds_on_an_open_axis():
+    bounds = [None, -9, -3, -1, 0, 1, 2, 9]
+    slices = [slice(start, stop, step) for start in bounds for stop in bounds for step in (1, 2)]
+    model = load(lambda x: [x[each] for each in slices], (("n",), np.int32), device="reference")
+    for n in range(1, 12):
+        x = np.arange(n, dtype=np.int32)
+        assert [y.tolist() for y in model.run(x)] == [x[each].tolist() for each in slices]
+    assert len(model.plans) == 1

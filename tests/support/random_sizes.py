@@ -225,7 +225,7 @@ CONTROL = ["branch", "branch", "loop", "loop", "scan"]
 def draw(seed):
     """The model, its layers' names, and the inputs of each call."""
     builder = Builder(seed)
-    y, rng = builder.chain("x", 3), builder.rng
+    y, rng = builder.chain("x", 7 if seed % 16 == 14 else 3), builder.rng  # long ones cost several times as much
     inputs = [
         helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", "columns", DEPTH]),
         helper.make_tensor_value_info("z", TensorProto.FLOAT, [rng.choice(["rows", "others"]), "more", DEPTH]),

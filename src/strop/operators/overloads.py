@@ -107,8 +107,23 @@ def slice_range(dim: Dim, start: Any, stop: Any, step: Any) -> tuple[Dim, Dim, i
         return smaller(larger(from_front(index, dim), low), high)
 
     first, last = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
-    count = larger(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
+    span = last - first if step > 0 else first - last
+    if step > 0 and isinstance(dim, Expr) and (plain := _plain_span(dim, start, stop)) is not None:
+        span = plain
+    count = larger(ceil_div(span, abs(step)), 0)
     return first, count, step if count not in (0, 1) else 1
+
+
+def _plain_span(dim: Expr, start: Any, stop: Any) -> Dim | None:
+    """For bounds that are numbers, the length of `[start:stop]` if that is positive, else something that is not.
+
+    It names `dim` once. The difference of the clamped bounds names it twice, and would double with every slice.
+    """
+    start, stop = as_dim(0 if start is None else start), as_dim(END if stop is None else stop)
+    if not isinstance(start, int) or not isinstance(stop, int) or max(abs(start), -stop) >= END:
+        return None
+    end = dim + stop if stop < 0 else dim if stop >= END else smaller(stop, dim)
+    return end - start if start >= 0 else smaller(end, end - dim - start)
 
 
 def subscript(x: Value, key: Any) -> Value:

@@ -12,6 +12,7 @@ from strop.ir import Graph, NeedsFacts, Node, TensorType, Value
 from strop.ir.check import check_count
 from strop.ir.dims import evaluate
 from strop.operators import primitives as p
+from strop.operators.primitives.effects import with_short_sizes
 from strop.operators.registry import DECOMPOSITIONS, PRIMITIVES, apply, dims_value, record
 from strop.operators.tape import Context, Rounding, current, recording
 
@@ -33,7 +34,9 @@ def call(graph: Graph, inputs: Sequence[Value], branch: int = 0) -> list[Value]:
             context.layer, context.path = node.name or outer[0], (*outer[1], outer[2], branch, position)
             context.names = 0
             results = _expand(node, [values.get(value, value) for value in node.inputs])
-            values.update({old: _marked(new, old) for old, new in zip(node.outputs, results) if new is not None})
+            for old, new in zip(node.outputs, results):
+                if new is not None:
+                    values[old] = _marked(with_short_sizes(new), old)
     finally:
         context.layer, context.path, context.names = outer[0], outer[1], outer[2] + 1
     return [values.get(value, value) for value in graph.outputs]

@@ -39,6 +39,7 @@ class Context:
     recorded: int = 0
     replayed: int = 0  # nodes of graphs, which may be very many and yet record nothing
     presumes: bool = False  # someone will check the guards, so some may be added only to keep sizes simple
+    may_cut: bool = False  # the runtime will run the graph, so cuts may be added only to keep sizes simple
     folds_all: bool = False  # the inputs are a run's own, and everything is computed as it is recorded
     measures: bool = False  # whether there may be inner sizes
     looping: bool = False  # there may, and a loop's body is being recorded

@@ -36,13 +36,14 @@ def decompose(
     facts: Facts = NO_FACTS,
     presumes: bool = False,
     measures: bool = False,
+    may_cut: bool = False,
 ) -> Lowered:
     """The graph in primitives, under these facts.
 
-    With `presumes` it may add optional guards, which the caller must test. With `measures` it may use inner sizes,
-    which need no unrolling and no cut.
+    With `presumes` it may add optional guards, which the caller must test, and with `may_cut` cuts that it could do
+    without. With `measures` it may use inner sizes, which need no unrolling and no cut.
     """
-    context = Context(rounding, facts, presumes=presumes, measures=measures)
+    context = Context(rounding, facts, presumes=presumes, measures=measures, may_cut=may_cut)
     inputs = [Value(_input_type(value, i, facts), value.name) for i, value in enumerate(graph.inputs)]
     if unranked := [InputShape(i) for i, value in enumerate(inputs) if not value.type.ranked]:
         return Lowered(Graph(inputs, [], []), {}, NeedsFacts(unranked))

@@ -23,7 +23,7 @@ from strop.runtime.python_stages import PythonProgram
 
 def make_plan(graph: Graph, device: Device, options: Options, facts: Facts) -> Plan:
     def lower(measures: bool = False) -> Lowered:
-        lowered = decompose(graph, options.rounding, facts, Mode.CAUTIOUS not in facts, measures)
+        lowered = decompose(graph, options.rounding, facts, Mode.CAUTIOUS not in facts, measures, may_cut=True)
         return replace(lowered, graph=zero_padding(lowered.graph)) if options.settings.skip_padding else lowered
 
     lowered = lower(measures=Mode.UNROLLED not in facts)

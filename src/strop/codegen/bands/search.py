@@ -18,6 +18,8 @@ from strop.kernels.step import Buffer, Step, View, dense_strides
 
 LONGEST = 32  # steps in a chain
 
+SAMPLES = (1024, 3072, 1031)  # values to try for all symbols; they leave different remainders
+
 
 def chain_steps(items: Sequence[Item], costs: BandCosts) -> list[Item | Chain]:
     """Group neighbouring steps into the chains that save the most."""
@@ -142,16 +144,19 @@ def _rows_of(link: Link, position: int) -> tuple[Dim, int, int] | None:
     (stride, uneven), (first, rest) = divide(view.strides[link.axis], row), divide(view.offset, row)
     span = sum((extent - 1) * each for extent, each in zip(link.step.extents[inner], view.strides[inner]))
     span += link.step.kernel.last_run(position) - 1
-    if uneven != 0 or not isinstance(stride, int) or stride < 1 or any(_sample(each, 1) < 0 for each in view.strides):
+    runs_backwards = any(_sample(each, SAMPLES[0]) < 0 for each in view.strides)
+    if uneven != 0 or not isinstance(stride, int) or stride < 1 or runs_backwards:
         return None
-    # A row buffer has the same height at every image width; two widths tell it from a view that wraps around rows.
-    found = {(_sample(rest, n) // _sample(row, n), _sample(rest + span, n) // _sample(row, n)) for n in (1, 3)}
+    # A row buffer has the same height at every image width; a few widths tell it from a view that wraps around rows.
+    if any(_sample(row, size) <= 0 for size in SAMPLES):  # its width is a remainder, or the like
+        return None
+    found = {tuple(_sample(place, size) // _sample(row, size) for place in (rest, rest + span)) for size in SAMPLES}
     top, bottom = found.pop()
     return None if found else (first + top, stride, bottom - top + 1)
 
 
-def _sample(dim: Dim, scale: int) -> int:
-    return evaluate(dim, dict.fromkeys(symbols_of([dim]), 1024 * scale))
+def _sample(dim: Dim, size: int) -> int:
+    return evaluate(dim, dict.fromkeys(symbols_of([dim]), size))
 
 
 def _in_scratch(chain: Chain, names: dict[Dim, str], costs: BandCosts) -> Chain:

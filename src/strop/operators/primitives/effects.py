@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from strop.ir.inner import LOOP_CAPACITY, inner_symbols
 from strop.ir.names import DataName
 from strop.operators.primitives.elementwise import cast, clamp, less_equal
 from strop.operators.primitives.inner import measure
-from strop.operators.primitives.movement import reshape, take_slice
+from strop.operators.primitives.movement import annotate, reshape, take_slice
 from strop.operators.primitives.reduction import reduce
 from strop.operators.registry import constant, record
 from strop.operators.sizes.follow import known
@@ -23,6 +24,7 @@ from strop.operators.sizes.sources import SMALL, Element, sources
 from strop.operators.tape import assume_at_least, assume_equal, current, holds, live_nodes, pinned_size
 
 HUGE = 1 << 40  # beyond any tensor's size, and far from overflowing
+LONG_TEXT = 600  # characters in one factor of a size
 
 
 class NeedsCut(Exception):
@@ -134,6 +136,31 @@ def across_cut(values: Sequence[Value]) -> list[Value]:
         shape = [named.get((i, axis), dim) for axis, dim in enumerate(values[i].shape)]
         results[i] = reshape(take_slice(results[i], [0], [product(shape)]), shape)
     return results
+
+
+def with_short_sizes(x: Value) -> Value:
+    """`x` with a symbol for each size whose expression has grown long, as one does that doubles with every layer."""
+    context = current().context
+    if not context.may_cut or current().depth or not any(map(_is_long, x.shape)):
+        return x
+    sizes = tuple(_named(dim) if _is_long(dim) else dim for dim in x.shape)
+    attrs = {"starts": (0,) * x.rank, "sizes": sizes, "steps": (1,) * x.rank}
+    return annotate(record("slice", [x], [TensorType(x.dtype, sizes)], attrs)[0], x.quantization)
+
+
+def _is_long(dim: Dim) -> bool:
+    """A sum of many short terms is not: it grows only as the model does."""
+    if not isinstance(dim, Expr) or len(dim.text) <= LONG_TEXT or inner_symbols([dim]):
+        return False
+    return any(len(atom.text) > LONG_TEXT for term in dim.terms for atom in term)
+
+
+def _named(dim: Dim) -> Dim:
+    """A symbol that the start of a call computes. Its name follows from `dim`, so it means the same in every plan."""
+    tape, name = current(), f"#size{hashlib.sha256(str(dim).encode()).hexdigest()[:16]}"
+    if ("named", name) not in tape.known:
+        tape.known["named", name] = [_symbol_for(constant(dim, np.int64), name, 0)]
+    return tape.known["named", name][0]
 
 
 def unknown_size() -> Dim:

@@ -66,8 +66,8 @@ def Loop(*inputs: Any, body: Graph, captured: int) -> list[Value]:
 
     _pack_for_lookup(outer)
     with suppress(p.NeedsCut):
-        # Only the runtime, which is what presumes, can stop to read shapes. Others do better to unroll.
-        return _with_captured_sizes(outer, compiled, may_cut=current().context.presumes)
+        # Only the runtime can stop to read shapes. Others do better to unroll.
+        return _with_captured_sizes(outer, compiled, may_cut=current().context.may_cut)
     return _Loop(body, outer, condition is not None).unrolled(running, int(p.static(limit)), carried)
 
 
