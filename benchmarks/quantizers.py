@@ -2,6 +2,7 @@
 
 Each is calibrated on 32 crops of photographs, and judged on 32 crops of other photographs in the format's own runtime.
 The peers' files are kept in STROP_MODELS_DIR. STROP_QUANTIZERS_PYTHON names an interpreter that has the peers.
+With the name `duration`, it only times ResNet-50 with 100 samples. `--quick` leaves out the full-integer files.
 """
 
 from __future__ import annotations
@@ -118,8 +119,17 @@ def own_file(benchmark: catalog.Benchmark, suffix: str) -> Path:
     return catalog.models_folder() / "quantizers" / f"{benchmark.name}.strop{suffix}"
 
 
+def time_resnet() -> None:
+    (resnet,) = catalog.benchmarks("resnet50_f32")
+    seconds = stopwatch(strop.quantize, resnet.path, own_file(resnet, ".100.onnx"), crops(resnet, "calibration", 100))
+    print(f"ResNet-50 with 100 samples takes {seconds:.0f} s: {'passed' if seconds < MOST_SECONDS else 'failed'}.")
+    sys.exit(seconds >= MOST_SECONDS)
+
+
 def main() -> None:
     args = arguments(__doc__)
+    if args.names == ["duration"]:
+        time_resnet()
     heads = ["Model", "Best peer", "Its dB", "strop's dB", "Gain", "Size over the peer's", "Time over the peer's"]
     print(markdown([*heads, "Seconds to quantise", "Verifies", "Full integer, in dB"], []))
     rows = []
@@ -140,12 +150,6 @@ def main() -> None:
     passed = mean(gains) >= GAIN and min(gains) >= 0 and max(*sizes, *times) <= ALLOWANCE and all(verified)
     print(f"\nThe gain is {mean(gains):.1f} dB in the mean and {min(gains):.1f} at least.", end=" ")
     print(f"At most, size is {max(sizes):.2f} and time {max(times):.2f}: {'passed' if passed else 'failed'}.")
-    if not args.names or any(part in "resnet50_f32" for part in args.names):
-        (resnet,) = catalog.benchmarks("resnet50_f32")
-        seconds = stopwatch(
-            strop.quantize, resnet.path, own_file(resnet, ".100.onnx"), crops(resnet, "calibration", 100)
-        )
-        print(f"ResNet-50 with 100 samples takes {seconds:.0f} s: {'passed' if seconds < MOST_SECONDS else 'failed'}.")
     sys.exit(not passed)
 
 

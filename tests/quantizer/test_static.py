@@ -51,7 +51,7 @@ def test_full_integer_gives_the_bytes_of_tflite_micro(original, tmp_path):
     assert {x.dtype.name for x in model.graph.values()} == {"int8", "int32"}
     assert set(operators(path)) <= {
         *("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "HARD_SWISH", "MAX_POOL_2D", "MEAN", "MUL"),
-        *("PAD", "RESHAPE", "TRANSPOSE"),
+        *("PAD", "PADV2", "RESHAPE", "TRANSPOSE"),
     }
     assert operators(path).count("TRANSPOSE") == 1
     assert decibels(results(path, UNSEEN), results(original, UNSEEN)) > 27

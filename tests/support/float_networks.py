@@ -52,7 +52,7 @@ def mobile(path, shape="1, 3, 16, 16", opset=17):
         narrow = Conv(excited, w4)
         f = Conv(narrow, w5)
         sum = Add(narrow, f)
-        largest = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(sum)
+        largest = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]>(sum)
         features = GlobalAveragePool(largest)
         flat = Flatten(features)
         y = Gemm<transB = 1>(flat, w6, b6)

@@ -102,6 +102,8 @@ class Calibration:
 
     def _keep_in_float(self, x: Value, count: int) -> None:
         """A mask may hold infinities, but a layer's input or result must not."""
+        if x in self.network.producers and self.network.producers[x].role is Role.MOVE:
+            return  # padding for a maximum, which saturates to the same effect
         for step in self.network.neighbours(x):
             if step.layer:
                 raise InputError(f"on sample {count + 1}, the float model has NaN or infinity at layer {step.name!r}")
@@ -120,7 +122,7 @@ class Calibration:
         power = np.sum(weights @ moments.products * weights, (1, 3)) / max(moments.count, 1)
         ratio = np.median(np.sqrt(power.ravel()) / np.abs(step.layer.bias))
         peak = max(below, above)
-        if (ratio > ODD_SCALE and peak > ODD_SCALE) or (ratio < 1 / ODD_SCALE and peak < ODD_SCALE):
+        if (ratio > ODD_SCALE and peak > ODD_SCALE) or (0 < ratio < 1 / ODD_SCALE and peak < ODD_SCALE):
             fault = "large" if ratio > 1 else "small"
             warnings.warn(
                 f"the samples run from {0 - below:.3g} to {above:.3g}, which looks too {fault} "

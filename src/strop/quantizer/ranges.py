@@ -11,6 +11,7 @@ from strop.quantizer.statistics import Peaks
 STEPS = 255
 # An unseen input's peak is taken to be a sample's, times a log-normal gain. Its spread follows that of the peaks.
 SPREADS = (0.1, 0.3)
+TOO_FEW_VALUES = 16  # of a channel, to tell that it is quieter than the others
 BANDWIDTH = 1.4
 FEW = 8  # samples, under which their spread says nothing
 DEVIATES, CHANCES = np.polynomial.hermite_e.hermegauss(7)
@@ -26,7 +27,7 @@ def least_error_limit(sizes: np.ndarray, peaks: Peaks) -> np.ndarray:
     gains, chances = np.exp(_spread(peaks) * DEVIATES).astype(np.float32), (CHANCES / CHANCES.sum()).astype(np.float32)
     share = min(1, NEAR_PEAK / peaks.values_per_peak)
     possible = sizes[..., None] * gains
-    limit = np.zeros(sizes.shape[:-1], np.float32)
+    limit = sizes.max(-1)
     for _ in range(12):  # Newton's method on the error's slope, which is convex and piecewise linear
         weights = (possible > limit[..., None, None]) * chances
         clipped, total = share * weights.sum(-1).mean(-1), share * (weights * possible).sum(-1).mean(-1)
@@ -62,7 +63,9 @@ def _reads(network: Network, step: Step, x: Value) -> Interval:
 def channel_limits(peaks: Peaks, useful: Interval) -> np.ndarray:
     """[negative or positive, channel]: the sizes that each channel would be given if it had a range of its own."""
     limits = least_error_limit(np.swapaxes(peaks.sizes, 1, 2), peaks)
-    return np.minimum(limits, _sizes(useful))
+    # A channel of which few values were seen may be quiet by chance, so it gets nearly what the median one has.
+    doubt = min(1, np.sqrt(TOO_FEW_VALUES / (peaks.values_per_peak * peaks.sizes.shape[1])))
+    return np.minimum(np.maximum(limits, doubt * np.median(limits, 1, keepdims=True)), _sizes(useful))
 
 
 def tensor_limits(peaks: Peaks, useful: Interval, factors: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from strop.formats.tflite.records import FileGraph
 from strop.formats.tflite.writer import as_builtins
 from strop.formats.tflite.writing import integer
 from strop.formats.tflite.writing.emit import emit
+from strop.formats.writing.rules import uniform
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import is_static
 from strop.operators.registry import constant
@@ -169,7 +170,7 @@ def _keeps(step: Step, shapes: Shapes, axis: int) -> bool:
     before, after = shapes[step.inputs[0]], shapes[step.output]
     if step.op in SPATIAL:
         return axis == 3
-    if step.op == "PAD":
+    if step.op == "PAD" or (step.op == "PADV2" and uniform(node.inputs[2]) == -np.inf):
         return node.inputs[1].data is not None and node.inputs[1].data[axis, 0] == 0
     if step.op == "MEAN":
         return (
