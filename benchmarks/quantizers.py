@@ -139,7 +139,8 @@ def main() -> None:
         peers = {peer: judge(file, samples, wanted) for peer, file in peer_files(benchmark).items()}
         peer = max(peers, key=lambda each: peers[each].decibels)
         seconds = stopwatch(strop.quantize, benchmark.path, path, crops(benchmark, "calibration"))
-        ours, best, verifies = judge(path, samples, wanted), peers[peer], verify(path, [samples[:1]]).passed
+        calls = [[sample] for sample in samples[:4]]  # on one, the spread of the runtime's own paths is a poor estimate
+        ours, best, verifies = judge(path, samples, wanted), peers[peer], verify(path, calls).passed
         our_time, its_time = timed(args, {"strop": ours.call, "peer": best.call})
         rows.append((ours.decibels - best.decibels, ours.size / best.size, our_time / its_time, verifies))
         cells = [f"{figure:.1f}" for figure in (best.decibels, ours.decibels, rows[-1][0])]

@@ -66,4 +66,4 @@ def test_trained_models_beat_the_peers(shared, tmp_path, name, decibels):
     strop.quantize(model.path, path, quantizers.crops(model, "calibration"))
     wanted, _ = quantizers.results_of(model.path, samples)
     assert quantizers.judge(path, samples, wanted).decibels > decibels + 3
-    assert verify(path, [samples[:1]]).passed
+    assert verify(path, [[sample] for sample in samples[:4]]).passed

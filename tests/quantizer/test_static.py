@@ -10,6 +10,7 @@ from float_networks import F, decibels, detector, images, mobile, network, opera
 from onnxruntime import quantization
 
 import strop
+from strop.tools.peers import PEERS
 from strop.tools.quantize.compare import Runner
 from strop.tools.verify import verify
 
@@ -42,6 +43,8 @@ def test_onnx_beats_onnxruntime_and_keeps_its_open_sizes(original, tmp_path):
     larger = images(2, size=24)
     assert decibels(results(ours, larger), results(original, larger)) > 27
     assert verify(ours, [[larger]]).passed
+    exact = PEERS["onnxruntime"].open(ours, [larger], variant="ORT_ENABLE_ALL")  # as on a CPU without VNNI
+    assert decibels(exact(larger)[0], results(original, larger)) > 27
 
 
 def test_full_integer_gives_the_bytes_of_tflite_micro(original, tmp_path):

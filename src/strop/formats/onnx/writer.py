@@ -86,7 +86,8 @@ class _Writer:
         for x in graph.values():
             if x.data is None:
                 continue
-            is_shared = x.data.nbytes <= SMALL and not x.dtype.hasobject and x not in self.names
+            # ONNX Runtime's `session.x64quantprecision` fails on int8 weights and zero points that layers share.
+            is_shared = x.data.nbytes <= SMALL and x.dtype not in (np.int8, object) and x not in self.names
             key = (x.dtype, x.data.shape, x.data.tobytes()) if is_shared else x
             if key not in tensors:
                 tensors[key] = self.tensor(x.data, self.name(x))
