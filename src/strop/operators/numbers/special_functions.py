@@ -1,4 +1,4 @@
-"""Special functions of float64 values, from their series and recurrences. All are good to about 1e-12."""
+"""Special functions of float64 values, from their series and recurrences. All are good to about ten digits."""
 
 from __future__ import annotations
 
