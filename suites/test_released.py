@@ -68,9 +68,11 @@ def test_pickled_graphs(commit, tmp_path):
 
 def test_a_pickled_decoder(tmp_path):
     program = "import pickle, sys, strop; decoder = strop.Decoder('.')\n"
-    program += "sys.stdout.buffer.write(pickle.dumps((pickle.dumps(decoder), decoder.generate('Hi').text)))"
+    program += "pickled, answer = pickle.dumps(decoder), decoder.generate('Hi'); list(answer)\n"
+    program += "sys.stdout.buffer.write(pickle.dumps((pickled, answer.tokens)))"
     pickled, expected = unpickled_from("c0a2803", program, write_decoder(tmp_path))
-    assert pickle.loads(pickle.dumps(pickle.loads(pickled))).generate("Hi").text == expected
+    answer = pickle.loads(pickle.dumps(pickle.loads(pickled))).generate("Hi")
+    assert answer.text and answer.tokens == expected
 
 
 @pytest.mark.usefixtures("folder")

@@ -70,6 +70,8 @@ def _fetch(repository: str, choice: str | None) -> Path:
         return folder / graphs[0] if len(graphs) == 1 else folder
     if choices := [name for name in files if name.endswith((".gguf", ".onnx"))]:
         raise ModelError(f"{repository}: choose a file, as {repository}:FILE, from {', '.join(choices)}")
+    if choice:
+        raise ModelError(f"{repository} has no GGUF or ONNX file to choose by {choice!r}")
     raise ModelError(f"{repository} has no safetensors, GGUF or ONNX file; strop does not unpickle weights")
 
 
