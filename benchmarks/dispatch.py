@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from support.commits import source_folder
 
-ROUNDS = 3  # processes for each commit, in turn
+ROUNDS = 6  # processes for each commit, in turn
 REPEATS = 25
 NOISE = 1.03
 LAYERS = 24  # each with a cache, as in a decoder

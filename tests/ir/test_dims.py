@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from strop.ir import Expr, NeedsFacts, symbol
-from strop.ir.dims import axis_groups, bounds, ceil_div, dim_max, dim_min, divide, evaluate, exact_quotient
+from strop.ir.dims import bounds, ceil_div, dim_max, dim_min, divide, evaluate, exact_quotient
 from strop.ir.formulas import Formulas
+from strop.ir.reshapes import axis_groups
 
 n, m, z = symbol("n"), symbol("m"), symbol("z", least=0)
 POINTS = [dict(zip("nmz", sizes)) for sizes in itertools.product((1, 2, 7, 64), (1, 3, 10), (0, 1, 5))]

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cached_property, wraps
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from strop.ir.memo import RESULTS, Immutable, keep, remembered
 
 FEW_TERMS = 5  # longer sums, and longer texts, get only the bounds of their terms: cases multiply
 SHORT_TEXT = 160
-MOST_REMEMBERED = 1 << 15  # expressions, and results of arithmetic on them
 
 
 class NeedsFacts(Exception):
@@ -39,43 +40,11 @@ class Atom(NamedTuple):
 
 
 Term: TypeAlias = tuple[Atom, ...]
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+
+_expressions: dict[Hashable, Expr] = {}  # equal ones are one object, so that `memo` knows them again
 
 
-# Every layer of a model does the same arithmetic on the same few expressions. So equal expressions are one object,
-# and results are kept by the identity of their operands: `==` would not do, since it ignores the symbols' ranges.
-_expressions: dict[Hashable, Expr] = {}
-_results: dict[Hashable, tuple[Any, ...]] = {}
-
-
-def _keep(table: dict[Hashable, T], key: Hashable, value: T) -> T:
-    if len(table) >= MOST_REMEMBERED:
-        table.clear()
-    table[key] = value
-    return value
-
-
-def _remembered(operation: F) -> F:
-    """Cache a function of two dimensions. A result is kept with its operands, so that their ids stay theirs."""
-
-    @wraps(operation)
-    def remembering(a: Any, b: Any) -> Any:
-        key: Hashable
-        if type(a) is Expr and type(b) is int:
-            key = operation, "integer second", id(a), b
-        elif type(a) is Expr and type(b) is Expr:
-            key = operation, id(a), id(b)
-        elif type(a) is int and type(b) is Expr:
-            key = operation, "integer first", a, id(b)
-        else:
-            return operation(a, b)
-        return (_results.get(key) or _keep(_results, key, (operation(a, b), a, b)))[0]
-
-    return cast(F, remembering)
-
-
-class Expr:
+class Expr(Immutable):
     """A dimension that is not a plain integer. Build one from `symbol` with arithmetic."""
 
     __array_ufunc__ = None  # NumPy scalars defer to the reflected methods below
@@ -93,7 +62,7 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.text == other.text
 
-    @_remembered
+    @remembered
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
@@ -104,7 +73,7 @@ class Expr:
             terms[term] = terms.get(term, 0) + factor
         return _polynomial(terms)
 
-    @_remembered
+    @remembered
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
@@ -123,7 +92,7 @@ class Expr:
     def __neg__(self) -> Dim:
         return self * -1
 
-    @_remembered
+    @remembered
     def __sub__(self, other: Dim) -> Dim:
         return self + -other
 
@@ -227,12 +196,12 @@ def at_least(dim: Dim, least: Dim) -> bool:
     return bounds(dim - least)[0] >= 0
 
 
-@_remembered
+@remembered
 def dim_min(a: Dim, b: Dim) -> Dim:
     return a if at_least(b, a) else b if at_least(a, b) else _apply("min", *sorted((a, b), key=str))
 
 
-@_remembered
+@remembered
 def dim_max(a: Dim, b: Dim) -> Dim:
     return a if at_least(a, b) else b if at_least(b, a) else _apply("max", *sorted((a, b), key=str))
 
@@ -263,26 +232,7 @@ def estimate(dim: Dim, typical: Mapping[str, int] | None = None) -> int:
         return dim
     values = {name: typical.get(name, 64) if typical else 64 for name in dim.symbols}
     key = id(dim), *values.values()
-    return (_results.get(key) or _keep(_results, key, (max(evaluate(dim, values), 1), dim)))[0]
-
-
-def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
-    """How a reshape splits and merges axes: runs of old and of new axes that hold the same elements.
-
-    Axes of length 1 are in no run. `None` if the shapes cannot be matched.
-    """
-    left, right = ([axis for axis, dim in enumerate(shape) if dim != 1][::-1] for shape in (old, new))
-    groups = []
-    while left and right:
-        olds, news = [left.pop()], [right.pop()]
-        while (have := product(old[axis] for axis in olds)) != (want := product(new[axis] for axis in news)):
-            grows_old = not right or (left and exact_quotient(want, have) is not None)
-            grows_old = grows_old or (left and exact_quotient(have, want) is None and estimate(have) < estimate(want))
-            if not (left if grows_old else right):
-                return None
-            (olds if grows_old else news).append((left if grows_old else right).pop())
-        groups.append((olds, news))
-    return None if left or right else groups
+    return (RESULTS.get(key) or keep(RESULTS, key, (max(evaluate(dim, values), 1), dim)))[0]
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
@@ -326,7 +276,7 @@ def _expression(terms: Mapping[Term, int]) -> Expr:
     """The one object for these terms. It keeps alive the operands whose ids are in its key."""
     key = frozenset((factor, *map(_identity, term)) for term, factor in terms.items())
     found = _expressions.get(key)
-    return _keep(_expressions, key, Expr(terms)) if found is None else found
+    return keep(_expressions, key, Expr(terms)) if found is None else found
 
 
 def _identity(atom: Atom) -> tuple[Any, ...]:
@@ -396,7 +346,7 @@ def _linear_bounds(dim: Expr) -> tuple[float, float]:
     return (low if math.isinf(low) else -(-low // divisor)), (high if math.isinf(high) else high // divisor)
 
 
-@_remembered
+@remembered
 def _floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Expr):
         quotient = exact_quotient(a, b)
@@ -426,7 +376,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient if rest == 0 else None
 
 
-@_remembered
+@remembered
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Polynomial long division: `(q, r)` with `a = q*b + r`."""
 

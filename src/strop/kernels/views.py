@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from strop.ir import Dim, Node, Shape, Value
-from strop.ir.dims import axis_groups, product
+from strop.ir.dims import product
+from strop.ir.reshapes import axis_groups
 from strop.kernels.step import Buffer, View, dense_strides
 from strop.kernels.terms import carrier
 

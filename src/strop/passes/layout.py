@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from strop.ir import Dim, Graph, Node, Shape, TensorType, Value
-from strop.ir.dims import axis_groups, estimate
+from strop.ir.dims import estimate
+from strop.ir.reshapes import axis_groups
 from strop.operators import primitives as p
 from strop.operators.registry import apply, record
 from strop.passes.rewrite import is_elementwise, made_by, rewrite

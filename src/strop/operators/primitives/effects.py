@@ -57,7 +57,7 @@ def check(condition: Value, problem: str) -> None:
 def static(x: Value) -> np.ndarray:
     """The contents of `x` now, for what decides a rank, an axis or a type.
 
-    If only a run can tell, the model is specialised on the contents when it meets them.
+    If only a run can tell, the contents are pinned when a call brings them.
     """
     name, data = current().context.fresh_name(), known(x)
     if data is not None:
@@ -183,7 +183,7 @@ def _bind(x: Value, name: DataName | Contents) -> None:
 
 
 def _small_sources(x: Value) -> set[Fact]:
-    """The inputs and symbols that decide `x`, if they are few enough to specialise on; pinning them needs no run."""
+    """The inputs and symbols that decide `x`, if they are few enough to pin, which needs no run."""
     positions = current().context.inputs
     if x in positions:
         return {Contents(positions[x])}
