@@ -31,7 +31,7 @@ def hub(tmp_path, monkeypatch):
         return str(tmp_path / name)
 
     def model_info(self, repository, timeout):
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in CLUTTER + hub.files])
+        return SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=name) for name in CLUTTER + hub.files])
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)

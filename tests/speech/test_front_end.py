@@ -30,10 +30,10 @@ def tone(rate):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
 
-def flac(samples, rate):
+def encoded(samples, rate, form):
     with io.BytesIO() as content:
-        with av.open(content, "w", "flac") as file:
-            stream = file.add_stream("flac", rate, layout="mono")
+        with av.open(content, "w", form) as file:
+            stream = file.add_stream(form, rate, layout="mono")
             frame = av.AudioFrame.from_ndarray(np.int16(samples * 32767)[None], "s16", "mono")
             frame.rate = rate
             file.mux([*stream.encode(frame), *stream.encode(None)])
@@ -42,7 +42,7 @@ def flac(samples, rate):
 
 @pytest.mark.parametrize(
     "content",
-    [wav(tone(RATE)[:, None]), wav(np.tile(tone(44100), (2, 1)).T, 44100), flac(tone(8000), 8000)],
+    [wav(tone(RATE)[:, None]), wav(np.tile(tone(44100), (2, 1)).T, 44100), encoded(tone(8000), 8000, "flac")],
     ids=["plain", "stereo", "flac"],
 )
 def test_any_form_of_a_recording_gives_its_samples(content, tmp_path):
@@ -71,6 +71,20 @@ def test_a_bad_recording_is_refused_before_the_model_loads(content, problem, tmp
         (tmp_path / "a.wav").write_bytes(content)
     outcome = command("transcribe", "missing", "a.wav")
     assert outcome.status == 2 and "a.wav" in outcome.err and problem in outcome.err
+
+
+def test_mp3_files_may_be_joined_and_padded():
+    content = encoded(tone(44100), 44100, "mp3") + encoded(tone(22050), 22050, "mp3") + bytes(3000)
+    assert sum(block.size for block in Recording(content).blocks()) == pytest.approx(2 * RATE, rel=0.1)
+
+
+def test_damage_within_a_recording_is_not_passed_over():
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 3 * RATE)
+    mp3, flac = (encoded(noise, RATE, form) for form in ("mp3", "flac"))
+    with pytest.raises(strop.InputError, match="damaged"):
+        list(Recording(mp3[:3000] + b"\x55" * 3000 + mp3[6000:]).blocks())
+    with pytest.warns(match="gap"):
+        list(Recording(flac[:30000] + flac[60000:]).blocks())
 
 
 @pytest.mark.parametrize("count", [1, 150, 480_000, 480_161, 560_050, 2_000_123])

@@ -43,7 +43,8 @@ def chat(
         except InputError as error:
             console.complain(f"error: {error}; /clear starts again")
         else:
-            messages += [question, {"role": "assistant", "content": answer}]
+            if answer:
+                messages += [question, {"role": "assistant", "content": answer}]
 
 
 def _answer(decoder: Any, messages: list[dict[str, str]], options: dict[str, Any]) -> str:

@@ -43,15 +43,19 @@ def locate(model: str | os.PathLike[str]) -> Path:
 
 
 def _fetch(repository: str, choice: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    files, is_online = _listing(repository)
+    files, commit = _listing(repository)
+
+    def fetched(name: str) -> Path:
+        known = try_to_load_from_cache(repository, name, revision=commit)  # which saves asking the hub about each file
+        return Path(known if isinstance(known, str) else hf_hub_download(repository, name, local_files_only=not commit))
 
     def download(names: list[str]) -> Path:
         """Fetch these files, and give the folder that has them."""
         if not names:
             raise ModelError(f"{repository}: its index names no safetensors file")
-        paths = [Path(hf_hub_download(repository, name, local_files_only=not is_online)) for name in names]
+        paths = [fetched(name) for name in names]
         return paths[0].parents[names[0].count("/")]
 
     settings = [name for pattern in SETTINGS for name in fnmatch.filter(files, pattern)]
@@ -85,19 +89,19 @@ def _check_architecture(repository: str, folder: Path) -> None:
         raise ModelError(f"{repository}: {str(error).replace('--model MODEL', f'--model {repository}')}") from None
 
 
-def _listing(repository: str) -> tuple[list[str], bool]:
-    """The files of a repository, and whether the hub answered. If not, they are those that were fetched before."""
+def _listing(repository: str) -> tuple[list[str], str | None]:
+    """The files of a repository, and its commit. If the hub does not answer, those fetched before, and `None`."""
     from huggingface_hub import HfApi, errors, snapshot_download
 
     try:
         info = HfApi().model_info(repository, timeout=10)
-        return [file.rfilename for file in info.siblings or ()], True
+        return [file.rfilename for file in info.siblings or ()], info.sha
     except Exception as error:  # the type of a failed connection depends on the library's version
         try:
             folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
         except errors.LocalEntryNotFoundError:
             raise OSError(str(error)) from None
-        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()], False
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()], None
 
 
 def _shards(index: Path) -> list[str]:

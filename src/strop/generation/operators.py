@@ -1,4 +1,7 @@
-"""The operators of a decoding step. Each takes the new tokens, the number already seen, and its own operands."""
+"""The operators of a decoding step. Each takes the new tokens, the number already seen, and its own operands.
+
+The first five make the exported graph's inputs of the same names.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ from strop.operators.tensors.indexing import update_slice
 
 
 def operator(function: Callable[..., Any]) -> None:
+    """Register `function` as the operator `step.NAME`."""
+
     def expand(node: Node, tokens: Value, past_length: Value, *inputs: Value) -> Any:
         return function(tokens, past_length.shape[1] - 1, *inputs, **node.attrs)
 
@@ -50,17 +55,20 @@ def use_cache_branch(tokens: Value, seen: Dim, dtype: np.dtype) -> Value:
 
 @operator
 def past(tokens: Value, seen: Dim, cache: Value, axis: int) -> Value:
+    """The part of the cache that holds the tokens seen."""
     return _start(cache, axis, seen)
 
 
 @operator
 def append(tokens: Value, seen: Dim, cache: Value, new: Value, axis: int) -> list[Value]:
+    """The cache with `new` written after the tokens seen, and the part of it that is then in use."""
     updated = _written(cache, new, axis, seen)
     return [updated, _start(updated, axis, seen + new.shape[axis])]
 
 
 @operator
 def keep(tokens: Value, seen: Dim, cache: Value, present: Value, axis: int) -> Value:
+    """The cache with the new tokens' part of `present`, a whole new cache that the graph has made."""
     end = seen + tokens.shape[1]
     assume_equal(present.shape[axis], end, "the cache does not grow by one place for each token")
     return _written(cache, shapes.slice_axis(present, axis, seen, tokens.shape[1]), axis, seen)
@@ -75,12 +83,13 @@ def shared(tokens: Value, seen: Dim, cache: Value, axis: int) -> Value:
 
 @operator
 def last(tokens: Value, seen: Dim, x: Value) -> Value:
-    """Anything of a lower rank is broadcast along the positions."""
+    """The last position of `x`. A value of a lower rank is broadcast along the positions, so it stays whole."""
     return x if x.rank < 3 else shapes.slice_axis(x, -2, x.shape[-2] - 1, 1)
 
 
 @operator
 def logits(tokens: Value, seen: Dim, x: Value) -> Value:
+    """One position's logits, as a float32 vector."""
     return convert(p.reshape(x, x.shape[-1:]), np.dtype(np.float32))
 
 

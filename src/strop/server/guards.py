@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strop.server.errors import ApiError
 
-BODY_SECONDS = 60  # for a whole body to arrive
+BODY_SECONDS = 60  # for a whole body to arrive, and for a client to take more of an answer
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,11 @@ class Guard:
         async def send_noting(message: Message) -> None:
             nonlocal has_started
             has_started = True
-            await send(message)
+            try:
+                async with asyncio.timeout(BODY_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         self._requests += 1
         try:

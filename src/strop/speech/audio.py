@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
+import math
 import os
+import re
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import IO, Any
@@ -14,6 +18,8 @@ from strop import limits
 from strop.errors import InputError, StropError
 
 RATE = 16000
+LONGEST_GAP = 0.25  # seconds between frames that pass without a word
+NOT_SOUND = re.compile(rb"ID3|TAG|\A\0{32}")  # tags and padding, which MP3 files have between and after their frames
 Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray
 
 
@@ -59,18 +65,42 @@ class Recording:
         if not self._source.seek(0, os.SEEK_END):
             raise InputError(f"{self.name} is empty")
         self._source.seek(0)
-        resampler = av.AudioResampler("s16", "mono", RATE, frame_size=RATE)  # 16 bits, as Whisper reads them
         try:
             # A playlist must not make the library open other files or addresses.
             with av.open(self._source, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as file:
                 if not file.streams.audio:
                     raise InputError(f"{self.name} has no audio track")
-                for frame in file.decode(audio=0):
-                    frame.pts = None  # gaps in the times are not an error
-                    yield from map(_samples, resampler.resample(frame))
-                yield from map(_samples, resampler.resample(None))
+                for _, frames in itertools.groupby(self._frames(file), _form):  # joined files may differ in form
+                    resampler = av.AudioResampler("s16", "mono", RATE, frame_size=RATE)  # 16 bits, as Whisper reads
+                    for frame in itertools.chain(frames, [None]):
+                        yield from map(_samples, resampler.resample(frame))
         except (av.FFmpegError, OSError, ValueError) as error:
             raise InputError(f"{self.name} is damaged, or is not audio: {getattr(error, 'strerror', error)}") from None
+
+    def _frames(self, file: Any) -> Iterator[Any]:
+        import av
+
+        expected = math.inf
+        for packet in file.demux(audio=0):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                if not NOT_SOUND.search(bytes(packet)):
+                    raise
+                frames, expected = [], math.inf
+            for frame in frames:
+                if frame.time is not None:
+                    if frame.time > expected + LONGEST_GAP:
+                        warnings.warn(
+                            f"{self.name} has a gap, so later times are early; it may be damaged", stacklevel=1
+                        )
+                    expected = frame.time + frame.samples / frame.sample_rate
+                frame.pts = None
+                yield frame
+
+
+def _form(frame: Any) -> tuple[Any, ...]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
 
 
 def _samples(frame: Any) -> np.ndarray:
