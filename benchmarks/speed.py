@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import platform
-import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from support.catalog import Benchmark, benchmarks
 from support.chart import bar_chart
-from support.measure import markdown
+from support.measure import cpu_name, markdown
 from support.unseen import unseen
 
 import strop
@@ -122,9 +121,8 @@ def speedup(result: Result) -> str:
 
 
 def describe_machine() -> dict[str, str]:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ["strop", "llvmlite", *(PEERS[name].package.split()[0] for name in RIVALS)]
-    machine = {"CPU": cpu[1] if cpu else platform.machine(), "Python": platform.python_version()}
+    machine = {"CPU": cpu_name(), "Python": platform.python_version()}
     return machine | {package: version(package) for package in packages}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+from strop.simd.targets import find_target
 from strop.tools.bench.timing import race
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -50,6 +52,12 @@ def memory(peak: bool = False) -> int:
     """This process's resident bytes, now or at their highest."""
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[0])
+
+
+def cpu_name() -> str:
+    """With the best of strop's targets that it has, since a virtual machine's name for it may say little."""
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{found[1] if found else platform.machine()} ({find_target('host').name})"
 
 
 def markdown(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
