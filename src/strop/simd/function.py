@@ -261,6 +261,7 @@ class Function:
 
     def finish(self) -> str:
         """The function's text from the parameters on."""
+        self._known.clear()  # its values refer to the function, which would wait for the garbage collector
         head, end = f"({', '.join(self.parameters)}) #0 {{", "ret void" if self.returns == "void" else "unreachable"
         return "\n".join([head, "entry:", *self._slots, *self._lines, end, "}"])
 
