@@ -48,7 +48,10 @@ class Wrapper(nn.Module):
             case "tokens":
                 return model(x, attention_mask=inputs[1])[0]
             case "translation":
-                return model(x, attention_mask=inputs[1], decoder_input_ids=inputs[2], use_cache=False)[0]
+                # Under Dynamo, the library makes BART a mask of the wrong size if it is given none.
+                seen = torch.ones_like(inputs[2]) if torch.compiler.is_dynamo_compiling() else None
+                given = {"attention_mask": inputs[1], "decoder_input_ids": inputs[2], "decoder_attention_mask": seen}
+                return model(x, **given, use_cache=False)[0]
             case "cached":
                 return self.decode(*inputs)
             case "interpolated":
