@@ -75,10 +75,8 @@ def compile(
     )
     given = {spec.name: spec.shape for spec in loaded.inputs if spec.name in (shapes or {})}
     lowered = lower_whole(loaded.graph, rounding, given)
-    settings, generate_with = (
-        loaded.options.settings,
-        partial(generate, lowered.graph, machine, threads, f"{prefix}_entry"),
-    )
+    settings = loaded.options.settings
+    generate_with = partial(generate, lowered.graph, machine, threads, f"{prefix}_entry")
     try:
         generated = generate_with(settings=settings)
     except NeedsFacts as need:

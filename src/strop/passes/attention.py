@@ -142,8 +142,7 @@ def _place_of_scores(node: Node) -> int | None:
 
 
 def _attention(path: _Path, values: Value) -> Attention | None:
-    """The attention that a path spells. The attention that a matched path spells. The scores take the shape with the
-    most axes that any bias meets them in."""
+    """The attention that a matched path spells. The scores take the longest shape that any bias meets them in."""
     first, last = path.nodes[-1].output.shape, path.nodes[0].output.shape
     shapes = [node.output.shape for node, _ in path.changes if node.op in ("add", "where")]
     shape = max([*shapes[::-1], first], key=len) if path.reshapes else first

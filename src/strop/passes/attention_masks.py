@@ -59,8 +59,7 @@ class Masks:
         return True
 
     def _show(self, mask: Value) -> None:
-        """Hide the keys where a mask is false. Take in a mask that is true for the keys to be seen. Comparisons with
-        the key's position need no bias."""
+        """Hide the keys where a mask is false. Comparisons with the key's position need no bias."""
         if both := made_by(mask, "bit_and"):
             for each in both.inputs:
                 self._show(each)

@@ -27,14 +27,16 @@ class Jobs:
         self._waiting: deque[Callable[[], object]] = deque()
         self._helpers: list[threading.Thread] = []
         self._errors: list[Exception] = []
-        self._interval = sys.getswitchinterval()
+        self._interval: float | None = None  # Python's own, if this block has shortened it
 
     def add(self, job: Callable[[], object], start: bool = True) -> None:
         """Without `start`, no helper is started for it: the block is about to end."""
         self._waiting.append(partial(contextvars.copy_context().run, job))
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if start and len(self._helpers) < min(system.usable_cores() - 1, MOST_HELPERS):
-            sys.setswitchinterval(min(self._interval, SWITCH))
+            if sys.getswitchinterval() > 2 * SWITCH:  # or another thread's block has, and will put it back
+                self._interval = sys.getswitchinterval()
+                sys.setswitchinterval(SWITCH)
             helper = threading.Thread(target=self._work, name="strop-compiler")
             with contextlib.suppress(RuntimeError):  # at a limit on threads, or as Python shuts down
                 helper.start()
@@ -51,7 +53,8 @@ class Jobs:
             self._waiting.clear()
             for helper in self._helpers:
                 helper.join()
-            sys.setswitchinterval(self._interval)
+            if self._interval:
+                sys.setswitchinterval(self._interval)
         if self._errors and kind is None:
             raise self._errors[0]
 

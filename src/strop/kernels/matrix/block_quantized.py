@@ -137,7 +137,10 @@ def _row_tiles(at: Cursor, length: Index, most: int) -> Iterator[tuple[Index, in
         end: Any = length - (length - done) % size
         if size == 6:
             is_uneven = (end > 0) & (length - end > 1) & (length - end < 4)
-            end -= select(is_uneven, size, 0) if isinstance(end, Vec) else size if is_uneven else 0
+            if isinstance(end, Vec):
+                end -= select(is_uneven, size, 0)
+            elif is_uneven:
+                end -= size
         for start in at.fn.loop(end, done, size):
             yield start, size
         done = end

@@ -76,8 +76,7 @@ def sigmoid(x: Vec) -> Vec:
 
 
 def tanh(x: Vec) -> Vec:
-    """The hyperbolic tangent, by the addition formula from tanh(r) and tanh(n ln(2) / 2), which is (2**n - 1) / (2**n +
-    1)."""
+    """The hyperbolic tangent, by the addition formula from tanh(r) and tanh(n ln(2) / 2) = (2**n - 1) / (2**n + 1)."""
     x = x.max(-20.0).min(20.0)
     biased = x.mul_add(2 / LN2, rounder(x))
     # One part of ln(2) is enough: tanh flattens faster than the error grows.
