@@ -15,6 +15,7 @@ OPERATORS = {
     "tflite": "strop.formats.tflite",
     "circle": "strop.formats.tflite",
     "onnx": "strop.formats.onnx",
+    "container": "strop.formats.onnx",
     "tosa": "strop.formats.tosa",
     "aten": "strop.formats.aten",
 }

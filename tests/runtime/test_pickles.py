@@ -62,6 +62,26 @@ def test_a_graph_with_state_and_expressions_for_sizes():
     assert_array_equal(travelled(strop.load(graph)).run(X)[0], (X @ WEIGHTS)[:, 64:])
 
 
+def test_only_seeded_random_numbers_go_on_in_each_receiver():
+    text = """() => (float[8] a, float[8] b) {
+        a = RandomUniform<shape = [8], seed = 1.0>()  b = RandomUniform<shape = [8]>()
+    }"""
+    model = strop.load(parse(text).SerializeToString())
+    model.run()
+    seeded, unseeded = zip(travelled(model).run(), travelled(model).run(), model.run())
+    assert len({x.tobytes() for x in seeded}) == 1 and len({x.tobytes() for x in unseeded}) == 3
+
+
+def test_a_graph_that_takes_a_map():
+    text = """(map(string, float) x) => (float[1, 2] y) {
+        y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)
+    }"""
+    proto = parse(text)
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    model = strop.load(strop.load(proto.SerializeToString()).graph)
+    assert travelled(model).run({"b": 2.5})[0].tolist() == [[0, 2.5]]
+
+
 def test_a_long_graph_does_not_nest():
     def chain(x):
         for _ in range(3000):

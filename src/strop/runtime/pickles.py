@@ -16,8 +16,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from strop.errors import ModelError
-from strop.ir import Graph
+from strop.ir import Graph, Variable
 from strop.runtime.compiled import Compiled
 from strop.runtime.model import Model
 from strop.runtime.options import Options
@@ -31,7 +33,7 @@ from strop.storage.external import Folder
 FORMAT = 3
 
 
-def record(compiled: Compiled, shapes: Mapping[str, Any], state: Any) -> dict[str, Any]:
+def record(compiled: Compiled, shapes: Mapping[str, Any], state: Mapping[Variable, np.ndarray]) -> dict[str, Any]:
     source = compiled.source
     source.check_files()
     contents = {where: blob.data.tobytes() for where, blob in source.folder.files.items()}
@@ -43,7 +45,8 @@ def record(compiled: Compiled, shapes: Mapping[str, Any], state: Any) -> dict[st
         "part": compiled.part,
         "placement": compiled.place,
         "shapes": {name: list(shape) for name, shape in shapes.items()},
-        "state": state,
+        # Unseeded random numbers do not travel, or every worker that is sent the model would draw the same.
+        "state": {variable: array for variable, array in state.items() if not variable.random},
     }
     return {
         "format": FORMAT,

@@ -52,7 +52,7 @@ class Encoder:
         if item is Ellipsis:
             return ("ellipsis",)
         if isinstance(item, np.dtype):
-            return "dtype", item.name if item.isbuiltin == USER_DEFINED else item.str
+            return self._dtype(item)
         if isinstance(item, type) and issubclass(item, np.generic):
             return "scalar type", self.encode(np.dtype(item))
         if isinstance(item, np.generic):
@@ -64,6 +64,11 @@ class Encoder:
             return self._numbered(item)
         self.has_foreign = True
         return "foreign", item
+
+    def _dtype(self, dtype: np.dtype) -> tuple[Any, ...]:
+        if dtype.metadata:  # it tells a map or a sequence from strings
+            return "dtype", dtype.str, self.encode(dict(dtype.metadata))
+        return "dtype", dtype.name if dtype.isbuiltin == USER_DEFINED else dtype.str
 
     def _numbered(self, item: Any) -> tuple[Any, ...]:
         if id(item) in self._numbers:
@@ -128,7 +133,9 @@ def _build(tag: str, *parts: Any) -> Any:
     return builders[tag](*parts)
 
 
-def _dtype(name: str) -> np.dtype:
+def _dtype(name: str, metadata: dict[str, Any] | None = None) -> np.dtype:
+    if metadata:
+        return np.dtype(name, metadata=metadata)
     if name[0].isalpha():
         import ml_dtypes
 
