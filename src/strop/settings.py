@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from strop.errors import InputError
 
@@ -21,6 +22,10 @@ class Workload:
     decodes: bool = False  # most calls bring one token, though a prompt brings many
     typical: Mapping[str, int] = field(default_factory=dict, hash=False)  # sizes to tune for, by the symbols' names
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.typical, Mapping) or not all(isinstance(n, Integral) for n in self.typical.values()):
+            raise InputError(f"typical must give a size for each name of an axis, not {self.typical!r}")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -35,6 +40,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"precision must be 32, 16 or 8, not {self.precision!r}")
+        if not isinstance(self.workload, Workload):
+            raise InputError(f"workload must be a strop.settings.Workload, not {self.workload!r}")
         if not isinstance(self.skip_padding, bool):
             raise InputError(f"skip_padding must be True or False, not {self.skip_padding!r}")
 

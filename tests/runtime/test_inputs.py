@@ -8,6 +8,7 @@ from runtime.models import both_devices, dense, load
 import strop
 from strop import InputError, Quantization
 from strop.operators import primitives as p
+from strop.settings import Workload
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -116,6 +117,8 @@ def test_outputs_are_new_arrays(device):
         {"threads": 1.5},
         {"rounding": "up"},
         {"target": "z80"},
+        {"target": None},
+        {"workload": {"decodes": True}},
         {"device": "abacus"},
         {"shapes": {"y": [1]}},
         *[{"shapes": {"x": shape}} for shape in (5, "n", [-1, 128], [None, 128], ["2*n", 128])],
@@ -157,3 +160,8 @@ def test_a_scalar_input_takes_one_element(device):
         assert_array_equal(model.run(X, gain)[0], 2 * X)
     with pytest.raises(InputError, match=r"expected float32\[\], got float32\[2\]"):
         model.run(X, [2, 2])
+
+
+def test_a_typical_size_must_be_a_number():
+    with pytest.raises(InputError, match="typical"):
+        Workload(typical={"n": "5"})

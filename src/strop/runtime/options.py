@@ -27,6 +27,8 @@ class Options:
             raise InputError(f"rounding must be 'fast', 'reference' or 'micro', not {self.rounding!r}")
         if not isinstance(self.threads, int) or self.threads < 1:
             raise InputError(f"threads must be a positive integer, not {self.threads!r}")
+        if not isinstance(self.target, str):
+            raise InputError(f"target must be a name, such as 'host', not {self.target!r}")
         if self.cache is not None and not isinstance(self.cache, bool):
             raise InputError(f"cache must be True, False or None, not {self.cache!r}")
 

@@ -66,8 +66,18 @@ def test_a_cached_or_pickled_model_still_takes_lists(tmp_path):
     (path := tmp_path / "a.onnx").write_bytes(parse(text).SerializeToString())
     items = [floats(2), floats(2, seed=1)]
     (first := strop.load(path)).run(items)
-    for model in (strop.load(path, compile=False), pickle.loads(pickle.dumps(first))):
+    pickled = [pickle.loads(pickle.dumps(model)) for model in (first, strop.load(first.graph))]
+    for model in (strop.load(path, compile=False), *pickled):
         np.testing.assert_array_equal(model.run(items)[0], np.concatenate(items))
+
+
+def test_items_are_converted_only_if_they_keep_their_values():
+    text = "(seq(int32[]) s) => (int32[] y) { y = ConcatFromSequence<axis = 0>(s) }"
+    model = strop.load(parse(text).SerializeToString())
+    assert model.run([[1, 2], [], np.int8([3])])[0].tolist() == [1, 2, 3]
+    for wrong, problem in [([2**40 + 1], "outside its range"), ([[1], [2, 3]], "cannot read a list")]:
+        with pytest.raises(strop.InputError, match=problem):
+            model.run([wrong])
 
 
 def test_optionals():

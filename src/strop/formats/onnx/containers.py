@@ -88,11 +88,22 @@ def _items(box: np.ndarray, name: str, dtype: np.dtype, is_sequence: bool, is_op
     if (is_sequence and not is_list) or given is None:
         wanted = "a list of arrays" if is_sequence else "an array or None"
         raise InputError(f"input {name!r}: expected {wanted}, got {type(given).__name__}")
-    items = [np.asarray(item) for item in given] if is_sequence else [np.asarray(given)]
-    for item in items:
-        if item.dtype.kind not in ("OU" if dtype == OBJECT else dtype.kind):
-            raise InputError(f"input {name!r}: expected arrays of {dtype.name}, got {item.dtype.name}")
-    return [np.array(item, dtype, order="C") for item in items]
+    return [_converted(item, name, dtype) for item in (given if is_sequence else [given])]
+
+
+def _converted(item: Any, name: str, dtype: np.dtype) -> np.ndarray:
+    """An item as a new array of `dtype`, unless that would change what its numbers mean."""
+    try:
+        array = np.asarray(item)
+    except ValueError as error:
+        raise InputError(f"input {name!r}: cannot read a {type(item).__name__} as an array: {error}") from error
+    problem = f"input {name!r}: expected arrays of {dtype.name}, got {array.dtype.name}"
+    if array.size and array.dtype.kind not in ("OU" if dtype == OBJECT else dtype.kind):
+        raise InputError(problem)
+    converted = np.array(array, dtype, order="C")
+    if dtype.kind in "iu" and not np.array_equal(converted, array):
+        raise InputError(f"{problem} with values outside its range")
+    return converted
 
 
 def _vector(*items: np.ndarray) -> np.ndarray:
