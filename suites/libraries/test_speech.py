@@ -16,6 +16,7 @@ from commands import strop as command
 from support.speech import PASSAGES, long_recording
 
 import strop
+from strop.generation.hub import locate
 from strop.speech.audio import RATE, Recording
 
 LONG = bool(os.environ.get("STROP_LONG"))
@@ -85,6 +86,13 @@ def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(whispers, tmp
     assert once.compression_ratio > 2.4 and once.temperature == 0 < again.temperature
     monkeypatch.setattr("strop.speech.transcriber.UNLIKELY", -0.05)
     assert not ours.transcribe(np.zeros(5 * RATE, np.float32), language="en").segments
+
+
+def test_a_warmed_folder_transcribes_with_no_compiling(tmp_path, monkeypatch):
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
+    assert command("warm", folder := locate(TINY), "--threads", 1, "--target", "host").status == 0
+    samples = spoken(tmp_path / "a.wav", "Hello, this is a test.")
+    assert "hello, this is" in strop.Transcriber(folder, compile=False).transcribe(samples).text.lower()
 
 
 def test_the_command(tmp_path):

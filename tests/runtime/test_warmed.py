@@ -124,6 +124,11 @@ def test_a_graph_that_is_written_to_is_not_stored_under_its_old_name(path):
         strop.load(graph, compile=False).run(X[:0])
 
 
+def test_skip_padding_is_warmed_as_it_will_be_loaded(path):
+    assert warm(path, "--threads", 1, "--target", "host", "--skip-padding") == 0
+    assert_array_equal(strop.load(path, compile=False, skip_padding=True).run(X)[0], X @ WEIGHTS)
+
+
 def test_every_size_is_warmed(path):
     strop.save(strop.trace(lambda x: x @ WEIGHTS, (("n", 128), np.float32)), path)
     assert warm(path, "--threads", 1, "--target", "host") == 0

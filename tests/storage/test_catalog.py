@@ -108,6 +108,14 @@ def test_listing_and_clearing(tmp_path, cache):
         check(model, 0)
 
 
+def test_clearing_forgets_the_path_of_a_model_that_was_served_warm(tmp_path, cache):
+    with strop.warm("host", 1):
+        strop.load(path := export(tmp_path / "a.tflite", 0))
+    check(strop.load(path, compile=False), 0)
+    assert command("cache", "--clear", "--warmed").status == 0
+    assert not [path for path in cache.rglob("*") if path.is_file()]
+
+
 def test_clearing_a_model_keeps_what_another_shares(tmp_path):
     first, second = export(tmp_path / "a.tflite", 0), export(tmp_path / "a.circle", 0)
     strop.load(first), strop.load(second)

@@ -50,8 +50,9 @@ def cache(
         for holding in cleared:
             catalog.remove(holding.folder, holding.model)
     else:
-        for folder in {holding.folder for holding in cleared}:
-            catalog.empty(folder)
+        for folder in store.folders():  # one with no entries may still have notes of paths
+            if warmed or folder.name != catalog.WARM:
+                catalog.empty(folder)
     freed = max(before - store.size(), 0)
     if as_json:
         console.say_json({"folder": str(store.root()), "cleared": list(map(_facts, cleared)), "freed": freed})

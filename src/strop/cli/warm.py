@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def warm(
-    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, or those of `strop generate`.")],
+    paths: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, or language or speech models.")],
     targets: Annotated[
         list[str] | None,
         Option("--target", metavar="NAME", help="An instruction set; repeat it. Default: host, and avx2 or neon."),
@@ -29,6 +29,7 @@ def warm(
     precision: o.Precision = None,
     bits: language.Bits = None,
     shapes: o.Shapes = None,
+    skip_padding: o.SkipPadding = False,
     samples: Annotated[
         list[Path] | None,
         Option("--input", "-i", metavar="FILE", help="The inputs of a call, if the code depends on them; repeat it."),
@@ -44,12 +45,12 @@ def warm(
     from strop.runtime import warmed
     from strop.storage import catalog
 
-    options = o.load_options(rounding=rounding, precision=precision, shapes=shapes)
+    options = o.load_options(rounding=rounding, precision=precision, shapes=shapes, skip_padding=skip_padding)
     with warmed.warm(targets or (), threads or ()) as folder:
         for path in paths:
             with console.working(f"Compiling {path.name}"):
                 if path.is_dir() or path.suffix == ".gguf":
-                    _load_decoder(path, options | {"bits": bits})
+                    _load_language_model(path, options | {"bits": bits})
                 else:
                     _load_all(path, options, samples or [], reader)
     size = catalog.size(folder)
@@ -59,12 +60,30 @@ def warm(
         console.say(f"{folder} holds {amount(size, 'B')}")
 
 
-def _load_decoder(folder: Path, options: dict[str, Any]) -> None:
-    if folder.is_dir() and not (folder / "tokenizer.json").is_file():
-        raise ModelError(f"{folder} is not a language model's, having no tokenizer.json; name the model files in it")
+def _load_language_model(path: Path, options: dict[str, Any]) -> None:
+    from strop.generation.folder import is_speech_model
+
+    if path.is_dir() and not any(any(path.glob(name)) for name in ("config.json", "tokenizer.json", "*.gguf")):
+        raise ModelError(f"{path} is not a language model's folder, having no config.json; name the model files in it")
+    if is_speech_model(path):
+        _load_transcriber(path, options)
+    else:
+        _load_decoder(path, options)
+
+
+def _load_transcriber(folder: Path, options: dict[str, Any]) -> None:
+    import numpy as np
+
+    from strop.speech import Transcriber
+
+    second_of_silence = np.zeros(16000, np.float32)
+    list(Transcriber(folder, **options).transcribe(second_of_silence, retry=False))
+
+
+def _load_decoder(path: Path, options: dict[str, Any]) -> None:
     from strop.generation import Decoder
 
-    decoder = Decoder(folder, **options)
+    decoder = Decoder(path, **options)
     context = decoder.context([0, 0] if decoder.has_encoder else None)
     for tokens in ([0, 0], [0]):  # a prompt and a step, which some exports run differently
         context.extend(tokens)
