@@ -1,6 +1,7 @@
 """Each script runs against ONNX Runtime and against strop's module, and must see the same."""
 
 import importlib
+import queue
 import subprocess
 import sys
 import threading
@@ -151,6 +152,13 @@ def waiting(ort, path):
 def test_a_script_sees_the_same(script, path):
     theirs, ours = (script(importlib.import_module(name), path) for name in MODULES)
     np.testing.assert_equal(ours, theirs)
+
+
+def test_run_async_calls_back_whatever_the_error(path):
+    problems = queue.Queue()
+    session = importlib.import_module("strop.compat.onnxruntime").InferenceSession(path)
+    session.run_async(None, None, lambda results, data, problem: problems.put(problem), None)
+    assert "NoneType" in problems.get(timeout=30)
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -236,10 +236,7 @@ def estimate(dim: Dim, typical: Mapping[str, int] | None = None) -> int:
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
-    """`a // b`. As in generated code, a divisor of 0 counts as 1: only an empty tensor or a guess gives one.
-
-    As in generated code, a divisor of 0 counts as 1. Only an empty tensor, or a guess at a size, gives one.
-    """
+    """`a // b`. As in generated code, a divisor of 0 counts as 1: only an empty tensor or a guess gives one."""
     return a if b == 0 else a // b
 
 

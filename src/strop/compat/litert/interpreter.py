@@ -109,7 +109,6 @@ class Interpreter:
         """Load the model, and return its metadata.
 
         A sound file that cannot be compiled as declared fails later, in `allocate_tensors`.
-
         As in LiteRT, so does one with unknown operators, unless LiteRT is to take all of it now.
         """
         try:

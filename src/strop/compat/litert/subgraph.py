@@ -46,7 +46,6 @@ class Subgraph:
     """A subgraph's tensors and its model.
 
     `arrays` holds the inputs and outputs by index, and is empty until `allocate`.
-
     An array that a run has used is never changed afterwards, so that inner tensors can be computed on request.
     """
 

@@ -21,7 +21,6 @@ from strop.compat.onnxruntime.network import Network, Out, load_options
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
 from strop.compat.onnxruntime.values import OrtValue
 from strop.compat.standin import warn_of_fallback
-from strop.errors import StropError
 from strop.runtime.model import Model
 
 Names = Sequence[str] | None
@@ -148,7 +147,7 @@ class InferenceSession:
         def work() -> None:
             try:
                 results, problem = self.run(output_names, input_feed, run_options), ""
-            except (StropError, ValueError) as error:
+            except Exception as error:  # or the caller would wait for ever
                 results, problem = [], str(error)
             callback(results, user_data, problem)
 

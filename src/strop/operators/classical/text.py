@@ -84,8 +84,7 @@ def normalized(
 def tokens(x: np.ndarray, token: str | None, separators: Sequence[str], least: int, mark: bool, pad: str) -> np.ndarray:
     """The tokens of each string.
 
-    What `token` matches, or what lies between the separators, if it has at least `least` characters.
-
+    A token is what `token` matches, or what lies between the separators, if it has at least `least` characters.
     With neither, each character is a token.
     """
 

@@ -22,7 +22,6 @@ class Generator:
     """A stream of random numbers.
 
     `key` and `stream` are 64-bit seeds. The position is the variable `name`, so each run goes on from the last.
-
     Unless it is `seeded`, each load of the model starts it at a position of its own.
     """
 
