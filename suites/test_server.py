@@ -198,6 +198,15 @@ def test_a_bad_request_gets_an_error_body(arguments, status, client):
     assert found == status and json.loads(body)["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_wrong_path_is_told_the_right_ones(client):
+    assert b"POST /v1/chat/completions" in raw(client, path="/chat/completions")[1]
+
+
+def test_a_top_p_of_zero_takes_the_likeliest_token(client, folder):
+    (choice,) = client.completions.create(model="tiny", prompt="a", top_p=0).choices
+    assert choice.text == strop.generate(folder, "a", chat=False, max_tokens=16).text
+
+
 def test_an_oversized_request_is_refused_and_the_client_can_go_on(client):
     with pytest.raises(openai.APIStatusError) as refusal:
         client.completions.create(model="tiny", prompt="a" * (20 << 20))
@@ -246,6 +255,27 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(streams, 
         may_run.set()
         client.completions.create(model="tiny", prompt="z", max_tokens=1)
     assert passes == [[97, 98], [122]]
+
+
+def test_answers_in_progress_are_told_that_the_server_stops(folder):
+    decoder, are_running = strop.Decoder(folder), threading.Event()
+    run = decoder.engine.run
+
+    def run_slowly(rows):
+        if len(rows) == 2:
+            are_running.set()
+        time.sleep(0.05)
+        return run(rows)
+
+    decoder.engine.run = run_slowly
+    with contextlib.ExitStack() as stack:
+        with serving_here(decoder) as client:
+            connections = [stack.enter_context(connect(client)) for _ in range(2)]
+            for connection, streams in zip(connections, (False, True)):
+                request = {"prompt": "a", "max_tokens": 600, "stream": streams} | ENDLESS
+                connection.request("POST", "/v1/completions", json.dumps(request))
+            assert are_running.wait(30)
+        assert all(b"the server is stopping" in connection.getresponse().read() for connection in connections)
 
 
 def test_a_body_that_never_comes_is_given_up(folder, monkeypatch):

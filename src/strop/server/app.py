@@ -75,15 +75,17 @@ def application(model: Any, names: Sequence[str], policy: Policy) -> Starlette:
     )
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+async def _refuse(request: Request, error: Any) -> Response:
+    """A client whose base URL is wrong, or that wants another kind of model, learns what there is."""
+    offered = ", ".join(f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
+    message = f"{request.method} {request.scope['path']:.100} is not served here, only {offered}"
+    return ApiError(error.status_code, message).response()
 
 
 def listen(host: str, port: int) -> socket.socket:
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # or each token would wait for the last one's receipt
+    # Otherwise each token would wait for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 

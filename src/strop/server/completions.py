@@ -7,7 +7,7 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -25,6 +25,7 @@ from strop.server.scheduler import Job, Scheduler
 from strop.server.tool_calls import writes_calls
 
 PREPARING = 2  # requests that are parsed and tokenised at once, each of which may take many times its size
+_Started = tuple[TextRequest, list[Generation]]
 
 
 class Completions:
@@ -44,12 +45,12 @@ class Completions:
         choices = [ChatChoice(self._decoder.tokenizer, bool(wanted.options["tools"])) for _ in answers]
         return _Answering(self._scheduler, self._name, wanted, answers, choices)
 
-    async def _prepare(self, request: Request, read: Callable[[Fields], TextRequest]) -> Any:
+    async def _prepare(self, request: Request, read: Callable[[Fields], TextRequest]) -> _Started:
         body = b"".join([part async for part in request.stream()])  # `request.body` would keep it to the end
         async with self._preparing:
             return await run_in_threadpool(self._start, body, read)
 
-    def _start(self, body: bytes, read: Callable[[Fields], TextRequest]) -> tuple[TextRequest, list[Generation]]:
+    def _start(self, body: bytes, read: Callable[[Fields], TextRequest]) -> _Started:
         fields = Fields.parse(body)
         self._check_model(fields.take("model", str))
         wanted = read(fields)
@@ -105,14 +106,14 @@ class _Answering(Response):
         try:
             async for update in updates:
                 await event(*[heading | {"choices": [each]} for each in self._choices[update.choice].chunks(update)])
-        except ApiError as error:
-            await event(error.body, is_last=True)
+        except (ApiError, asyncio.CancelledError) as error:
+            await event(ApiError.of(error).body, is_last=True)
             return
         if self._wanted.streams_usage:
             await event(heading | {"choices": [], "usage": self._usage()})
         await event("[DONE]", is_last=True)
 
-    async def _updates(self, receive: Receive) -> Any:
+    async def _updates(self, receive: Receive) -> AsyncGenerator[Update, None]:
         """The answers' updates, until all have ended. If it stops sooner, so do they."""
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import traceback
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from strop.errors import InputError, StropError
@@ -24,8 +24,8 @@ class ApiError(StropError):
     def of(error: BaseException) -> ApiError:
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, HTTPException):
-            return ApiError(error.status_code, error.detail)
+        if isinstance(error, asyncio.CancelledError):
+            return ApiError(503, "the server is stopping")
         if isinstance(error, StropError):
             return ApiError(400 if isinstance(error, InputError) else 500, str(error))
         # An exception's own words may quote a prompt, so only its kind and its place are logged.

@@ -58,7 +58,7 @@ class Guard:
             await self._app(scope, _BoundedBody(receive, self._policy.body_bytes), send_noting)
         except ClientDisconnect:
             pass
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             refusal = ApiError.of(error)
             if not has_started:
                 await refusal.response()(scope, receive, send)
@@ -70,7 +70,8 @@ class Guard:
         origin, host = headers.get("origin"), headers.get("host", "localhost")
         is_from_page = origin is not None or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
         if is_from_page and origin not in policy.origins and "*" not in policy.origins:
-            raise ApiError(403, "requests from web pages are refused; `--allow-origin` admits a site")
+            site = f"{origin or 'URL':.200}"
+            raise ApiError(403, f"requests from web pages are refused; `--allow-origin {site}` admits a site")
         # A site can point its own name at 127.0.0.1, and so pass for this server in a browser. It cannot know a key.
         if policy.is_local and policy.key is None and not _is_this_machine(host):
             raise ApiError(403, "with no `--key`, this server answers only to localhost or a loopback address")

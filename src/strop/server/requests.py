@@ -84,21 +84,21 @@ def _request(fields: Fields, prompts: list[Any], options: dict[str, Any]) -> Tex
 
 def _sampling(fields: Fields) -> dict[str, Any]:
     """Every field of `Sampling` but `logprobs`, under its own name. `Sampling` checks the values."""
-    beams, seed, bias = (
-        fields.count("beams", 1, MOST_CHOICES),
-        fields.take("seed", int),
-        fields.take("logit_bias", dict),
-    )
+    beams = fields.count("beams", 1, MOST_CHOICES, default=1)
+    seed, bias = fields.take("seed", int), fields.take("logit_bias", dict)
     if bias and not all(token.isdecimal() and len(token) < 10 for token in bias):
         raise fields.error("logit_bias", "must have tokens' numbers as its keys")
     options = {
         "beams": beams,
-        "temperature": fields.take("temperature", default=None if beams else 1),
+        "temperature": fields.take("temperature", default=None if beams > 1 else 1),
         "seed": None if seed is None else seed % 2**64,
         "logit_bias": {int(token): amount for token, amount in bias.items()} if bias else None,
     }
     names = [option.name for option in dataclasses.fields(Sampling) if option.name != "logprobs"]
-    return {name: fields.take(name) for name in names} | options
+    options = {name: fields.take(name) for name in names} | options
+    if options["top_p"] == 0:  # which the protocol allows, for the likeliest token alone
+        options |= {"top_p": None, "top_k": 1}
+    return options
 
 
 def _stop(fields: Fields) -> list[str]:
