@@ -102,6 +102,12 @@ def test_the_command(tmp_path):
     assert (tmp_path / "a.vtt").read_text().startswith("WEBVTT\n\n00:00:00.000 --> ")
 
 
+def test_the_command_reads_a_pipe_by_its_name(tmp_path):
+    spoken(tmp_path / "a.wav", "Hello, this is a test.")
+    arguments = [sys.executable, "-m", "strop", "transcribe", TINY, "/dev/stdin"]
+    assert b"hello, this is" in subprocess.check_output(arguments, input=(tmp_path / "a.wav").read_bytes()).lower()
+
+
 def peak_memory(speech, seconds, path):
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))

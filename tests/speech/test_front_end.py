@@ -73,6 +73,25 @@ def test_a_bad_recording_is_refused_before_the_model_loads(content, problem, tmp
     assert outcome.status == 2 and "a.wav" in outcome.err and problem in outcome.err
 
 
+def test_the_caller_may_close_a_file_before_it_is_read(tmp_path):
+    (tmp_path / "a.wav").write_bytes(content := wav(tone(RATE)[:, None]))
+    with open(tmp_path / "a.wav", "rb") as on_disk, io.BytesIO(content) as in_memory:
+        recordings = [Recording(on_disk), Recording(in_memory)]
+    for recording in recordings:
+        np.testing.assert_allclose(np.concatenate(list(recording.blocks())), tone(RATE), atol=1e-4)
+    with open(tmp_path / "a.wav") as text, pytest.raises(strop.InputError, match="binary file"):
+        Recording(text)
+
+
+def test_a_language_may_be_given_as_a_tag():
+    names = {"<|startoftranscript|>": 1, "<|translate|>": 4}
+    library = SimpleNamespace(token_to_id=lambda name: names.get(name, 9), id_to_token={2: "<|en|>", 3: "<|pt|>"}.get)
+    vocabulary = Vocabulary(SimpleNamespace(tokenizer=SimpleNamespace(library=library)), {"is_multilingual": True})
+    assert [vocabulary.checked_language(tag, False) for tag in ("pt-BR", "EN", "en_US", "")] == ["pt", "en", "en", None]
+    with pytest.raises(strop.InputError, match="one of en, pt"):
+        vocabulary.checked_language("xx", False)
+
+
 def test_mp3_files_may_be_joined_and_padded():
     content = encoded(tone(44100), 44100, "mp3") + encoded(tone(22050), 22050, "mp3") + bytes(3000)
     assert sum(block.size for block in Recording(content).blocks()) == pytest.approx(2 * RATE, rel=0.1)

@@ -26,11 +26,11 @@ def say(*lines: str) -> None:
         _write(printable(line) + "\n")
 
 
-def say_as_it_comes(pieces: Iterable[str]) -> None:
+def say_as_it_comes(pieces: Iterable[str], end: str = "\n") -> None:
     """Print a model's text piece by piece. Control characters are escaped, except for newlines and tabs."""
     for piece in pieces:
         _write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), piece))
-    _write("\n")
+    _write(end)
 
 
 def _write(text: str) -> None:

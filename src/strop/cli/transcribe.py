@@ -49,21 +49,21 @@ def transcribe(
         raise InputError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
     if output and output.exists() and file != "-" and output.samefile(file):
         raise InputError(f"{output} is the recording itself; give another --output")
-    audio = sys.stdin.buffer.read() if file == "-" else file
-    next(Recording(audio).blocks())  # a bad file is refused before the model is fetched or compiled
+    recording = Recording(sys.stdin.buffer.read() if file == "-" else file)
+    next(recording.blocks())  # a bad file is refused before the model is fetched or compiled
     transcriber = Transcriber(model, **loading)
     with _progress_bar("Transcribing, in seconds") as progress:
         result = transcriber.transcribe(
-            audio, language=language, beams=beams, translate=translate, prompt=prompt, progress=progress
+            recording, language=language, beams=beams, translate=translate, prompt=prompt, progress=progress
         )
-        pieces = (
-            [to_json(transcript.described(result)) + "\n"] if format == "json" else transcript.FORMATS[format](result)
-        )
+        if format == "json":
+            pieces = iter([to_json(transcript.described(result)) + "\n"])
+        else:
+            pieces = transcript.FORMATS[format](result)
         if output:
             write_whole(output, "".join(pieces))
-        else:
-            for piece in pieces:
-                console.say_as_it_comes([piece.removesuffix("\n")])
+        else:  # whole lines at a time, since under the progress bar each write ends one
+            console.say_as_it_comes(pieces, end="")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import math
@@ -24,7 +25,7 @@ Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray
 
 
 class Recording:
-    """It can be read more than once. A file is held open, so it may be deleted meanwhile."""
+    """It can be read more than once. It has its own hold on a file, which the caller may close or delete meanwhile."""
 
     def __init__(self, audio: Audio) -> None:
         self.name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else "the recording"
@@ -33,18 +34,11 @@ class Recording:
             if audio.ndim != 1 or audio.dtype.kind != "f" or not np.isfinite(audio).all():
                 raise InputError(f"samples must be a vector of finite floats at {RATE} Hz, from -1 to 1")
             return
-        if isinstance(audio, str | os.PathLike):
-            try:
-                self._source = open(audio, "rb")  # noqa: SIM115
-            except (OSError, ValueError) as error:
-                raise InputError(f"{self.name}: {getattr(error, 'strerror', error)}") from None
-            weakref.finalize(self, self._source.close)
-        elif isinstance(audio, bytes):
-            self._source = io.BytesIO(audio)
-        elif not hasattr(audio, "read"):
-            raise InputError(f"audio must be a path, a file, its bytes or an array, not {type(audio).__name__}")
-        if not self._source.seekable():  # a pipe
-            self._source = io.BytesIO(self._source.read())
+        try:
+            self._source = _own_file(audio)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.name}: {getattr(error, 'strerror', error)}") from None
+        weakref.finalize(self, self._source.close)
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The samples from the start, a few at a time."""
@@ -91,12 +85,39 @@ class Recording:
             for frame in frames:
                 if frame.time is not None:
                     if frame.time > expected + LONGEST_GAP:
-                        warnings.warn(
-                            f"{self.name} has a gap, so later times are early; it may be damaged", stacklevel=1
-                        )
+                        message = f"{self.name} has a gap, so later times are early; it may be damaged"
+                        warnings.warn(message, stacklevel=1)
                     expected = frame.time + frame.samples / frame.sample_rate
                 frame.pts = None
                 yield frame
+
+
+def _own_file(audio: Any) -> IO[bytes]:
+    """A file that can seek, and that nobody else closes. What is not on the disk is read whole."""
+    if isinstance(audio, bytes | bytearray | memoryview):
+        return io.BytesIO(audio)
+    if isinstance(audio, str | os.PathLike):
+        if (file := open(audio, "rb")).seekable():  # noqa: SIM115
+            return file
+        with file:
+            return io.BytesIO(file.read())
+    if not hasattr(audio, "read") or isinstance(audio, io.TextIOBase):
+        raise InputError(f"audio must be a path, a binary file, its bytes or an array, not {type(audio).__name__}")
+    if hasattr(audio, "seekable") and audio.seekable():
+        audio.seek(0)
+        if again := _opened_again(audio):
+            return again
+    return io.BytesIO(audio.read())
+
+
+def _opened_again(file: Any) -> IO[bytes] | None:
+    """The same file on the disk, if its name still leads there."""
+    if isinstance(getattr(file, "raw", file), io.FileIO) and not isinstance(file.name, int):
+        file.flush()
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(file.name), os.fstat(file.fileno())):
+                return open(file.name, "rb")
+    return None
 
 
 def _form(frame: Any) -> tuple[Any, ...]:

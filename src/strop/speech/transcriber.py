@@ -89,6 +89,7 @@ class Transcriber:
     """Load it once for many recordings, from many threads if need be.
 
     model: a Whisper, by its name on the Hugging Face hub or its folder.
+    bits: 8 or 4, to quantise the weights.
     options: those of `strop.load`.
     """
 
@@ -102,7 +103,7 @@ class Transcriber:
 
     def transcribe(
         self,
-        path: Audio,
+        path: Audio | Recording,
         *,
         language: str | None = None,
         beams: int | None = None,
@@ -122,10 +123,11 @@ class Transcriber:
         progress: called with the seconds that are done and their total, which is `None` until it is known.
         """
         vocabulary = self._vocabulary
-        Sampling(beams=beams)
-        vocabulary.check(language, translate)
+        Sampling(beams=beams)  # refuses a bad number now, and not at the first segment
+        language = vocabulary.checked_language(language, translate)
         before = [*self._previous(prompt), vocabulary.start]
-        spectrogram = Spectrogram(self._front_end, Recording(path), lambda: progress(0, None))
+        recording = path if isinstance(path, Recording) else Recording(path)
+        spectrogram = Spectrogram(self._front_end, recording, lambda: progress(0, None))
         first = None
         if language is None:
             first = self.engine.encode(spectrogram.window(0))
@@ -168,9 +170,8 @@ class Transcriber:
             while search.reason is None:
                 search.advance(self.engine.run(search.rows()))
             text = self._text(search.tokens).strip().encode()
-            heard = _Heard(
-                search.tokens, temperature, search.score or 0, len(text) / len(zlib.compress(text)), no_speech
-            )
+            compression = len(text) / len(zlib.compress(text))
+            heard = _Heard(search.tokens, temperature, search.score or 0, compression, no_speech)
             if not heard.is_doubtful:
                 break
         return heard

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -42,11 +43,14 @@ class Vocabulary:
             numbers = range(self.start + 1, self._tasks[True])
             self.languages = {model.tokenizer.library.id_to_token(i).strip("<|>"): i for i in numbers}
 
-    def check(self, language: str | None, translate: bool) -> None:
-        if not self.languages and (translate or language not in (None, "en")):
+    def checked_language(self, language: str | None, translate: bool) -> str | None:
+        """Whisper's code for a tag such as "de", "DE" or "pt-BR". `None` if none is given."""
+        code = re.split("[-_]", str(language).strip().lower())[0] if language else None
+        if not self.languages and (translate or code not in (None, "en")):
             raise InputError("the model knows only English")
-        if self.languages and language not in (None, *self.languages):
+        if self.languages and code not in (None, *self.languages):
             raise InputError(f"language must be one of {', '.join(sorted(self.languages))}; not {language!r:.40}")
+        return code
 
     def likeliest_language(self, logits: np.ndarray) -> str:
         """By the logits that follow the start token."""
