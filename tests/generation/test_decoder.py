@@ -84,6 +84,7 @@ def test_a_seed_repeats_an_answer(decoder):
         ("a", {"top_p": 0}, "top_p"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"stop": 13}, "stop"),
         ("a", {"min_p": "0.1"}, "min_p"),
         ("a", {"logit_bias": {VOCABULARY: 1}}, "logit_bias: token 258"),
         ("a", {"beams": 2, "top_k": 5}, "beams"),

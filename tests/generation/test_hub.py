@@ -18,6 +18,7 @@ SHARDS = {"a": "part.safetensors", "b": "pytorch_model.bin"}
 PAIR = ["encoder_model.onnx", "decoder_model.onnx"]
 QUANTIZED = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
 EXPORTS = ["onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx"]
+VARIANT = ["cpu/genai_config.json", "cpu/tokenizer.json", "cpu/m.onnx"]
 
 
 @pytest.fixture
@@ -47,6 +48,8 @@ def hub(tmp_path, monkeypatch):
         (QUANTIZED, "", QUANTIZED[:1], QUANTIZED[0]),
         (QUANTIZED, ":q8_0", QUANTIZED[1:2], QUANTIZED[1]),
         (QUANTIZED, ":F16", QUANTIZED[2:], QUANTIZED[2]),
+        (["m-Q4_K_M-00001-of-00002.gguf", *QUANTIZED], "", QUANTIZED[:1], QUANTIZED[0]),
+        ([*VARIANT, "gpu/genai_config.json", "gpu/m.onnx"], ":cpu/m.onnx", VARIANT, "cpu/m.onnx"),
         (SETTINGS + EXPORTS, "", SETTINGS + EXPORTS[:2], EXPORTS[0]),
         (SETTINGS + EXPORTS, ":onnx/model_q4.onnx", SETTINGS + EXPORTS[2:], EXPORTS[2]),
     ],
@@ -55,6 +58,12 @@ def test_only_the_needed_files_are_fetched(files, choice, fetched, result, hub, 
     hub.files = files
     assert locate(f"owner/name{choice}") == tmp_path / result
     assert hub.fetched == fetched
+
+
+def test_an_export_that_was_fetched_before_does_not_replace_the_weights(hub, tmp_path):
+    hub.files = [*SETTINGS, "model.safetensors", *EXPORTS]
+    locate("owner/name:onnx/model_q4.onnx")
+    assert locate("owner/name") == tmp_path / "model.safetensors"
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,13 @@ def test_arguments_reach_the_template(folder, tmp_path):
     assert bytes(answer.prompt_tokens).decode() == '[{"é": 1}] False 3'
 
 
+def test_a_chat_goes_on_after_a_line_that_is_not_text(folder, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nHi\n"), "utf-8"))
+    outcome = command("chat", folder, "--max-tokens", 3)
+    assert outcome.status == 0 and "not valid Unicode" in outcome.err
+    assert outcome.out == command("generate", folder, "Hi", "--max-tokens", 3).out
+
+
 def test_a_chat_keeps_its_history_and_ctrl_c_stops_only_the_answer(folder, monkeypatch):
     asked, generate = [], strop.Decoder.generate
 

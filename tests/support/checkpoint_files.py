@@ -46,8 +46,8 @@ def write_safetensors(folder, weights=WEIGHTS, **fields):
     return folder
 
 
-def write_gguf(path, form="Q8_0", architecture="llama", **options):
-    """Returns the weights as the file holds them. `options` are the writer's."""
+def write_gguf(path, form="Q8_0", architecture="llama", with_tokenizer=False, **options):
+    """Returns the weights as the file holds them. `options` are the writer's. The tokenizer's letters start at "0"."""
     writer, kind = gguf.GGUFWriter(path, architecture, **options), gguf.GGMLQuantizationType[form]
     writer.add_context_length(CONFIG["max_position_embeddings"])
     writer.add_embedding_length(WIDTH)
@@ -55,6 +55,9 @@ def write_gguf(path, form="Q8_0", architecture="llama", **options):
     writer.add_head_count(HEADS)
     writer.add_head_count_kv(SHARED)
     writer.add_layer_norm_rms_eps(CONFIG["rms_norm_eps"])
+    if with_tokenizer:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([chr(ord("0") + i) for i in range(VOCABULARY)])
     names, held = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS), {}
     for key, array in WEIGHTS.items():
         own = kind if array.ndim == 2 else gguf.GGMLQuantizationType.F32

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -69,6 +70,8 @@ def _answer(decoder: Any, messages: list[dict[str, str]], options: dict[str, Any
 
 def _user_messages() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):  # so that a stray byte refuses one message, and not the conversation
+        sys.stdin.reconfigure(errors="surrogateescape")
     if is_terminal:
         with contextlib.suppress(ImportError):  # Windows' console edits lines by itself
             import readline  # noqa: F401

@@ -50,8 +50,14 @@ def generate(
 
 
 def _speeds(answer: Generation) -> str:
-    parts = [("prompt", answer.prompt_tokens, answer.prompt_speed), ("answer", answer.tokens, answer.speed)]
     notes = [
-        f"{name}: {len(tokens)} tokens" + (f", {speed:.0f} a second" if speed else "") for name, tokens, speed in parts
+        f"prompt: {_rate(len(answer.prompt_tokens), answer.prompt_speed)}",
+        f"answer: {_rate(len(answer.tokens), answer.speed)}",
     ]
-    return "; ".join([*notes, *filter(None, [ENDINGS.get(answer.reason or "")])])
+    if answer.reason in ENDINGS:
+        notes.append(ENDINGS[answer.reason])
+    return "; ".join(notes)
+
+
+def _rate(count: int, speed: float | None) -> str:
+    return f"{count} tokens, {speed:.0f} a second" if speed else f"{count} tokens"

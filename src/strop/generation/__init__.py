@@ -1,4 +1,4 @@
-"""Text from the folder of a decoder-only language model, as optimum and onnxruntime-genai write it."""
+"""Text from a language model: a name on the Hugging Face hub, safetensors, a GGUF file or an export."""
 
 from strop.generation.decoder import Decoder, generate
 from strop.generation.stream import Generation

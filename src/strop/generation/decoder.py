@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -93,7 +93,7 @@ class Decoder:
         sampling: the fields of `Sampling`, such as temperature, top_p, repetition_penalty, seed, logprobs and beams.
         """
         options, stop = self._sampling(sampling), _stop_strings(stop)
-        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
+        if max_tokens is not None and not (isinstance(max_tokens, int | np.integer) and max_tokens >= 0):
             raise InputError(f"max_tokens must be an integer of 0 or more, not {max_tokens!r}")
         tokens = self._tokens(prompt, system, chat, _variables(tools, enable_thinking, template_arguments))
         caches: Caches = self._prefixes
@@ -152,7 +152,9 @@ class Decoder:
 
 
 def _stop_strings(stop: Any) -> list[str]:
-    strings = [stop] if isinstance(stop, str) else list(stop or ())
+    if stop is None:
+        return []
+    strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(each, str) and each for each in strings):
         raise InputError(f"stop must hold strings that are not empty, not {stop!r:.80}")
     return strings

@@ -1,4 +1,4 @@
-"""What a decoder's folder says: which file is the model, how long its context is, and which tokens end an answer."""
+"""What a model's folder says: which file is the model, how long its context is, and which tokens end an answer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.errors import ModelError
+from strop.generation.checkpoints.files import is_gguf
 
 USUAL_FILES = ("model.onnx", "decoder_model_merged.onnx")
 CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -15,7 +16,7 @@ CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max
 
 class DecoderFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """`path` is the folder, or one of the models in it or in its `onnx` folder."""
+        """`path` is the folder, or a file of weights or a graph in it or in its `onnx` folder."""
         self._given = path = Path(path)
         places = [path] if path.is_dir() else [path.parent, path.parent.parent]
         self.path = next((place for place in places if (place / "tokenizer.json").is_file()), places[0])
@@ -50,10 +51,6 @@ class DecoderFolder:
         return content
 
     @property
-    def graphs(self) -> list[Path]:
-        return [*sorted(self.path.glob("*.onnx")), *sorted(self.path.glob("onnx/*.onnx"))]
-
-    @property
     def model(self) -> Path:
         """The exported graph."""
         if self._given.is_file():
@@ -62,7 +59,7 @@ class DecoderFolder:
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise ModelError(f"{self.path / 'genai_config.json'}: the model {name!r} lies outside the folder")
             return self.path / name
-        found = self.graphs
+        found = graphs_in(self.path)
         if usual := [file for name in USUAL_FILES for file in found if file.name == name]:
             return usual[0]
         if not found:
@@ -72,8 +69,12 @@ class DecoderFolder:
         return found[0]
 
 
+def graphs_in(folder: Path) -> list[Path]:
+    return [*sorted(folder.glob("*.onnx")), *sorted(folder.glob("onnx/*.onnx"))]
+
+
 def is_speech_model(path: Path) -> bool:
-    return path.is_dir() and DecoderFolder(path).config.get("model_type") == "whisper"
+    return not is_gguf(path) and DecoderFolder(path).config.get("model_type") == "whisper"
 
 
 def _table(content: dict[str, Any], key: str) -> dict[str, Any]:

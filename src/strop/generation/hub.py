@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import posixpath
 import re
 from pathlib import Path
 
 from strop.errors import ModelError, StropError
-from strop.generation.checkpoints.files import CONFIG, DECODERS, ENCODER, INDEX, WEIGHTS, json_object
-from strop.generation.folder import USUAL_FILES
+from strop.generation.checkpoints.files import CONFIG, DECODERS, ENCODER, INDEX, WEIGHTS, choose_gguf, json_object
+from strop.generation.folder import USUAL_FILES, graphs_in
 
 NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<choice>[\w./-]+))?", re.ASCII)
 SETTINGS = (
@@ -20,8 +21,7 @@ SETTINGS = (
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
     "additional_chat_templates/*.jinja", "model.safetensors.index.json",
 )  # fmt: skip
-USUAL_QUANTIZATION = "Q4_K_M"
-SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+MARIAN_TOKENIZER = ("source.spm", "vocab.json")
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -29,8 +29,10 @@ def locate(model: str | os.PathLike[str]) -> Path:
     if os.path.exists(model):
         return Path(model)
     name = NAME.fullmatch(model) if isinstance(model, str) else None
-    if name is None or os.path.isdir(name["owner"]):  # a mistyped path is not for the hub to see
+    if name is None:
         raise ModelError(f"{model}: there is no such folder or file; a name on the hub has the form owner/name")
+    if os.path.isdir(owner := name["owner"]):  # a mistyped path is not for the hub to see
+        raise ModelError(f"{model}: there is no such folder or file, and the hub is not asked, as {owner} is a folder")
     try:
         from huggingface_hub import errors
     except ImportError:
@@ -58,18 +60,20 @@ def _fetch(repository: str, choice: str | None) -> Path:
         paths = [fetched(name) for name in names]
         return paths[0].parents[names[0].count("/")]
 
-    settings = [name for pattern in SETTINGS for name in fnmatch.filter(files, pattern)]
-    if "source.spm" in files:  # Marian's tokenizer
-        settings += ["source.spm", "vocab.json"]
+    settings = _settings(files)
     if not choice and CONFIG in files and (WEIGHTS in files or INDEX in files):
         folder = download(settings)
         weights = [WEIGHTS] if WEIGHTS in files else _shards(folder / INDEX)
         if not all((folder / name).exists() for name in weights):
             _check_architecture(repository, folder)
-        return download(weights)
-    if chosen := _choose_gguf(files, choice):
+        download(weights)
+        # An export that was once fetched into the same folder would go before the weights, unless those are named.
+        return folder / weights[0] if graphs_in(folder) else folder
+    if chosen := choose_gguf(files, choice):
         return download(chosen) / chosen[0]
     if graphs := _choose_onnx(files, choice):
+        if place := posixpath.dirname(graphs[0]):  # onnxruntime-genai's variants each have their own settings
+            settings += _settings(files, f"{place}/")
         folder = download(settings + [name for name in files if name.startswith(tuple(graphs))])  # with their weights
         return folder / graphs[0] if len(graphs) == 1 else folder
     if choices := [name for name in files if name.endswith((".gguf", ".onnx"))]:
@@ -77,6 +81,12 @@ def _fetch(repository: str, choice: str | None) -> Path:
     if choice:
         raise ModelError(f"{repository} has no GGUF or ONNX file to choose by {choice!r}")
     raise ModelError(f"{repository} has no safetensors, GGUF or ONNX file; strop does not unpickle weights")
+
+
+def _settings(files: list[str], place: str = "") -> list[str]:
+    """The files of a model's settings and its tokenizer, in the repository's folder `place`."""
+    patterns = [*SETTINGS, *MARIAN_TOKENIZER] if place + MARIAN_TOKENIZER[0] in files else SETTINGS
+    return [name for pattern in patterns for name in fnmatch.filter(files, place + pattern)]
 
 
 def _check_architecture(repository: str, folder: Path) -> None:
@@ -121,16 +131,3 @@ def _choose_onnx(files: list[str], choice: str | None) -> list[str]:
         if usual := [place + name for name in USUAL_FILES if place + name in graphs]:
             return usual[:1]
     return graphs if len(graphs) == 1 else []
-
-
-def _choose_gguf(files: list[str], choice: str | None) -> list[str]:
-    """The parts of the one GGUF model that `choice` names, by its file or its quantisation; else nothing."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(files):
-        if name.endswith(".gguf") and "mmproj" not in name:
-            models.setdefault(SHARD.sub(".gguf", name), []).append(name)
-    if len(models) == 1 and choice is None:
-        return next(iter(models.values()))
-    ending = re.compile(rf"(^|[-._/]){re.escape(choice or USUAL_QUANTIZATION)}(\.gguf)?$", re.IGNORECASE)
-    found = [parts for name, parts in models.items() if ending.search(name) or choice == parts[0]]
-    return found[0] if len(found) == 1 else []

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from strop.errors import InputError, ModelError
 from strop.generation.checkpoints import is_checkpoint, open_engine
+from strop.generation.checkpoints.files import choose_gguf, is_gguf
 from strop.generation.exported import load_export
-from strop.generation.folder import DecoderFolder
+from strop.generation.folder import DecoderFolder, graphs_in
 from strop.generation.rules import GenerationConfig
 from strop.generation.text.from_folder import read_tokenizer
 from strop.generation.text.from_gguf import GgufTokenizer
@@ -29,14 +30,14 @@ class OpenModel(NamedTuple):
 
 def open_model(path: Path, bits: int | None, options: dict[str, Any]) -> OpenModel:
     """`path` is a folder or a file on the disk. `options` are those of `strop.load`."""
-    if path.is_dir() and not (path / "config.json").exists() and len(files := list(path.glob("*.gguf"))) == 1:
-        path = files[0]
-    if path.is_file() and is_checkpoint(path):
-        return _open_gguf(path, bits, options)
+    if file := _gguf_file(path):
+        return _open_gguf(file, bits, options)
     folder = DecoderFolder(path)
+    if path.is_file() and path.suffix not in (".onnx", ".safetensors") and not folder.config:
+        raise ModelError(f"{path} is not a GGUF, safetensors or ONNX file")
     tokenizer = read_tokenizer(folder)
     engine: Any
-    if _runs_from_weights(folder, bits):
+    if _runs_from_weights(path, folder, bits):
         engine = open_engine(folder.path, bits, **options)
     elif bits is not None:
         raise InputError(
@@ -51,6 +52,18 @@ def open_model(path: Path, bits: int | None, options: dict[str, Any]) -> OpenMod
     return OpenModel(engine, tokenizer, config, _start_token(folder, engine) if folder.has_encoder else None)
 
 
+def _gguf_file(path: Path) -> Path | None:
+    """`path` if it is a GGUF file, or the one to take from a folder that has no other weights."""
+    if not path.is_dir():
+        return path if is_gguf(path) else None
+    names = sorted(file.name for file in path.glob("*.gguf"))
+    if not names or is_checkpoint(path) or graphs_in(path):
+        return None
+    if not (chosen := choose_gguf(names)):
+        raise ModelError(f"{path} has several models; give the path of one: {', '.join(names)}")
+    return path / chosen[0]
+
+
 def _open_gguf(path: Path, bits: int | None, options: dict[str, Any]) -> OpenModel:
     engine = open_engine(path, bits, **options)
     try:
@@ -59,11 +72,13 @@ def _open_gguf(path: Path, bits: int | None, options: dict[str, Any]) -> OpenMod
         raise ModelError(f"{path}: its tokenizer cannot be read: {error}") from None
 
 
-def _runs_from_weights(folder: DecoderFolder, bits: int | None) -> bool:
-    """Whether to describe the network from its weights. A decoder's export goes before safetensors beside it."""
+def _runs_from_weights(path: Path, folder: DecoderFolder, bits: int | None) -> bool:
+    """Whether to describe the network from its weights. In a folder, a decoder's export goes before safetensors."""
     if folder.has_encoder:
         return True
-    return is_checkpoint(folder.path) and (bits is not None or not folder.graphs)
+    if path.is_file():
+        return path.suffix != ".onnx" and is_checkpoint(folder.path)
+    return is_checkpoint(path) and (bits is not None or not graphs_in(path))
 
 
 def _start_token(folder: DecoderFolder, engine: Any) -> int:

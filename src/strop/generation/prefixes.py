@@ -35,11 +35,9 @@ class Prefixes:
             if not any(lengths):
                 return self._engine.cache()
             best = max(range(len(lengths)), key=lambda i: (lengths[i], i))
+            cache = self._kept[best].cache.copy()
             if 2 * lengths[best] > self._kept[best].tokens.size:  # a shared greeting is no reason to keep it
                 self._kept.append(self._kept.pop(best))
-                cache = self._kept[-1].cache.copy()
-            else:
-                cache = self._kept[best].cache.copy()
         cache.rewind(lengths[best])
         return cache
 

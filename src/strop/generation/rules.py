@@ -38,10 +38,8 @@ class GenerationConfig:
     def rules(self, prompt: Sequence[int], most: int | None, ends: Sequence[int]) -> list[Rule]:
         """The rules for an answer of at most `most` tokens, which any of `ends` ends."""
         shortest = self.min_new_tokens or self.min_length - len(prompt)
-        suppressed, suppressed_first = (
-            np.array(self.suppress_tokens, np.intp),
-            np.array(self.begin_suppress_tokens, np.intp),
-        )
+        suppressed = np.array(self.suppress_tokens, np.intp)
+        suppressed_first = np.array(self.begin_suppress_tokens, np.intp)
         forces_first = self.forced_bos_token_id is not None and len(prompt) == 1
 
         def apply(scores: np.ndarray, answer: Sequence[int]) -> None:

@@ -34,7 +34,7 @@ def _is_bias(table: Mapping[Any, Any]) -> bool:
 class Sampling:
     """How tokens are chosen; docs/generating.md has each option. With none, the likeliest token is taken."""
 
-    temperature: float | None = _option(Real, "0 or more", lambda x: 0 <= x < 1e300)
+    temperature: float | None = _option(Real, "from 0 to 1e38", lambda x: 0 <= x <= 1e38)
     top_k: int | None = _option(Integral, "a positive integer", lambda x: x >= 1)
     top_p: float | None = _option(Real, "above 0 and at most 1", lambda x: 0 < x <= 1)
     min_p: float | None = _option(Real, "from 0 to 1", lambda x: 0 <= x <= 1)
@@ -54,7 +54,7 @@ class Sampling:
             if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not is_valid(value)):
                 raise InputError(f"{option.name} must be {wanted}, not {value!r:.60}")
         if self.has_beams and self.is_random:
-            raise InputError("beams look for the likeliest answer, and do not go with a temperature above 0")
+            raise InputError("beams look for the likeliest answer, and do not go with sampling")
 
     @property
     def is_random(self) -> bool:
