@@ -98,6 +98,7 @@ def writes(x):
     flat[::5].zero_()
     y.t().contiguous().neg_(), y.contiguous().mul_(3), y.to(torch.float32).add_(1), y.double().neg_()
     y.chunk(2)[0].pow_(2), y.swapaxes(0, 1)[2].clamp_(max=0), copied.neg_()
+    torch.einsum("ij->ji", y)[0].add_(1), torch.einsum("ij->j", y).add_(1)
     return y, row, copied
 
 
@@ -149,6 +150,26 @@ def test_a_program_follows_pytorch(function):
             )
 
 
+@pytest.mark.parametrize("shape", [(9,), (9, 9), (200, 9), (3, 4, 9)])
+def test_a_factor_that_leaves_a_size_the_same_or_doubles_it(shape):
+    linear = ("linear", "bilinear", "trilinear")[len(shape) - 1]
+    modes = ["nearest", "nearest-exact", linear, *(["bicubic"] if len(shape) == 2 else [])]
+
+    def resized(x):
+        return [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (1.09, 2.09) for mode in modes]
+
+    x = torch.randn(1, 2, *shape)
+    torch.testing.assert_close(results(strop.load(export(resized, x)), x), resized(x), atol=2e-4, rtol=0)
+
+
+def test_a_spectrogram():
+    def spectrogram(x):
+        return torch.stft(x, 16, window=torch.hann_window(16), return_complex=True).abs()
+
+    x = torch.randn(2, 100)
+    torch.testing.assert_close(results(strop.load(saved(export(spectrogram, x))), x), [spectrogram(x)])
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -187,7 +208,13 @@ def test_sizes_that_it_was_not_exported_for_are_refused(function, axis, good, ba
 
 
 @pytest.mark.parametrize(
-    ("model", "problem"), [(small().train(), "eval"), (nn.Dropout(), "eval"), (lambda x: x.add_(1), "in place")]
+    ("model", "problem"),
+    [
+        (small().train(), "eval"),
+        (nn.Dropout(), "eval"),
+        (lambda x: x.add_(1), "in place"),
+        (lambda x: torch._foreach_add_([x * 2], 1)[0], "run_decompositions"),
+    ],
 )
 def test_what_a_model_cannot_do_is_refused(model, problem):
     with pytest.raises(strop.ModelError, match=problem):

@@ -87,12 +87,16 @@ class Builder:
         functional = _functional(op)
         if (functional or op) == "aten.as_strided.default" and (args[0].parent or not args[0].declared.contiguous):
             raise ModelError("as_strided is supported only on a contiguous tensor that is not a view")
+        if functional and not (results and isinstance(args[0], Tensor)):
+            raise ModelError(f"{op} writes in place; export the program after `run_decompositions()`")
         chosen = functional if functional in DECOMPOSITIONS else op
         node = self._add(chosen, args, kwargs, results)
         tensors = [Tensor(declared, value) for declared, value in zip(results, node.outputs)]
         if self._is_view(functional or op, args, kwargs, results):
             for tensor in tensors:
                 tensor.parent = args[0]
+        elif op == "aten.einsum.default" and _only_rearranges(*args[:2]):
+            tensors[0].parent = args[1][0]
         elif functional:
             self.write(args[0], node.output)
             return [args[0]]
@@ -230,6 +234,14 @@ class Builder:
     def _number(self, number: Any) -> Tensor:
         value = self._output(number)
         return Tensor(Declared("", value.type, scalar=True), value)
+
+
+def _only_rearranges(equation: str, operands: Sequence[Tensor]) -> bool:
+    """Whether an einsum sums over nothing, and so gives a view."""
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    if not arrow:
+        kept = "".join(index for index in given if index == "." or given.count(index) == 1)
+    return len(operands) == 1 and set(given) == set(kept)
 
 
 def _functional(op: str) -> str | None:

@@ -14,8 +14,8 @@ from strop.ir import Node, Value
 from strop.operators import primitives as p
 from strop.operators.layers import activations
 from strop.operators.layers.activations import isinf, isnan
-from strop.operators.numbers.complex_numbers import join_complex
-from strop.operators.numbers.halves import is_half
+from strop.operators.numbers.complex_numbers import join_complex, magnitude
+from strop.operators.numbers.halves import is_half, unrounded
 from strop.operators.numbers.narrow_types import convert, widen
 from strop.operators.tensors.indexing import checked_divisor
 
@@ -98,6 +98,16 @@ def power(base: Any, exponent: Any, *, dtype: np.dtype) -> Value:
     return shortcuts[exponent](x) if exponent in shortcuts else x ** operand(exponent, dtype)
 
 
+@operator("abs", exact=True, sizes=False)
+def absolute(x: Value) -> Value:
+    """A spectrogram takes it of complex numbers."""
+    if x.dtype == np.complex64:
+        return magnitude(x)
+    if x.dtype.kind == "c":
+        raise ModelError(f"{x.dtype} is not supported")
+    return x if x.dtype == bool else p.absolute(unrounded(x))
+
+
 def _round(x: Value, decimals: int = 0) -> Value:
     if x.dtype.kind != "f" or decimals == 0:
         return _rounding(p.round_even)(x)
@@ -123,7 +133,6 @@ def _ignoring_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value,
 
 
 UNARY: dict[str, Callable[[Value], Value]] = {
-    "abs": p.absolute,
     "acos": p.acos,
     "acosh": p.acosh,
     "angle": lambda x: p.where(isnan(x), x, p.where(x < 0, p.constant(math.pi, x.dtype), 0)),

@@ -12,6 +12,7 @@ import numpy as np
 from strop.errors import ModelError
 from strop.formats.aten.operators.define import define, operator
 from strop.ir import Dim, Value
+from strop.ir.dims import is_static
 from strop.operators import primitives as p
 from strop.operators.layers.resize import Sampling, Target, resize
 from strop.operators.layers.sampling import sample_grid
@@ -20,6 +21,7 @@ from strop.operators.tensors.shapes import channels_first, channels_last
 NEAREST = Sampling("nearest", "asymmetric", "floor")
 NEAREST_EXACT = Sampling("nearest", "tf_half_pixel_for_nn", "floor")
 SMOOTHED = Sampling("linear", antialias=True, exclude_outside=True)
+SMALL_IMAGE = 128  # height plus width, up to which PyTorch has another kernel for nearest neighbours
 INTERPOLATING = {
     "upsample_linear1d": Sampling("linear"),
     "upsample_bilinear2d": Sampling("linear"),
@@ -38,9 +40,18 @@ def _resample(sampling: Sampling, x: Value, sizes: Sequence[Dim] | None, factors
     sizes = sizes or [_scaled(dim, factor) for dim, factor in zip(x.shape[2:], factors)]
     targets: dict[int, Dim | Target] = {}
     for axis, (dim, size, factor) in enumerate(zip(x.shape[2:], sizes, factors, strict=True), 1):
-        plain = factor is None or sampling.coordinates == "align_corners" or size == dim
+        plain = factor is None or _ignores_factor(sampling, dim, size, sizes)
         targets[axis] = size if plain else Target(size, p.constant(factor, np.float32))
     return channels_first(resize(channels_last(x), targets, sampling))
+
+
+def _ignores_factor(sampling: Sampling, dim: Dim, size: Dim, sizes: Sequence[Dim]) -> bool:
+    """Some of PyTorch's kernels take a short cut along an axis whose size stays or doubles, whatever its factor."""
+    if sampling == NEAREST:
+        is_small_image = len(sizes) == 2 and is_static(sizes) and sum(sizes) <= SMALL_IMAGE
+        return is_small_image and size in (dim, 2 * dim)
+    has_short_cut = sampling.method == "linear" or sampling.antialias
+    return sampling.coordinates == "align_corners" or (has_short_cut and size == dim)
 
 
 def _scaled(dim: Dim, factor: Any) -> Dim:
