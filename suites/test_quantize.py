@@ -10,9 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import quantizers
+import torch
 from commands import strop as command
+from float_networks import decibels as signal_over_error
+from float_networks import operators, results
 from support import catalog
 from tflite_micro.python.tflite_micro import runtime as micro
+from torch import nn
 
 import strop
 from strop.tools.outputs import real_values, stored_values
@@ -56,6 +60,35 @@ def test_the_manual_takes_pytorch_to_a_cortex_m4(tmp_path, monkeypatch):
     (found,), (wanted,) = board.run(x), strop.load("net.pt2").run(unseen)
     assert found.tolist() == oracle.get_output(0).tolist()
     assert np.linalg.norm(real_values(found, board.outputs[0].quantization) - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("layer", "builtin"),
+    [
+        (nn.Softmax(1), "SOFTMAX"),
+        (nn.Hardswish(inplace=True), "HARD_SWISH"),
+        (nn.LeakyReLU(0.2), "LEAKY_RELU"),
+        (nn.PReLU(init=-0.3), "LEAKY_RELU"),
+        (nn.PReLU(4), "PRELU"),
+        (nn.GELU("tanh"), "GATHER"),
+        (nn.AdaptiveAvgPool2d(1), "MEAN"),
+        (nn.ConvTranspose2d(4, 4, 4, 2, 1), "TRANSPOSE_CONV"),
+        (nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, bias=False), "TRANSPOSE_CONV"),
+        (nn.Upsample(scale_factor=2), "RESIZE_NEAREST_NEIGHBOR"),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), "RESIZE_BILINEAR"),
+        (nn.Upsample((9, 11), mode="bilinear", align_corners=True), "RESIZE_BILINEAR"),
+    ],
+    ids=str,
+)
+def test_pytorch_layers_become_builtins_that_tflite_micro_runs(tmp_path, layer, builtin):
+    torch.manual_seed(0)
+    net, samples = nn.Sequential(nn.Conv2d(3, 4, 3), layer, nn.Conv2d(4, 2, 1)).eval(), torch.randn(28, 3, 8, 8)
+    program, wanted = torch.export.export(net, (samples[:1],)), net(samples[24:]).detach().numpy()
+    strop.save(strop.load(program, device="reference"), path := tmp_path / "float.tflite")
+    np.testing.assert_allclose(results(path, samples[24:].numpy()), wanted, atol=1e-5)
+    strop.quantize(program, path := tmp_path / "int8.tflite", samples[:24], full_integer=True)
+    assert builtin in operators(path)
+    assert signal_over_error(results(path, samples[24:].numpy(), "micro"), wanted) > 27
 
 
 # The figures are those of the best peer in benchmarks/quantizers.py.

@@ -30,6 +30,7 @@ def written(op, constants=(), **attrs):
         ("LeakyRelu", [], {"alpha": 0.3}, "LEAKY_RELU"),
         ("Gelu", [], {"approximate": "tanh", "opset": 20}, "GELU"),
         ("PRelu", [F([1, -2, 0.5]).reshape(3, 1, 1)], {}, "PRELU"),
+        ("PRelu", [F([-0.5])], {}, "LEAKY_RELU"),
         ("Softmax", [], {"axis": 1}, "SOFTMAX"),
         ("Softmax", [], {"axis": 1, "opset": 11}, None),
         ("GlobalAveragePool", [], {}, "MEAN"),
@@ -64,3 +65,9 @@ def test_transposed_convolutions():
             geometry = {"strides": [stride] * 2, "pads": [before, before, after, after], "output_padding": [extra] * 2}
             builtins += written("ConvTranspose", constants, **geometry) == {"TRANSPOSE_CONV"}
     assert builtins > 12
+
+
+def test_a_transposed_convolution_that_crops_its_start_is_sliced():
+    geometry = {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]}
+    found = written("ConvTranspose", [RNG.standard_normal((3, 2, 3, 3), F)], **geometry)
+    assert found - {"SLICE", "STRIDED_SLICE"} == {"TRANSPOSE_CONV"}

@@ -1,4 +1,4 @@
-"""Nodes that are written whole: the format's own, and `strop.ops` and ONNX nodes that have a builtin."""
+"""Nodes that are written whole: the format's own, and `strop.ops`, ONNX and PyTorch nodes that have a builtin."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.records import CUSTOM
-from strop.formats.tflite.writing import from_onnx
+from strop.formats.tflite.writing import from_aten, from_onnx
 from strop.formats.tflite.writing.emit import average_pool, emit, softmax
 from strop.ir import Graph, Node, Quantization, TensorType, Value
 from strop.ir.dims import is_static
@@ -44,7 +44,7 @@ def keep_builtins(graph: Graph, builtins: Container[str]) -> Graph:
     nodes = []
     for node in graph.nodes:
         own = (node.op in builtins or node.op.startswith(CUSTOM)) and not node.subgraphs and node.op not in KNOWING
-        whole = own or node.op in (*SIMPLE, *POOLS, "ops.data_convert", *from_onnx.BUILTINS)
+        whole = own or node.op in (*SIMPLE, *POOLS, "ops.data_convert", *from_onnx.BUILTINS, *from_aten.BUILTINS)
         inputs, outputs = ([values.get(x, x) for x in side] for side in (node.inputs, node.outputs))
         nodes.append(
             Node(WHOLE, inputs, outputs, {"node": node}, node.name)
@@ -71,6 +71,8 @@ def _whole(wrapper: Node, *inputs: Any) -> Any:
         builtin = _from_library(node, [x for x in inputs if x is not None], types[0])
     elif node.op.startswith("onnx."):
         builtin = from_onnx.builtin_for(node, inputs, types)
+    elif node.op.startswith("aten."):
+        builtin = from_aten.builtin_for(node, inputs, types[0])
     else:
         builtin = record(node.op, inputs, types, node.attrs)
     if builtin is None:

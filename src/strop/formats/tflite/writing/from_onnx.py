@@ -54,6 +54,8 @@ def _gelu(attrs: dict[str, Any], type: TensorType, x: Value) -> Value:
 
 @_builtin("PRelu")
 def _prelu(attrs: dict[str, Any], type: TensorType, x: Value, slope: Value) -> Value | None:
+    if slope.data is not None and slope.size == 1:
+        return emit("LEAKY_RELU", [x], type, alpha=slope.data.item())
     if x.rank != 4 or slope.data is None or slope.shape[-3:] != (x.shape[1], 1, 1):
         return None
     image = channels_last(x)
@@ -95,10 +97,9 @@ def _average_pool(attrs: dict[str, Any], type: TensorType, x: Value) -> Value | 
 
 @_builtin("Resize", "Upsample")
 def _resize(attrs: dict[str, Any], type: TensorType, x: Value, *rest: Value | None) -> Value | None:
-    """An image that grows a whole number of times, or is blended to any size that its scales give exactly."""
-    if x.rank != 4 or x.shape[:2] != type.shape[:2] or not is_static((*x.shape[2:], *type.shape[2:])):
+    """One whose scales, if it has any, give its size exactly."""
+    if (ratios := size_ratios(x, type)) is None:
         return None
-    ratios = [int(new) / int(old) for new, old in zip(type.shape[2:], x.shape[2:])]
     is_old = attrs["opset"] < 11
     scales: Any = getattr(rest[0 if is_old else 1], "data", None) if rest else attrs.get("scales")
     by_sizes = len(rest) > 2 and attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
@@ -107,7 +108,21 @@ def _resize(attrs: dict[str, Any], type: TensorType, x: Value, *rest: Value | No
     coordinates = "asymmetric" if is_old else attrs.get("coordinate_transformation_mode", "half_pixel")
     if coordinates == "pytorch_half_pixel" and 1 not in type.shape[2:]:
         coordinates = "half_pixel"
-    mode, rounding = attrs.get("mode", "nearest"), "floor" if is_old else attrs.get("nearest_mode", "round")[:5]
+    rounding = "floor" if is_old else attrs.get("nearest_mode", "round")[:5]
+    return resize(x, type, attrs.get("mode", "nearest"), coordinates, rounding)
+
+
+def size_ratios(x: Value, type: TensorType) -> list[float] | None:
+    """How many times an image's height and width grow, if they are fixed and its other sizes stay."""
+    if x.rank != 4 or x.shape[:2] != type.shape[:2] or not is_static((*x.shape[2:], *type.shape[2:])):
+        return None
+    return [int(new) / int(old) for new, old in zip(type.shape[2:], x.shape[2:])]
+
+
+def resize(x: Value, type: TensorType, mode: str, coordinates: str, rounding: str = "floor") -> Value | None:
+    """An image that grows a whole number of times, or is blended to any size. The options have ONNX's names."""
+    if (ratios := size_ratios(x, type)) is None:
+        return None
     repeats = (coordinates, rounding) in (("asymmetric", "floor"), ("half_pixel", "round"))
     if mode == "nearest" and repeats and all(ratio.is_integer() for ratio in ratios):
         name, options = "RESIZE_NEAREST_NEIGHBOR", {"half_pixel_centers": True}  # no position is then near an edge
@@ -121,7 +136,7 @@ def _resize(attrs: dict[str, Any], type: TensorType, x: Value, *rest: Value | No
 
 @_builtin("ConvTranspose")
 def _transposed(attrs: dict[str, Any], type: TensorType, x: Value, weights: Value, bias: Any = None) -> Value | None:
-    """One that crops nothing, or crops as "same" padding does."""
+    """The builtin crops as "same" padding does, or not at all. Any other crop is a slice of its result."""
     usual = attrs.get("group", 1) == 1 and set(attrs.get("dilations", [1])) == {1} and "output_shape" not in attrs
     if x.rank != 4 or not usual or attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
@@ -129,12 +144,18 @@ def _transposed(attrs: dict[str, Any], type: TensorType, x: Value, weights: Valu
     excess = [int(taps) - stride for taps, stride in zip(weights.shape[2:], strides)]
     added = [new - old * stride for new, old, stride in zip(type.shape[2:], x.shape[2:], strides)]
     same = added == [0, 0] and before == tuple(max(each, 0) // 2 for each in excess)
-    if not (same or (added == excess and before == (0, 0))):
+    whole = [old * stride + extra for old, stride, extra in zip(x.shape[2:], strides, excess)]
+    ends = [start + size for start, size in zip(before, type.shape[2:])]
+    is_inside = is_static((*ends, *whole)) and min(before) >= 0 and all(end <= size for end, size in zip(ends, whole))
+    if not (same or is_inside or (added == excess and before == (0, 0))):
         return None
-    image = _image(type)
+    image = _image(type if same else TensorType(type.dtype, (*type.shape[:2], *whole)))
     inputs = [list(image.shape), p.transpose(weights, (1, 2, 3, 0)), channels_last(x)]
     options = {"padding": "SAME" if same else "VALID", "stride_h": strides[0], "stride_w": strides[1]}
-    return channels_first(emit("TRANSPOSE_CONV", inputs if bias is None else [*inputs, bias], image, **options))
+    result = emit("TRANSPOSE_CONV", inputs if bias is None else [*inputs, bias], image, **options)
+    if result.shape != _image(type).shape:
+        result = p.take_slice(result, [0, *before, 0], _image(type).shape)
+    return channels_first(result)
 
 
 def _image(type: TensorType) -> TensorType:
