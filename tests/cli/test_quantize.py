@@ -66,7 +66,7 @@ def test_verify_counts_a_tensor_as_it_comes_out_of_its_quantiser(tmp_path):
         (ROWS / 255, [], 0, "looks too small for the first layer"),
         (np.where(ROWS > 0.99, np.nan, ROWS), [], 2, "input 'x' has NaN or infinity"),
         (ROWS * 0, [], 2, "every sample is the same"),
-        (ROWS[:, :7], [], 2, "sample 1: input 'x' is float32[n, 8], not [1, 7]"),
+        (ROWS[:, :7], [], 2, "sample 1: input 'x': expected float32[n, 8], got float32[1, 7]"),
         (ROWS[:0], [], 2, "there are no samples"),
         (ROWS, ["--max-error", 1e-9], 1, "nothing was written"),
         (ROWS, ["--weights", 4, "--full-integer"], 2, "excludes --full-integer"),
@@ -89,6 +89,47 @@ def test_mistakes_about_files(dense, tmp_path):
     assert "cannot tell a format" in strop("quantize", dense, "--data", rows, "-o", tmp_path / "a.pb").err
     assert "only an ONNX model" in strop("quantize", FLOAT, "--data", SEVEN, *SCALING, "-o", tmp_path / "a.onnx").err
     assert "nothing to quantise" in strop("quantize", INT8, "--data", SEVEN, *SCALING, "-o", tmp_path / "a.tflite").err
+
+
+def test_tosa_is_refused_at_once_what_it_cannot_hold(dense, tmp_path):
+    np.save(rows := tmp_path / "rows.npy", ROWS * np.nan)
+    assert "give them with --shape" in strop("quantize", dense, "--data", rows, "-o", tmp_path / "a.tosa").err
+    assert "leave out --weights" in strop("quantize", dense, "--weights", 8, "-o", tmp_path / "a.tosa").err
+
+
+def test_a_shape_that_the_model_cannot_take(dense, tmp_path):
+    outcome = strop("quantize", dense, "--weights", 8, "--shape", "x=1,7", "-o", tmp_path / "a.onnx")
+    assert outcome.status == 2 and not (tmp_path / "a.onnx").exists()
+
+
+def test_verify_refuses_integer_ends_that_have_no_scale(dense, tmp_path):
+    np.save(rows := tmp_path / "rows.npy", ROWS)
+    library.quantize(dense, path := tmp_path / "ours.tosa", ROWS, io="int8", shapes={"x": [1, 8]})
+    outcome = strop("verify", path, "--against", dense, "--data", rows)
+    assert outcome.status == 2 and "is int8 with no scale" in outcome.err
+
+
+def test_verify_matches_inputs_by_name(tmp_path):
+    text = "g (float[1, 8] {}, float[1, 8] {}) => (float[1, 8] y) {{ y = Sub(a, b) }}"
+    one, other = (network(tmp_path / f"{order}.onnx", text.format(*order)) for order in ("ab", "ba"))
+    np.savez(rows := tmp_path / "rows.npz", a=ROWS[:, None], b=ROWS[::-1])  # along a new axis, and along the batch
+    report = json.loads(strop("verify", one, "--against", other, "--data", rows, "--json").out)
+    assert (report["samples"], report["error"]) == (24, 0)
+
+
+def test_rows_that_do_not_fill_a_fixed_batch_are_left_out(dense, tmp_path):
+    np.save(rows := tmp_path / "rows.npy", ROWS)
+    outcome = strop("verify", dense, "--against", dense, "--data", rows, "--shape", "x=5,8", "--json")
+    assert json.loads(outcome.out)["samples"] == 4
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [([ROWS[:4], np.arange(4)], r"expected 1 input\(s\) \['x'\], got 2"), ([[1, 2], [3]], "cannot make an array")],
+)
+def test_samples_with_labels_or_uneven_rows(dense, tmp_path, sample, message):
+    with pytest.raises(library.InputError, match=message):
+        library.quantize(dense, tmp_path / "ours.onnx", [sample] * 20)
 
 
 def test_an_iterator_that_reuses_its_buffer(dense, tmp_path):

@@ -139,6 +139,37 @@ def test_a_table_shrinks_and_a_mask_that_no_sample_used_still_works(tmp_path, su
     assert report.sizes[1] < 0.4 * report.sizes[0]
 
 
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_an_open_length_that_equals_the_channels_in_the_first_sample(tmp_path, suffix):
+    text = """g (float[1, t, 16] x) => (float[1, t, 16] y) {
+        q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(q) scores = MatMul(q, k)
+        shares = Softmax(scores) mixed = MatMul(shares, q) y = MatMul(mixed, w) }"""
+    original, rng = network(tmp_path / "float.onnx", text, w=[16, 16]), np.random.default_rng(0)
+    samples = [F(rng.normal(size=(1, 16 + i % 5, 16))) for i in range(24)]
+    strop.quantize(original, path := tmp_path / f"ours{suffix}", samples)
+    shorter = F(rng.normal(size=(4, 9, 16)))
+    assert decibels(results(path, shorter), results(original, shorter)) > 27
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_a_fixed_size_can_be_changed(tmp_path, suffix):
+    text = "g (float[1, 3, {0}, {0}] x) => (float[1, 4, {0}, {0}] y) {{ a = Conv(x, w1) y = Conv(a, w2) }}"
+    weights = {"w1": [8, 3, 1, 1], "w2": [4, 8, 1, 1]}
+    large, small = (network(tmp_path / f"{size}.onnx", text.format(size), **weights) for size in (32, 16))
+    strop.quantize(large, path := tmp_path / f"ours{suffix}", SEEN, shapes={"x": [1, 3, 16, 16]})
+    assert decibels(results(path, UNSEEN), results(small, UNSEEN)) > 27
+    if suffix == ".onnx":
+        onnx.checker.check_model(path, full_check=True)
+
+
+def test_a_transposed_convolution_with_an_open_batch(tmp_path):
+    text = """g (float[n, 3, 16, 16] x) => (float[n, 4, 32, 32] y) {
+        a = Conv(x, w1) y = ConvTranspose<strides = [2, 2]>(a, w2) }"""
+    original = network(tmp_path / "float.onnx", text, w1=[8, 3, 1, 1], w2=[8, 4, 2, 2])
+    strop.quantize(original, path := tmp_path / "ours.tflite", SEEN)
+    assert decibels(results(path, UNSEEN), results(original, UNSEEN)) > 27
+
+
 def test_a_dense_layer_that_flattens_its_image(tmp_path):
     text = "g (float[1, 3, 16, 16] x) => (float[1, 4] y) { a = Conv(x, w1) t = Transpose<perm = [0, 2, 3, 1]>(a) "
     text += "f = Flatten(t) y = Gemm<transB = 1>(f, w2) }"

@@ -37,7 +37,8 @@ MISTAKES = {
     rb"ML\xefR": "it is MLIR bytecode; print it as text with `mlir-opt`",
     rb"\x93NUMPY|\x89PNG|\xff\xd8\xff|RIFF": "it is an array, an image or a sound; the model comes before its inputs",
 }
-SUFFIXES = (".tflite", ".circle", ".tosa", ".mlir")
+TOSA_SUFFIXES = (".tosa", ".mlir")
+SUFFIXES = (".tflite", ".circle", *TOSA_SUFFIXES)
 
 
 def read(data: bytes | memoryview, folder: Folder | None = None, any_operators: bool = False) -> Graph:
@@ -89,7 +90,7 @@ def save(model: Any, path: str | os.PathLike[str], rounding: str = "reference") 
     pairs = [pair for old, new in zip(graph.inputs, model.inputs) for pair in zip(old.shape, new.shape)]
     fixed = {dim.name: size for dim, size in pairs if isinstance(dim, Expr) and dim.name and isinstance(size, int)}
     graph = replace(graph, usual=graph.usual | fixed)
-    if suffix in (".tosa", ".mlir"):
+    if suffix in TOSA_SUFFIXES:
         write_whole(path, _package("tosa").write(graph, text=suffix == ".mlir", rounding=rounding))
     else:
         write_whole(path, _package("tflite").write(graph, circle=suffix == ".circle", rounding=rounding))

@@ -13,14 +13,13 @@ from strop.operators.registry import constant
 from strop.quantizer.blocks import quantize_blocks
 from strop.quantizer.dialect import Dialect
 from strop.quantizer.layers import round_layer
-from strop.quantizer.network import Network, Role, Step, is_look_up
+from strop.quantizer.network import ONE, Network, Role, Step, is_look_up
 from strop.quantizer.plan import Plan
 from strop.quantizer.ranges import grid_for
 from strop.quantizer.statistics import Moments
 from strop.terminal import track
 
 BALANCED = ".balanced"  # ends the name of a tensor whose channels have factors
-ONE = np.ones(1, np.float32)
 
 
 class Mode(NamedTuple):
@@ -93,6 +92,8 @@ class Assembly:
         values = {x: self._read(x, step) for x in step.nodes[0].inputs if x in self.exact}
         if step.layer:
             values[step.nodes[0].output] = self._layer(step, values[step.inputs[0]])
+            # TRANSPOSE_CONV also reads its result's shape, which is computed if a size is open.
+            self.nodes[-1].inputs = [values.get(x, x) for x in self.nodes[-1].inputs]
         elif step in self.plan.integer and step.role in (Role.SUM, Role.PRODUCT, Role.CURVE):
             values |= {x: self._constant(x) for x in step.nodes[0].inputs if _is_float_constant(x)}
         for node in step.nodes[1:] if step.layer else step.nodes:

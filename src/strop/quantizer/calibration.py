@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, ModelError
-from strop.ir import Graph, Node, Quantization, Value
+from strop.ir import Expr, Graph, Node, Quantization, Value
 from strop.ir.dims import is_static
 from strop.quantizer import ranges
-from strop.quantizer.assembly import ONE, Assembly, Mode
+from strop.quantizer.assembly import Assembly, Mode
 from strop.quantizer.balance import Family, find_families
 from strop.quantizer.dialect import Dialect
-from strop.quantizer.network import Network, Role, Step, build_network, partition
+from strop.quantizer.network import ONE, Network, Role, Step, build_network, partition
 from strop.quantizer.plan import Plan, Planner, integer_core, is_quantized, step_time
 from strop.quantizer.simulation import Simulation
 from strop.quantizer.statistics import Moments, Peaks
@@ -40,7 +40,7 @@ class Calibration:
         samples = iter(samples)
         first = next(samples)
         with working("Compiling the float model"):
-            self.network = _network_of(dialect.prepare(graph), dialect, first, options)
+            self.network = _network_of(dialect.prepare(graph), dialect, first)
         network = self.network
         ends = filter(network.shapes.__contains__, (*network.graph.inputs, *network.graph.outputs))
         self.peaks = {x: Peaks(network.channels(x), network.axes.get(x)) for x in (*network.tensors, *ends)}
@@ -223,9 +223,9 @@ def _run(model: Model, sample: Sequence[np.ndarray]) -> list[np.ndarray]:
     return model.run(*sample)
 
 
-def _network_of(graph: Graph, dialect: Dialect, sample: Sample, options: dict[str, Any]) -> Network:
-    shapes = float_shapes(graph, sample)
-    network = build_network(graph, shapes, dialect.describe)
+def _network_of(graph: Graph, dialect: Dialect, sample: Sample) -> Network:
+    shapes = _float_shapes(graph, sample)
+    network = build_network(graph, shapes, _open_axes(graph, list(shapes)), dialect.describe)
     if not any(step.layer for step in network.steps):
         raise ModelError(
             "there is nothing to quantise: outside control flow, no convolution or matrix product has float weights"
@@ -233,7 +233,7 @@ def _network_of(graph: Graph, dialect: Dialect, sample: Sample, options: dict[st
     return network
 
 
-def float_shapes(graph: Graph, sample: Sample) -> dict[Value, tuple[int, ...]]:
+def _float_shapes(graph: Graph, sample: Sample) -> dict[Value, tuple[int, ...]]:
     """The shape of each float32 tensor on one sample. Nothing is computed that the shapes do not depend on."""
     tensors = [*graph.inputs, *[x for node in graph.nodes for x in node.outputs if _is_tensor(node)]]
     shapes = {x.name: array.shape for x, array in zip(graph.inputs, sample)}
@@ -242,6 +242,16 @@ def float_shapes(graph: Graph, sample: Sample) -> dict[Value, tuple[int, ...]]:
     if not all(spec.ranked and is_static(spec.shape) for spec in found):
         found = model.run(*sample)
     return {x: tuple(each.shape) for x, each in zip(tensors, found) if each.dtype == np.float32}
+
+
+def _open_axes(graph: Graph, tensors: list[Value]) -> set[tuple[Value, int]]:
+    """The axes of these tensors whose sizes follow an open size of the inputs."""
+    if not tensors or all(x.type.ranked and is_static(x.shape) for x in graph.inputs):
+        return set()
+    specs = load(graph.with_outputs(tensors), device="reference").outputs
+    return {
+        (x, axis) for x, spec in zip(tensors, specs) for axis, dim in enumerate(spec.shape) if isinstance(dim, Expr)
+    }
 
 
 def _is_tensor(node: Node) -> bool:

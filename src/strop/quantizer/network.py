@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
@@ -14,8 +14,10 @@ from strop.ir import Graph, Node, Quantization, Value
 
 Interval = tuple[float, float]
 Shapes = Mapping[Value, tuple[int, ...]]
+OpenAxes = Collection[tuple[Value, int]]
 LEAST_TABLE = 1 << 14  # elements
 EVERYTHING = (-math.inf, math.inf)
+ONE = np.ones(1, np.float32)  # the factors of a tensor that is not balanced
 
 
 class Role(Enum):
@@ -90,11 +92,15 @@ class Step:
 
 @dataclass
 class Network:
-    """`shapes` has each float32 tensor's shape for one sample, and `axes` its axis of channels, if it has one."""
+    """`shapes` has each float32 tensor's shape for one sample, and `axes` its axis of channels, if it has one.
+
+    `open_axes` are those whose size may change from call to call, so they cannot hold channels.
+    """
 
     graph: Graph
     steps: list[Step]
     shapes: Shapes
+    open_axes: OpenAxes
     producers: dict[Value, Step] = field(init=False)
     readers: dict[Value, list[Step]] = field(init=False)
     axes: dict[Value, int] = field(init=False)
@@ -152,16 +158,14 @@ class Network:
             for y in step.outputs:
                 if x not in self.axes or y not in self.shapes or len(self.shapes[y]) != len(self.shapes[x]):
                     continue
-                if step.keeps_axes(self.axes[x]) or self.shapes[x] == self.shapes[y]:
+                goes_through = step.keeps_axes(self.axes[x]) or self.shapes[x] == self.shapes[y]
+                if goes_through and (y, self.axes[x]) not in self.open_axes:
                     self.axes.setdefault(y, self.axes[x])
 
 
-def activations(graph: Graph) -> list[Value]:
-    """The inputs and results of a graph, of any type."""
-    return [*graph.inputs, *[x for node in graph.nodes for x in node.outputs]]
-
-
-def build_network(graph: Graph, shapes: Shapes, describe: Callable[[Step, Shapes], Step]) -> Network:
+def build_network(
+    graph: Graph, shapes: Shapes, open_axes: OpenAxes, describe: Callable[[Step, Shapes], Step]
+) -> Network:
     """`describe` is given a FLOAT step whose results are all float32, and gives it the role that it has."""
     users = graph.users()
     steps: list[Step] = []
@@ -180,7 +184,7 @@ def build_network(graph: Graph, shapes: Shapes, describe: Callable[[Step, Shapes
         if takes_clamps and len(users[step.output]) == 1 and step.output not in graph.outputs:
             open_ends[step.output] = step
     inner = {node.output for step in steps for node in step.nodes[:-1]}
-    return Network(graph, steps, {x: shape for x, shape in shapes.items() if x not in inner})
+    return Network(graph, steps, {x: shape for x, shape in shapes.items() if x not in inner}, open_axes)
 
 
 def is_matrix(x: Value) -> bool:
@@ -207,7 +211,8 @@ def partition(items: Iterable[Any], links: Iterable[tuple[Any, Any]]) -> list[li
 
 def private_copy(graph: Graph) -> Graph:
     """A graph whose nodes and results may be changed. Constants and subgraphs are shared."""
-    values: dict[Any, Value] = {x: Value(x.type, x.name) for x in activations(graph)}
+    results = [x for node in graph.nodes for x in node.outputs]
+    values: dict[Any, Value] = {x: Value(x.type, x.name) for x in (*graph.inputs, *results)}
 
     def copies(side: list[Any]) -> list[Any]:
         return [values.get(x, x) for x in side]

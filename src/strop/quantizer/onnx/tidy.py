@@ -17,11 +17,10 @@ from strop.ir import UNKNOWN, Graph, Node, Value
 from strop.operators.registry import constant
 from strop.passes.rewrite import made_by
 from strop.quantizer.folding import fold_constants
-from strop.quantizer.network import private_copy
+from strop.quantizer.network import ONE, private_copy
 from strop.quantizer.onnx.nodes import CONV, DENSE, layer_of, make, set_layer
 from strop.quantizer.onnx.opsets import widen_halves
 
-ONE = np.ones(1, np.float32)
 Affine = tuple[Value, np.ndarray, np.ndarray]  # x, a and b of a * x + b
 
 
@@ -52,7 +51,10 @@ def _apply(graph: Graph, rule: Any) -> None:
         is_new = result in sole or any(result is new.output for new in nodes[first:])
         if is_new and result.producer:
             result.name, result.type = node.output.name, node.output.type
-        sole.add(result) if is_new and node.output in sole else sole.discard(result)
+        if is_new and node.output in sole:
+            sole.add(result)
+        else:
+            sole.discard(result)
     graph.outputs = [replaced.get(x, x) for x in graph.outputs]
     graph.nodes = needed_nodes(nodes, graph.outputs)
 
@@ -111,11 +113,8 @@ def _gate_gain(gate: Value, x: Value) -> float | None:
     """g, if `gate` is g times the hard sigmoid that hard-swish has."""
     inner, gain, offset = _scalar_affine(gate)
     if (node := made_by(inner, "onnx.HardSigmoid")) and node.inputs[0] is x and not offset:
-        return (
-            gain
-            if np.allclose([node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)], [1 / 6, 0.5], 1e-5)
-            else None
-        )
+        slope, middle = node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)
+        return gain if np.allclose([slope, middle], [1 / 6, 0.5], 1e-5) else None
     if (node := made_by(inner, "onnx.Clip")) and clip_bounds(node) == (0, 6) and not offset:
         source, *line = _scalar_affine(node.inputs[0])
         return 6 * gain if source is x and line == [1, 3] else None

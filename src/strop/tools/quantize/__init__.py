@@ -15,7 +15,9 @@ from typing import Any
 from strop import formats
 from strop.errors import InputError, StropError
 from strop.files import check_destination
-from strop.ir import Graph, TensorType
+from strop.ir import Graph
+from strop.ir.dims import is_static
+from strop.operators.replay import substitute
 from strop.quantizer.assembly import Mode
 from strop.quantizer.calibration import Calibration
 from strop.quantizer.dialect import Dialect
@@ -24,11 +26,12 @@ from strop.quantizer.onnx import Onnx
 from strop.quantizer.plan import Plan
 from strop.quantizer.tflite import Tflite
 from strop.quantizer.weights import quantize_weights
+from strop.runtime.binding import Spec
 from strop.runtime.model import Model, load
 from strop.runtime.source import Source
 from strop.terminal import working
 from strop.tools.inputs import InputReader
-from strop.tools.quantize.compare import LayerLoss, Report, Runner, compare_outputs, compare_speed
+from strop.tools.quantize.compare import LayerLoss, Report, Runner, check_scales, compare_outputs, compare_speed
 from strop.tools.quantize.layers import compare_layers
 from strop.tools.quantize.samples import Counted, Sample, Split, read_samples
 
@@ -88,8 +91,9 @@ def quantize(
 def compare(quantized: Any, original: Any, data: Any, reader: InputReader, **options: Any) -> Report:
     """What any quantised model has lost, on samples that its float original takes. `options` are for `load`."""
     sources = Source.open(quantized), Source.open(original)
-    ours = Runner(load(sources[0], **options))
     theirs = Runner(load(sources[1], **{key: options[key] for key in options.keys() & {"threads", "shapes"}}))
+    ours = Runner(load(sources[0], **options), theirs.model)
+    check_scales(ours, theirs)
     samples = Counted(read_samples(theirs.model, data, reader, _folder_of(sources[1])))
     outputs = compare_outputs(ours, theirs, samples)
     layers, seconds = compare_layers(ours, theirs, samples.first), compare_speed(ours, theirs, samples.first[0])
@@ -109,6 +113,8 @@ def _check_request(path: Path, data: Any, io: str, mode: Mode, max_error: float 
         raise InputError(f"io is float or int8, and weights is 8 or 4; got {io!r} and {weights!r}")
     if weights and (mode.full_integer or mode.integer_ends):
         raise InputError("--weights leaves activations in float, so it excludes --full-integer and --io int8")
+    if weights and path.suffix.lower() in formats.TOSA_SUFFIXES:
+        raise InputError("TOSA has no product of floats with quantised weights; leave out --weights")
     if max_error is not None and not max_error > 0:
         raise InputError(f"--max-error is a share of each output's size, such as 0.05, not {max_error}")
     if data is None and (not weights or max_error is not None):
@@ -128,7 +134,11 @@ class _Job:
             raise InputError(f"{output} is the float model itself; write the quantised one to another file")
         self.source, self.options, self.shapes = source, options, shapes
         self.original = source.named(source.read)
-        self.graph = _with_shapes(self.original, shapes)
+        self.graph = self.original
+        if shapes:
+            self.graph = _with_shapes(self.original, load(source, shapes=shapes, device="reference"))
+        if output.suffix.lower() in formats.TOSA_SUFFIXES:
+            _check_fixed(self.graph)
         self.dialect: Dialect = Onnx() if output.suffix.lower() == ".onnx" else Tflite()
 
     @cached_property
@@ -170,16 +180,25 @@ class _Job:
         return Report(len(judged), bool(samples.held), outputs, seconds=seconds, scales=pair[0].scales())
 
 
-def _with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """The graph with these inputs' sizes fixed."""
-    if not shapes:
-        return graph
-    if unknown := set(shapes) - {x.name for x in graph.inputs}:
-        raise InputError(f"shapes names {sorted(unknown)}, but the inputs are {[x.name for x in graph.inputs]}")
+def _with_shapes(graph: Graph, model: Model) -> Graph:
+    """The graph with the shapes that the model's inputs and outputs have."""
     graph = private_copy(graph)
-    for x in graph.inputs:
-        x.type = TensorType(x.dtype, shapes[x.name]) if x.name in shapes else x.type
-    if graph.metadata.get("format") == "onnx":
-        declared = graph.metadata["inputs"]
-        graph.metadata["inputs"] = [each | {"shape": shapes.get(each["name"], each["shape"])} for each in declared]
+    for side, values, specs in (("inputs", graph.inputs, model.inputs), ("outputs", graph.outputs, model.outputs)):
+        for x, spec in zip(values, specs):
+            x.type = spec.type
+        if graph.metadata.get("format") == "onnx":
+            graph.metadata[side] = list(map(_declared_as, graph.metadata[side], specs))
     return graph
+
+
+def _declared_as(declared: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """ONNX's description of an input or an output, with the shape of `spec`."""
+    shape = [dim if isinstance(dim, int) else str(dim) for dim in spec.shape]
+    return declared | {"shape": shape} if spec.ranked else declared
+
+
+def _check_fixed(graph: Graph) -> None:
+    """The writer would refuse an open size too, but only after the calibration."""
+    for x in graph.inputs:
+        if not (x.type.ranked and is_static(substitute(x.type, graph.usual).shape)):
+            raise InputError(f"input {x.name!r} is {x.type}, but TOSA needs fixed sizes; give them with --shape")

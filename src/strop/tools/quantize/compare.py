@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.formats.tflite.writing.from_onnx import PAIR
 from strop.ir import Graph, Quantization, Value
 from strop.runtime.binding import Spec
 from strop.runtime.model import Model
 from strop.tools.bench.timing import race
 from strop.tools.outputs import real_values, stored_values
 from strop.tools.quantize.samples import Sample
-
-PAIR = ("onnx.QuantizeLinear", "onnx.DequantizeLinear")
 
 
 @dataclass
@@ -99,8 +98,10 @@ class ErrorSums:
 class Runner:
     """A model that takes and gives real numbers, whatever it stores at its ends."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, original: Model | None = None) -> None:
+        """It takes the samples of `original`, which may have its inputs in another order."""
         self.model, graph = model, model.graph
+        self.input_order = _places(model.inputs, (original or model).inputs)
         self.inputs = [_with_scale(spec, x, graph) for spec, x in zip(model.inputs, graph.inputs)]
         self.outputs = [_with_scale(spec, x, graph) for spec, x in zip(model.outputs, graph.outputs)]
 
@@ -109,7 +110,7 @@ class Runner:
         return {name: (grid.scale.item(0), grid.zero_point.item(0)) for name, grid in grids.items()}
 
     def stored(self, sample: Sample) -> Sample:
-        pairs = zip(sample, self.inputs)
+        pairs = zip([sample[place] for place in self.input_order], self.inputs)
         return [stored_values(x, spec) if x.dtype.kind == "f" and x.dtype != spec.dtype else x for x, spec in pairs]
 
     def run(self, sample: Sample, tensors: Sequence[Value] = ()) -> list[np.ndarray]:
@@ -130,8 +131,16 @@ def _with_scale(spec: Spec, end: Value, graph: Graph) -> Spec:
     return spec
 
 
+def check_scales(quantized: Runner, original: Runner) -> None:
+    """Integers that stand for floats mean nothing without a scale, and a TOSA file keeps none for its ends."""
+    for ours, theirs in ((quantized.inputs, original.inputs), (quantized.outputs, original.outputs)):
+        for spec, place in zip(ours, _places(ours, theirs)):
+            if spec.dtype.kind in "iu" and not spec.quantization and theirs[place].dtype.kind == "f":
+                raise InputError(f"{spec.name!r} is {spec.dtype} with no scale, so it cannot be compared with floats")
+
+
 def compare_outputs(quantized: Runner, original: Runner, samples: Iterable[Sample]) -> list[OutputLoss]:
-    order = _output_order(quantized, original)
+    order = _places(original.outputs, quantized.outputs)
     sums = [ErrorSums() for _ in order]
     for sample in samples:
         found = quantized.run(sample)
@@ -149,13 +158,13 @@ def compare_outputs(quantized: Runner, original: Runner, samples: Iterable[Sampl
     ]
 
 
-def _output_order(quantized: Runner, original: Runner) -> list[int]:
-    """Where the quantised model has each of the original's outputs."""
-    ours, theirs = ([spec.name for spec in each.outputs] for each in (quantized, original))
-    if len(ours) != len(theirs) or len(quantized.inputs) != len(original.inputs):
-        raise InputError(f"the models do not match: {quantized.model} and {original.model}")
-    is_named_alike = sorted(ours) == sorted(set(theirs))
-    return list(map(ours.index, theirs)) if is_named_alike else list(range(len(ours)))
+def _places(wanted: Sequence[Spec], among: Sequence[Spec]) -> list[int]:
+    """Where one model has each of the other's inputs or outputs: by name if the names match, else in order."""
+    names, others = [spec.name for spec in wanted], [spec.name for spec in among]
+    if len(names) != len(others):
+        raise InputError(f"the models do not match: one has {names} where the other has {others}")
+    is_named_alike = sorted(others) == sorted(set(names))
+    return list(map(others.index, names)) if is_named_alike else list(range(len(names)))
 
 
 def _class_axis(scores: np.ndarray, model: Model) -> int | None:

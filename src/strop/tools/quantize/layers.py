@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from strop.formats.tflite.writing.from_onnx import PAIR
 from strop.ir import Graph, Node, Value
 from strop.quantizer.assembly import BALANCED
-from strop.tools.quantize.compare import PAIR, ErrorSums, LayerLoss, Runner
+from strop.tools.quantize.compare import ErrorSums, LayerLoss, Runner
 from strop.tools.quantize.samples import Sample
 
 # A quantiser may give no codes to values that these ignore, so their inputs are not compared.

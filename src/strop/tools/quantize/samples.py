@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, StropError
-from strop.runtime.binding import Spec, arrange
+from strop.quantizer.calibration import Sample
+from strop.runtime.binding import Spec, arrange, check_shape
 from strop.runtime.model import Model
 from strop.terminal import track
 from strop.tools.folders import input_files
 from strop.tools.inputs import InputReader, pick, read_arrays
 from strop.tools.quantize.text import text_samples
 
-Sample = list[np.ndarray]
 HOLD_OUT_EVERY, MOST_HELD = 6, 16
 MOST_KEPT = 8
 FEW = 16
@@ -76,19 +76,22 @@ def _arrays_in(model: Model, path: Path) -> list[np.ndarray]:
 
 
 def _rows(model: Model, arrays: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """The samples in arrays that stack them along a new first axis, or along the model's batch."""
-    arrays = [np.asarray(array) for array in arrays]
+    """The samples in arrays that stack them along a new first axis, or along the model's batch.
+
+    Rows that do not fill a last batch are left out.
+    """
+    arrays = list(map(_as_array, arrays))
     lengths = {len(array) if array.ndim else 0 for array in arrays}
     if len(lengths) > 1 or any(array.ndim == 0 for array in arrays):
         return [tuple(arrays)]
     (length,) = lengths
-    if all(array.ndim > len(spec.shape) and spec.ranked for array, spec in zip(arrays, model.inputs)):
+    if any(array.ndim > len(spec.shape) and spec.ranked for array, spec in zip(arrays, model.inputs)):
         return list(zip(*arrays))
     first = model.inputs[0].shape[:1]
     batch = first[0] if first and isinstance(first[0], int) and first[0] else 1
-    if length % batch or arrays[0].ndim == 1:
+    if 0 < length < batch or arrays[0].ndim == 1:
         return [tuple(arrays)]
-    return [tuple(array[i : i + batch] for array in arrays) for i in range(0, length, batch)]
+    return [tuple(array[i : i + batch] for array in arrays) for i in range(0, length - batch + 1, batch)]
 
 
 def _samples_in(model: Model, item: Any, reader: InputReader) -> Iterator[Sample]:
@@ -98,7 +101,7 @@ def _samples_in(model: Model, item: Any, reader: InputReader) -> Iterator[Sample
         item = tuple(_arrays_in(model, Path(item)) if is_arrays else reader.read(model, [Path(item)]))
     if isinstance(item, Mapping):
         item = tuple(arrange(specs, [item]))
-    given = item if isinstance(item, tuple) or (isinstance(item, list) and len(item) == len(specs)) else (item,)
+    given = item if _has_each_input(item, specs) else (item,)
     if len(given) != len(specs):
         raise InputError(f"expected {len(specs)} input(s) {[spec.name for spec in specs]}, got {len(given)}")
     arrays = list(map(_with_batch, given, specs))
@@ -106,20 +109,29 @@ def _samples_in(model: Model, item: Any, reader: InputReader) -> Iterator[Sample
     for row in _rows(model, arrays) if is_batch else [arrays]:
         sample = arrange(specs, row)
         for spec, array in zip(specs, sample):
+            check_shape(spec, array)
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InputError(f"input {spec.name!r} has NaN or infinity")
-            if spec.ranked and not _fits(array.shape, spec):
-                raise InputError(f"input {spec.name!r} is {spec.type}, not {list(array.shape)}")
         yield [np.array(array) for array in sample]  # an iterator may fill one buffer again and again
 
 
-def _fits(shape: tuple[int, ...], spec: Spec) -> bool:
-    fixed = [(size, dim) for size, dim in zip(shape, spec.shape) if isinstance(dim, int)]
-    return len(shape) == len(spec.shape) and all(size == dim for size, dim in fixed)
+def _has_each_input(item: Any, specs: Sequence[Spec]) -> bool:
+    """Whether it is a sequence of inputs. A list may also be the rows of the only input."""
+    if not isinstance(item, list):
+        return isinstance(item, tuple)
+    shapes = {getattr(each, "shape", None) for each in item}  # a DataLoader gives [inputs, labels]
+    return len(item) == len(specs) or len(shapes) > 1
+
+
+def _as_array(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except (RuntimeError, TypeError, ValueError) as error:  # such as uneven lists, or a tensor that needs gradients
+        raise InputError(f"cannot make an array of a {type(given).__name__}: {error}") from error
 
 
 def _with_batch(given: Any, spec: Spec) -> np.ndarray:
-    array = np.asarray(given)
+    array = _as_array(given)
     return array[None] if spec.ranked and array.ndim == len(spec.shape) - 1 else array
 
 
