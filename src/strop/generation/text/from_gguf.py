@@ -77,7 +77,10 @@ class GgufTokenizer(Tokenizer):
         return SCHEMES[name]
 
     def _stripping_tokens(self) -> set[str]:
-        """The added tokens that swallow the spaces after them. GGUF has no field for that, and Phi-3's do."""
+        """The added tokens that swallow the spaces after them.
+
+        GGUF has no field for that. By llama.cpp's convention, a file says so through `general.name`.
+        """
         name = str(self._fields.get("general.name", "")).lower()
         if "phi-3" in name or "phi3" in name:
             return set(self._added) - {"<unk>", "<s>", "<|endoftext|>"}
