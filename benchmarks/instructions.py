@@ -19,6 +19,7 @@ from support.measure import arguments, markdown
 import strop
 from strop.devices.emulated import EmulatedDevice
 from strop.devices.protocol import State
+from strop.ir.facts import Facts
 from strop.passes.decompose import decompose
 from strop.simd.targets import find_target
 
@@ -37,12 +38,10 @@ def executed(name: str, target: str, rounding: str = "fast") -> tuple[Counter[st
     """The instructions in each function, and the bytes of the arena, inputs and outputs. It checks the results."""
     (benchmark,) = benchmarks(name)
     host = strop.load(benchmark.path, rounding=rounding, threads=1)
-    graph = decompose(host.graph, rounding, host.graph.usual).graph
+    graph = decompose(host.graph, rounding, Facts(host.graph.usual)).graph
     shapes = {spec.name: value.shape for spec, value in zip(host.inputs, graph.inputs)}
-    inputs, program = (
-        replace(benchmark, shapes=shapes).inputs(host.inputs),
-        EmulatedDevice(find_target(target)).compile(graph),
-    )
+    inputs = replace(benchmark, shapes=shapes).inputs(host.inputs)
+    program = EmulatedDevice(find_target(target)).compile(graph)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         program.emulator = replace(program.emulator, options=("-d", "op,exec,nochain", "-D", str(log)))

@@ -201,6 +201,7 @@ def test_edits_through_a_mapping_are_seen(place, tmp_path):
             mapping[1] = value
             time.sleep(0.06)
             assert_array_equal(strop.load(path).run(X)[0], X @ mapping)
+        del mapping  # Windows cannot delete a mapped file
 
 
 @pytest.mark.linux

@@ -61,10 +61,10 @@ def warm(
 
 
 def _load_language_model(path: Path, options: dict[str, Any]) -> None:
-    from strop.generation.folder import is_speech_model
-
     if path.is_dir() and not any(any(path.glob(name)) for name in ("config.json", "tokenizer.json", "*.gguf")):
         raise ModelError(f"{path} is not a language model's folder, having no config.json; name the model files in it")
+    from strop.generation.folder import is_speech_model  # only now, since it needs an extra
+
     if is_speech_model(path):
         _load_transcriber(path, options)
     else:
