@@ -128,8 +128,10 @@ class Cursor:
         stride, value = self.stride(0, lanes.axis), lanes.natural(value)
         if stride == 1 or lanes.width == 1:
             self.places[0].store(value, lanes.count)
-        else:
-            for i in range(lanes.count if isinstance(lanes.count, int) else lanes.width):
+            return
+        count = lanes.width if lanes.count is None else lanes.count
+        for i in range(count if isinstance(count, int) else lanes.width):
+            with self.fn.when(count > i):
                 (self.places[0] + i * self.fn.size(stride)).store(value.lane(i))
 
     def store_interleaved(self, rows: Sequence[Vec]) -> None:

@@ -93,6 +93,29 @@ def test_rows_with_spikes_of_every_size_meet_the_contract(depth, spikes, target)
     contract.assert_meets(got, contract.summed(np.matmul, contract.exact(x), weights, 16))
 
 
+@pytest.mark.parametrize("channels", [1, 5, 19])
+def test_rows_with_spikes_reach_a_result_whose_channels_lie_apart(channels):
+    rng = np.random.default_rng(channels)
+    x, weights = noise(rng, (40, 64), "f"), noise(rng, (64, channels), "f")
+    x[::3, 7] *= 1e4
+
+    def interleaved(x):
+        return p.concat([(x @ weights)[..., None], p.full((40, channels, 1), 7, np.float32)], 2)
+
+    got, _ = run(interleaved, x, 16, "dynamic-quantized", target="host")
+    contract.assert_meets(got[..., 0], contract.summed(np.matmul, contract.exact(x), weights, 16))
+    assert (got[..., 1] == 7).all()
+
+
+def test_a_few_channels_with_towering_weights_are_right_where_those_meet_zeros():
+    rng = np.random.default_rng(8)
+    x, weights = noise(rng, (200, 192), "f"), noise(rng, (192, 33), "f")
+    weights[:64, :4] *= 2e4
+    x[::10, :64] = 0
+    got, _ = run(lambda x: x @ weights, x, 16, "dynamic-quantized")
+    contract.assert_meets(got, contract.summed(np.matmul, contract.exact(x), weights, 16))
+
+
 @pytest.mark.parametrize("target", SATURATING)
 @pytest.mark.parametrize("depth", [17, 64, 203])
 @pytest.mark.parametrize("name", ["dynamic-quantized/uint8x4", "dynamic-quantized/uint8x4-long"])

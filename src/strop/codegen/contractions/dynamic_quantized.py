@@ -51,6 +51,7 @@ WEAK = 1 / 3  # of the median column; a row's steps must not all come from input
 NEGLIGIBLE = 1 / 256  # of the median channel or the largest column; the contract's median term covers such a one
 IGNORED = 0.02  # a weight under this share of its channel's bulk
 MOST_IGNORED, MOST_IGNORING = 1 / 4, 1 / 3  # of a channel's weights, and of the channels that may have more
+TOWERING = 32  # times the root of the depth: the largest weight of such a channel, over the median channel's mean
 MOST_ZEROS = 1 / 8  # of any one channel's weights
 
 # For bytes.
@@ -178,6 +179,9 @@ def _row_check(weights: np.ndarray, columns: np.ndarray) -> RowCheck | None:
     ignoring = (sizes < IGNORED * bulk[:, None]).mean(1) > MOST_IGNORED
     zeros = ((sizes == 0) & (columns[read] > NEGLIGIBLE)).mean(1)
     if evenness < LEAST_EVENNESS or ignoring.mean() > MOST_IGNORING or zeros.max() > MOST_ZEROS:
+        return None
+    # Where a channel's large weights meet only zeros or padding, their step must still be fine enough for the rest.
+    if (sizes[ignoring].max(1, initial=0) * means[ignoring] > TOWERING * depth**0.5 * np.median(means)).any():
         return None
     # A few large inputs might all meet tiny weights, so it takes several to reach the total. That is rounded, so that
     # layers of one shape share their code.
