@@ -94,6 +94,14 @@ class Target:
             total = self.dot(product, total, *pair)
         return total
 
+    def narrow_dot(self, a: Vec, b: Vec) -> Vec:
+        """One step of a product with a limit, as two int16 for each lane. Linked steps add those up."""
+        raise NotImplementedError
+
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        """`total` plus the two int16 that each of its lanes has."""
+        raise NotImplementedError
+
     def mul_add_part(self, x: Vec, vector: Vec, total: Vec, count: Index | None) -> Vec:
         """`x * vector + total` in the total's type. Lanes past `count` may hold any value."""
         return x.to(total.dtype).mul_add(vector.to(total.dtype), total)

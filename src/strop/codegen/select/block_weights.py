@@ -26,6 +26,7 @@ from strop.simd.vector import F32, I32
 
 NAMES = ["block-quantized/PRODUCT"]
 SURVEYED_CHANNELS = 64  # in which an input that is read at all is sure to have a weight
+VECTORS = 2  # of channels in a tile
 LONGEST_BLOCK = 512  # whose integer sum float32 holds exactly
 
 
@@ -63,8 +64,8 @@ def _offers(packings: _Packings, site: Site) -> Iterator[Candidate]:
         kinds += [each for each in target.products_into(I32) if _takes_codes(target, each, layout.bits)]
     *outer, channels = site.node.output.shape
     for kind in kinds:
-        (vectors, rows), lanes = _tile(target, kind, layout.bits), target.lanes(kind.total)
-        kernel = BlockMatrix(kind, lanes, rows, replace(layout, depth=kind.depth, width=vectors * lanes))
+        lanes = target.lanes(kind.total)
+        kernel = BlockMatrix(kind, lanes, _rows(target, kind), replace(layout, depth=kind.depth, width=VECTORS * lanes))
         cycles = kernel.total_cycles(site.estimate(product(outer)), int(channels), arrays.scales.shape[1])
         yield Candidate(f"block-quantized/{kind.name}", cycles, partial(_build, packings, site, weights, kernel))
 
@@ -144,12 +145,9 @@ def _takes_codes(target: Target, kind: Product, bits: int) -> bool:
     return fills_lanes and stands_alone and kind.b.kind == "i" and linked_steps(kind, bits) > 0
 
 
-def _tile(target: Target, kind: Product, bits: int) -> tuple[int, int]:
-    """(vectors, rows). Beside the sums, registers hold each vector's words and the codes of the steps in hand."""
-    links = linked_steps(kind, bits)
-    vectors = 1 if links > 2 else 2
-    free = target.registers - vectors * (links + 1) - 2 - kind.spare // 2
-    return vectors, min(free // vectors, 12 if kind.total == F32 else 6)
+def _rows(target: Target, kind: Product) -> int:
+    """The rows of a tile. Beside the sums, registers hold each vector's word and codes, an input and a product."""
+    return min((target.registers - 2 * VECTORS - 2) // VECTORS, 12 if kind.total == F32 else 6)
 
 
 def _block(node: Node) -> int:

@@ -37,7 +37,10 @@ from strop.simd.vector import F32, I32
 SOURCE_SCALES, SOURCE_STARTS, SOURCE_SUMS = 3, 4, 5  # the further views of an integer product; the last is for offsets
 STEPS = 8  # that are written out in the inner loop
 CHAINS = 4  # of float sums, which keep the multipliers as busy as the unpacking lets them be
+I16 = np.dtype(np.int16)
 TWO_23 = 0x4B000000  # the float32 whose lowest bit counts ones
+
+Steps = Iterator[tuple[Index, list[Vec]]]  # for each step, its place in the block and its vectors of codes
 
 
 @dataclass(frozen=True)
@@ -135,8 +138,8 @@ def _row_tiles(at: Cursor, length: Index, most: int) -> Iterator[tuple[Index, in
     done: Index = 0
     for size in [most, *[each for each in (4, 2, 1) if each < most]]:
         end: Any = length - (length - done) % size
-        if size == 6:
-            is_uneven = (end > 0) & (length - end > 1) & (length - end < 4)
+        if 4 < size < 8:
+            is_uneven = (end > 0) & (length - end >= 8 - size) & (length - end < 4)
             if isinstance(end, Vec):
                 end -= select(is_uneven, size, 0)
             elif is_uneven:
@@ -153,10 +156,18 @@ class _Tile:
         self.kernel, self.layout, self.lanes, self.product = kernel, kernel.layout, kernel.lanes, kernel.product
         self.rows, self.axis, self.channels, self.fn = rows, axis, channels, rows[0].fn
         self.vectors = range(-(-channels // self.lanes))
-        self.totals = self.float_sums()
+        # Where a block's sums need most of the registers, the totals stay in memory.
+        is_crowded = kernel.is_integer and 2 * len(rows) * len(self.vectors) >= self.fn.target.registers
+        self.totals = self.zero_sums(F32, self.lanes, spilled=is_crowded)
 
-    def float_sums(self) -> list[list[Var]]:
-        return [[self.fn.var(self.fn.constant(0, F32, self.lanes)) for _ in self.vectors] for _ in self.rows]
+    def zero_sums(self, dtype: np.dtype, lanes: int, spilled: bool = False) -> list[list[Var]]:
+        zero = self.fn.constant(0, dtype, lanes)
+        if not spilled:
+            return [[self.fn.var(zero) for _ in self.vectors] for _ in self.rows]
+        sums = [[self.fn.spilled(zero) for _ in self.vectors] for _ in self.rows]
+        for each in itertools.chain(*sums):
+            each.set(zero)
+        return sums
 
     def run(self, start: Index, length: Index) -> None:
         """The tile's rows begin at `start`, among so many."""
@@ -203,15 +214,15 @@ class _Tile:
 
     def add_floats(self, rows: Sequence[Cursor], block: Index) -> None:
         """Each block is summed apart, so a long sum does not drift; a few rows in several chains, for speed."""
-        chains = [self.float_sums() for _ in range(max(CHAINS // (len(rows) * len(self.vectors)), 1))]
+        chains = [self.zero_sums(F32, self.lanes) for _ in range(max(CHAINS // (len(rows) * len(self.vectors)), 1))]
         scales, offsets = self.reals("scales", "scale_units", block), self.reals("offsets", "offset_units", block)
         zeros = [(each | TWO_23).bits(F32) for each in self.zeros(block)]
-        for first, steps in self.turns(block):
-            for i, codes in enumerate(steps):
+        for steps in self.turns(block):
+            for chain, (depth, codes) in zip(itertools.cycle(chains), steps):
                 whole = [(each | TWO_23).bits(F32) - zero for each, zero in zip(codes, zeros)]
                 weights = [*map(Vec.mul_add, whole, scales, offsets)] if offsets else [*map(Vec.__mul__, whole, scales)]
-                for row, sums in zip(rows, chains[i % len(chains)]):
-                    x = (row.places[SOURCE] + first + i).load()
+                for row, sums in zip(rows, chain):
+                    x = (row.places[SOURCE] + depth).load()
                     for weight, part in zip(weights, sums):
                         part.set(weight.mul_add(x, part.get()))
         for chain in chains:
@@ -219,23 +230,44 @@ class _Tile:
                 total.set(total.get() + part.get())
 
     def add_integers(self, rows: Sequence[Cursor], block: Index) -> None:
-        fn, kind, links = self.fn, self.product, linked_steps(self.product, self.layout.bits)
-        sums = [[fn.var(start) for start in self.first_sums(row, block)] for row in rows]
-        for first, steps in self.turns(block):
-            for start in range(0, self.unrolled, links):
-                codes = list(itertools.islice(steps, links))
-                for row, own in zip(rows, sums):
-                    places = [row.places[SOURCE] + first + (start + i) * kind.depth for i in range(len(codes))]
-                    xs = [place.load_unaligned(I32, 1).splat(self.lanes) for place in places]
-                    for total, weights in zip(own, zip(*codes)):
-                        total.set(fn.target.dot_linked(kind, total.get(), weights, xs))
+        sums = self.narrow_sums(rows, block) if self.product.limit else self.wide_sums(rows, block)
         scales, offsets = self.reals("scales", "scale_units", block), self.reals("offsets", "offset_units", block)
         for row, own, totals in zip(rows, sums, self.totals):
             source_scale = row.places[SOURCE_SCALES].load()
-            for part, total, scale in zip(own, totals, scales):
-                total.set(part.get().to(F32).mul_add(scale * source_scale, total.get()))
-            for total, offset in zip(totals, offsets):
-                total.set(offset.mul_add(row.places[SOURCE_SUMS].load(), total.get()))
+            source_sum = row.places[SOURCE_SUMS].load() if offsets else None
+            for v, total in enumerate(totals):
+                value = own[v].to(F32).mul_add(scales[v] * source_scale, total.get())
+                total.set(offsets[v].mul_add(source_sum, value) if offsets else value)
+
+    def wide_sums(self, rows: Sequence[Cursor], block: Index) -> list[list[Vec]]:
+        """A block's sums, by a product that adds each step in 32 bits."""
+        sums = [[self.fn.var(start) for start in self.first_sums(row, block)] for row in rows]
+        for steps in self.turns(block):
+            for total, weights, x in self.operands(rows, sums, steps):
+                total.set(self.fn.target.dot(self.product, total.get(), weights, x))
+        return [[total.get() for total in own] for own in sums]
+
+    def narrow_sums(self, rows: Sequence[Cursor], block: Index) -> list[list[Vec]]:
+        """A block's sums, by a product with a limit, which adds in 16 bits as many steps as cannot overflow."""
+        target, links = self.fn.target, linked_steps(self.product, self.layout.bits)
+        sums = self.zero_sums(I32, self.lanes)
+        for steps in self.turns(block):
+            for _ in range(0, self.turn_steps, links):
+                halves = self.zero_sums(I16, 2 * self.lanes)
+                for half, weights, x in self.operands(rows, halves, itertools.islice(steps, links)):
+                    half.set(half.get() + target.narrow_dot(weights, x))
+                for total, half in zip(itertools.chain(*sums), itertools.chain(*halves)):
+                    total.set(target.add_pairs(total.get(), half.get()))
+        starts = [self.first_sums(row, block) for row in rows]
+        return [[total.get() + start for total, start in zip(*pair)] for pair in zip(sums, starts)]
+
+    def operands(self, rows: Sequence[Cursor], sums: list[list[Var]], steps: Steps) -> Iterator[tuple[Var, Vec, Vec]]:
+        """Each sum with its codes and its inputs. All take one step before the next, so few codes need registers."""
+        for depth, codes in steps:
+            for row, own in zip(rows, sums):
+                x = (row.places[SOURCE] + depth).load_unaligned(I32, 1).splat(self.lanes)
+                for total, weights in zip(own, codes):
+                    yield total, weights, x
 
     def first_sums(self, row: Cursor, block: Index) -> list[Vec]:
         """What the zero points take off. Where all are the same, the source's starts have been multiplied by it."""
@@ -247,25 +279,41 @@ class _Tile:
         return [start * (self.kernel.lowered_by - zero) for zero in self.zeros(block)]
 
     @property
-    def unrolled(self) -> int:
-        """Steps in a turn of the loop over a block: those of a whole number of words in each plane."""
-        least = math.lcm(*[32 // bits // self.product.depth for bits in PLANES[self.layout.bits]])
-        steps = self.layout.block // self.product.depth
+    def word_steps(self) -> int:
+        """The fewest steps that take a whole number of words from each plane."""
+        return math.lcm(*[32 // bits // self.product.depth for bits in PLANES[self.layout.bits]])
+
+    @property
+    def turn_steps(self) -> int:
+        """The steps in a turn of the loop over a block."""
+        least, steps = self.word_steps, self.layout.block // self.product.depth
         return max(n for n in range(least, max(STEPS, least) + 1, least) if steps % n == 0)
 
-    def turns(self, block: Index) -> Iterator[tuple[Index, Iterator[list[Vec]]]]:
-        """A loop over a block. Each turn has its place in the depth, and for each of its steps the vectors of codes."""
-        layout, size = self.layout, self.unrolled * self.product.depth
+    @property
+    def unrolled(self) -> int:
+        """The steps of a turn that are written out. LLVM would regroup several rows' long 16-bit sums, and spill."""
+        is_one_sum = linked_steps(self.product, self.layout.bits) >= self.turn_steps > 1
+        return self.word_steps if is_one_sum and len(self.rows) > 1 else self.turn_steps
+
+    def turns(self, block: Index) -> Iterator[Steps]:
+        """A loop over a block, which gives the steps of each turn."""
+        layout, pieces = self.layout, self.turn_steps // self.unrolled
         words = (self.header + layout.header_bytes + block * layout.block_bytes).to(np.uint32)
-        for turn in self.fn.loop(layout.block // size):
-            planes = [
-                self.plane(words + sum(layout.words[:i]) * layout.width + turn * (size * bits // 32 * layout.width), i)
-                for i, bits in enumerate(PLANES[layout.bits])
-            ]
-            yield turn * size, ([self.joined(parts) for parts in zip(*step)] for step in zip(*planes))
+        for turn in self.fn.loop(layout.block // (self.turn_steps * self.product.depth)):
+            yield (step for i in self.fn.loop(pieces) for step in self.piece(words, turn * pieces + i))
+
+    def piece(self, words: Pointer, number: Index) -> Steps:
+        """One of the unrolled runs of steps in a block whose codes are at `words`."""
+        layout, size = self.layout, self.unrolled * self.product.depth
+        planes = [
+            self.plane(words + sum(layout.words[:i]) * layout.width + number * (size * bits // 32 * layout.width), i)
+            for i, bits in enumerate(PLANES[layout.bits])
+        ]
+        for i, step in enumerate(zip(*planes)):
+            yield number * size + i * self.product.depth, [self.joined(parts) for parts in zip(*step)]
 
     def plane(self, words: Pointer, plane: int) -> Iterator[list[Vec]]:
-        """For each step of a turn, this plane's bits of its codes, in their places."""
+        """For each step of a piece, this plane's bits of its codes, in their places."""
         bits, depth, lowest = PLANES[self.layout.bits][plane], self.product.depth, 4 * plane
         mask = sum((1 << bits) - 1 << int(shift) + lowest for shift in self.layout.shifts(bits)[:depth])
         for i in range(self.unrolled * depth * bits // 32):

@@ -48,13 +48,19 @@ class X86(Target):
     def dot_linked(self, product: Product, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
         if not product.limit:
             return super().dot_linked(product, total, a, b)
-        lanes, fn = max(total.lanes, 4), total.fn
+        first, *others = (self.narrow_dot(*[each.splat(total.lanes) for each in pair]) for pair in zip(a, b))
+        return self.add_pairs(total, sum(others, first))
+
+    def narrow_dot(self, a: Vec, b: Vec) -> Vec:
+        lanes = max(a.lanes, 4)
         name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
-        pairs = [[each.splat(total.lanes).part(0, lanes).bits(U8) for each in pair] for pair in zip(a, b)]
-        calls = [f"call <{2 * lanes} x i16> @llvm.x86.{name}({x}, {y})" for x, y in pairs]
-        first, *others = (fn.pure(call, INT16_PRODUCT.a, 2 * lanes) for call in calls)
-        ones = fn.constant(0x10001, I32, lanes)
-        return _dot(INT16_PRODUCT, total.part(0, lanes), sum(others, first).bits(I32), ones).part(0, total.lanes)
+        x, y = (each.part(0, lanes).bits(U8) for each in (a, b))
+        return a.fn.pure(f"call <{2 * lanes} x i16> @llvm.x86.{name}({x}, {y})", INT16_PRODUCT.a, 2 * lanes)
+
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        lanes = halves.lanes // 2
+        ones = total.fn.constant(0x10001, I32, lanes)
+        return _dot(INT16_PRODUCT, total.part(0, lanes), halves.bits(I32), ones).part(0, total.lanes)
 
     def extreme(self, kind: str, a: Vec, b: Vec, b_is_number: bool) -> Vec:
         if b.number == 0 and a.dtype == F32 and a.lanes >= 4:  # LLVM would compare and mask
