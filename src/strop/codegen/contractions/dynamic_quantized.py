@@ -51,7 +51,7 @@ WEAK = 1 / 3  # of the median column; a row's steps must not all come from input
 NEGLIGIBLE = 1 / 256  # of the median channel or the largest column; the contract's median term covers such a one
 IGNORED = 0.02  # a weight under this share of its channel's bulk
 MOST_IGNORED, MOST_IGNORING = 1 / 4, 1 / 3  # of a channel's weights, and of the channels that may have more
-TOWERING = 32  # times the root of the depth: the largest weight of such a channel, over the median channel's mean
+TOWERING = 32  # times the root of the depth: the most that a channel's largest weight may be, over a small one
 MOST_ZEROS = 1 / 8  # of any one channel's weights
 
 # For bytes.
@@ -180,14 +180,23 @@ def _row_check(weights: np.ndarray, columns: np.ndarray) -> RowCheck | None:
     zeros = ((sizes == 0) & (columns[read] > NEGLIGIBLE)).mean(1)
     if evenness < LEAST_EVENNESS or ignoring.mean() > MOST_IGNORING or zeros.max() > MOST_ZEROS:
         return None
-    # Where a channel's large weights meet only zeros or padding, their step must still be fine enough for the rest.
-    if (sizes[ignoring].max(1, initial=0) * means[ignoring] > TOWERING * depth**0.5 * np.median(means)).any():
+    if _has_towering_channel(sizes, means):
         return None
     # A few large inputs might all meet tiny weights, so it takes several to reach the total. That is rounded, so that
     # layers of one shape share their code.
     total = 1 << math.ceil(math.log2(ROW_TOTAL * depth**0.5 * max(1, UNEVEN / evenness)))
     several = round(0.7 * math.log2(weights.shape[1]))
     return RowCheck(cap=min(-(-total // several), PEAK), total=total)
+
+
+def _has_towering_channel(sizes: np.ndarray, means: np.ndarray) -> bool:
+    """Whether some channel's step would be too coarse where its large weights meet only zeros or padding.
+
+    `sizes` are those of its weights over their mean. What then counts is its small weights, and the median channel.
+    """
+    excess = sizes.max(1) / (TOWERING * sizes.shape[1] ** 0.5) - np.median(means) / means
+    suspects = excess > 0
+    return bool(suspects.any() and (excess[suspects] > np.quantile(sizes[suspects], 0.25, 1)).any())
 
 
 def _factors_for_bytes(x: Value, weights: np.ndarray, columns: np.ndarray) -> np.ndarray | None:

@@ -131,7 +131,7 @@ def _loop(count: Value, running: Value, body: Body, carried: Sequence[Value], st
     except ModelError:
         # A body that never runs may make no sense for empty tensors.
         context.names = names + 1
-        if stacked is not None or not _has_empty_axes() or static(running & (count > 0)):
+        if stacked is not None or not _has_empty_axes(carried) or static(running & (count > 0)):
             raise
         return list(carried)
     own, rows = set(context.inner_sizes[earlier:]), graph.outputs[1 + split :]
@@ -184,10 +184,10 @@ def _steady_growth(body: Graph, carried: Sequence[Value], sizes: Varying, trips:
     return last
 
 
-def _has_empty_axes() -> bool:
-    """Whether an input has an empty axis, or a size from data has been pinned to 0."""
+def _has_empty_axes(carried: Sequence[Value]) -> bool:
+    """Whether an input or a carried value has an empty axis, or a size from data has been pinned to 0."""
     context = current().context
-    return 0 in context.facts.sizes.values() or any(0 in x.shape for x in context.inputs)
+    return 0 in context.facts.sizes.values() or any(0 in x.shape for x in [*context.inputs, *carried])
 
 
 def _trace(function: Body, types: Sequence[TensorType]) -> Graph:
