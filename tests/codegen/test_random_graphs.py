@@ -5,7 +5,7 @@ import random_attention
 from random_graphs import check
 
 
-@pytest.mark.parametrize("seed", [*range(170), 2740, 3305, 7230])
+@pytest.mark.parametrize("seed", [*range(170), 2740, 3305, 7230, 8731, 9740])
 def test_a_random_graph_meets_the_float_contract(seed):
     check(seed)
 

@@ -251,7 +251,10 @@ class Network:
     def norm(self):
         """Takes each channel's mean off."""
         axes = tuple(range(1, len(self.sides) + 1))
-        total = contract.summed(lambda x, w: x.sum(axes, keepdims=True) * w, self.expected, np.ones(()))
+        value, error = self.expected
+        total = contract.summed(lambda x, w: x.sum(axes, keepdims=True) * w, contract.exact(value), np.ones(()))
+        # One channel's errors need not cancel: a no-data value rounds the same way wherever it is.
+        total = total._replace(error=total.error + error.sum(axes, keepdims=True))
         self.tensor = self.format.binary("Sub", self.tensor, self.format.mean(self.tensor))
         self.expected = contract.mapped(
             np.subtract, self.expected, Bounded(*[x / math.prod(self.sides) for x in total])
