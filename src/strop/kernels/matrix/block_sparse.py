@@ -17,6 +17,7 @@ With a linked product, if A and C fit 16 bits together and B is too large even a
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ from strop.kernels.step import Step
 from strop.kernels.views import broadcast_strides
 from strop.operators import primitives as p
 from strop.simd import Index, Pointer, Var
+from strop.simd.products import Product
 from strop.simd.target import Target
 
 LISTS = 3  # the view with, for each block and tap, a header and then the offsets of the steps
@@ -118,16 +120,15 @@ class BlockSparse(Matrix):
     def lists(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[lists, depth, block, group] to weights [lists, steps taken, block * group] and the lists."""
         kind, (count, depth) = self.product, steps.shape[:2]
-        pieces, origins = _pieces(steps.reshape(count * depth, -1), kind.limit)
+        pieces, origins = _pieces(steps.reshape(count * depth, -1), kind)
         owners = origins // depth
         pairs, alone = _link(pieces, owners, kind.limit) if kind.links > 1 else (origins[:0], np.arange(len(pieces)))
         order = np.concatenate([pairs, alone])
         order = order[np.argsort(owners[order], kind="stable")]
         lengths = np.bincount(owners, minlength=count)
-        places = owners[order], np.arange(len(order)) - (np.cumsum(lengths) - lengths)[owners[order]]
-        weights = np.zeros((count, max(lengths.max(), 1), pieces.shape[1]), kind.b)
-        offsets = np.zeros(weights.shape[:2], np.int32)
-        weights[places], offsets[places] = pieces[order], origins[order] % depth * kind.depth
+        is_used = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+        weights, offsets = np.zeros((*is_used.shape, pieces.shape[1]), kind.b), np.zeros(is_used.shape, np.int32)
+        _as_items(weights)[is_used], offsets[is_used] = _as_items(pieces)[order], origins[order] % depth * kind.depth
         if kind.total.kind == "f":
             offsets = np.argsort(~steps.any((2, 3)), 1, kind="stable")
         linked = np.bincount(owners[pairs], minlength=count) if kind.links > 1 else lengths
@@ -139,32 +140,56 @@ class BlockSparse(Matrix):
         return linked / self.product.links + (total - linked) * ALONE
 
 
-def _pieces(steps: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    """The steps that are not zero, as sums of pieces within the limit, and the step that each piece is from."""
-    pieces, origins, rest = [steps[:0]], [np.arange(0)], np.arange(len(steps))
-    while (live := steps.any(1)).any():
-        steps, rest = steps[live], rest[live]
-        piece = steps.copy()
-        if limit:
-            first = piece[:, 0::2] = steps[:, 0::2].clip(-limit, limit - 1)
-            piece[:, 1::2] = steps[:, 1::2].clip(-limit - np.minimum(first, 0), limit - np.maximum(first, 1))
-        pieces.append(piece)
+def _pieces(steps: np.ndarray, kind: Product) -> tuple[np.ndarray, np.ndarray]:
+    """The steps that are not zero, as sums of pieces within the product's limit, and the step that each is from."""
+    pieces, origins, rest = [steps[:0].astype(kind.b)], [np.arange(0)], np.arange(len(steps))
+    while (live := _any_in_rows(steps != 0)).any():
+        if not live.all():
+            steps, rest = steps.compress(live, 0), rest[live]
+        piece = _within(steps, kind.limit) if kind.limit else steps
+        pieces.append(piece.astype(kind.b))
         origins.append(rest)
-        steps = steps - piece if limit else steps[:0]
+        steps = steps - piece if kind.limit else steps[:0]
     return np.concatenate(pieces), np.concatenate(origins)
+
+
+def _within(steps: np.ndarray, limit: int) -> np.ndarray:
+    """As much of each two neighbouring int16 as a product may take at once. The first has precedence."""
+    piece = steps.clip(-limit, limit - 1)
+    first = (piece.view("<u4") << 16).view(np.int16)  # in the second's place, with zero in its own
+    np.minimum(piece, limit - first.clip(1, limit), out=piece)
+    return np.maximum(piece, -limit - first.clip(-limit, 0), out=piece)
 
 
 def _link(pieces: np.ndarray, owners: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Pieces that go in pairs, each from one list and with sums within the limit, and those that found no partner."""
-    sides = [np.maximum(sign * pieces, 0) for sign in (1, -1)]
-    loads = np.hstack([side[:, 0::2] + side[:, 1::2] for side in sides]).astype(np.uint8)
+    loads = _loads(pieces)
     rng, left, pairs = np.random.default_rng(0), np.argsort(owners, kind="stable"), []
     for _ in range(ROUNDS):
-        rank = np.arange(len(left)) - np.searchsorted(owners[left], owners[left])
-        at = np.flatnonzero((rank[:-1] % 2 == 0) & (rank[1:] > 0))
-        at = at[(loads[left[at]] <= limit - loads[left[at + 1]]).all(1)]
+        lengths = np.bincount(owners[left])
+        rank = np.arange(len(left)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        at = np.flatnonzero((rank[:-1] & 1 == 0) & (rank[1:] > 0))
+        at = at[~_any_in_rows(loads.take(left[at], 0) > limit - loads.take(left[at + 1], 0))]
         pairs.append(np.column_stack([left[at], left[at + 1]]))
         left = np.delete(left, [at, at + 1])
         left = left[np.argsort(owners[left] + rng.random(len(left)))]
     linked = np.vstack(pairs)
     return linked[np.argsort(linked[:, 0])].ravel(), np.sort(left)
+
+
+def _loads(pieces: np.ndarray) -> np.ndarray:
+    """For each two neighbouring int8, two bytes: the sum of the positive ones, and the size of the negative ones'."""
+    positive = pieces.clip(0, 127)
+    above, below = positive.view("<u2"), (positive - pieces).view("<u2")
+    return ((above * 0x0101 >> 8) | (below * 0x0101 & 0xFF00)).view(np.uint8)
+
+
+def _any_in_rows(truths: np.ndarray) -> np.ndarray:
+    """`truths.any(1)`, which NumPy is slow at for short rows."""
+    words = np.ascontiguousarray(truths).view(f"u{math.gcd(truths.shape[1], 8)}")
+    return reduce(operator.or_, words.T) != 0
+
+
+def _as_items(rows: np.ndarray) -> np.ndarray:
+    """A view with one element for each row, which NumPy moves faster."""
+    return rows.view(f"V{rows.shape[-1] * rows.itemsize}")[..., 0]
