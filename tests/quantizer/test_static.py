@@ -47,6 +47,17 @@ def test_onnx_beats_onnxruntime_and_keeps_its_open_sizes(original, tmp_path):
     assert decibels(exact(larger)[0], results(original, larger)) > 27
 
 
+def test_onnx_weights_cannot_saturate_without_vnni(original, tmp_path):
+    strop.quantize(original, path := tmp_path / "ours.onnx", SEEN)
+    constants = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    filters = [x for x in constants if x.dtype == np.int8 and x.ndim == 4 and x.shape[1] > 1]
+    assert len(filters) > 2
+    for weights in filters:
+        rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1).astype(int)
+        sums = np.add.reduceat(rows, np.arange(0, rows.shape[1], 2), 1)
+        assert 120 < np.abs(sums).max() <= 128
+
+
 def test_full_integer_gives_the_bytes_of_tflite_micro(original, tmp_path):
     path = tmp_path / "ours.tflite"
     strop.quantize(original, path, SEEN, full_integer=True, io="int8", shapes={"x": [1, 3, 16, 16]})

@@ -113,7 +113,8 @@ class Assembly:
         if step in self.float_layers:
             return self.dialect.layer(self.nodes, step, x, layer, 0)
         step_size = self.grids[step.inputs[0]].scale.item() if step in self.plan.integer else 0
-        rounded = round_layer(layer, self.moments.get(step), before, step_size or np.inf)
+        in_pairs = step in self.plan.integer and self.dialect.adds_in_pairs(step)
+        rounded = round_layer(layer, self.moments.get(step), before, step_size or np.inf, in_pairs)
         return self.dialect.layer(self.nodes, step, x, rounded, step_size)
 
     def _look_up(self, node: Node) -> Value:

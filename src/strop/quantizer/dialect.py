@@ -21,6 +21,9 @@ class Dialect(Protocol):
     def describe(self, step: Step, shapes: Shapes) -> Step:
         """The step with its role."""
 
+    def adds_in_pairs(self, step: Step) -> bool:
+        """Whether the format's runtime may add an integer layer's products two at a time in 16 bits, and saturate."""
+
     def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value: ...
 
     def quantize(self, nodes: list[Node], x: Value, grid: Quantization, is_end: bool = False) -> Value:

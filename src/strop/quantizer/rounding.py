@@ -8,6 +8,8 @@ import numpy as np
 
 PANEL = 32  # columns whose errors reach the rest of the matrix in one product
 
+Limits = tuple[np.ndarray | int, np.ndarray | int]  # the least and the greatest code, of all weights or of each
+
 
 def error_feedback(moments: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
     """The order in which to round columns whose inputs have these second moments, and a matrix in that order whose
@@ -27,13 +29,18 @@ def error_feedback(moments: np.ndarray, damping: float) -> tuple[np.ndarray, np.
 
 
 def round_with_feedback(
-    weights: np.ndarray, steps: np.ndarray, limits: tuple[int, int], order: np.ndarray, shares: np.ndarray
+    weights: np.ndarray, steps: np.ndarray, limits: Limits, order: np.ndarray, shares: np.ndarray
 ) -> np.ndarray:
     """The integer codes of `weights` [..., outputs, depth], each in units of its element of `steps`."""
-    steps = np.broadcast_to(steps, weights.shape)
-    columns, steps = (np.ascontiguousarray(np.swapaxes(a[..., order], -1, -2), np.float32) for a in (weights, steps))
+
+    def by_column(array: np.ndarray | int) -> np.ndarray:
+        if np.ndim(array):
+            array = np.ascontiguousarray(np.broadcast_to(array, weights.shape)[..., order].swapaxes(-1, -2), np.float32)
+        return np.broadcast_to(np.float32(array), weights.swapaxes(-1, -2).shape)
+
+    columns, steps, least, greatest = map(by_column, (weights, steps, *limits))
     inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
-    codes, errors = np.empty_like(columns), np.empty_like(columns)
+    codes, errors = np.empty((2, *columns.shape), np.float32)
     taken_on = np.swapaxes(shares, -1, -2)
     depth = len(order)
     for start in range(0, depth, PANEL):
@@ -42,6 +49,6 @@ def round_with_feedback(
         for i in range(start, stop):
             within = taken_on[..., i : i + 1, start:i] @ errors[..., start:i, :]
             wanted = panel[..., i - start, :] + within[..., 0, :]
-            codes[..., i, :] = np.rint(wanted * inverses[..., i, :]).clip(*limits)
+            codes[..., i, :] = np.rint(wanted * inverses[..., i, :]).clip(least[..., i, :], greatest[..., i, :])
             errors[..., i, :] = columns[..., i, :] - codes[..., i, :] * steps[..., i, :]
     return np.swapaxes(codes, -1, -2)[..., np.argsort(order)]

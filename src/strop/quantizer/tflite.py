@@ -62,6 +62,9 @@ class Tflite:
             return replace(step, role=Role.CURVE, reads=reads, fixed=integer.FIXED_RESULTS.get(node.op))
         return step
 
+    def adds_in_pairs(self, step: Step) -> bool:
+        return False
+
     def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value:
         return _add(nodes, "MUL", [x, factors if isinstance(factors, Value) else constant(factors)], x.type)
 

@@ -94,6 +94,12 @@ class Onnx:
             return replace(step, role=Role.CURVE, reads=READS.get(CURVES[op], EVERYTHING))
         return step
 
+    def adds_in_pairs(self, step: Step) -> bool:
+        """It does on x86 without VNNI, but for depthwise layers."""
+        assert step.layer
+        weights = step.layer.weights
+        return step.has_kernel and not (weights.shape[-1] == 1 and len(weights) == step.layer.groups > 1)
+
     def multiply(self, nodes: list[Node], x: Value, factors: np.ndarray | Value) -> Value:
         return make(nodes, "Mul", x, factors)
 
