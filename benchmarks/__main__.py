@@ -21,7 +21,8 @@ WITH_SETUP = {
     "first_load": f"first_load {RELEASE}",
     "decoders": "decoders --rounds 2",
     **{name: name for name in ("gguf_decoders", "conversation", "speech_and_translation", "padding")},
-    **{name: name for name in ("encoder_decoders", "torch_compile", "web")},
+    **{name: name for name in ("encoder_decoders", "torch_compile", "torch_zoo", "web")},
+    **{name: name for name in ("quantizers", "weight_quantizers")},
 }
 
 

@@ -87,17 +87,22 @@ class Result:
     call: partial
 
 
-def results_of(path: Path, samples: list[np.ndarray]) -> tuple[list[np.ndarray], partial]:
-    """Each output's real values on all the samples, and a call to time."""
+def results_of(path: Path, samples: list[np.ndarray], exact: bool = False) -> tuple[list[np.ndarray], partial]:
+    """Each output's real values on all the samples, and a call to time.
+
+    With `exact`, ONNX Runtime's values are those of a CPU with VNNI, where its sums do not saturate.
+    """
     graph = formats.read(path.read_bytes())
     stored = [stored_values(sample, graph.inputs[0]) for sample in samples]
     run = RUNTIMES[path.suffix].open(path, stored[:1])
-    outputs = zip(graph.outputs, zip(*map(run, stored)))
+    is_guarded = exact and path.suffix == ".onnx"
+    judged = RUNTIMES[".onnx"].open(path, stored[:1], variant="ORT_ENABLE_ALL") if is_guarded else run
+    outputs = zip(graph.outputs, zip(*map(judged, stored)))
     return [real_values(np.stack(arrays), spec.quantization) for spec, arrays in outputs], partial(run, stored[0])
 
 
-def judge(path: Path, samples: list[np.ndarray], wanted: list[np.ndarray]) -> Result:
-    found, call = results_of(path, samples)
+def judge(path: Path, samples: list[np.ndarray], wanted: list[np.ndarray], exact: bool = False) -> Result:
+    found, call = results_of(path, samples, exact)
     ratios = [np.square(b, dtype=float).sum() / np.square(a - b, dtype=float).sum() for a, b in zip(found, wanted)]
     return Result(float(np.mean(10 * np.log10(ratios))), path.stat().st_size, call)
 
@@ -136,7 +141,7 @@ def main() -> None:
     for name, benchmark in selected(args, {each.name: each for each in catalog.benchmarks(*MODELS)}).items():
         samples, path = crops(benchmark, "test"), own_file(benchmark, benchmark.path.suffix)
         wanted, _ = results_of(benchmark.path, samples)
-        peers = {peer: judge(file, samples, wanted) for peer, file in peer_files(benchmark).items()}
+        peers = {peer: judge(file, samples, wanted, exact=True) for peer, file in peer_files(benchmark).items()}
         peer = max(peers, key=lambda each: peers[each].decibels)
         seconds = stopwatch(strop.quantize, benchmark.path, path, crops(benchmark, "calibration"))
         calls = [[sample] for sample in samples[:4]]  # on one, the spread of the runtime's own paths is a poor estimate
