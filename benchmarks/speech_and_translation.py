@@ -10,11 +10,13 @@ import statistics
 from functools import partial
 from itertools import product
 
+import numpy as np
 from support.catalog import models_folder
 from support.measure import in_new_process, markdown, memory, selected, stopwatch
 from support.speech import PASSAGES, long_recording, recording
 
 import strop
+from strop.speech.audio import Recording
 
 MODELS = {
     "whisper-tiny": "openai/whisper-tiny",
@@ -43,10 +45,12 @@ def transcribers(name: str, precision: int, threads: int) -> list:
 
     ours = strop.Transcriber(MODELS[name], threads=threads, precision=precision)
     theirs = WhisperModel(converted(name), "cpu", compute_type=COMPUTE_TYPES[precision], cpu_threads=threads)
-    return [
-        lambda path, beams: ours.transcribe(path, language="en", beams=beams).text,
-        lambda path, beams: "".join(each.text for each in theirs.transcribe(path, language="en", beam_size=beams)[0]),
-    ]
+
+    def transcribe(path: str, beams: int) -> str:
+        samples = np.concatenate(list(Recording(path).blocks()))  # the peer's own reader fails with PyAV 19
+        return "".join(each.text for each in theirs.transcribe(samples, language="en", beam_size=beams)[0])
+
+    return [lambda path, beams: ours.transcribe(path, language="en", beams=beams).text, transcribe]
 
 
 def translators(name: str, precision: int, threads: int) -> list:

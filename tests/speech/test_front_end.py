@@ -40,11 +40,15 @@ def encoded(samples, rate, form):
         return content.getvalue()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [wav(tone(RATE)[:, None]), wav(np.tile(tone(44100), (2, 1)).T, 44100), encoded(tone(8000), 8000, "flac")],
-    ids=["plain", "stereo", "flac"],
-)
+FORMS = {
+    "plain": wav(tone(RATE)[:, None]),
+    "stereo": wav(np.tile(tone(44100), (2, 1)).T, 44100),
+    "flac": encoded(tone(8000), 8000, "flac"),
+    "latin-1 title": wav(tone(RATE)[:, None]) + b"LIST\x12\0\0\0INFOINAM\6\0\0\0caf\xe9\0\0",
+}
+
+
+@pytest.mark.parametrize("content", FORMS.values(), ids=FORMS)
 def test_any_form_of_a_recording_gives_its_samples(content, tmp_path):
     (tmp_path / "tape: 1.bin").write_bytes(content)
     for recording in map(Recording, [content, io.BytesIO(content), tmp_path / "tape: 1.bin"]):

@@ -61,7 +61,7 @@ class Recording:
         self._source.seek(0)
         try:
             # A playlist must not make the library open other files or addresses.
-            with av.open(self._source, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as file:
+            with av.open(self._source, "r", options={"protocol_whitelist": "none"}) as file:
                 if not file.streams.audio:
                     raise InputError(f"{self.name} has no audio track")
                 for _, frames in itertools.groupby(self._frames(file), _form):  # joined files may differ in form

@@ -130,7 +130,7 @@ class BlockSparse(Matrix):
         weights, offsets = np.zeros((*is_used.shape, pieces.shape[1]), kind.b), np.zeros(is_used.shape, np.int32)
         _as_items(weights)[is_used], offsets[is_used] = _as_items(pieces)[order], origins[order] % depth * kind.depth
         if kind.total.kind == "f":
-            offsets = np.argsort(~steps.any((2, 3)), 1, kind="stable")
+            offsets = np.argsort(~steps.any((2, 3)), 1, kind="stable").astype(np.int32)
         linked = np.bincount(owners[pairs], minlength=count) if kind.links > 1 else lengths
         return weights, np.column_stack([linked, lengths, offsets]).astype(np.int32)
 
