@@ -6,7 +6,7 @@ import pytest
 import random_layers  # noqa: F401
 import random_recurrent
 from random_models import LAYERS, Draft, check, check_micro, draw, like
-from tflite_models import DEVICES, assert_same, build, compare, const, op, random_like, tensor
+from tflite_models import DEVICES, assert_same, build, compare, const, litert, op, random_like, tensor
 
 import strop
 
@@ -265,3 +265,13 @@ def test_inputs_outside_the_domain(device, name, make, array, message):
 def test_operators_that_make_no_sense(name, x, y, options, message):
     with pytest.raises(strop.ModelError, match=message):
         strop.load(build([x], [op(name, [x], y, **options)]), device="reference")
+
+
+@pytest.mark.parametrize("name", ["EQUAL", "LESS"])
+@pytest.mark.parametrize(("scale", "ratio"), [(1e-4, 1), (1e-4, 3), (0.7, 7)])
+def test_int16_comparisons_break_near_ties_as_litert_does(name, scale, ratio):
+    a, b = tensor("int16", [4000], scale), tensor("int16", [4000], scale * ratio)
+    data = build([a, b], [op(name, [a, b], tensor(bool, [4000]))])
+    y = np.arange(-2000, 2000, dtype=np.int16)
+    x = y * ratio + y % 3 - 1
+    assert_same(strop.load(data).run(x, y), litert(data, "reference")(x, y))

@@ -6,6 +6,7 @@ from strop.compat.litert.fallback import LITERT, TFLITE_RUNTIME
 from strop.compat.litert.interpreter import Interpreter, OpResolverType, SignatureRunner, load_delegate
 from strop.compat.litert.options import (
     DEFAULTS,
+    AppleCoreAiOptions,
     CpuKernelMode,
     CpuOptions,
     Environment,
@@ -13,15 +14,16 @@ from strop.compat.litert.options import (
     GpuOptions,
     HardwareAccelerator,
     IntelOpenVinoOptions,
+    LogSeverity,
     Options,
     QualcommOptions,
 )
 from strop.compat.standin import load_defaults
 
 __all__ = [
-    "CompiledModel", "CpuKernelMode", "CpuOptions", "Environment", "EnvironmentOptions", "GpuOptions",
-    "HardwareAccelerator", "IntelOpenVinoOptions", "Interpreter", "OpResolverType", "Options", "QualcommOptions",
-    "SignatureRunner", "TensorBuffer", "install", "load_delegate", "uninstall",
+    "AppleCoreAiOptions", "CompiledModel", "CpuKernelMode", "CpuOptions", "Environment", "EnvironmentOptions",
+    "GpuOptions", "HardwareAccelerator", "IntelOpenVinoOptions", "Interpreter", "LogSeverity", "OpResolverType",
+    "Options", "QualcommOptions", "SignatureRunner", "TensorBuffer", "install", "load_delegate", "uninstall",
 ]  # fmt: skip
 
 MODULES = {  # by package, those that run models

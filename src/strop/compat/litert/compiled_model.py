@@ -182,6 +182,9 @@ class CompiledModel(Closing):
         """Whether all of it is generated code."""
         return all(each.subgraph.model.native for each in self._signatures if each.subgraph.model)
 
+    def is_non_cpu_fully_accelerated(self) -> bool:
+        return False
+
     def create_input_buffer_by_name(self, signature_key: str, input_name: str) -> TensorBuffer:
         return self._signature(signature_key).buffer("inputs", input_name)
 

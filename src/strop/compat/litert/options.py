@@ -10,13 +10,22 @@ from typing import Any, Self
 DEFAULTS: dict[str, Any] = {}  # of `strop.load`; `install` sets them
 
 # These configure accelerators and their libraries, so they keep whatever they are given.
-GpuOptions = QualcommOptions = IntelOpenVinoOptions = EnvironmentOptions = SimpleNamespace
+GpuOptions = QualcommOptions = IntelOpenVinoOptions = AppleCoreAiOptions = EnvironmentOptions = SimpleNamespace
 
 
 class HardwareAccelerator(enum.IntFlag):
     CPU = 1
     GPU = 2
     NPU = 4
+
+
+class LogSeverity(enum.IntEnum):
+    DEBUG = -1
+    VERBOSE = 0
+    INFO = 1
+    WARNING = 2
+    ERROR = 3
+    SILENT = 4
 
 
 class CpuKernelMode(enum.IntEnum):
@@ -41,6 +50,7 @@ class Options:
     gpu_options: Any = field(default_factory=GpuOptions)
     qualcomm_options: Any = field(default_factory=QualcommOptions)
     intel_openvino_options: Any = field(default_factory=IntelOpenVinoOptions)
+    apple_coreai_options: Any = field(default_factory=AppleCoreAiOptions)
 
     @classmethod
     def create(cls) -> Options:
@@ -63,5 +73,5 @@ class Environment(Closing):
     options: Any
 
     @classmethod
-    def create(cls, options: Any = None, **paths: str) -> Environment:
-        return cls(options or EnvironmentOptions(**paths))
+    def create(cls, options: Any = None, **settings: Any) -> Environment:
+        return cls(options or EnvironmentOptions(**settings))

@@ -124,10 +124,13 @@ def right_shift(node: Node, x: Value, count: Value) -> Value:
 
 
 def compare(test: Binary, node: Node, a: Value, b: Value) -> Value:
-    """Quantised operands are compared as real numbers rounded to 1/256, except that LiteRT orders int16 as stored."""
-    if is_quantized(a) and (a.dtype.itemsize == 1 or test in (p.equal, p.not_equal)):
+    """Quantised operands are compared as real numbers: bytes rounded to 1/256, and int16 on their common scale."""
+    if not is_quantized(a):
+        return test(a, b)
+    if a.dtype.itemsize == 1:
         return test(*[rescale(steps_of(x) << 8, scale_of(x)) for x in (a, b)])
-    return test(a, b)
+    left, right, _ = _on_one_scale(a, b, 14)
+    return test(left, right)
 
 
 def _plain(function: Binary) -> Callable[..., Value]:
