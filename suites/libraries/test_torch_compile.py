@@ -94,6 +94,7 @@ def test_one_graph_serves_many_sizes(function):
         (lambda x: (x + 1).as_strided((2, 2), (1, 1), 1) * 1, [[[1.0, 2], [3, 4]]]),
         (lambda x: x.sort().indices + x.argmax(), [[2.0, float("nan"), float("inf"), -0.0, 0.0]]),
         (lambda x: x.to(torch.uint8) + 200, [[100.0, -3.0]]),
+        (lambda n: n + torch.linspace(4.3, -3, 50, dtype=torch.int64), [[1]]),
     ],
 )
 def test_corners(function, given):

@@ -38,6 +38,7 @@ FURTHER = """
     special_ndtr tril_indices triu_indices upsample_bicubic2d view_copy
 """
 UNPOOL = torch.ops.aten.max_unpool2d.default
+SPACED = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 OUTSIDE_WORLD = ("from_file", "set_", "resize_", "resize_as_")  # these reach files, or memory that is not theirs
 
 
@@ -47,6 +48,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER.split()])
     table = {**core_aten_decompositions(), **further}
     table[UNPOOL] = partial(_in_layout_of_input, table[UNPOOL])
+    table |= {op: partial(_if_floats, table[op]) for op in table if getattr(op, "overloadpacket", None) in SPACED}
     return {
         op: function
         for op, function in table.items()
@@ -57,6 +59,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def _in_layout_of_input(function: Callable[..., Any], x: torch.Tensor, *args: Any) -> torch.Tensor:
     """Eager mode keeps an image channels-last, where PyTorch's decomposition does not."""
     return function(x, *args).contiguous(memory_format=suggest_memory_format(x))
+
+
+def _if_floats(function: Callable[..., Any], *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """Eager mode truncates the ends of an integer range first, where PyTorch's decomposition does not."""
+    is_integer = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+    return NotImplemented if is_integer else function(*args, dtype=dtype, **kwargs)
 
 
 def find_operator(name: str) -> Any:
