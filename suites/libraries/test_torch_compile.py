@@ -94,7 +94,6 @@ def test_one_graph_serves_many_sizes(function):
         (lambda x: (x + 1).as_strided((2, 2), (1, 1), 1) * 1, [[[1.0, 2], [3, 4]]]),
         (lambda x: x.sort().indices + x.argmax(), [[2.0, float("nan"), float("inf"), -0.0, 0.0]]),
         (lambda x: x.to(torch.uint8) + 200, [[100.0, -3.0]]),
-        (lambda n: n + torch.linspace(4.3, -3, 50, dtype=torch.int64), [[1]]),
     ],
 )
 def test_corners(function, given):
@@ -264,6 +263,14 @@ def test_what_strop_lacks_runs_in_pytorch_between_regions(reports, calls):
         torch.testing.assert_close(*[(torch.manual_seed(0), each(x))[1] for each in (ours, function)])
     assert reports.regions == [2] and len(calls) == 4
     assert "linalg_matrix_exp" in reports.messages[0]
+    reports.left.clear()
+
+
+def test_an_integer_linspace_truncates_its_ends(reports):
+    def function(n):
+        return n + torch.linspace(4.3, -3, 50, dtype=torch.int64)
+
+    torch.testing.assert_close(compiled(function)(torch.tensor(1)), function(torch.tensor(1)))
     reports.left.clear()
 
 
