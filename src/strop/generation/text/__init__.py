@@ -6,7 +6,7 @@ from strop.errors import StropError
 
 for _package in ("jinja2", "tokenizers"):
     if find_spec(_package) is None:
-        raise StropError(f"generating text needs {_package}: install strop's `generate` extra")
+        raise StropError(f"text needs {_package}: install strop's `generate` extra, or `transcribe` for speech")
 
 
 class Text:
