@@ -79,8 +79,8 @@ def test_another_language_is_detected_and_translated(whispers, tmp_path):
     assert (result.language, result.segments[0].tokens) == ("de", text_tokens(wanted["tokens"]))
 
 
-def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(whispers, tmp_path, monkeypatch):
-    ours, _ = whispers
+def test_a_window_that_loops_is_tried_again_and_silence_is_skipped(tmp_path, monkeypatch):
+    ours = strop.Transcriber(TINY, threads=1)  # larger models hear the sentence once, and do not loop
     samples = spoken(tmp_path / "a.wav", "Thank you very much. " * 12)
     once, again = (ours.transcribe(samples, retry=retry).segments[0] for retry in (False, True))
     assert once.compression_ratio > 2.4 and once.temperature == 0 < again.temperature
