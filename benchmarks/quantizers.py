@@ -58,10 +58,14 @@ def for_peers(path: Path, folder: Path) -> Path:
     return folder / path.name
 
 
+def files_folder() -> Path:
+    (folder := catalog.models_folder() / "quantizers").mkdir(exist_ok=True)
+    return folder
+
+
 def peer_files(benchmark: catalog.Benchmark) -> dict[str, Path]:
     """Those that the peers can make. A peer that fails leaves its message instead, and is not tried again."""
-    folder, suffix = catalog.models_folder() / "quantizers", benchmark.path.suffix
-    folder.mkdir(exist_ok=True)
+    folder, suffix = files_folder(), benchmark.path.suffix
     paths = {peer: folder / f"{benchmark.name}.{peer}{suffix}" for peer in quantizer_peers.PEERS[suffix]}
     for peer, path in paths.items():
         if path.exists() or path.with_suffix(".failed").exists():
@@ -121,7 +125,7 @@ def full_integer(benchmark: catalog.Benchmark, samples: list[np.ndarray], wanted
 
 
 def own_file(benchmark: catalog.Benchmark, suffix: str) -> Path:
-    return catalog.models_folder() / "quantizers" / f"{benchmark.name}.strop{suffix}"
+    return files_folder() / f"{benchmark.name}.strop{suffix}"
 
 
 def time_resnet() -> None:

@@ -13,6 +13,8 @@ import tempfile
 import time
 from statistics import geometric_mean
 
+from support.measure import markdown
+
 MODELS = {"ResNet-50": "ResNetForImage", "ViT-B/16": "ViTForImage", "BERT-base": "BertForSequence"}
 CONTESTANTS = {
     "eager": None,
@@ -77,7 +79,7 @@ def is_ahead(what, rows, ours, theirs, in_mean, on_each):
     gains = [row[theirs] / row[ours] for row in rows]
     mean = geometric_mean(gains)
     passed = mean >= in_mean and min(gains) >= on_each
-    print(f"{what} of {ours}: {mean:.2f} times as fast as {theirs}, and at least {min(gains):.2f}:", end=" ")
+    print(f"- {what} of {ours}: {mean:.2f} times as fast as {theirs}, and at least {min(gains):.2f}:", end=" ")
     print("met" if passed else "MISSED")
     return passed
 
@@ -93,8 +95,9 @@ def main():
     if options.serve:
         return serve(options.models[0], options.serve, options.threads)
     options.contestants += ["baseline"] if options.baseline else []
-    print("| Model (first call) |", " | ".join(options.contestants), "|")
+    print(markdown(["Model (first call)", *options.contestants], []))
     first, later = zip(*[measure(name, options) for name in options.models])
+    print()
     verdicts = [
         is_ahead("A call", later, "strop", "Inductor", 1.3, 1),
         is_ahead("A call", later, "strop, frozen", "Inductor, frozen", 1.3, 1),
