@@ -119,7 +119,7 @@ def report(rows: dict[str, Row]) -> None:
         mean, worst = geometric_mean(shares), max(shares)
         verdict = "met" if mean <= most and worst <= (most_each or worst) else "MISSED"
         aim = f"{most:.2f}, and {most_each} for each" if most_each else f"{most:.2f}"
-        print(f"{column}: geometric mean {mean:.3f}, worst {worst:.2f}; the aim is {aim}: {verdict}")
+        print(f"- {column}: geometric mean {mean:.3f}, worst {worst:.2f}; the aim is {aim}: {verdict}")
 
 
 def main() -> None:
