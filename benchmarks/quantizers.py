@@ -19,7 +19,7 @@ from statistics import mean
 
 import numpy as np
 from support import catalog, quantizer_peers
-from support.measure import arguments, markdown, selected, stopwatch, timed
+from support.measure import arguments, markdown, markdown_row, selected, stopwatch, timed
 
 import strop
 from strop import formats
@@ -59,7 +59,8 @@ def for_peers(path: Path, folder: Path) -> Path:
 
 
 def files_folder() -> Path:
-    (folder := catalog.models_folder() / "quantizers").mkdir(exist_ok=True)
+    folder = catalog.models_folder() / "quantizers"
+    folder.mkdir(exist_ok=True)
     return folder
 
 
@@ -155,7 +156,7 @@ def main() -> None:
         cells = [f"{figure:.1f}" for figure in (best.decibels, ours.decibels, rows[-1][0])]
         cells += [f"{rows[-1][1]:.2f}", f"{rows[-1][2]:.2f}", f"{seconds:.0f}", "yes" if verifies else "no"]
         cells.append("" if args.quick else full_integer(benchmark, samples, wanted))
-        print(f"| {name} | {peer} | {' | '.join(cells)} |", flush=True)
+        print(markdown_row([name, peer, *cells]), flush=True)
     gains, sizes, times, verified = zip(*rows)
     passed = mean(gains) >= GAIN and min(gains) >= 0 and max(*sizes, *times) <= ALLOWANCE and all(verified)
     print(f"\nThe gain is {mean(gains):.1f} dB in the mean and {min(gains):.1f} at least.", end=" ")

@@ -13,7 +13,7 @@ import tempfile
 import time
 from statistics import geometric_mean
 
-from support.measure import markdown
+from support.measure import markdown, markdown_row
 
 MODELS = {"ResNet-50": "ResNetForImage", "ViT-B/16": "ViTForImage", "BERT-base": "BertForSequence"}
 CONTESTANTS = {
@@ -69,7 +69,7 @@ def measure(name, options):
         for server in servers.values():
             server.communicate()
     cells = [f"{best[each] * 1e3:.1f} ms" + (f" ({first[each]:.1f} s)" if each != "eager" else "") for each in servers]
-    print("|", " | ".join([name, *cells]), "|", flush=True)
+    print(markdown_row([name, *cells]), flush=True)
     return first, best
 
 

@@ -13,7 +13,7 @@ import warnings
 from typing import NamedTuple
 
 import torch
-from support.measure import arguments, markdown, selected
+from support.measure import arguments, markdown, markdown_row, selected
 from torch.utils._pytree import tree_leaves
 from torch_operators import Reports, within
 from zoo_models import SIZES, torch_export, torch_models, transformers_models
@@ -79,7 +79,7 @@ def main() -> None:
         each, sizes = judge_in_time(name)
         outcomes.append(each)
         cells = [name, each.problem or "agrees", sizes, each.graphs, each.left, round(time.process_time() - start)]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        print(markdown_row(cells), flush=True)
     agreeing, whole = (
         sum(not each.problem for each in outcomes),
         sum(each.graphs and not each.left for each in outcomes),

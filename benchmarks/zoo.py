@@ -20,7 +20,7 @@ from statistics import geometric_mean
 
 import numpy as np
 from support.catalog import models_folder
-from support.measure import arguments, markdown, selected, stopwatch
+from support.measure import arguments, markdown, markdown_row, selected, stopwatch
 from zoo_models import transformers_models
 
 import strop
@@ -166,10 +166,8 @@ def main() -> None:
         for name, path in paths.items():
             outcomes[name] = outcome = judge(path, 1 if args.quick else ROUNDS)
             cells = [f"{seconds * 1e3:.2f}" for seconds in outcome.times] or [""] * 3
-            print(
-                f"| {name} | {': '.join(filter(None, [outcome.status, outcome.detail]))} | {' | '.join(cells)} |",
-                flush=True,
-            )
+            result = ": ".join(filter(None, [outcome.status, outcome.detail]))
+            print(markdown_row([name, result, *cells]), flush=True)
     counts = Counter(outcome.status for outcome in outcomes.values())
     ran = {name.split(".")[0] for name, outcome in outcomes.items() if outcome.status != "not exported"}
     print(f"\n{len(ran)} architectures ran. Exports: {', '.join(f'{n} {status}' for status, n in counts.items())}.")

@@ -60,6 +60,10 @@ def cpu_name() -> str:
     return f"{found[1] if found else platform.machine()} ({find_target('host').name})"
 
 
+def markdown_row(cells: Iterable[Any]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def markdown(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [heads, ["---", *["--:"] * (len(heads) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return "\n".join(map(markdown_row, lines))
